@@ -1,0 +1,98 @@
+//! What the eBPF programs and the agent share.
+//!
+//! The maps that hold these types are pinned, and programs of two releases use them at once during
+//! an upgrade. They are a stored format: add constants and counters, but change no layout or value
+//! without raising [`PIN_VERSION`] and writing the migration.
+#![no_std]
+
+use core::net::{Ipv4Addr, Ipv6Addr};
+
+pub const PIN_VERSION: u32 = 1;
+
+pub const METADATA_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+pub const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
+pub const METADATA_PORT: u16 = 80;
+
+/// The one entry of the `CONTROL` map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Control {
+    /// One of [`mode`].
+    pub mode: u32,
+    /// The loopback port that calls are redirected to.
+    pub port: u32,
+}
+
+pub mod mode {
+    /// Nothing is redirected or blocked, except the agent's own probe.
+    pub const STANDBY: u32 = 0;
+    /// New calls are redirected, while connections to a previous agent finish.
+    pub const DRAINING: u32 = 1;
+    /// Calls are redirected, and every other packet to a metadata address is dropped.
+    pub const ACTIVE: u32 = 2;
+}
+
+/// A value of the `SOCKETS` map. It lives and dies with its socket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark {
+    /// One of [`mark`].
+    pub kind: u32,
+    /// For a redirected socket: the port it was sent to, its network namespace, and when.
+    pub port: u32,
+    pub netns: u64,
+    pub since_ns: u64,
+}
+
+pub mod mark {
+    /// A client that dialled a metadata address.
+    pub const REDIRECTED: u32 = 1;
+    /// One of the agent's listeners. No other socket on the port receives a redirected call.
+    pub const LISTENER: u32 = 2;
+    /// The agent's self-check, which is redirected in every mode.
+    pub const PROBE: u32 = 3;
+}
+
+/// Values of the `CGROUPS` map, keyed by cgroup ID: who may reach the real metadata service.
+/// The innermost entry above a socket decides, and a socket with none is blocked.
+pub mod access {
+    /// Host processes in this very cgroup.
+    pub const HOST: u32 = 1;
+    /// Host processes in this cgroup and below.
+    pub const HOST_TREE: u32 = 2;
+    /// An exempt hostNetwork pod, with its containers.
+    pub const EXEMPT_POD: u32 = 3;
+    /// An agent's own cgroup.
+    pub const AGENT: u32 = 4;
+    /// `kubepods`: blocked, whatever stands above it.
+    pub const PODS: u32 = 5;
+}
+
+/// A record of the `WAKES` ring: a call is waiting for a listener.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Wake {
+    pub cgroup: u64,
+    pub netns: u64,
+    /// 1 for the IPv6 endpoint, else 0.
+    pub ipv6: u64,
+}
+
+/// Indices of the `COUNTERS` map.
+pub mod counter {
+    pub const REDIRECTED: u32 = 0;
+    pub const HELD: u32 = 1;
+    pub const BLOCKED: u32 = 2;
+    pub const WAKES_LOST: u32 = 3;
+    /// The map's size, with room for later releases.
+    pub const SLOTS: usize = 16;
+}
+
+#[cfg(feature = "user")]
+#[expect(unsafe_code, reason = "aya's marker for plain data")]
+mod plain_data {
+    // SAFETY: integers only, with no padding.
+    unsafe impl aya::Pod for super::Control {}
+    // SAFETY: integers only, with no padding.
+    unsafe impl aya::Pod for super::Mark {}
+}

@@ -1,0 +1,54 @@
+//! The maps. Their names, types and sizes are part of the pinned format.
+
+use core::{ffi::c_void, ptr};
+
+use aya_ebpf::{
+    btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf, SkStorage},
+    helpers::generated::bpf_sk_storage_get,
+    macros::btf_map,
+};
+use interceptor_ebpf::{Control, Mark, Wake, counter, mode};
+
+#[btf_map]
+static CONTROL: Array<Control, 1> = Array::new();
+
+#[btf_map]
+pub static SOCKETS: SkStorage<Mark> = SkStorage::new();
+
+#[btf_map]
+pub static CGROUPS: HashMap<u64, u32, 4096> = HashMap::new();
+
+#[btf_map]
+pub static WAKES: RingBuf<Wake, { 128 * 1024 }> = RingBuf::new();
+
+/// When each cgroup last woke the agent.
+#[btf_map]
+pub static WOKEN: LruHashMap<u64, u64, 4096> = LruHashMap::new();
+
+#[btf_map]
+static COUNTERS: PerCpuArray<u64, { counter::SLOTS }> = PerCpuArray::new();
+
+#[inline(always)]
+pub fn control() -> Control {
+    CONTROL.get(0).copied().unwrap_or(Control { mode: mode::STANDBY, port: 0 })
+}
+
+#[inline(always)]
+pub fn count(counter: u32) {
+    if let Some(value) = COUNTERS.get_ptr_mut(counter) {
+        // SAFETY: the slot belongs to this CPU.
+        unsafe { *value += 1 };
+    }
+}
+
+/// A socket's mark. aya's own accessor takes only the context of a connect hook.
+///
+/// # Safety
+///
+/// `socket` must be a full socket.
+#[inline(always)]
+pub unsafe fn mark_of(socket: *mut c_void) -> Option<Mark> {
+    let map = ptr::from_ref(&SOCKETS).cast_mut().cast();
+    // SAFETY: the helper returns null or a value of this map.
+    unsafe { bpf_sk_storage_get(map, socket, ptr::null_mut(), 0).cast::<Mark>().as_ref().copied() }
+}

@@ -1,0 +1,121 @@
+//! Builds the committed eBPF object, byte for byte the same on every machine.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{step, target, tools};
+
+pub const OBJECT: &str = "interceptor-ebpf/programs.o";
+
+/// The object's bytes depend on these three, and the linker's LLVM must match the compiler's.
+const RUST: &str = "1.95.0";
+const LINKER: &str = "0.13.0";
+const LLVM: &str = "22";
+
+pub fn write(sh: &Shell) -> Result<()> {
+    Ok(sh.write_file(OBJECT, build(sh)?)?)
+}
+
+pub fn check(sh: &Shell) -> Result<()> {
+    ensure!(
+        build(sh)? == sh.read_binary_file(OBJECT)?,
+        "{OBJECT} differs from its source: run `cargo xtask build-ebpf` and commit the result"
+    );
+    cargo(sh, "clippy", &["--", "-D", "warnings"])
+}
+
+fn build(sh: &Shell) -> Result<Vec<u8>> {
+    step("Building the eBPF object");
+    install_linker(sh)?;
+    cargo(sh, "build", &[])?;
+    let built = target(sh).join("bpf/bpfel-unknown-none/ebpf/programs");
+    let stripped = built.with_extension("o");
+    let strip = format!("llvm-strip-{LLVM}");
+    // DWARF goes; BTF, which the loader needs, stays.
+    cmd!(sh, "{strip} --strip-debug {built} -o {stripped}").quiet().run()?;
+    Ok(sh.read_binary_file(stripped)?)
+}
+
+fn cargo(sh: &Shell, command: &str, last: &[&str]) -> Result<()> {
+    let _toolchain = toolchain(sh)?.map(|name| sh.push_env("RUSTUP_TOOLCHAIN", name));
+    let library = rust_library(sh)?;
+    let cargo_home =
+        env::var_os("CARGO_HOME").map(PathBuf::from).or(env::home_dir().map(|it| it.join(".cargo")));
+    let registries = sh.read_dir(cargo_home.context("HOME is not set")?.join("registry/src"))?;
+    let remap = |from: &Path, to: &str| format!("--remap-path-prefix={}={to}", from.display());
+    let mut flags = vec!["-Clink-arg=--btf".into(), r#"--cfg=bpf_target_arch="x86_64""#.into()];
+    flags.push(remap(&sh.current_dir(), "/src"));
+    flags.push(remap(&library, "/rust"));
+    flags.extend(registries.iter().map(|registry| remap(registry, "/crates")));
+    let target = target(sh).join("bpf");
+    cmd!(
+        sh,
+        "cargo {command} --quiet --locked --package interceptor-ebpf --bin programs --features programs
+            --profile ebpf --target bpfel-unknown-none --target-dir {target} -Zbuild-std=core {last...}"
+    )
+    .env("RUSTC_BOOTSTRAP", "1")
+    .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
+    .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+    .quiet()
+    .run()?;
+    Ok(())
+}
+
+/// The toolchain to switch to, unless the current one is right.
+fn toolchain(sh: &Shell) -> Result<Option<&'static str>> {
+    if cmd!(sh, "rustc --version").read()?.starts_with(&format!("rustc {RUST} ")) {
+        return Ok(None);
+    }
+    cmd!(sh, "rustup toolchain install {RUST} --profile minimal --component clippy,rust-src")
+        .run()
+        .with_context(|| format!("the eBPF object is built with Rust {RUST}: install that toolchain"))?;
+    Ok(Some(RUST))
+}
+
+fn rust_library(sh: &Shell) -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let in_sysroot = Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
+    let prefix = tools::cache()?.join("rust-src");
+    if in_sysroot.exists() {
+        return Ok(in_sysroot);
+    }
+    if !prefix.join(LIBRARY).exists() {
+        step("Installing the source of Rust's core library");
+        if tools::find(sh, "micromamba").is_none() {
+            cmd!(sh, "rustup component add rust-src").run()?;
+            return Ok(in_sysroot);
+        }
+        tools::conda_create(sh, &prefix, &["--no-deps", &format!("rust-src={RUST}")])?;
+    }
+    Ok(prefix.join(LIBRARY))
+}
+
+fn install_linker(sh: &Shell) -> Result<()> {
+    let root = tools::cache()?.join("bpf-linker");
+    let llvm = PathBuf::from(format!("/usr/lib/llvm-{LLVM}/bin"));
+    let path = sh.var("PATH")?;
+    sh.set_var("PATH", format!("{}/bin:{path}", root.display()));
+    if tools::find(sh, &format!("llvm-strip-{LLVM}")).is_none()
+        || tools::find(sh, &format!("llvm-config-{LLVM}")).is_none()
+    {
+        step(format_args!("Installing LLVM {LLVM}"));
+        let packages = [format!("llvm-{LLVM}"), format!("llvm-{LLVM}-dev"), format!("libpolly-{LLVM}-dev")];
+        tools::apt_install(sh, &packages.each_ref().map(String::as_str))
+            .with_context(|| format!("install {} (apt.llvm.org has them)", packages.join(", ")))?;
+    }
+    if !root.join("bin/bpf-linker").exists() {
+        step(format_args!("Installing bpf-linker {LINKER}"));
+        cmd!(
+            sh,
+            "cargo install --quiet --locked bpf-linker@{LINKER} --no-default-features --features llvm-{LLVM} --root {root}"
+        )
+        .env("PATH", format!("{}:{path}", llvm.display()))
+        .run()?;
+    }
+    Ok(())
+}

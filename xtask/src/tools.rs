@@ -1,0 +1,172 @@
+//! Finds the programs that the tasks need, and installs the missing ones.
+//!
+//! A program on `PATH` is used as it is. Others go into a per-user cache where they can, so that
+//! no service is started on the machine.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::{Context, Result, bail};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::step;
+
+pub struct Tool {
+    pub program: &'static str,
+    pub source: Source,
+    /// What to tell a user whose machine has neither apt nor micromamba.
+    pub otherwise: &'static str,
+}
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// Debian packages, installed with their dependencies.
+    Debian(&'static [&'static str]),
+    /// One self-contained Debian package, unpacked into the cache.
+    Unpacked(&'static str),
+    /// A conda-forge environment in the cache: its name and its packages.
+    Conda(&'static str, &'static [&'static str]),
+}
+
+pub const fn tool(program: &'static str, source: Source, otherwise: &'static str) -> Tool {
+    Tool { program, source, otherwise }
+}
+
+const KUBERNETES: Source = Source::Conda(
+    "kubernetes",
+    &["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34", "kubernetes-helm"],
+);
+const SERVER_BINARIES: &str = "the Kubernetes 1.34 server binaries (kubernetes.io/releases/download)";
+
+pub const HELM: Tool = tool("helm", KUBERNETES, "Helm 3 or 4 (helm.sh/docs/intro/install)");
+
+/// What the rig needs.
+pub const RIG: &[Tool] = &[
+    tool("ip", Source::Debian(&["iproute2"]), "iproute2"),
+    tool("unshare", Source::Debian(&["util-linux"]), "util-linux"),
+    tool("iptables-legacy", Source::Debian(&["iptables"]), "iptables, with its legacy back end"),
+    tool("etcd", Source::Unpacked("etcd-server"), "etcd 3.4 or later (etcd.io/docs/latest/install)"),
+    tool("kube-apiserver", KUBERNETES, SERVER_BINARIES),
+];
+
+/// What the node needs besides.
+pub const NODE: &[Tool] = &[
+    tool("curl", Source::Debian(&["curl"]), "curl"),
+    tool("busybox", Source::Unpacked("busybox-static"), "BusyBox"),
+    tool("containerd", Source::Unpacked("containerd"), "containerd 1.6 or later (containerd.io/downloads)"),
+    tool("runc", Source::Unpacked("runc"), "runc"),
+    tool("host-local", Source::Unpacked("containernetworking-plugins"), "the CNI plugins (cni.dev)"),
+    tool("kube-controller-manager", KUBERNETES, SERVER_BINARIES),
+    tool("kube-scheduler", KUBERNETES, SERVER_BINARIES),
+    tool("kubelet", KUBERNETES, SERVER_BINARIES),
+    tool("kubectl", KUBERNETES, SERVER_BINARIES),
+    HELM,
+];
+
+pub const AWS_CLI: Tool = tool("aws", Source::Conda("awscli", &["awscli>=2"]), "the AWS CLI v2");
+
+pub fn cache() -> Result<PathBuf> {
+    let base = match env::var_os("XDG_CACHE_HOME") {
+        Some(base) => PathBuf::from(base),
+        None => env::home_dir().context("HOME is not set")?.join(".cache"),
+    };
+    Ok(base.join("interceptor"))
+}
+
+pub fn ensure_all(sh: &Shell, tools: &[Tool]) -> Result<()> {
+    tools.iter().try_for_each(|tool| ensure(sh, tool).map(drop))
+}
+
+/// Puts the tool on the shell's `PATH` and returns where it is.
+pub fn ensure(sh: &Shell, tool: &Tool) -> Result<PathBuf> {
+    let Tool { program, source, otherwise } = tool;
+    let folders = match source {
+        Source::Debian(_) => vec!["/usr/sbin".into(), "/sbin".into()],
+        Source::Unpacked(_) => {
+            let root = cache()?.join("debian");
+            let unpacked = ["bin", "usr/bin", "usr/sbin", "usr/lib/cni"].map(|folder| root.join(folder));
+            [&unpacked[..], &["/usr/lib/cni".into(), "/opt/cni/bin".into()]].concat()
+        }
+        Source::Conda(name, _) => vec![cache()?.join(name).join("bin")],
+    };
+    extend_path(sh, &folders)?;
+    if let Some(found) = find(sh, program) {
+        return Ok(found);
+    }
+    step(format_args!("Installing {program}"));
+    match source {
+        Source::Debian(packages) => apt_install(sh, packages),
+        Source::Unpacked(package) => unpack_debian(sh, package, &cache()?.join("debian")),
+        Source::Conda(name, packages) => conda_create(sh, &cache()?.join(name), packages),
+    }
+    .with_context(|| format!("`{program}` is missing. Install {otherwise} and put it on PATH"))?;
+    find(sh, program).with_context(|| format!("`{program}` is still missing. Install {otherwise}"))
+}
+
+pub fn find(sh: &Shell, program: &str) -> Option<PathBuf> {
+    which::which_in(program, sh.var_os("PATH"), sh.current_dir()).ok()
+}
+
+pub fn extend_path(sh: &Shell, folders: &[PathBuf]) -> Result<()> {
+    let mut path: Vec<_> = env::split_paths(&sh.var_os("PATH").unwrap_or_default()).collect();
+    for folder in folders {
+        if !path.contains(folder) {
+            path.push(folder.clone());
+        }
+    }
+    sh.set_var("PATH", env::join_paths(path)?);
+    Ok(())
+}
+
+/// A command that runs as root, through sudo where it has to, with the shell's `PATH`.
+pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> {
+    let program = program.as_ref();
+    if cmd!(sh, "id -u").read()? == "0" {
+        return Ok(cmd!(sh, "{program}").quiet());
+    }
+    if find(sh, "sudo").is_none() {
+        bail!("{} needs root, and sudo is missing: run this as root", program.display());
+    }
+    let path = sh.var("PATH")?;
+    Ok(cmd!(sh, "sudo --preserve-env env PATH={path} {program}").quiet())
+}
+
+fn apt_update(sh: &Shell) -> Result<()> {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if find(sh, "apt-get").is_none() {
+        bail!("this machine has no apt-get");
+    }
+    // One unreachable third-party source fails the update, though Debian's own lists arrive.
+    if !DONE.swap(true, Ordering::Relaxed) {
+        as_root(sh, "apt-get")?.args(["-qq", "update"]).ignore_status().run()?;
+    }
+    Ok(())
+}
+
+pub fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
+    apt_update(sh)?;
+    let apt = as_root(sh, "apt-get")?.env("DEBIAN_FRONTEND", "noninteractive");
+    Ok(apt.args(["install", "-qq", "-y", "--no-install-recommends"]).args(packages).ignore_stdout().run()?)
+}
+
+pub fn unpack_debian(sh: &Shell, package: &str, into: &Path) -> Result<()> {
+    apt_update(sh)?;
+    let downloads = sh.create_temp_dir()?;
+    let _there = sh.push_dir(downloads.path());
+    cmd!(sh, "apt-get -qq -o APT::Sandbox::User=root download {package}").quiet().run()?;
+    sh.create_dir(into)?;
+    for archive in sh.read_dir(".")? {
+        cmd!(sh, "dpkg-deb --extract {archive} {into}").quiet().run()?;
+    }
+    Ok(())
+}
+
+pub fn conda_create(sh: &Shell, prefix: &Path, packages: &[&str]) -> Result<()> {
+    if find(sh, "micromamba").is_none() {
+        bail!("this machine has no micromamba (mamba.readthedocs.io), which could install it");
+    }
+    Ok(cmd!(sh, "micromamba create -y -q -p {prefix} -c conda-forge {packages...}").quiet().run()?)
+}

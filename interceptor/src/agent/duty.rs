@@ -1,0 +1,133 @@
+//! Going on duty, and handing the node over to another agent.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::future::join_all;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Agent, checkpoint::Checkpoint, detach, keeper, lock::Lock, self_check, status, takeover};
+use crate::{admin, backoff::Backoff, listeners::Listeners};
+
+pub const DUTY: &str = "duty";
+pub const HOOKS: &str = "hooks";
+
+const CHECK_PERIOD: Duration = Duration::from_secs(2);
+const WARM_UP: Duration = Duration::from_secs(5);
+/// After a yield: time for the other agent to take the lock, before we queue behind it.
+const HEAD_START: Duration = Duration::from_millis(100);
+const AFTER_FAILURE: Backoff = Backoff { first: Duration::from_secs(20), longest: Duration::from_secs(600) };
+
+enum End {
+    Yielded,
+    /// This agent does not work here, and another is waiting to take the node back.
+    Failed,
+    Stopped,
+}
+
+/// Returns when told to `stop`, with the listeners closed and the lock released.
+pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result<()> {
+    let (mut stop, mut last, mut failures) = (pin!(stop), None, 0);
+    loop {
+        let acquire = async {
+            let queue = Lock::wait(&agent.run_dir, Duration::from_millis(20));
+            match last {
+                Some(End::Yielded) => {
+                    sleep(HEAD_START).await;
+                    return queue.await;
+                }
+                Some(_) => sleep(HEAD_START * 5).await,
+                None => {}
+            }
+            let patience = if failures == 0 { Duration::ZERO } else { AFTER_FAILURE.after(failures) };
+            tokio::select! {
+                biased;
+                lock = queue => lock,
+                () = async { sleep(patience).await; warm_up(agent).await } => Lock::demand(&agent.run_dir).await,
+            }
+        };
+        let _lock = tokio::select! {
+            lock = acquire => lock?,
+            () = &mut stop => return Ok(()),
+        };
+        detach::check(&agent.run_dir, &agent.flags.on_node.instance)?;
+        last = Some(on_duty(agent, &mut stop).await?);
+        match last {
+            Some(End::Yielded) => info!("handed the node over"),
+            Some(End::Failed) => failures += 1,
+            _ => return Ok(()),
+        }
+    }
+}
+
+/// An agent that knows less than the one on duty must not replace it.
+async fn warm_up(agent: &Agent) {
+    while !agent.has_listed() {
+        sleep(Duration::from_millis(20)).await;
+    }
+    let leases = agent.finder.roster.cache.leases();
+    join_all(leases.iter().filter(|it| it.session().is_none()).map(|lease| lease.wait(WARM_UP))).await;
+}
+
+async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result<End> {
+    let yielding = agent.asked_to_yield.notified();
+    let (maps, callers, namespaces) = (agent.maps.clone(), agent.callers.clone(), agent.namespaces.clone());
+    let listeners =
+        Listeners::start(agent.flags.listener_port, maps, callers, namespaces, agent.imds.clone())?;
+    *agent.listeners.lock() = Arc::downgrade(&listeners);
+    agent.run_dir.point_socket_at(&agent.flags.on_node.instance)?;
+    agent.keeper.lock().await.adopt()?;
+    if !agent.readiness.is_waiting_for(HOOKS) {
+        agent.readiness.wait_for(HOOKS, "they are being attached");
+    }
+    agent.readiness.wait_for(takeover::TAKEOVER, "the hooks come first");
+    agent.readiness.done(DUTY);
+    info!("on duty");
+
+    let end = tokio::select! {
+        () = stop => End::Stopped,
+        () = yielding => End::Yielded,
+        () = keep_hooks(agent) => End::Failed,
+        _ = async { tokio::join!(takeover::run(agent), Checkpoint::keep(agent), status::serve(agent), warm_facts(agent)) } => End::Stopped,
+    };
+    // A pass over the hooks may still be running, and must not outlast the lock.
+    let _keeper = agent.keeper.lock().await;
+    Checkpoint::write(agent);
+    listeners.stop().await;
+    Ok(end)
+}
+
+/// Checks and repairs the hooks. Returns if they never work, and another agent could do better.
+async fn keep_hooks(agent: &Arc<Agent>) {
+    let mut has_worked = false;
+    loop {
+        let exempt = keeper::exempt_on_host(&agent.finder);
+        let outcome = async {
+            keeper::pass(agent, None).await?;
+            self_check::run(agent).await
+        };
+        has_worked |= agent.readiness.attempt(HOOKS, outcome.await);
+        let own = agent.run_dir.socket_of(&agent.flags.on_node.instance);
+        if !has_worked && agent.run_dir.sockets().iter().any(|it| *it != own && admin::is_listening(it)) {
+            return warn!("the hooks do not work for this agent, so the previous one takes the node back");
+        }
+        // A withdrawn exemption must not wait for the next check.
+        let exemptions_change = async {
+            let mut changes = agent.finder.roster.changes();
+            while keeper::exempt_on_host(&agent.finder) == exempt {
+                sleep(Duration::from_millis(10)).await;
+                let _ = changes.changed().await;
+            }
+        };
+        let _ = timeout(CHECK_PERIOD, exemptions_change).await;
+    }
+}
+
+/// SDKs find their region in these, and should find it while the real service is down.
+async fn warm_facts(agent: &Agent) {
+    let placement = ["meta-data/placement/region", "meta-data/placement/availability-zone"];
+    for item in placement.into_iter().chain(["meta-data/instance-id", "dynamic/instance-identity/document"]) {
+        let _ = agent.imds.upstream.fact(item).await;
+    }
+}

@@ -1,0 +1,194 @@
+//! `interceptor agent`: the daemon on each node.
+//!
+//! It loads and warms everything first, beside whichever agent is there already. Only then does it
+//! take the node's lock and go on duty.
+
+mod checkpoint;
+mod commands;
+pub mod detach;
+mod duty;
+mod explain;
+mod keeper;
+mod lock;
+mod self_check;
+mod status;
+mod takeover;
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use interceptor_ebpf::access;
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+use tracing::info;
+
+use self::{checkpoint::Checkpoint, keeper::Keeper, takeover::Wishes};
+use crate::{
+    admin::{self, RunDir},
+    caller::Callers,
+    cluster::{Api, Events, StaticPods, WatchHealth, node},
+    credentials::{Cache, Source},
+    imds::{Imds, Tokens, Upstream},
+    kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::Namespaces},
+    listeners::Listeners,
+    policy::Policy,
+    readiness::{Outstanding, Readiness},
+    roster::{Fetch, Finder, Roster},
+    server,
+    settings::AgentFlags,
+};
+
+const START: &str = "start";
+/// Longer than a request is ever held.
+const DRAIN: Duration = Duration::from_secs(5);
+
+pub struct Agent {
+    flags: AgentFlags,
+    node: String,
+    run_dir: RunDir,
+    started: Instant,
+    own_cgroup: CgroupId,
+    maps: Arc<Maps>,
+    callers: Arc<Callers>,
+    namespaces: Arc<Namespaces>,
+    keeper: Arc<tokio::sync::Mutex<Keeper>>,
+    api: Arc<Api>,
+    finder: Arc<Finder>,
+    imds: Arc<Imds>,
+    wishes: Wishes,
+    readiness: Arc<Readiness>,
+    /// Alive while this agent is on duty.
+    listeners: Mutex<Weak<Listeners>>,
+    asked_to_yield: Notify,
+}
+
+pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()> {
+    let run_dir = RunDir(flags.on_node.run_dir.clone());
+    run_dir.create()?;
+    let socket = run_dir.socket_of(&flags.on_node.instance);
+    let (readiness, slot) = (Arc::new(Readiness::default()), Arc::new(OnceLock::new()));
+    readiness.wait_for(START, "the agent is loading");
+    admin::listen(&socket, commands::handler(readiness.clone(), slot.clone()))?;
+
+    let mut stop = std::pin::pin!(stop);
+    let started = tokio::select! {
+        agent = Agent::start(flags, run_dir, readiness) => agent?,
+        () = &mut stop => return Ok(()),
+    };
+    let agent = slot.get_or_init(|| started);
+    tokio::spawn(agent.clone().remove_startup_taint());
+    duty::serve(agent, stop).await?;
+    let _ = tokio::time::timeout(DRAIN, agent.imds.drain()).await;
+    info!("stopped; the pinned hooks stay, and hold calls for the next agent");
+    // `detach` may have removed it.
+    let _ = std::fs::remove_file(socket);
+    Ok(())
+}
+
+impl Agent {
+    async fn start(flags: AgentFlags, run_dir: RunDir, readiness: Arc<Readiness>) -> Result<Arc<Self>> {
+        let (node, on_node) = (flags.node()?.to_owned(), &flags.on_node);
+        info!(version = env!("CARGO_PKG_VERSION"), node, "starting");
+        if let Err(detached) = detach::check(&run_dir, &on_node.instance) {
+            readiness.attempt(START, Err(detached));
+            return std::future::pending().await;
+        }
+        let cgroups = Cgroups::open(&on_node.cgroup_mount)?;
+        let own_cgroup = features::check(&cgroups)?;
+        let api = flags.common.api.connect().await?;
+        let (hooks, maps) = Hooks::load(Pins::at(&on_node.bpf_mount)?)?;
+        kernel::release_free_memory();
+        // Before the first request to the real service, which another agent may be guarding.
+        maps.set_access(own_cgroup, Some(access::AGENT))?;
+        let callers = Arc::new(Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), own_cgroup));
+
+        let checkpoint = Checkpoint::read(&run_dir);
+        let upstream =
+            Arc::new(Upstream::new(flags.common.aws.metadata_endpoint.clone(), checkpoint.facts.clone()));
+        let (policy, source) = loop {
+            match policy_and_source(&flags, &upstream, &api).await {
+                Ok(found) => break found,
+                Err(error) => readiness.attempt(START, Err(error)),
+            };
+            sleep(Duration::from_secs(1)).await;
+        };
+        let roster = Roster::new(policy, Cache::new(source), Fetch::Ahead { spread: flags.startup_spread });
+        checkpoint.restore(&roster);
+        let (period, static_pods) =
+            (flags.common.api.watch_period, StaticPods { log_folders: flags.pod_logs.clone() });
+        let finder = Arc::new(Finder::start(roster, api.clone(), &node, period, static_pods));
+        let (tokens, events) =
+            (Tokens::new(&checkpoint::token_key(&run_dir)?), Events::new(api.clone(), node.clone()));
+        let keeper = Keeper::new(hooks, maps.clone(), callers.clone(), finder.clone(), own_cgroup, &flags);
+
+        readiness.wait_for(duty::DUTY, "the agent is warming its cache");
+        readiness.done(START);
+        Ok(Arc::new(Self {
+            imds: Arc::new(Imds::new(flags.imds(own_cgroup), finder.clone(), upstream, tokens, events)),
+            wishes: Wishes::follow(&api, &node, flags.takeover_label.clone(), period),
+            keeper: Arc::new(keeper.into()),
+            namespaces: Arc::new(Namespaces::start().context("starting the setns thread")?),
+            started: Instant::now(),
+            listeners: Mutex::default(),
+            asked_to_yield: Notify::new(),
+            flags,
+            node,
+            run_dir,
+            own_cgroup,
+            maps,
+            callers,
+            api,
+            finder,
+            readiness,
+        }))
+    }
+
+    fn watches(&self) -> Vec<WatchHealth> {
+        let all = [Some(&self.finder.pods), Some(&self.finder.namespaces), self.wishes.watch.as_ref()];
+        all.into_iter().flatten().map(|watch| watch.health()).collect()
+    }
+
+    fn has_listed(&self) -> bool {
+        self.watches().iter().all(|watch| watch.listed)
+    }
+
+    fn outstanding(&self) -> Outstanding {
+        self.readiness.outstanding(&self.watches())
+    }
+
+    async fn remove_startup_taint(self: Arc<Self>) {
+        let Some(key) = &self.flags.startup_taint else { return };
+        loop {
+            if !self.outstanding().is_empty() {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+            match node::remove_taint(&self.api, &self.node, key).await {
+                Ok(found) => return info!(taint = key, found, "the node has no start-up taint now"),
+                Err(error) => {
+                    tracing::warn!(error = format!("{error:#}"), "cannot remove the start-up taint")
+                }
+            }
+            sleep(Duration::from_secs(5)).await;
+        }
+    }
+}
+
+pub async fn policy_and_source(
+    flags: &AgentFlags,
+    upstream: &Upstream,
+    api: &Arc<Api>,
+) -> Result<(Policy, Arc<dyn Source>)> {
+    let policy = flags.common.policy.discovered(upstream).await?;
+    let source: Arc<dyn Source> = match &flags.server_directory {
+        Some(directory) => server::Client::new(api.clone(), directory.clone(), flags)?,
+        None => flags.common.sts(&policy, upstream, api.clone()).await?,
+    };
+    Ok((Policy { delegate: flags.server_directory.is_some(), ..policy }, source))
+}

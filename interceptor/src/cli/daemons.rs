@@ -1,0 +1,169 @@
+//! Reaches agents and servers: through the admin socket on a node, and from elsewhere by running
+//! `interceptor relay` in their pods. The right to do that is the only authorisation there is.
+
+use std::{env, path::PathBuf, pin::Pin};
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client,
+    api::{AttachParams, ListParams},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::output::Output;
+use crate::{
+    admin::{self, Command, RunDir},
+    cluster::describe,
+};
+
+#[derive(clap::Args)]
+pub struct Reach {
+    #[command(flatten)]
+    pub output: Output,
+    /// Only the agent on this node
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// The namespace of a pod that is named without one
+    #[arg(short, long, value_name = "NAME")]
+    pub namespace: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    /// Where the node's admin socket is; it is used when no kubeconfig is named
+    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_RUN_DIR", default_value = "/run/interceptor")]
+    run_dir: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct ClusterFlags {
+    /// The kubeconfig file [default: KUBECONFIG, else ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl ClusterFlags {
+    pub async fn client(&self) -> Result<Client> {
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let file = file.context("there is no kubeconfig, and no agent on this machine")?;
+        let mut config = kube::Config::from_custom_kubeconfig(file, &options).await?;
+        (config.connect_timeout, config.default_retry) = (Some(admin::TIMEOUT), false);
+        Ok(Client::try_from(config)?)
+    }
+}
+
+pub enum Way {
+    Socket(PathBuf),
+    Cluster(Client),
+}
+
+pub enum Daemon {
+    Local(PathBuf),
+    Remote { pods: Api<Pod>, pod: String, node: String },
+}
+
+impl Reach {
+    pub async fn way(&self) -> Result<Way> {
+        let named = self.cluster.kubeconfig.is_some()
+            || self.cluster.context.is_some()
+            || env::var_os("KUBECONFIG").is_some();
+        let as_plugin =
+            env::args_os().next().is_some_and(|it| it.to_string_lossy().ends_with("kubectl-interceptor"));
+        if named || as_plugin || !self.run_dir.exists() {
+            return Ok(Way::Cluster(self.cluster.client().await?));
+        }
+        let run_dir = RunDir(self.run_dir.clone());
+        // With nobody on duty, an agent that is starting can still say what it waits for.
+        let listening =
+            [run_dir.socket()].into_iter().chain(run_dir.sockets()).find(|it| admin::is_listening(it));
+        Ok(Way::Socket(listening.unwrap_or(run_dir.socket())))
+    }
+}
+
+impl Way {
+    /// One agent for each node, and at least one.
+    pub async fn agents(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
+        let mut agents = self.daemons("agent", node).await?;
+        agents.dedup_by(|a, b| a.node() == b.node());
+        let place = node.map_or("in this cluster".into(), |node| format!("on the node {node}"));
+        ensure!(!agents.is_empty(), "no Interceptor agent runs {place}");
+        Ok(agents)
+    }
+
+    /// By node, with a daemon that is ready before one that is not.
+    pub async fn daemons(&self, component: &str, node: Option<&str>) -> Result<Vec<Daemon>> {
+        let client = match self {
+            Self::Socket(socket) => {
+                return Ok(Vec::from_iter((component == "agent").then(|| Daemon::Local(socket.clone()))));
+            }
+            Self::Cluster(client) => client,
+        };
+        let labels = format!("app.kubernetes.io/name=interceptor,app.kubernetes.io/component={component}");
+        let mut wanted = ListParams::default().labels(&labels);
+        wanted.field_selector = node.map(|node| format!("spec.nodeName={node}"));
+        let mut pods = Api::<Pod>::all(client.clone()).list(&wanted).await.map_err(describe)?.items;
+        // Anyone can wear the labels, but only an administrator's pod shares the node's processes.
+        pods.retain(|pod| {
+            component != "agent" || pod.spec.as_ref().is_some_and(|spec| spec.host_pid == Some(true))
+        });
+        let node_of =
+            |pod: &Pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+        let is_ready = |pod: &Pod| {
+            let mut containers =
+                pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+            pod.metadata.deletion_timestamp.is_none() && containers.any(|container| container.ready)
+        };
+        pods.sort_by_key(|pod| (node_of(pod), !is_ready(pod)));
+        let remote = |pod: Pod| Daemon::Remote {
+            node: node_of(&pod),
+            pods: Api::namespaced(client.clone(), &pod.metadata.namespace.unwrap_or_default()),
+            pod: pod.metadata.name.unwrap_or_default(),
+        };
+        Ok(pods.into_iter().map(remote).collect())
+    }
+}
+
+impl Daemon {
+    pub fn node(&self) -> &str {
+        match self {
+            Self::Local(_) => "this node",
+            Self::Remote { node, .. } => node,
+        }
+    }
+
+    pub async fn send(&self, command: &Command) -> Result<Pin<Box<dyn AsyncRead>>> {
+        let (pods, pod) = match self {
+            Self::Local(socket) => return Ok(Box::pin(admin::send(socket, command).await?)),
+            Self::Remote { pods, pod, .. } => (pods, pod),
+        };
+        let relay = ["interceptor".into(), "relay".into(), serde_json::to_string(command)?];
+        let streams = AttachParams::default().stdin(true).stderr(false);
+        let started = tokio::time::timeout(admin::TIMEOUT, pods.exec(pod, relay, &streams)).await;
+        let started = started.context("no answer came").and_then(|it| it.map_err(describe));
+        let mut process = started.with_context(|| format!("cannot run a command in the pod {pod}"))?;
+        let output = process.stdout().context("the pod gave no output")?;
+        // The relay ends with its input, which stays open for as long as `process` is kept here.
+        Ok(Box::pin(output.chain(Keeping(process))))
+    }
+
+    pub async fn ask<T: serde::de::DeserializeOwned>(&self, command: &Command) -> Result<T> {
+        admin::first(self.send(command).await?).await
+    }
+}
+
+/// Reads as empty, and owns something meanwhile.
+struct Keeping<T>(T);
+
+impl<T> AsyncRead for Keeping<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        _: &mut std::task::Context,
+        _: &mut tokio::io::ReadBuf,
+    ) -> std::task::Poll<std::io::Result<()>> {
+        std::task::Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,209 @@
+//! `explain`, `status`, `tail` and `flush`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{
+    daemons::{Daemon, Reach, Way},
+    output::{self, BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table},
+};
+use crate::{
+    admin::{self, Command},
+    clock::spoken,
+    cluster::describe,
+    imds::Call,
+    kernel::Mode,
+    report::{Explanation, Flushed, Status, Tailed, Verdict},
+    telemetry::Outcome,
+};
+
+const NODES_AT_ONCE: usize = 32;
+/// Each node that is followed keeps a stream open through the API server.
+const MOST_TAILED: usize = 100;
+
+pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
+    let way = reach.way().await?;
+    let current = if let Way::Cluster(client) = &way { client.default_namespace() } else { "default" };
+    let (namespace, name) =
+        pod.split_once('/').unwrap_or((reach.namespace.as_deref().unwrap_or(current), pod));
+    let node = match &way {
+        Way::Socket(_) => None,
+        Way::Cluster(client) => {
+            let pod = kube::Api::<Pod>::namespaced(client.clone(), namespace)
+                .get_opt(name)
+                .await
+                .map_err(describe)?;
+            let pod = pod.with_context(|| format!("there is no pod {name} in the namespace {namespace}"))?;
+            Some(pod.spec.and_then(|spec| spec.node_name).context("the pod is not scheduled yet")?)
+        }
+    };
+    let command = Command::Explain { namespace: namespace.into(), pod: name.into() };
+    reach.output.show(&way.agents(node.as_deref()).await?[0].ask(&command).await?, explanation_text);
+    Ok(())
+}
+
+fn explanation_text(it: &Explanation) -> String {
+    let (style, headline) = match it.verdict {
+        Verdict::Fine => (GOOD, "The credentials are fine"),
+        Verdict::Exempt => (NOTE, "The pod is exempt"),
+        Verdict::NoRole => (NOTE, "The pod has no role"),
+        Verdict::NeverCalled => (NOTE, "The pod never called us"),
+        Verdict::NotIntercepted => (NOTE, "The pod is not intercepted"),
+        Verdict::Refused => (BAD, "We refused"),
+        Verdict::StsRefused => (BAD, "STS refused"),
+        Verdict::Unavailable => (BAD, "There are no credentials to give"),
+    };
+    let steps =
+        it.steps.iter().map(|step| [mark(step.ok), paint(PLAIN, &step.name), paint(PLAIN, &step.detail)]);
+    let mut parts = vec![paint(STRONG, format_args!("{} on {}", it.pod, it.node)), table(None, steps)];
+    if !it.calls.is_empty() {
+        parts.push(table(
+            Some(["RECENT CALLS", "IMDS", "ROUTE", "STATUS", "OUTCOME"]),
+            it.calls.iter().map(call_cells),
+        ));
+    }
+    let mut ending = format!("{}: {}", paint(style, headline), paint(PLAIN, &it.cause));
+    if let Some(fix) = &it.fix {
+        ending += &format!(
+            "\n{}: {}",
+            paint(STRONG, if it.verdict == Verdict::Fine { "Note" } else { "Fix" }),
+            paint(PLAIN, fix)
+        );
+    }
+    parts.push(ending);
+    parts.extend(it.trust_policy.as_ref().map(|policy| format!("{policy:#}")));
+    parts.join("\n\n")
+}
+
+fn call_cells(call: &Call) -> [String; 5] {
+    let style = match call.outcome {
+        Outcome::Served | Outcome::Relayed => GOOD,
+        Outcome::NoRole | Outcome::Blocked => NOTE,
+        _ => BAD,
+    };
+    let imds = if call.imdsv2 { "v2" } else { "v1" };
+    [
+        format!("{:.3}", call.time),
+        imds.into(),
+        call.route.to_string(),
+        call.status.to_string(),
+        paint(style, call.outcome),
+    ]
+}
+
+async fn ask_all<T: serde::de::DeserializeOwned>(daemons: &[Daemon], command: &Command) -> Vec<Result<T>> {
+    stream::iter(daemons).map(|daemon| daemon.ask(command)).buffered(NODES_AT_ONCE).collect().await
+}
+
+pub async fn status(reach: &Reach) -> Result<bool> {
+    let agents = reach.way().await?.agents(reach.node.as_deref()).await?;
+    let answers = ask_all::<Status>(&agents, &Command::Status).await;
+    let status = |(agent, answer): (&Daemon, Result<Status>)| {
+        let silent = |error| Status {
+            waiting_for: [("the agent".into(), format!("{error:#}"))].into(),
+            ..Status::default()
+        };
+        let status = answer.unwrap_or_else(silent);
+        if status.node.is_empty() { Status { node: agent.node().into(), ..status } } else { status }
+    };
+    let nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
+    reach.output.show(&nodes, |nodes| status_text(nodes));
+    Ok(nodes.iter().all(|node| node.ready))
+}
+
+fn status_text(nodes: &[Status]) -> String {
+    let seconds = |seconds: Option<u64>| seconds.map_or("-".into(), |it| spoken(Duration::from_secs(it)));
+    let row = |it: &Status| {
+        let watches_work = it.watches.iter().all(|watch| watch.error.is_none());
+        let mode = if it.version.is_empty() { "unknown".into() } else { it.mode.to_string() };
+        [
+            paint(PLAIN, &it.node),
+            paint(if it.mode == Mode::Active { GOOD } else { NOTE }, mode),
+            mark(it.ready),
+            mark(it.hooks),
+            paint(
+                if watches_work { PLAIN } else { BAD },
+                seconds(it.watches.iter().map(|it| it.age_seconds).max()),
+            ),
+            format!("{}/{}", it.pods_served, it.pods),
+            seconds(it.lowest_lifetime_seconds),
+            paint(PLAIN, &it.version),
+        ]
+    };
+    let header = ["NODE", "MODE", "READY", "HOOKS", "WATCH AGE", "PODS SERVED", "LOWEST LIFETIME", "VERSION"];
+    let notes = nodes.iter().flat_map(|it| {
+        let waiting =
+            it.waiting_for.iter().map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
+        let failing = it.watches.iter().filter(|watch| watch.listed);
+        let failing = failing
+            .filter_map(|watch| Some((BAD, format!("watch of {}", watch.resource), watch.error.clone()?)));
+        let errors = it.session_errors.iter().map(|error| (BAD, "cannot fetch".into(), error.clone()));
+        let lists = [
+            ("refused", &it.refused_pods),
+            ("use IMDSv1", &it.imdsv1_pods),
+            ("use the node's role", &it.node_role_pods),
+        ];
+        let lists = lists
+            .into_iter()
+            .filter(|(_, pods)| !pods.is_empty())
+            .map(|(what, pods)| (NOTE, what.into(), pods.join(", ")));
+        let notes = waiting.chain(failing).chain(errors).chain(lists);
+        notes.map(|(style, what, detail)| [paint(PLAIN, &it.node), paint(style, what), paint(PLAIN, detail)])
+    });
+    format!("{}\n\n{}", table(Some(header), nodes.iter().map(row)), table(None, notes)).trim_end().into()
+}
+
+pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
+    let agents = reach.way().await?.agents(reach.node.as_deref()).await?;
+    anyhow::ensure!(
+        agents.len() <= MOST_TAILED,
+        "there are more than {MOST_TAILED} nodes: choose one with --node"
+    );
+    let mut streams = Vec::new();
+    for agent in &agents {
+        match agent.send(&Command::Tail).await {
+            Ok(answers) => streams.push(Box::pin(admin::answers::<Tailed>(answers))),
+            Err(error) => output::warning(&format!("{}: {error:#}", agent.node())),
+        }
+    }
+    let wanted =
+        |pod: &str| filter.is_none_or(|filter| pod == filter || pod.split('/').next() == Some(filter));
+    let mut calls = stream::select_all(streams);
+    while let Some(tailed) = calls.next().await {
+        match tailed {
+            Ok(tailed) if wanted(tailed.pod.as_deref().unwrap_or_default()) => {
+                reach.output.show_line(&tailed, tailed_text)
+            }
+            Ok(_) => {}
+            Err(error) => output::warning(&format!("{error:#}")),
+        }
+    }
+    bail!("every agent has ended its stream")
+}
+
+fn tailed_text(Tailed { node, pod, call }: &Tailed) -> String {
+    let [time, imds, route, status, outcome] = call_cells(call);
+    let (pod, reason) = (pod.as_deref().unwrap_or("(unknown)"), call.reason.as_deref().unwrap_or_default());
+    let who = paint(PLAIN, format_args!("{node}  {pod:<40}"));
+    format!("{time}  {who}  {imds}  {route:<11}  {status}  {outcome}  {}", paint(PLAIN, reason))
+        .trim_end()
+        .into()
+}
+
+pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
+    let (way, command) = (reach.way().await?, Command::Flush { role: role.clone() });
+    // Servers first, or agents would fetch the old session again.
+    let mut answers = ask_all::<Flushed>(&way.daemons("server", None).await?, &command).await;
+    answers.extend(ask_all(&way.agents(reach.node.as_deref()).await?, &command).await);
+    let complete = answers.iter().all(Result::is_ok);
+    let flushed: Vec<_> = answers.into_iter().filter_map(|it| it.inspect_err(output::error).ok()).collect();
+    let row = |it: &Flushed| [paint(PLAIN, &it.place), it.sessions.to_string()];
+    reach.output.show(&flushed, |all| table(Some(["WHERE", "SESSIONS DROPPED"]), all.iter().map(row)));
+    if flushed.iter().all(|it| it.sessions == 0) {
+        output::warning(&format!("no session of {role} was cached"));
+    }
+    Ok(complete)
+}

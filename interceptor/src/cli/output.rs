@@ -1,0 +1,81 @@
+//! Aligned text, coloured on a terminal, or JSON.
+
+use std::{fmt::Display, io::Write};
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{Table, presets::NOTHING};
+
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const NOTE: Style = AnsiColor::Yellow.on_default();
+pub const STRONG: Style = Style::new().bold();
+pub const PLAIN: Style = Style::new();
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// How to print the result
+    #[arg(short, long, value_enum, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Output {
+    pub fn show<T: serde::Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) {
+        print(if self.output == Format::Json {
+            format!("{:#}", serde_json::json!(value))
+        } else {
+            as_text(value)
+        });
+    }
+
+    /// For a stream: one line for each value.
+    pub fn show_line<T: serde::Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) {
+        print(if self.output == Format::Json {
+            serde_json::json!(value).to_string()
+        } else {
+            as_text(value)
+        });
+    }
+}
+
+/// Ends the program quietly when its reader has gone, as after `| head`.
+pub fn print(text: impl Display) {
+    if writeln!(anstream::stdout(), "{text}").is_err() {
+        std::process::exit(0);
+    }
+}
+
+pub fn error(error: &anyhow::Error) {
+    let lines: Vec<_> = format!("{error:#}").lines().map(|line| paint(PLAIN, line)).collect();
+    anstream::eprintln!("{} {}", paint(BAD, "error:"), lines.join("\n"));
+}
+
+pub fn warning(text: &str) {
+    anstream::eprintln!("{} {}", paint(NOTE, "warning:"), paint(PLAIN, text));
+}
+
+/// Text from the cluster cannot move the cursor or start a line.
+pub fn paint(style: Style, text: impl Display) -> String {
+    let text: String = text.to_string().chars().map(|it| if it.is_control() { ' ' } else { it }).collect();
+    format!("{style}{text}{style:#}")
+}
+
+pub fn mark(ok: bool) -> String {
+    if ok { paint(GOOD, "ok") } else { paint(BAD, "FAIL") }
+}
+
+pub fn table<const N: usize>(
+    header: Option<[&str; N]>,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING);
+    table.add_rows(header.map(|names| names.map(|name| paint(STRONG, name))).into_iter().chain(rows));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}

@@ -1,0 +1,169 @@
+//! `preflight`: tries what the agent will need, with the agent's flags, and changes nothing.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, TcpListener},
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::output::{Output, PLAIN, mark, paint, table};
+use crate::{
+    admin::{self, RunDir},
+    agent,
+    caller::Callers,
+    cluster::Api,
+    credentials::FailureKind,
+    imds::Upstream,
+    kernel::{Cgroups, Pins, features},
+    policy::{Delegation, Request},
+    settings::AgentFlags,
+};
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+    fix: Option<&'static str>,
+}
+
+/// The flags of the agent in whose container this runs, so that they need not be typed again.
+pub fn running_agent_flags() -> Vec<String> {
+    let own = fs::read_link("/proc/self/ns/mnt").ok();
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    let beside_us =
+        processes.filter(|process| own.is_some() && fs::read_link(process.join("ns/mnt")).ok() == own);
+    let mut command_lines = beside_us.filter_map(|process| fs::read_to_string(process.join("cmdline")).ok());
+    let flags =
+        command_lines.find_map(|line| Some(line.strip_prefix("/bin/interceptor\0agent\0")?.to_owned()));
+    flags.unwrap_or_default().split_terminator('\0').map(String::from).collect()
+}
+
+pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
+    let mut checks = Vec::new();
+    let mut check = |name, outcome: Result<String>, fix| {
+        let ok = outcome.is_ok();
+        checks.push(Check {
+            name,
+            ok,
+            detail: outcome.unwrap_or_else(|error| format!("{error:#}")),
+            fix: (!ok).then_some(fix),
+        });
+    };
+    let cgroups = || Cgroups::open(&flags.on_node.cgroup_mount);
+    let own = cgroups().and_then(|cgroups| features::check(&cgroups));
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let callers = cgroups()
+        .map(|it| Callers::new(it, flags.kubepods.as_ref().map(Into::into), *own.as_ref().unwrap_or(&0)));
+    let kubepods =
+        callers.as_ref().ok().and_then(|it| it.kubepods().filter(|path| it.cgroups.id(path).is_some()));
+    check(
+        "kernel",
+        own.and_then(|_| Pins::at(&flags.on_node.bpf_mount))
+            .map(|_| format!("Linux {release} has what the agent needs")),
+        "run privileged, on Linux 6.1 or later, with what is named",
+    );
+    check(
+        "cgroups",
+        cgroups().and_then(|_| {
+            kubepods.map(|it| format!("pods are below {}", it.display())).context("kubepods is not there")
+        }),
+        "mount cgroup v2, start the kubelet with cgroupsPerQOS, or set --kubepods",
+    );
+    let shared =
+        cgroups().and_then(|it| features::check_hooks_are_shared(&it, kubepods.unwrap_or(Path::new("/"))));
+    check(
+        "programs",
+        shared.map(|()| "no other program has a hook to itself".into()),
+        "change or remove that program",
+    );
+    check("port", port(flags), "stop that process, or choose another --listener-port");
+
+    let api = flags.common.api.connect().await;
+    let connected = || api.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"));
+    check(
+        "rbac",
+        async { rights(flags, connected()?).await }.await,
+        "apply the chart's RBAC, or set --api-server",
+    );
+    let upstream = Upstream::new(flags.common.aws.metadata_endpoint.clone(), [].into());
+    check(
+        "metadata",
+        upstream
+            .fact("meta-data/instance-id")
+            .await
+            .map(|id| format!("the real service knows this node as {id}")),
+        "enable the instance's metadata endpoint, and run this on the host's network",
+    );
+    let source = if flags.server_directory.is_some() { "server" } else { "sts" };
+    check(
+        source,
+        async { credential_source(flags, &upstream, connected()?).await }.await,
+        "give the node an instance profile and a route to STS (--sts-endpoint, --sts-proxy), or start the server",
+    );
+
+    output.show(&checks, |checks| {
+        let rows = checks.iter().flat_map(|it| {
+            let fix = it.fix.map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]);
+            [[mark(it.ok), it.name.into(), paint(PLAIN, &it.detail)]].into_iter().chain(fix)
+        });
+        table(None, rows)
+    });
+    checks.iter().all(|check| check.ok)
+}
+
+fn port(flags: &AgentFlags) -> Result<String> {
+    let port = flags.listener_port;
+    if admin::is_listening(&RunDir(flags.on_node.run_dir.clone()).socket()) {
+        return Ok(format!("{port} belongs to the agent on duty"));
+    }
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        .with_context(|| format!("another process has port {port}"))?;
+    Ok(format!("{port} is free"))
+}
+
+async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
+    let mut needed = vec![("list", "pods"), ("watch", "pods"), ("create", "events")];
+    needed.extend(["get", "list", "watch"].map(|verb| (verb, "namespaces")));
+    needed.extend(flags.takeover_label.iter().flat_map(|_| [("list", "nodes"), ("watch", "nodes")]));
+    needed.extend(flags.startup_taint.iter().flat_map(|_| [("get", "nodes"), ("patch", "nodes")]));
+    let mut missing = Vec::new();
+    for (verb, resource) in needed {
+        let question = json!({"spec": {"resourceAttributes": {"verb": verb, "resource": resource}}});
+        let review: Value =
+            api.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question).await?;
+        if review["status"]["allowed"] != true {
+            missing.push(format!("{verb} {resource}"));
+        }
+    }
+    ensure!(missing.is_empty(), "the agent may not {}", missing.join(", "));
+    Ok("the agent has the rights that it needs".into())
+}
+
+async fn credential_source(flags: &AgentFlags, upstream: &Upstream, api: &Arc<Api>) -> Result<String> {
+    let (policy, source) = agent::policy_and_source(flags, upstream, api).await?;
+    if !policy.delegate {
+        let sts = flags.common.sts(&policy, upstream, api.clone()).await?;
+        return Ok(format!("roles must trust {}", sts.caller().await?));
+    }
+    // A refusal of a pod that does not exist shows that the server has accepted the token.
+    let [namespace, pod, pod_uid, annotations] = ["default", "preflight", "", ""].map(String::from);
+    match source
+        .fetch(Arc::new(Request::Delegated(Delegation {
+            namespace,
+            pod,
+            pod_uid,
+            container: None,
+            annotations,
+        })))
+        .await
+    {
+        Err(failure) if failure.kind != FailureKind::Refused => bail!(failure),
+        _ => Ok("a server answers, and accepts this node's token".into()),
+    }
+}

@@ -1,0 +1,230 @@
+//! The few fields of Kubernetes objects that matter here. Whole objects would take ten times the memory.
+//!
+//! [`Pod`] and [`Namespace`] are stored in the checkpoint: a new field needs a default.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+type Texts = BTreeMap<String, String>;
+
+/// Which annotations to keep.
+pub type Keep = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+pub trait Object: Send + 'static {
+    const PLURAL: &'static str;
+    /// Whether the API server can leave out all but `metadata`.
+    const METADATA_ONLY: bool = true;
+    type Wire: AsRef<Metadata> + Clone + DeserializeOwned + Send;
+    fn from_wire(wire: Self::Wire, keep: &Keep) -> Self;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pod {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub node: String,
+    pub service_account: String,
+    pub labels: Texts,
+    pub annotations: Texts,
+    pub host_network: bool,
+    /// It has succeeded or failed. A terminating pod has not.
+    pub finished: bool,
+    /// Each container's name and, once the kubelet has reported it, its runtime's ID.
+    pub containers: BTreeMap<String, Option<String>>,
+    /// The UID of the static pod that this object claims to mirror.
+    pub mirror_of: Option<String>,
+    pub bypasses: BTreeSet<Bypass>,
+}
+
+/// Something in a pod's spec that may keep its SDK from calling us.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Bypass {
+    StaticKeys,
+    WebIdentity,
+    ContainerCredentials,
+    MetadataDisabled,
+    HttpProxy,
+    Sandbox(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Namespace {
+    pub name: String,
+    pub annotations: Texts,
+    /// The resource version, which orders a lookup against the watch.
+    pub version: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceAccount {
+    pub namespace: String,
+    pub name: String,
+    pub annotations: Texts,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    namespace: String,
+    uid: String,
+    pub resource_version: String,
+    pub labels: Option<Texts>,
+    annotations: Option<Texts>,
+}
+
+impl Metadata {
+    fn kept(&mut self, keep: &Keep) -> Texts {
+        self.annotations.take().into_iter().flatten().filter(|(key, _)| keep(key)).collect()
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Wire<Spec = serde::de::IgnoredAny, Status = serde::de::IgnoredAny> {
+    pub metadata: Metadata,
+    pub spec: Spec,
+    status: Status,
+}
+
+impl<Spec, Status> AsRef<Metadata> for Wire<Spec, Status> {
+    fn as_ref(&self) -> &Metadata {
+        &self.metadata
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    node_name: String,
+    service_account_name: Option<String>,
+    host_network: bool,
+    runtime_class_name: Option<String>,
+    init_containers: Vec<Container>,
+    containers: Vec<Container>,
+    ephemeral_containers: Vec<Container>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    name: String,
+    env: Vec<Variable>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Variable {
+    name: String,
+    value: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    phase: String,
+    init_container_statuses: Vec<ContainerStatus>,
+    container_statuses: Vec<ContainerStatus>,
+    ephemeral_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    name: String,
+    #[serde(rename = "containerID")]
+    id: Option<String>,
+}
+
+impl Object for Pod {
+    const PLURAL: &'static str = "pods";
+    const METADATA_ONLY: bool = false;
+    type Wire = Wire<PodSpec, PodStatus>;
+
+    fn from_wire(Wire { mut metadata, spec, status }: Self::Wire, keep: &Keep) -> Self {
+        let specs = || spec.init_containers.iter().chain(&spec.containers).chain(&spec.ephemeral_containers);
+        let mut containers: BTreeMap<_, _> =
+            specs().map(|container| (container.name.clone(), None)).collect();
+        let statuses =
+            [status.init_container_statuses, status.container_statuses, status.ephemeral_container_statuses];
+        for ContainerStatus { name, id } in statuses.into_iter().flatten() {
+            containers.insert(name, id.and_then(|id| Some(id.split_once("://")?.1.to_owned())));
+        }
+        let sandbox = spec.runtime_class_name.clone().filter(|class| is_sandbox(class)).map(Bypass::Sandbox);
+        Self {
+            bypasses: specs().flat_map(Container::bypasses).chain(sandbox).collect(),
+            mirror_of: metadata.annotations.as_mut().and_then(|it| it.remove("kubernetes.io/config.mirror")),
+            annotations: metadata.kept(keep),
+            labels: metadata.labels.unwrap_or_default(),
+            uid: metadata.uid,
+            namespace: metadata.namespace,
+            name: metadata.name,
+            node: spec.node_name,
+            service_account: spec.service_account_name.unwrap_or("default".into()),
+            host_network: spec.host_network,
+            finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
+            containers,
+        }
+    }
+}
+
+impl Pod {
+    /// The UID in the name of its cgroup.
+    pub fn cgroup_uid(&self) -> &str {
+        self.mirror_of.as_ref().unwrap_or(&self.uid)
+    }
+
+    /// `namespace/name`
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Goes by the class's name, which is all that a pod says about its runtime.
+fn is_sandbox(class: &str) -> bool {
+    ["gvisor", "runsc", "kata", "firecracker"].iter().any(|name| class.contains(name))
+}
+
+impl Container {
+    fn bypasses(&self) -> impl Iterator<Item = Bypass> {
+        let named = |name: &str| self.env.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+        let value = |name| named(name).and_then(|it| it.value.as_deref()).unwrap_or_default();
+        let direct = value("NO_PROXY") == "*" || value("NO_PROXY").contains("169.254.");
+        [
+            (named("AWS_ACCESS_KEY_ID").is_some(), Bypass::StaticKeys),
+            (named("AWS_WEB_IDENTITY_TOKEN_FILE").is_some(), Bypass::WebIdentity),
+            (named("AWS_CONTAINER_CREDENTIALS_FULL_URI").is_some(), Bypass::ContainerCredentials),
+            (value("AWS_EC2_METADATA_DISABLED").eq_ignore_ascii_case("true"), Bypass::MetadataDisabled),
+            (named("HTTP_PROXY").is_some() && !direct, Bypass::HttpProxy),
+        ]
+        .into_iter()
+        .filter_map(|(present, bypass)| present.then_some(bypass))
+    }
+}
+
+impl Object for Namespace {
+    const PLURAL: &'static str = "namespaces";
+    type Wire = Wire;
+
+    fn from_wire(Wire { mut metadata, .. }: Wire, keep: &Keep) -> Self {
+        let version = metadata.resource_version.parse().unwrap_or_default();
+        Self { annotations: metadata.kept(keep), name: metadata.name, version }
+    }
+}
+
+impl Object for ServiceAccount {
+    const PLURAL: &'static str = "serviceaccounts";
+    type Wire = Wire;
+
+    fn from_wire(Wire { mut metadata, .. }: Wire, keep: &Keep) -> Self {
+        Self { annotations: metadata.kept(keep), namespace: metadata.namespace, name: metadata.name }
+    }
+}

@@ -1,0 +1,271 @@
+//! Lists a collection and follows its changes, and notices when it stops hearing.
+//!
+//! kube's watcher cannot be used: it hides reconnects, so that a dead watch looks like a quiet one.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow};
+use futures::StreamExt;
+use kube::{
+    Client,
+    core::{
+        ListMeta, Request, WatchEvent,
+        params::{ListParams, WatchParams},
+    },
+};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout_at},
+};
+use tracing::{info, warn};
+
+use super::{
+    Api, Keep, Object, Resource,
+    api::{TIMEOUT, describe, within},
+};
+use crate::backoff::Backoff;
+
+const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(15) };
+const LIST_TIMEOUT: Duration = Duration::from_secs(15);
+const PAGE: u32 = 500;
+/// The least time between lists on demand, while the API server works and while it fails.
+const LIST_GAP: Duration = Duration::from_millis(200);
+const LIST_GAP_FAILING: Duration = Duration::from_secs(2);
+
+pub enum Change<T> {
+    /// The whole collection. A failed or partial list is never reported.
+    All(Vec<T>),
+    Put(T),
+    Gone(T),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WatchHealth {
+    pub resource: String,
+    pub listed: bool,
+    /// Since the API server last answered. A healthy watch stays below the watch period.
+    pub age_seconds: u64,
+    pub error: Option<String>,
+    pub failures: u64,
+    pub lists: u64,
+}
+
+struct State {
+    health: WatchHealth,
+    heard: Instant,
+    /// The newest ask that a list has finished for, and whether that list worked.
+    answered: (u64, bool),
+}
+
+pub struct Watch {
+    state: watch::Sender<State>,
+    asked: watch::Sender<u64>,
+}
+
+impl Watch {
+    /// The API server is asked to end each watch after `period`. One that outlasts it is dead.
+    pub fn start<T: Object>(
+        api: &Arc<Api>,
+        resource: Resource,
+        period: Duration,
+        keep: Keep,
+        report: impl Fn(Change<T>) + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let health = WatchHealth { resource: resource.plural.into(), ..WatchHealth::default() };
+        let watch = Arc::new(Self {
+            state: watch::Sender::new(State { health, heard: Instant::now(), answered: (0, false) }),
+            asked: watch::Sender::new(0),
+        });
+        let (api, report) = (api.clone(), Box::new(report));
+        tokio::spawn(
+            Watcher { watch: watch.clone(), api, resource, period, keep, report, version: None }.run(),
+        );
+        watch
+    }
+
+    pub fn health(&self) -> WatchHealth {
+        let state = self.state.borrow();
+        WatchHealth { age_seconds: state.heard.elapsed().as_secs(), ..state.health.clone() }
+    }
+
+    /// Lists again on a new connection, and tells whether that worked. Concurrent callers share a list.
+    pub async fn relist(&self) -> bool {
+        self.asked.send_modify(|asked| *asked += 1);
+        let ticket = *self.asked.borrow();
+        self.state
+            .subscribe()
+            .wait_for(|state| state.answered.0 >= ticket)
+            .await
+            .is_ok_and(|it| it.answered.1)
+    }
+
+    fn heard(&self) {
+        self.state.send_if_modified(|state| {
+            state.heard = Instant::now();
+            false
+        });
+    }
+}
+
+struct Watcher<T> {
+    watch: Arc<Watch>,
+    api: Arc<Api>,
+    resource: Resource,
+    period: Duration,
+    keep: Keep,
+    report: Box<dyn Fn(Change<T>) + Send + Sync>,
+    /// Where to resume, or `None` if a list is due.
+    version: Option<String>,
+}
+
+impl<T: Object> Watcher<T> {
+    async fn run(mut self) {
+        let (mut failures, watch) = (0, self.watch.clone());
+        loop {
+            let began = Instant::now();
+            let asked_again = |gap| {
+                let (watch, mut asked) = (watch.clone(), watch.asked.subscribe());
+                async move {
+                    let _ = asked.wait_for(|&asked| asked > watch.state.borrow().answered.0).await;
+                    sleep_until(began + gap).await;
+                }
+            };
+            let outcome = async {
+                let client = self.api.fresh_client()?;
+                if self.version.is_none() {
+                    self.list(&client).await?;
+                }
+                let follow = async {
+                    while self.version.is_some() {
+                        self.follow(&client).await?;
+                        failures = 0;
+                    }
+                    Ok(())
+                };
+                tokio::select! {
+                    outcome = follow => outcome,
+                    () = asked_again(LIST_GAP) => Ok(()),
+                }
+            };
+            match outcome.await {
+                Ok(()) => self.version = None,
+                Err(error) => {
+                    failures += 1;
+                    self.failed(error);
+                    tokio::select! {
+                        () = sleep(RETRY.after(failures)) => {}
+                        () = asked_again(LIST_GAP_FAILING) => self.version = None,
+                    }
+                }
+            }
+            sleep_until(began + LIST_GAP).await;
+        }
+    }
+
+    fn failed(&self, error: anyhow::Error) {
+        let error = format!("{error:#}");
+        warn!(resource = self.resource.plural, error, "the watch failed; what is known stays in force");
+        self.watch.state.send_modify(|state| {
+            state.health.failures += 1;
+            state.health.error = Some(error);
+        });
+    }
+
+    fn request(&self) -> Request {
+        Request::new(format!("/api/v1/{}", self.resource.plural))
+    }
+
+    async fn list(&mut self, client: &Client) -> Result<()> {
+        let ticket = *self.watch.asked.borrow();
+        let listed = self.pages(client).await.map(|(objects, version)| {
+            self.version = version;
+            (self.report)(Change::All(objects));
+            self.watch.heard();
+        });
+        self.watch.state.send_modify(|state| {
+            state.answered = (ticket, listed.is_ok());
+            state.health.listed |= listed.is_ok();
+            state.health.lists += 1;
+        });
+        listed
+    }
+
+    async fn pages(&self, client: &Client) -> Result<(Vec<T>, Option<String>)> {
+        #[derive(Deserialize)]
+        struct Page<Wire> {
+            metadata: ListMeta,
+            items: Option<Vec<Wire>>,
+        }
+        // With a limit, older API servers would scan every pod in etcd for this node's.
+        let limit = self.resource.fields.is_none().then_some(PAGE);
+        let mut params =
+            ListParams { field_selector: self.resource.fields.clone(), limit, ..ListParams::default() };
+        let mut objects = Vec::new();
+        loop {
+            let request = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
+            let page = client.request::<Page<T::Wire>>(request(&self.request(), &params)?);
+            let Page { metadata, items } = within(LIST_TIMEOUT, page).await.map_err(describe)?;
+            objects.extend(items.into_iter().flatten().map(|wire| T::from_wire(wire, &self.keep)));
+            params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok((objects, metadata.resource_version));
+            }
+        }
+    }
+
+    /// Follows one watch request to its end.
+    async fn follow(&mut self, client: &Client) -> Result<()> {
+        // Unequal periods keep a fleet that started together from reconnecting together.
+        let period = self.period.mul_f64(0.8 + fastrand::f64() / 5.0).as_secs().max(1);
+        let (began, deadline) = (Instant::now(), Duration::from_secs(period) + TIMEOUT);
+        let params = WatchParams { field_selector: self.resource.fields.clone(), ..WatchParams::default() };
+        let request = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
+        let version = self.version.as_deref().unwrap_or_default();
+        let request = request(&self.request(), &params.timeout(period as u32), version)?;
+        let events = match within(TIMEOUT, client.request_events::<T::Wire>(request)).await {
+            Err(kube::Error::Api(status)) if status.code == 410 => return Ok(self.version = None),
+            events => events.map_err(describe)?,
+        };
+        self.recovered();
+        let mut events = pin!(events);
+        let silent = |_| anyhow!("the watch went silent: it had not ended after {} s", deadline.as_secs());
+        while let Some(event) = timeout_at(began + deadline, events.next())
+            .await
+            .map_err(silent)?
+            .transpose()
+            .map_err(describe)?
+        {
+            self.watch.heard();
+            match event {
+                WatchEvent::Added(wire) | WatchEvent::Modified(wire) => self.apply(wire, Change::Put),
+                WatchEvent::Deleted(wire) => self.apply(wire, Change::Gone),
+                WatchEvent::Bookmark(mark) => self.version = Some(mark.metadata.resource_version),
+                WatchEvent::Error(status) => {
+                    // History was compacted, or etcd was restored: only a list can tell what is gone.
+                    self.version = None;
+                    return if status.code == 410 { Ok(()) } else { Err(describe(kube::Error::Api(status))) };
+                }
+            }
+        }
+        // A watch is cut short when the API server stops. The next one may know another history.
+        if began.elapsed() + Duration::from_secs(1) < Duration::from_secs(period) {
+            self.version = None;
+            return Err(anyhow!("the API server ended the watch early"));
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, wire: T::Wire, change: fn(T) -> Change<T>) {
+        self.version = Some(wire.as_ref().resource_version.clone());
+        (self.report)(change(T::from_wire(wire, &self.keep)));
+    }
+
+    fn recovered(&self) {
+        self.watch.heard();
+        if self.watch.state.send_if_modified(|state| state.health.error.take().is_some()) {
+            info!(resource = self.resource.plural, "the watch works again");
+        }
+    }
+}

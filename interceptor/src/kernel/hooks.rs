@@ -1,0 +1,96 @@
+//! Loads the eBPF programs, and keeps them attached.
+
+use std::{fs::File, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf, EbpfLoader,
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, links::FdLink},
+};
+use aya_log::EbpfLogger;
+
+use super::{Cgroups, Maps, Pins, Readable, maps::PINNED};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../interceptor-ebpf/programs.o");
+
+/// It must see cgroups outside `kubepods`, so it is attached at the root.
+const GUARD: &str = "egress";
+/// These are attached at `kubepods`: at the root, they stop some versions of Cilium from starting.
+const REDIRECT: [&str; 3] = ["retry_soon", "connect4", "connect6"];
+
+pub struct Hooks {
+    object: Ebpf,
+    pins: Pins,
+}
+
+impl Hooks {
+    /// Passes every program through the verifier, on the node's pinned maps. Attaches nothing.
+    pub fn load(pins: Pins) -> Result<(Self, Arc<Maps>)> {
+        pins.prepare()?;
+        let mut loader = EbpfLoader::new();
+        for name in PINNED {
+            loader.map_pin_path(name, pins.map(name));
+        }
+        let mut object = loader.load(OBJECT).context("creating the eBPF maps")?;
+        let mut log = EbpfLogger::init_with_logger(&mut object, tracing_log::LogTracer::new())?;
+        for (name, program) in object.programs_mut() {
+            match program {
+                Program::CgroupSkb(program) => program.load(),
+                Program::CgroupSockAddr(program) => program.load(),
+                Program::SockOps(program) => program.load(),
+                _ => bail!("the eBPF program {name} is of an unknown type"),
+            }
+            .with_context(|| format!("the kernel refused the eBPF program {name}"))?;
+        }
+        let logged = Readable::new(&log)?;
+        tokio::spawn(async move {
+            while logged.wait().await.is_ok() {
+                log.flush();
+            }
+        });
+        let maps = Maps::open(pins.clone()).context("opening the pinned maps")?;
+        Ok((Self { object, pins }, Arc::new(maps)))
+    }
+
+    /// Attaches each program that is not in its place, and names them. This is the installation,
+    /// the upgrade and the repair.
+    pub fn attach(&mut self, cgroups: &Cgroups, kubepods: Option<&Path>) -> Result<Vec<&'static str>> {
+        let redirect = kubepods.into_iter().flat_map(|kubepods| REDIRECT.map(|name| (name, kubepods)));
+        let mut attached = Vec::new();
+        for (name, place) in [(GUARD, Path::new("/"))].into_iter().chain(redirect) {
+            let Some(cgroup) = cgroups.id(place) else { continue };
+            let program = self.object.program_mut(name).with_context(|| format!("no eBPF program {name}"))?;
+            if self.pins.target(name) != Some((program.info()?.id(), cgroup)) {
+                let link = link(program, File::open(cgroups.folder(place))?);
+                link.and_then(|link| self.pins.replace(name, link)).with_context(|| {
+                    format!(
+                        "attaching {name} to {} (`interceptor preflight` names conflicts)",
+                        place.display()
+                    )
+                })?;
+                attached.push(name);
+            }
+        }
+        Ok(attached)
+    }
+}
+
+fn link(program: &mut Program, cgroup: File) -> Result<FdLink> {
+    // A link always runs beside other programs, and takes no flags.
+    const MODE: CgroupAttachMode = CgroupAttachMode::Single;
+    Ok(match program {
+        Program::CgroupSkb(program) => {
+            let link = program.attach(cgroup, CgroupSkbAttachType::Egress, MODE)?;
+            program.take_link(link)?.try_into()?
+        }
+        Program::CgroupSockAddr(program) => {
+            let link = program.attach(cgroup, MODE)?;
+            program.take_link(link)?.try_into()?
+        }
+        Program::SockOps(program) => {
+            let link = program.attach(cgroup, MODE)?;
+            program.take_link(link)?.try_into()?
+        }
+        _ => bail!("it is of an unknown type"),
+    })
+}

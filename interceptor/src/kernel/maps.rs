@@ -1,0 +1,173 @@
+//! The agent's side of the maps that it shares with the eBPF programs.
+
+use std::{collections::HashMap, fmt, io, os::fd::AsRawFd, path::Path};
+
+use anyhow::{Context, Result};
+use aya::maps::{self, Array, Map, MapData, PerCpuArray, RingBuf, SkStorage};
+use interceptor_ebpf::{Control, Mark, Wake, counter, mark, mode};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{CgroupId, Pins, Readable};
+
+pub(super) const PINNED: [&str; 6] = ["CONTROL", "SOCKETS", "CGROUPS", "WAKES", "WOKEN", "COUNTERS"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[repr(u32)]
+pub enum Mode {
+    #[default]
+    Standby = mode::STANDBY,
+    Draining = mode::DRAINING,
+    Active = mode::ACTIVE,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Counters {
+    pub redirected: u64,
+    pub held: u64,
+    pub blocked: u64,
+    pub wakes_lost: u64,
+}
+
+pub struct Maps {
+    pins: Pins,
+    /// The kernel's IDs, by which a map can be opened again even if its pin is deleted.
+    ids: HashMap<&'static str, u32>,
+    control: Mutex<Array<MapData, Control>>,
+    sockets: Mutex<SkStorage<MapData, Mark>>,
+    cgroups: Mutex<maps::HashMap<MapData, CgroupId, u32>>,
+    counters: PerCpuArray<MapData, u64>,
+}
+
+impl Maps {
+    pub(super) fn open(pins: Pins) -> Result<Self> {
+        let id = |name| anyhow::Ok((name, MapData::from_pin(pins.map(name))?.info()?.id()));
+        let ids = PINNED.into_iter().map(id).collect::<Result<HashMap<_, _>>>()?;
+        Ok(Self {
+            control: Mutex::new(by_id(ids["CONTROL"])?.try_into()?),
+            sockets: Mutex::new(by_id(ids["SOCKETS"])?.try_into()?),
+            cgroups: Mutex::new(by_id(ids["CGROUPS"])?.try_into()?),
+            counters: by_id(ids["COUNTERS"])?.try_into()?,
+            ids,
+            pins,
+        })
+    }
+
+    /// Pins again each map whose pin was deleted, and counts them.
+    pub fn restore_pins(&self) -> Result<usize> {
+        let missing: Vec<_> = self.ids.iter().filter(|(name, _)| !self.pins.map(name).exists()).collect();
+        for (name, id) in &missing {
+            self.pins.prepare()?;
+            MapData::from_id(**id)?.pin(self.pins.map(name))?;
+        }
+        Ok(missing.len())
+    }
+
+    pub fn mode(&self) -> Result<Mode> {
+        Ok(match self.control.lock().get(&0, 0)?.mode {
+            mode::STANDBY => Mode::Standby,
+            mode::DRAINING => Mode::Draining,
+            _ => Mode::Active,
+        })
+    }
+
+    /// Tells whether that changed anything.
+    pub fn set_control(&self, mode: Mode, port: u16) -> Result<bool> {
+        let (mut map, wanted) = (self.control.lock(), Control { mode: mode as u32, port: port.into() });
+        let differs = map.get(&0, 0)? != wanted;
+        if differs {
+            map.set(0, wanted, 0).context("setting the mode")?;
+        }
+        Ok(differs)
+    }
+
+    /// Lets redirected calls reach this listener.
+    pub fn mark_listener(&self, socket: &impl AsRawFd) -> Result<()> {
+        self.mark(socket, mark::LISTENER)
+    }
+
+    /// Has this socket redirected in any mode, although the agent is allowed past the guard.
+    pub fn mark_probe(&self, socket: &impl AsRawFd) -> Result<()> {
+        self.mark(socket, mark::PROBE)
+    }
+
+    fn mark(&self, socket: &impl AsRawFd, kind: u32) -> Result<()> {
+        self.sockets.lock().insert(socket, Mark { kind, ..Mark::default() }, 0).context("marking a socket")
+    }
+
+    /// New calls are held again from here on.
+    pub fn unmark(&self, socket: &impl AsRawFd) {
+        // Closing the socket removes the mark in any case.
+        let _ = self.sockets.lock().remove(socket);
+    }
+
+    /// Who may reach the real metadata service, as values of `interceptor_ebpf::access`.
+    pub fn access(&self) -> Result<HashMap<CgroupId, u32>> {
+        self.cgroups.lock().iter().collect::<Result<_, _>>().context("reading the guard's allow-list")
+    }
+
+    pub fn set_access(&self, cgroup: CgroupId, access: Option<u32>) -> Result<()> {
+        let mut map = self.cgroups.lock();
+        match access {
+            Some(access) => map.insert(cgroup, access, 0),
+            None => map.remove(&cgroup),
+        }
+        .context("changing the guard's allow-list")
+    }
+
+    pub fn counters(&self) -> Counters {
+        let total = |index| self.counters.get(&index, 0).map_or(0, |per_cpu| per_cpu.iter().sum());
+        Counters {
+            redirected: total(counter::REDIRECTED),
+            held: total(counter::HELD),
+            blocked: total(counter::BLOCKED),
+            wakes_lost: total(counter::WAKES_LOST),
+        }
+    }
+
+    /// The ring has one reader: the agent that holds the node's lock.
+    pub fn wakes(&self) -> Result<Wakes> {
+        let ring = RingBuf::try_from(by_id(self.ids["WAKES"])?)?;
+        Ok(Wakes { written: Readable::new(&ring)?, ring })
+    }
+}
+
+fn by_id(id: u32) -> Result<Map> {
+    Ok(Map::from_map_data(MapData::from_id(id)?)?)
+}
+
+/// Turns every program off at once, before their links go one by one.
+pub(super) fn stand_by(control: &Path) {
+    let set = || {
+        let mut control = Array::try_from(Map::Array(MapData::from_pin(control)?))?;
+        control.set(0, Control { mode: mode::STANDBY, port: 0 }, 0)
+    };
+    // Broken or missing state must not stop its removal.
+    let _: Result<_, maps::MapError> = set();
+}
+
+pub struct Wakes {
+    ring: RingBuf<MapData>,
+    written: Readable,
+}
+
+impl Wakes {
+    pub async fn next(&mut self) -> io::Result<Wake> {
+        loop {
+            if let Some(record) = self.ring.next() {
+                let word =
+                    |index: usize| record.as_chunks().0.get(index).map_or(0, |it| u64::from_ne_bytes(*it));
+                return Ok(Wake { cgroup: word(0), netns: word(1), ipv6: word(2) });
+            }
+            self.written.wait().await?;
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! A netlink socket for requests that the kernel answers within the call.
+
+use std::{io, os::fd::AsFd};
+
+use netlink_packet_core::{
+    NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable,
+};
+use netlink_sys::Socket;
+
+/// Bound for life to the network namespace that it was opened in.
+pub struct Netlink(Socket);
+
+impl Netlink {
+    pub fn open(protocol: isize) -> io::Result<Self> {
+        let socket = Socket::new(protocol)?;
+        // Replies are queued before `send` returns, so there is never a reason to wait.
+        socket.set_non_blocking(true)?;
+        Ok(Self(socket))
+    }
+
+    pub fn netns(&self) -> io::Result<u64> {
+        super::sys::netns_cookie(self.0.as_fd())
+    }
+
+    pub fn ask<M>(&self, request: M, flags: u16) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        self.ask_as(request.message_type(), request, flags)
+    }
+
+    /// Sends `request` under a message type that its crate does not know.
+    pub fn ask_as<M>(&self, kind: u16, request: M, flags: u16) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        let mut request =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
+        request.finalize();
+        request.header.message_type = kind;
+        request.header.flags = NLM_F_REQUEST | flags;
+        let mut buffer = Vec::with_capacity(32 * 1024);
+        buffer.resize(request.buffer_len(), 0);
+        request.serialize(&mut buffer);
+        self.0.send(&buffer, 0)?;
+
+        let mut replies = Vec::new();
+        loop {
+            buffer.clear();
+            self.0.recv(&mut buffer, 0)?;
+            let mut rest = &buffer[..];
+            while !rest.is_empty() {
+                let (header, payload) =
+                    NetlinkMessage::deserialize(rest).map_err(io::Error::other)?.into_parts();
+                match payload {
+                    NetlinkPayload::InnerMessage(reply) => replies.push(reply),
+                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                    _ => return Ok(replies),
+                }
+                if header.flags & NLM_F_MULTIPART == 0 {
+                    return Ok(replies);
+                }
+                rest = rest.get((header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The pinned maps and links, which keep the node guarded while no agent runs.
+//!
+//! ```text
+//! interceptor/v1/maps/{CONTROL,SOCKETS,CGROUPS,WAKES,WOKEN,COUNTERS}
+//! interceptor/v1/links/{egress,retry_soon,connect4,connect6}
+//! ```
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::programs::links::FdLink;
+use interceptor_ebpf::PIN_VERSION;
+
+use super::{CgroupId, maps, sys};
+
+#[derive(Clone)]
+pub struct Pins {
+    all_versions: PathBuf,
+}
+
+impl Pins {
+    pub fn at(bpffs: &Path) -> Result<Self> {
+        ensure!(
+            rustix::fs::statfs(bpffs).is_ok_and(|it| it.f_type == libc::BPF_FS_MAGIC),
+            "no eBPF file system is mounted at {}: run `mount -t bpf bpf /sys/fs/bpf` on the node",
+            bpffs.display()
+        );
+        Ok(Self { all_versions: bpffs.join("interceptor") })
+    }
+
+    fn current(&self) -> PathBuf {
+        self.all_versions.join(format!("v{PIN_VERSION}"))
+    }
+
+    pub(super) fn map(&self, name: &str) -> PathBuf {
+        self.current().join("maps").join(name)
+    }
+
+    fn link(&self, name: &str) -> PathBuf {
+        self.current().join("links").join(name)
+    }
+
+    /// Makes the folders, unless a release with another format is in charge of the node.
+    pub(super) fn prepare(&self) -> Result<()> {
+        if let Some(other) = entries(&self.all_versions).find(|version| *version != self.current()) {
+            anyhow::bail!(
+                "{} is pinned state of another format, and this release knows only v{PIN_VERSION}: \
+                 run the release that made it, or `interceptor detach` first",
+                other.display()
+            );
+        }
+        ["maps", "links"].iter().try_for_each(|folder| fs::create_dir_all(self.current().join(folder)))?;
+        Ok(())
+    }
+
+    /// The program and cgroup of a pinned link.
+    pub(super) fn target(&self, name: &str) -> Option<(u32, CgroupId)> {
+        sys::open_pin(&self.link(name)).and_then(|link| sys::link_target(&link)).ok()
+    }
+
+    /// Pins `link` in the place of the one before it, which runs until the new one is safe.
+    pub(super) fn replace(&self, name: &str, link: FdLink) -> Result<()> {
+        let (place, beside) = (self.link(name), self.link(&format!("{name}_new")));
+        let old = sys::open_pin(&place).ok();
+        // A crash may have left one.
+        let _ = fs::remove_file(&beside);
+        link.pin(&beside)?;
+        fs::rename(beside, place)?;
+        Ok(old.as_ref().map_or(Ok(()), sys::detach_link)?)
+    }
+
+    /// Removes every link and map, of any release, and counts the links.
+    pub fn remove_all(&self) -> Result<usize> {
+        maps::stand_by(&self.map("CONTROL"));
+        let mut count = 0;
+        for link in entries(&self.all_versions).flat_map(|version| entries(&version.join("links"))) {
+            let detached = sys::open_pin(&link).and_then(|link| sys::detach_link(&link));
+            detached.with_context(|| format!("detaching {}", link.display()))?;
+            count += 1;
+        }
+        match fs::remove_dir_all(&self.all_versions) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error).context("removing the pins"),
+            _ => Ok(count),
+        }
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}

@@ -1,0 +1,87 @@
+//! Routing rules that refuse every forwarded packet to a metadata address.
+//!
+//! A served call never leaves its pod, so a forwarded one comes from something that the connect
+//! hooks did not see: a sandboxed runtime, a packet socket, or a pod that started before the agent.
+//!
+//! ```text
+//! 5: to METADATA iif lo goto 7     the node's own packets, which the eBPF guard judges
+//! 6: to METADATA prohibit
+//! 7: to METADATA nop
+//! ```
+
+use std::{io, net::IpAddr};
+
+use anyhow::{Context, Result};
+use interceptor_ebpf::{METADATA_V4, METADATA_V6};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage,
+    route::RouteProtocol,
+    rule::{RuleAction, RuleAttribute, RuleMessage},
+};
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+use super::netlink::Netlink;
+
+const SKIP: u32 = 5;
+const PROHIBIT: u32 = 6;
+const RESUME: u32 = 7;
+
+/// Adds the rules that are missing, and counts them.
+pub fn install() -> Result<usize> {
+    apply(rules(), RouteNetlinkMessage::NewRule, NLM_F_CREATE | NLM_F_EXCL, io::ErrorKind::AlreadyExists)
+        .context("adding routing rules (they need CONFIG_IP_MULTIPLE_TABLES and CAP_NET_ADMIN)")
+}
+
+/// Removes the rules that are there, and counts them.
+pub fn remove() -> Result<usize> {
+    apply(rules().rev(), RouteNetlinkMessage::DelRule, 0, io::ErrorKind::NotFound)
+        .context("removing routing rules")
+}
+
+fn apply(
+    rules: impl Iterator<Item = RuleMessage>,
+    message: fn(RuleMessage) -> RouteNetlinkMessage,
+    flags: u16,
+    already_so: io::ErrorKind,
+) -> io::Result<usize> {
+    let netlink = Netlink::open(NETLINK_ROUTE)?;
+    let mut changed = 0;
+    for rule in rules {
+        let ipv6 = rule.header.family == AddressFamily::Inet6;
+        match netlink.ask(message(rule), NLM_F_ACK | flags) {
+            Ok(_) => changed += 1,
+            Err(error) if error.kind() == already_so => {}
+            Err(_) if ipv6 && !std::path::Path::new("/proc/net/if_inet6").exists() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(changed)
+}
+
+/// In an order that never cuts the node itself off.
+fn rules() -> impl DoubleEndedIterator<Item = RuleMessage> {
+    [IpAddr::V4(METADATA_V4), IpAddr::V6(METADATA_V6)].into_iter().flat_map(|to| {
+        let own_packets = vec![RuleAttribute::Iifname("lo".into()), RuleAttribute::Goto(RESUME)];
+        [
+            rule(to, RESUME, RuleAction::Nop, vec![]),
+            rule(to, SKIP, RuleAction::Goto, own_packets),
+            rule(to, PROHIBIT, RuleAction::Prohibit, vec![]),
+        ]
+    })
+}
+
+fn rule(to: IpAddr, priority: u32, action: RuleAction, more: Vec<RuleAttribute>) -> RuleMessage {
+    let mut rule = RuleMessage::default();
+    (rule.header.family, rule.header.dst_len) =
+        if to.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+    rule.header.action = action;
+    rule.attributes = vec![
+        RuleAttribute::Destination(to),
+        RuleAttribute::Priority(priority),
+        // systemd-networkd deletes every rule that it did not make, except the kernel's.
+        RuleAttribute::Protocol(RouteProtocol::Kernel),
+    ];
+    rule.attributes.extend(more);
+    rule
+}

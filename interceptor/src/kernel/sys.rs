@@ -1,0 +1,132 @@
+//! The raw system calls. This is the only `unsafe` outside the eBPF programs.
+
+use std::{
+    ffi::CString,
+    io, mem,
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_link_info};
+use libc::c_long;
+use tokio::io::{Interest, unix::AsyncFd};
+
+fn checked(result: c_long) -> io::Result<c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// # Safety
+///
+/// `attributes` must be the command's part of `union bpf_attr`, with valid pointers.
+unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<c_long> {
+    // SAFETY: the caller's promise.
+    checked(unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attributes, size_of::<T>()) })
+}
+
+/// Opens a pinned eBPF object.
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the name outlives the call, whose result is a new descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])? as i32)) }
+}
+
+/// The program that a cgroup link runs, and its cgroup, which is zero once it is detached.
+pub fn link_target(link: &OwnedFd) -> io::Result<(u32, u64)> {
+    #[repr(C)]
+    struct Attributes(i32, u32, u64);
+    // SAFETY: the record is plain data, outlives the call, and is passed with its true size.
+    unsafe {
+        let mut info: bpf_link_info = mem::zeroed();
+        let mut attributes = Attributes(link.as_raw_fd(), size_of_val(&info) as u32, &raw mut info as u64);
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes)?;
+        Ok((info.prog_id, info.__bindgen_anon_1.cgroup.cgroup_id))
+    }
+}
+
+/// Detaches a link at once, whoever else holds it open.
+pub fn detach_link(link: &OwnedFd) -> io::Result<()> {
+    // SAFETY: the command takes one descriptor.
+    unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut link.as_raw_fd()) }.map(drop)
+}
+
+/// The programs attached to a cgroup at one hook, and the flags that they were attached with.
+pub fn attached_programs(cgroup: impl AsFd, hook: bpf_attach_type) -> io::Result<(Vec<u32>, u32)> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Attributes {
+        target: i32,
+        hook: u32,
+        query_flags: u32,
+        attach_flags: u32,
+        ids: u64,
+        count: u32,
+        /// Newer kernels write later fields.
+        rest: [u32; 9],
+    }
+    let mut ids = vec![0u32; 64];
+    let mut query = Attributes {
+        target: cgroup.as_fd().as_raw_fd(),
+        hook: hook as u32,
+        ids: ids.as_mut_ptr() as u64,
+        count: ids.len() as u32,
+        ..Attributes::default()
+    };
+    // SAFETY: the buffer outlives the call, and is passed with its true length.
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut query) }?;
+    ids.truncate(query.count as usize);
+    Ok((ids, query.attach_flags))
+}
+
+/// Opens a cgroup's directory by its ID, without a walk.
+pub fn open_cgroup(mount: impl AsFd, id: u64) -> io::Result<OwnedFd> {
+    const FILEID_KERNFS: i32 = 0xfe;
+    #[repr(C)]
+    struct Handle(u32, i32, u64);
+    let handle = Handle(size_of_val(&id) as u32, FILEID_KERNFS, id);
+    let (mount, flags) = (mount.as_fd().as_raw_fd(), libc::O_PATH | libc::O_CLOEXEC);
+    // SAFETY: the handle has the layout of `struct file_handle`, and the result is a new descriptor.
+    unsafe {
+        let opened = checked(libc::syscall(libc::SYS_open_by_handle_at, mount, &raw const handle, flags))?;
+        Ok(OwnedFd::from_raw_fd(opened as i32))
+    }
+}
+
+/// The number by which eBPF programs know a socket's network namespace. It is never reused.
+pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
+    const SO_NETNS_COOKIE: i32 = 71;
+    let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the buffer outlives the call, and is passed with its true size.
+    let result = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &raw mut size)
+    };
+    checked(result.into()).map(|_| cookie)
+}
+
+/// Waits for a descriptor to have something new to read.
+pub struct Readable(AsyncFd<OwnedFd>);
+
+impl Readable {
+    pub fn new(source: impl AsFd) -> io::Result<Self> {
+        let own = source.as_fd().try_clone_to_owned()?;
+        // SAFETY: the descriptor is owned here, and is never handed out.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?))
+    }
+
+    /// Read everything before waiting again.
+    pub async fn wait(&self) -> io::Result<()> {
+        self.0.readable().await.map(|mut ready| ready.clear_ready())
+    }
+}
+
+/// Returns freed heap to the kernel. glibc would keep what a list or the kernel's BTF once took.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,160 @@
+//! One listener: accepts calls, and asks the kernel whose each is.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use super::Listeners;
+use crate::{
+    caller::{Caller, PodCgroup},
+    kernel::{CgroupId, Diag, Maps},
+};
+
+const BACKLOG: i32 = 4096;
+/// Time for a SYN that the hold has just let through to reach the accept queue.
+const SETTLE: Duration = Duration::from_millis(3);
+const REMEMBERED_CALLERS: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub netns: u64,
+    pub ipv6: bool,
+}
+
+/// The two sockets that must be made inside the namespace.
+pub struct Sockets {
+    pub place: Place,
+    socket: Socket,
+    diag: Diag,
+}
+
+impl Sockets {
+    /// Opens them in the current namespace, unless another is `wanted`: a cgroup can hold several.
+    pub fn open(wanted: Option<u64>, ipv6: bool) -> io::Result<Option<Self>> {
+        let diag = Diag::open()?;
+        let netns = diag.netns()?;
+        if wanted.is_some_and(|wanted| wanted != netns) {
+            return Ok(None);
+        }
+        let socket =
+            Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::STREAM.nonblocking(), None)?;
+        Ok(Some(Self { place: Place { netns, ipv6 }, socket, diag }))
+    }
+
+    pub fn bind(self, port: u16, maps: &Maps) -> Result<Bound> {
+        let loopback: IpAddr =
+            if self.place.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+        let address = SocketAddr::new(loopback, port);
+        self.socket.set_reuse_address(true)?;
+        (self.socket.bind(&address.into()).and_then(|()| self.socket.listen(BACKLOG)))
+            .with_context(|| format!("listening on {address}"))?;
+        maps.mark_listener(&self.socket)?;
+        let socket = TcpListener::from_std(self.socket.into())?;
+        Ok(Bound { socket, doorman: Doorman { address, diag: self.diag, known: HashMap::new() } })
+    }
+}
+
+pub struct Bound {
+    socket: TcpListener,
+    doorman: Doorman,
+}
+
+struct Doorman {
+    address: SocketAddr,
+    diag: Diag,
+    /// A cgroup's ID and path never change, and the ID is never reused.
+    known: HashMap<CgroupId, Arc<Caller>>,
+}
+
+impl Doorman {
+    fn admit(&mut self, stream: TcpStream, client: SocketAddr, listeners: &Listeners) {
+        if self.known.len() >= REMEMBERED_CALLERS {
+            self.known.clear();
+        }
+        let caller = match self.diag.cgroup_of(client, self.address) {
+            Ok(id) => self.known.get(&id).cloned().unwrap_or_else(|| {
+                let caller = Arc::new(listeners.callers.identify(id));
+                // A failure to identify may pass, so it is not remembered.
+                if caller.pod.is_some() {
+                    self.known.insert(id, caller.clone());
+                }
+                caller
+            }),
+            Err(error) => {
+                debug!(%client, %error, "the calling socket is gone");
+                Arc::default()
+            }
+        };
+        listeners.responder.clone().answer(stream, caller);
+    }
+}
+
+pub struct Listener {
+    /// The pod that it was opened for. Others may share the namespace.
+    pub owner: Option<PodCgroup>,
+    pub permanent: bool,
+    last_call: Mutex<Instant>,
+    closing: CancellationToken,
+}
+
+impl Listener {
+    pub fn new(owner: Option<PodCgroup>, permanent: bool, closing: CancellationToken) -> Self {
+        Self { owner, permanent, last_call: Mutex::new(Instant::now()), closing }
+    }
+
+    pub fn belongs_to(&self, pod: &PodCgroup) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.uid == pod.uid)
+    }
+
+    pub fn idle(&self) -> Duration {
+        self.last_call.lock().elapsed()
+    }
+
+    pub fn close(&self) {
+        self.closing.cancel();
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    pub async fn run(&self, Bound { socket, mut doorman }: Bound, listeners: &Listeners) -> io::Result<()> {
+        let accept = async {
+            loop {
+                match socket.accept().await {
+                    Ok((stream, client)) => {
+                        *self.last_call.lock() = Instant::now();
+                        doorman.admit(stream, client, listeners);
+                    }
+                    // Out of descriptors, most likely. The call stays queued.
+                    Err(_) => sleep(Duration::from_millis(20)).await,
+                }
+            }
+        };
+        self.closing.run_until_cancelled::<_>(accept).await.unwrap_or(());
+
+        // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
+        listeners.maps.unmark(&socket);
+        sleep(SETTLE).await;
+        let socket = socket.into_std()?;
+        for (stream, client) in (0..BACKLOG).map_while(|_| socket.accept().ok()) {
+            stream.set_nonblocking(true)?;
+            doorman.admit(TcpStream::from_std(stream)?, client, listeners);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! An administrator's rule that lets pods reach the real metadata service, and so the node's role.
+
+use std::{fmt, str::FromStr};
+
+use crate::cluster::Pod;
+
+/// `namespace=NAME[,service-account=NAME][,label:KEY=VALUE]...`, or `static[,namespace=NAME]`.
+#[derive(Clone, Debug, Default)]
+pub struct Exemption {
+    text: String,
+    namespace: Option<String>,
+    service_account: Option<String>,
+    labels: Vec<(String, String)>,
+    static_pods: bool,
+}
+
+impl Exemption {
+    pub fn covers(&self, pod: &Pod) -> bool {
+        self.namespace.as_ref().is_none_or(|it| *it == pod.namespace)
+            && self.service_account.as_ref().is_none_or(|it| *it == pod.service_account)
+            && self.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+            && (!self.static_pods || pod.mirror_of.is_some())
+    }
+}
+
+impl FromStr for Exemption {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut rule = Self { text: text.trim().into(), ..Self::default() };
+        for term in text.split(',').map(str::trim) {
+            match term.split_once('=') {
+                None if term == "static" => rule.static_pods = true,
+                Some(("namespace", name)) if !name.is_empty() && rule.namespace.is_none() => {
+                    rule.namespace = Some(name.into());
+                }
+                Some(("service-account", name)) if !name.is_empty() && rule.service_account.is_none() => {
+                    rule.service_account = Some(name.into());
+                }
+                Some((key, value)) if let Some(key) = key.strip_prefix("label:") => {
+                    rule.labels.push((key.into(), value.into()));
+                }
+                _ => {
+                    return Err(format!(
+                        "{term:?} is repeated, or none of namespace=NAME, service-account=NAME, label:KEY=VALUE and static"
+                    ));
+                }
+            }
+        }
+        if rule.namespace.is_none() && !rule.static_pods {
+            return Err(
+                "add namespace=NAME: without it, any pod could give itself that label or account".into()
+            );
+        }
+        Ok(rule)
+    }
+}
+
+impl fmt::Display for Exemption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}

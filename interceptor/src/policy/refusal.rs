@@ -1,0 +1,37 @@
+//! Why a pod gets no role, in words that say what to change.
+
+/// Users' text in here has been through `typed::quote`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the annotation {key} is not valid: {why}")]
+    BadAnnotation { key: String, why: String },
+    #[error("the annotation {key} is used, but an administrator has not enabled it with {flag}")]
+    NotEnabled { key: &'static str, flag: &'static str },
+    #[error("the namespace {0} is not known yet")]
+    UnknownNamespace(String),
+    #[error("the namespace {namespace} allows no roles; to allow this one: {fix}")]
+    NoRule { namespace: String, fix: String },
+    #[error("the namespace {namespace} does not allow the role {role}: {why}")]
+    NotAllowed { namespace: String, role: String, why: String },
+    #[error("the pod has asked for more than {0} different sessions in ten minutes")]
+    TooManyRoles(u32),
+}
+
+impl Refusal {
+    pub(super) fn bad(key: &str, why: impl Into<String>) -> Self {
+        Self::BadAnnotation { key: key.into(), why: why.into() }
+    }
+
+    /// Without the command that lifts it.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::NoRule { namespace, .. } => format!("the namespace {namespace} allows no roles"),
+            _ => self.to_string(),
+        }
+    }
+
+    /// Whether a newer version of the namespace could lift it.
+    pub fn rests_on_namespace(&self) -> bool {
+        matches!(self, Self::UnknownNamespace(_) | Self::NoRule { .. } | Self::NotAllowed { .. })
+    }
+}

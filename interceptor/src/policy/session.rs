@@ -1,0 +1,127 @@
+//! How a session shows in CloudTrail and to IAM conditions: its name, tags and source identity.
+
+use std::{collections::BTreeMap, str::FromStr, time::Duration};
+
+use super::{RoleArn, SESSION_NAME, typed::is_name_character};
+use crate::cluster::Pod;
+
+const LONGEST_NAME: usize = 64;
+const LONGEST_TAG: usize = 256;
+
+#[derive(Clone)]
+pub struct Sessions {
+    pub duration: Duration,
+    pub name: Template,
+    /// For a pod that has a `session-name` annotation. Without it, the annotation is ignored.
+    pub annotated_name: Option<Template>,
+    /// Cut a name that is too long to this length, instead of ending it in a hash.
+    pub cut_to: Option<usize>,
+    pub source_identity: Option<Template>,
+    pub tags: Vec<Tag>,
+    pub cluster: String,
+}
+
+/// The keys are those of EKS Pod Identity, so that its ABAC policies carry over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Tag {
+    Cluster,
+    Namespace,
+    ServiceAccount,
+    PodName,
+    PodUid,
+}
+
+impl Sessions {
+    pub fn name(&self, pod: &Pod, role: &RoleArn) -> String {
+        let annotated = pod.annotations.get(SESSION_NAME).is_some_and(|it| !it.trim().is_empty());
+        let template = self.annotated_name.as_ref().filter(|_| annotated).unwrap_or(&self.name);
+        fit(template.render(self, pod, role), self.cut_to)
+    }
+
+    pub fn source_identity(&self, pod: &Pod, role: &RoleArn) -> Option<String> {
+        self.source_identity.as_ref().map(|template| fit(template.render(self, pod, role), None))
+    }
+
+    pub fn tags(&self, pod: &Pod) -> BTreeMap<String, String> {
+        let tag = |tag: &Tag| match tag {
+            Tag::Cluster => ("eks-cluster-name", &self.cluster),
+            Tag::Namespace => ("kubernetes-namespace", &pod.namespace),
+            Tag::ServiceAccount => ("kubernetes-service-account", &pod.service_account),
+            Tag::PodName => ("kubernetes-pod-name", &pod.name),
+            Tag::PodUid => ("kubernetes-pod-uid", &pod.uid),
+        };
+        self.tags
+            .iter()
+            .map(tag)
+            .map(|(key, value)| (key.into(), value.chars().take(LONGEST_TAG).collect()))
+            .collect()
+    }
+}
+
+/// Makes any text a valid session name. Two long names stay different.
+fn fit(text: String, cut_to: Option<usize>) -> String {
+    let name: String = text.chars().map(|it| if is_name_character(it) { it } else { '-' }).collect();
+    match cut_to {
+        _ if name.len() <= LONGEST_NAME => format!("{name:-<2}"),
+        Some(length) => name[..length].into(),
+        None => format!("{}={}", &name[..LONGEST_NAME - 17], &digest(text.as_bytes())[..16]),
+    }
+}
+
+pub fn digest(bytes: &[u8]) -> String {
+    hex::encode(&ring::digest::digest(&ring::digest::SHA256, bytes).as_ref()[..16])
+}
+
+/// Text with `{fields}`.
+#[derive(Clone, Debug)]
+pub struct Template(String);
+
+const FIELDS: [&str; 9] =
+    ["namespace", "service-account", "pod", "uid", "node", "cluster", "role", "hash", "annotation"];
+
+impl Template {
+    pub fn uses(&self, field: &str) -> bool {
+        self.0.contains(&format!("{{{field}}}"))
+    }
+
+    /// The pieces alternate: text, field, text.
+    fn pieces(&self) -> impl Iterator<Item = (bool, &str)> {
+        self.0.split(['{', '}']).enumerate().map(|(index, piece)| (index % 2 == 1, piece))
+    }
+
+    fn render(&self, sessions: &Sessions, pod: &Pod, role: &RoleArn) -> String {
+        let hash = digest(format!("{}/{}", pod.namespace, pod.service_account).as_bytes());
+        let annotation = pod.annotations.get(SESSION_NAME).map_or("", |it| it.trim());
+        let values: [&str; FIELDS.len()] = [
+            &pod.namespace,
+            &pod.service_account,
+            &pod.name,
+            &pod.uid,
+            &pod.node,
+            &sessions.cluster,
+            role.name(),
+            &hash[..8],
+            annotation,
+        ];
+        let value = |field| FIELDS.iter().position(|&it| it == field).map_or("", |index| values[index]);
+        self.pieces().map(|(is_field, piece)| if is_field { value(piece) } else { piece }).collect()
+    }
+}
+
+impl FromStr for Template {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let braces: String = text.matches(['{', '}']).collect();
+        if text.is_empty() || !braces.replace("{}", "").is_empty() {
+            return Err("it is empty, or its braces do not pair up".into());
+        }
+        let template = Self(text.into());
+        if let Some((_, field)) =
+            template.pieces().find(|(is_field, piece)| *is_field && !FIELDS.contains(piece))
+        {
+            return Err(format!("{{{field}}} is none of {{{}}}", FIELDS.join("}, {")));
+        }
+        Ok(template)
+    }
+}

@@ -1,0 +1,86 @@
+//! A replica's certificate: made here and rotated, or read from files and reloaded.
+//!
+//! The key of a certificate made here never leaves this process's memory. Agents trust it because
+//! the directory lists it, so there is no CA to keep and nothing that can expire.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use tokio::time::Instant;
+use tracing::info;
+
+use super::{NAME, crypto};
+use crate::settings::ServerFlags;
+
+#[derive(Debug)]
+pub struct Certificates {
+    files: Option<(PathBuf, PathBuf)>,
+    rotate_every: Duration,
+    serving: Mutex<(Arc<CertifiedKey>, Instant)>,
+}
+
+impl Certificates {
+    pub fn new(flags: &ServerFlags) -> Result<Arc<Self>> {
+        let files = flags.tls_cert.clone().zip(flags.tls_key.clone());
+        let first = files.as_ref().map_or_else(make, read)?;
+        Ok(Arc::new(Self {
+            files,
+            rotate_every: flags.rotate_every,
+            serving: Mutex::new((first, Instant::now())),
+        }))
+    }
+
+    pub fn config(self: &Arc<Self>) -> Result<Arc<ServerConfig>> {
+        let config = ServerConfig::builder_with_provider(crypto())
+            .with_protocol_versions(&[&rustls::version::TLS13])?;
+        Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(self.clone())))
+    }
+
+    pub fn serving(&self) -> Arc<CertifiedKey> {
+        self.serving.lock().0.clone()
+    }
+
+    /// The certificate that should be served next, if it is time for another.
+    pub fn successor(&self) -> Result<Option<Arc<CertifiedKey>>> {
+        let (serving, since) = self.serving.lock().clone();
+        match &self.files {
+            Some(files) => Ok(Some(read(files)?).filter(|read| read.cert != serving.cert)),
+            None => (since.elapsed() >= self.rotate_every).then(make).transpose(),
+        }
+    }
+
+    pub fn serve(&self, certificate: Arc<CertifiedKey>) {
+        *self.serving.lock() = (certificate, Instant::now());
+        info!("serving a new certificate");
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(self.serving())
+    }
+}
+
+fn make() -> Result<Arc<CertifiedKey>> {
+    let made = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
+    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &crypto())?))
+}
+
+fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Arc<CertifiedKey>> {
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+    let chain = chain.with_context(|| format!("reading {}", certificate.display()))?;
+    // The parser's message can quote a line of the file.
+    let key = PrivateKeyDer::from_pem_file(key)
+        .ok()
+        .with_context(|| format!("{} holds no PEM key", key.display()))?;
+    let pair = CertifiedKey::from_der(chain, key, &crypto());
+    Ok(Arc::new(pair.context("--tls-cert and --tls-key are not a pair")?))
+}

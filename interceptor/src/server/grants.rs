@@ -1,0 +1,100 @@
+//! The server's own decision about an agent's request.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use tracing::warn;
+
+use crate::{
+    cluster::{Api, Namespace, Pod, ServiceAccount},
+    credentials::{Failure, FailureKind, Session},
+    policy::{Delegation, Facts},
+    roster::{Entry, Roster},
+};
+
+/// One node cannot make the server flood the API server.
+const LOOKUPS: Quota =
+    Quota::per_second(NonZeroU32::new(10).unwrap()).allow_burst(NonZeroU32::new(300).unwrap());
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long the session of a looked-up pod is kept, for the watch to catch up and take it over.
+const UNTIL_WATCHED: Duration = Duration::from_secs(60);
+
+pub struct Grants {
+    pub roster: Arc<Roster>,
+    api: Arc<Api>,
+    lookups: DefaultKeyedRateLimiter<String>,
+}
+
+impl Grants {
+    pub fn new(api: Arc<Api>, roster: Arc<Roster>) -> Self {
+        Self { roster, api, lookups: RateLimiter::keyed(LOOKUPS) }
+    }
+
+    pub async fn session(&self, node: &str, ask: &Delegation) -> Result<Arc<Session>, Failure> {
+        let watched = self.roster.get(&ask.pod_uid).filter(|entry| {
+            self.roster.with_facts(&entry.pod, |facts| entry.pod.node == node && self.is_current(facts, ask))
+        });
+        let entry = match watched {
+            Some(entry) => entry,
+            None => self.look_up(node, ask).await?,
+        };
+        let seat = entry.seats().find(|(container, _)| *container == ask.container.as_deref());
+        let (_, seat) =
+            seat.ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
+        match entry.lease(seat, &self.roster.cache, Duration::ZERO) {
+            Ok(Some(lease)) => lease.wait(PATIENCE).await,
+            Ok(None) => Err(Failure::new(FailureKind::NoRole, "the server finds no role for the pod")),
+            Err(refusal) => Err(Failure::new(FailureKind::Refused, refusal.to_string())),
+        }
+    }
+
+    /// Whether these facts are complete, and the ones that the agent has seen.
+    fn is_current(&self, facts: Facts, ask: &Delegation) -> bool {
+        let policy = &self.roster.policy;
+        let needs_account = policy.web_identity && facts.pod.mirror_of.is_none();
+        facts.namespace.is_some()
+            && (facts.service_account.is_some() || !needs_account)
+            && policy.digest(facts) == ask.annotations
+    }
+
+    /// Reads the objects themselves, since the watch may be behind. They stay out of the roster,
+    /// where they could outlive a deletion that the watch has already reported.
+    async fn look_up(&self, node: &str, ask: &Delegation) -> Result<Arc<Entry>, Failure> {
+        self.lookups.retain_recent();
+        if self.lookups.check_key(&node.into()).is_err() {
+            return Err(Failure::unavailable(
+                "the node asks about too many pods that the server does not know",
+            ));
+        }
+        let (policy, keep) = (&self.roster.policy, self.roster.policy.keep());
+        let failed = |error| Failure::unavailable(format!("the server cannot look the pod up: {error:#}"));
+        let namespace: Option<Namespace> = self.api.get(None, &ask.namespace, &keep).await.map_err(failed)?;
+        let within = namespace.as_ref().map(|it| it.name.as_str());
+        let pod: Option<Pod> = match within {
+            Some(_) => self.api.get(within, &ask.pod, &keep).await.map_err(failed)?,
+            None => None,
+        };
+        let Some(pod) = pod.filter(|pod| pod.uid == ask.pod_uid && pod.node == node) else {
+            warn!(node, pod_uid = ask.pod_uid, "an agent asked about a pod that is not on its node");
+            return Err(Failure::new(FailureKind::Refused, format!("the pod is not on the node {node}")));
+        };
+        let account: Option<ServiceAccount> = match policy.web_identity {
+            true => self.api.get(within, &pod.service_account, &keep).await.map_err(failed)?,
+            false => None,
+        };
+        let facts = Facts { pod: &pod, namespace: namespace.as_ref(), service_account: account.as_ref() };
+        if policy.digest(facts) != ask.annotations {
+            return Err(Failure::unavailable(
+                "the agent's annotations are out of date, or its keys differ from the server's",
+            ));
+        }
+        let ruling = policy.rule(facts);
+        let entry = Arc::new(Entry::new(pod, ruling, self.roster.get(&ask.pod_uid).as_deref()));
+        let kept = entry.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(UNTIL_WATCHED).await;
+            drop(kept);
+        });
+        Ok(entry)
+    }
+}

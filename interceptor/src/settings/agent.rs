@@ -1,0 +1,165 @@
+//! The agent's flags.
+
+use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use regex_lite::Regex;
+use wildmatch::WildMatch;
+
+use super::{CommonFlags, shared::listen_address};
+use crate::imds::{AllowList, ImdsSettings, Listing, NodeSecret};
+
+/// Where init systems and node images keep the host's own processes.
+const HOST_CGROUPS: [&str; 11] = [
+    "/",
+    "/init",
+    "/init.scope",
+    "/system/*",
+    "/system.slice/*",
+    // With mismatched cgroup drivers, containers land below their runtime.
+    "/system.slice/containerd.service",
+    "/user.slice/*",
+    "/runtime.slice/*",
+    "/podruntime/*",
+    "/podruntime.slice/*",
+    "/kubelet.slice/kubelet.service",
+];
+
+#[derive(Args, Clone)]
+pub struct AgentFlags {
+    /// The name of this node
+    #[arg(long, value_name = "NAME", env = "NODE_NAME", required_unless_present = "check_config")]
+    pub node: Option<String>,
+    /// The node's address, for /healthz
+    #[arg(long, value_name = "ADDRESS", env = "HOST_IP")]
+    pub host_ip: Option<String>,
+    /// The loopback port that calls are redirected to, inside each pod
+    #[arg(long, value_name = "PORT", default_value = "61169", value_parser = clap::value_parser!(u16).range(1..))]
+    pub listener_port: u16,
+    /// The kubelet's cgroup for pods, such as /kubepods.slice [default: found by itself]
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
+    pub kubepods: Option<String>,
+    /// More cgroups of the host, which may reach the real service: PATH, or PATH/* with all below it
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
+    pub host_cgroup: Vec<String>,
+    /// The kubelet's log folders, which confirm static pods
+    #[arg(long, value_name = "FOLDER", default_value = "/var/log/pods")]
+    pub pod_logs: PathBuf,
+    /// Stand by until the node has this label, set to true, and every role there is proven; force skips the proof
+    #[arg(long, value_name = "KEY")]
+    pub takeover_label: Option<String>,
+    /// The previous tool's metrics or health address, served once there is no --takeover-label
+    #[arg(long, value_name = "ADDRESS", value_parser = listen_address)]
+    pub inherited_address: Vec<SocketAddr>,
+    /// A taint to remove from this node once the agent is ready
+    #[arg(long, value_name = "KEY")]
+    pub startup_taint: Option<String>,
+    /// After a start with no checkpoint, spread the fetches for running pods over this long
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    pub startup_spread: Duration,
+    /// Get sessions from the servers in this ConfigMap, as NAMESPACE/NAME, and never from STS
+    #[arg(long, value_name = "CONFIGMAP", value_parser = super::server::namespaced)]
+    pub server_directory: Option<(String, String)>,
+    /// The projected token that proves this node to the server
+    #[arg(long, value_name = "FILE", default_value = "/var/run/secrets/interceptor/token")]
+    pub server_token: PathBuf,
+    /// Verify servers against this CA, instead of against the certificates in the directory
+    #[arg(long, value_name = "FILE")]
+    pub server_ca: Option<PathBuf>,
+    /// The name in the servers' certificates, for --server-ca
+    #[arg(long, value_name = "NAME", default_value = crate::server::NAME)]
+    pub server_name: String,
+    #[command(flatten)]
+    pub on_node: NodeFlags,
+    #[command(flatten)]
+    pub common: CommonFlags,
+    #[command(flatten, next_help_heading = "Metadata")]
+    pub imds: ImdsFlags,
+}
+
+/// Where the agent's state is, for it and for the commands that run beside it.
+#[derive(Args, Clone)]
+pub struct NodeFlags {
+    /// A root-only folder on the node's tmpfs, for the lock, the sockets and the checkpoint
+    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_RUN_DIR", default_value = "/run/interceptor")]
+    pub run_dir: PathBuf,
+    /// Tells this agent from another on the node; the same across a container's restarts
+    #[arg(long, value_name = "NAME", env = "POD_UID", default_value = "agent")]
+    pub instance: String,
+    /// The node's cgroup file system
+    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_CGROUP_MOUNT", default_value = "/sys/fs/cgroup")]
+    pub cgroup_mount: PathBuf,
+    /// The node's eBPF file system
+    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_BPF_MOUNT", default_value = "/sys/fs/bpf")]
+    pub bpf_mount: PathBuf,
+}
+
+#[derive(Args, Clone)]
+pub struct ImdsFlags {
+    /// Refuse requests without a token
+    #[arg(long)]
+    pub require_imdsv2: bool,
+    /// Accept tokens that the real service issued, unchecked; --takeover-label implies it
+    #[arg(long)]
+    pub foreign_tokens: bool,
+    /// What security-credentials/ calls the role
+    #[arg(long, value_enum, value_name = "FORM", default_value = "name")]
+    pub role_listing: Listing,
+    /// Let pods read the built-in list of harmless metadata
+    #[arg(long, default_value = "true")]
+    pub harmless_metadata: bool,
+    /// More metadata for pods, such as 'meta-data/tags/*'; never a secret
+    #[arg(long, value_name = "GLOB")]
+    pub allow_metadata: Vec<String>,
+    /// The same by an expression, matched anywhere in the whole path
+    #[arg(long, value_name = "REGEXP")]
+    pub allow_metadata_regexp: Option<Regex>,
+    /// Let every pod read this secret of the node
+    #[arg(long, value_enum, value_name = "SECRET", value_delimiter = ',')]
+    pub allow_node_secret: Vec<NodeSecret>,
+    /// The most requests a second from one pod; it may spend four seconds' worth at once
+    #[arg(long, value_name = "COUNT", default_value = "1000")]
+    pub pod_rate: NonZeroU32,
+}
+
+impl AgentFlags {
+    pub fn node(&self) -> Result<&str> {
+        self.node.as_deref().filter(|it| !it.is_empty()).ok_or(anyhow!("set --node to the name of this node"))
+    }
+
+    pub fn host_cgroups(&self) -> Vec<String> {
+        HOST_CGROUPS.iter().map(|&path| path.into()).chain(self.host_cgroup.clone()).collect()
+    }
+
+    pub fn imds(&self, own_cgroup: u64) -> ImdsSettings {
+        let (flags, migrating) = (&self.imds, self.takeover_label.is_some());
+        ImdsSettings {
+            allow_list: AllowList {
+                built_in: flags.harmless_metadata,
+                globs: flags
+                    .allow_metadata
+                    .iter()
+                    .map(|glob| WildMatch::new(glob.trim().trim_matches('/')))
+                    .collect(),
+                expression: flags.allow_metadata_regexp.clone(),
+                secrets: flags.allow_node_secret.clone(),
+            },
+            require_imdsv2: flags.require_imdsv2,
+            foreign_tokens: flags.foreign_tokens || migrating,
+            relay_tokens: migrating,
+            listing: flags.role_listing,
+            requests_per_second: flags.pod_rate,
+            dialect: self.common.dialect,
+            own_cgroup,
+        }
+    }
+}
+
+fn cgroup_path(text: &str) -> Result<String> {
+    ensure!(
+        text.starts_with('/') && !text.starts_with("/sys/fs/"),
+        "it must begin at the cgroup root, as /system.slice does"
+    );
+    Ok(text.into())
+}

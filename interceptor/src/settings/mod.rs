@@ -1,0 +1,17 @@
+//! The flags, and the one set of settings that they make. A profile or a settings file is only
+//! another way to write flags.
+
+mod agent;
+pub mod arguments;
+mod profiles;
+mod server;
+mod shared;
+#[cfg(test)]
+pub mod tests;
+
+pub use self::{
+    agent::{AgentFlags, NodeFlags},
+    profiles::Profile,
+    server::ServerFlags,
+    shared::{ApiFlags, CommonFlags, PolicyFlags},
+};

@@ -1,0 +1,359 @@
+//! Flags that the agent, the server and `plan` share.
+
+use std::{fs, net::SocketAddr, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, builder::RangedU64ValueParser};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use tracing::level_filters::LevelFilter;
+
+use super::Profile;
+use crate::{
+    cluster::Api,
+    credentials::{Sts, StsSettings},
+    dialect::Dialect,
+    imds::Upstream,
+    policy::{
+        self, AllowedRoles, Base, Exemption, Permissions, Permitted, Policy, RoleArn, Sessions, Tag, Template,
+    },
+    telemetry::{logs, metrics},
+};
+
+#[derive(Args, Clone)]
+pub struct CommonFlags {
+    /// Take this tool's flags, annotations and defaults
+    #[arg(long, value_enum, default_value = "default")]
+    pub profile: Profile,
+    /// A YAML or JSON file of flags, as `name: value`; the command line wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Print the effective settings and exit, touching neither kernel nor network
+    #[arg(long)]
+    pub check_config: bool,
+    /// error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: LevelFilter,
+    /// The form of log lines
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    pub log_format: logs::Format,
+    /// Where to serve /metrics and the health routes
+    #[arg(long, value_name = "ADDRESS", value_parser = listen_address)]
+    pub metrics_address: Option<SocketAddr>,
+    /// Whose status codes, Event reasons and metric names to use
+    #[arg(long, value_enum, default_value = "interceptor")]
+    pub dialect: Dialect,
+    #[command(flatten, next_help_heading = "Policy")]
+    pub policy: PolicyFlags,
+    #[command(flatten, next_help_heading = "AWS")]
+    pub aws: AwsFlags,
+    #[command(flatten, next_help_heading = "Kubernetes")]
+    pub api: ApiFlags,
+}
+
+#[derive(Args, Clone)]
+pub struct PolicyFlags {
+    /// What goes before a role's name, such as arn:aws:iam::123456789012:role/
+    #[arg(long, value_name = "ARN")]
+    pub base_role_arn: Option<Base>,
+    /// Like --base-role-arn, with no slash added, so that it can hold the start of a name
+    #[arg(long, value_name = "ARN", value_parser = Base::prefix, conflicts_with = "base_role_arn")]
+    pub role_arn_prefix: Option<Base>,
+    /// Without either, use the account of the node's instance profile
+    #[arg(long, default_value = "true")]
+    pub discover_base_role_arn: bool,
+    /// The role of a pod that names none; every namespace allows it
+    #[arg(long, value_name = "ROLE")]
+    pub default_role: Option<String>,
+    /// Make the node's own role the default role
+    #[arg(long)]
+    pub discover_default_role: bool,
+    /// The pod annotation that names its role
+    #[arg(long, value_name = "KEY", default_value = policy::ROLE)]
+    pub role_key: String,
+    /// The pod annotation that holds its external ID
+    #[arg(long, value_name = "KEY", default_value = policy::EXTERNAL_ID)]
+    pub external_id_key: String,
+    /// The namespace annotation that lists allowed roles
+    #[arg(long, value_name = "KEY", default_value = policy::ALLOWED_ROLES)]
+    pub allowed_roles_key: String,
+    /// Give a pod only the roles that its namespace allows
+    #[arg(long, default_value = "true")]
+    pub namespace_restrictions: bool,
+    /// How to read a namespace's list of allowed roles
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "glob")]
+    pub allowed_roles_format: AllowedRoles,
+    /// How to read a namespace's `permitted` expression
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "whole")]
+    pub permitted_format: Permitted,
+    /// Read namespace annotations exactly: only JSON lists, and no trimming
+    #[arg(long)]
+    pub exact_namespace_rules: bool,
+    /// Let pods use the node's role: namespace=NAME[,service-account=NAME][,label:KEY=VALUE], or static
+    #[arg(long, value_name = "RULE")]
+    pub exempt: Vec<Exemption>,
+    /// Let hostNetwork pods that name no role use the node's
+    #[arg(long)]
+    pub exempt_unannotated_host_network: bool,
+    /// The length of a session, from 15m to 12h; only 1h or less works for every caller
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = session_duration)]
+    pub session_duration: Duration,
+    /// With {namespace}, {service-account}, {pod}, {uid}, {node}, {cluster}, {role} or {hash}
+    #[arg(long, value_name = "TEMPLATE", default_value = "{namespace}@{service-account}", value_parser = from_facts)]
+    pub session_name: Template,
+    /// The name for a pod with a session-name annotation, which is {annotation}
+    #[arg(long, value_name = "TEMPLATE")]
+    pub annotated_session_name: Option<Template>,
+    /// Cut a name that is too long to this length, instead of ending it in a hash
+    #[arg(long, value_name = "LENGTH", value_parser = RangedU64ValueParser::<usize>::new().range(2..=64))]
+    pub session_name_cut: Option<usize>,
+    /// Tag sessions with these facts, under the keys of EKS Pod Identity
+    #[arg(long, value_enum, value_name = "TAG", value_delimiter = ',')]
+    pub session_tags: Vec<Tag>,
+    /// Set a source identity, from a template like --session-name's
+    #[arg(long, value_name = "TEMPLATE", value_parser = from_facts)]
+    pub source_identity: Option<Template>,
+    /// For the cluster tag and {cluster}
+    #[arg(long, value_name = "NAME")]
+    pub cluster_name: Option<String>,
+    /// Let pods narrow their role with the session-policy and policy-arns annotations
+    #[arg(long)]
+    pub session_policies: bool,
+    /// Let pods go on to a second role with the target-role annotation
+    #[arg(long)]
+    pub role_chaining: bool,
+    /// Let pods give each container a role, or none, with the container-roles annotation
+    #[arg(long)]
+    pub container_roles: bool,
+}
+
+#[derive(Args, Clone)]
+pub struct AwsFlags {
+    /// The region of the STS endpoint [default: AWS_DEFAULT_REGION, else the node's]
+    #[arg(long, env = "AWS_REGION")]
+    pub region: Option<String>,
+    /// A VPC or FIPS endpoint, instead of the regional one
+    #[arg(long, value_name = "URL", env = "AWS_ENDPOINT_URL_STS", value_parser = url)]
+    pub sts_endpoint: Option<String>,
+    /// A proxy for STS [default: HTTPS_PROXY, less NO_PROXY]
+    #[arg(long, value_name = "URL", value_parser = url)]
+    pub sts_proxy: Option<String>,
+    /// Trust these PEM certificates for STS, instead of the system's
+    #[arg(long, value_name = "FILE", env = "AWS_CA_BUNDLE")]
+    pub sts_ca_bundle: Option<PathBuf>,
+    /// The most STS calls a second from this process
+    #[arg(long, value_name = "COUNT", default_value = "200")]
+    pub sts_rate: NonZeroU32,
+    /// Assume this role first, so that it is the principal that other roles trust
+    #[arg(long, value_name = "ROLE")]
+    pub assume_role_arn: Option<String>,
+    /// The real metadata service
+    #[arg(long, value_name = "URL", default_value = "http://169.254.169.254", value_parser = url)]
+    pub metadata_endpoint: String,
+}
+
+#[derive(Args, Clone)]
+pub struct ApiFlags {
+    /// Use this file instead of the pod's service account
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The API server's own address, for when the service IP depends on a CNI that depends on us
+    #[arg(long, value_name = "URL", value_parser = url)]
+    pub api_server: Option<String>,
+    /// A bearer token for --api-server
+    #[arg(long, value_name = "TOKEN", requires = "api_server")]
+    pub api_token: Option<String>,
+    /// Do not verify the API server's certificate
+    #[arg(long)]
+    pub api_insecure: bool,
+    /// A silent watch is replaced within this time and 5 s more
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = watch_period)]
+    pub watch_period: Duration,
+}
+
+impl CommonFlags {
+    pub fn start_telemetry(&self) -> Result<()> {
+        metrics().inherit(self.dialect);
+        logs::start(self.log_level, self.log_format)
+    }
+
+    pub async fn sts(&self, policy: &Policy, upstream: &Upstream, api: Arc<Api>) -> Result<Arc<Sts>> {
+        let aws = &self.aws;
+        let region = match aws.region.clone().or(std::env::var("AWS_DEFAULT_REGION").ok()) {
+            Some(region) => region,
+            None => upstream
+                .fact("meta-data/placement/region")
+                .await
+                .context("finding the region (or set --region)")?,
+        };
+        let principal = aws.assume_role_arn.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref()));
+        let settings = StsSettings {
+            region,
+            endpoint: aws.sts_endpoint.clone(),
+            proxy: aws.sts_proxy.clone(),
+            ca_bundle: aws.sts_ca_bundle.as_ref().map(read_certificates).transpose()?,
+            metadata: aws.metadata_endpoint.clone(),
+            principal: principal
+                .transpose()
+                .map_err(|why| anyhow!("--assume-role-arn is not valid: {why}"))?,
+            calls_per_second: aws.sts_rate,
+        };
+        Sts::new(settings, api).await
+    }
+
+    /// Whatever can be checked without the network, with a stand-in for what would be discovered.
+    pub fn check(&self) -> Result<()> {
+        let mut policy = self.policy.as_given()?;
+        if self.policy.discover_base_role_arn || self.policy.discover_default_role {
+            policy.base = policy.base.or(Some(Base::unknown_account()));
+        }
+        for (flag, role) in
+            [("--default-role", &policy.default_role), ("--assume-role-arn", &self.aws.assume_role_arn)]
+        {
+            let resolved = role.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref())).transpose();
+            resolved.map_err(|why| anyhow!("{flag} is not valid: {why}"))?;
+        }
+        ensure!(
+            self.aws.assume_role_arn.is_none() || policy.sessions.duration.as_secs() <= 3600,
+            "with --assume-role-arn every session is chained, so STS allows a --session-duration of 1h at most"
+        );
+        Ok(())
+    }
+}
+
+impl PolicyFlags {
+    /// The policy without what the metadata service would add.
+    pub fn as_given(&self) -> Result<Policy> {
+        let templates =
+            [Some(&self.session_name), self.annotated_session_name.as_ref(), self.source_identity.as_ref()];
+        let names_cluster = self.session_tags.contains(&Tag::Cluster)
+            || templates.iter().flatten().any(|it| it.uses("cluster"));
+        ensure!(
+            !names_cluster || self.cluster_name.is_some(),
+            "the cluster tag and {{cluster}} need --cluster-name"
+        );
+        ensure!(
+            !self.discover_default_role || self.default_role.is_none(),
+            "--default-role cannot also be discovered"
+        );
+        Ok(Policy {
+            role_key: self.role_key.clone(),
+            external_id_key: self.external_id_key.clone(),
+            base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
+            default_role: self.default_role.clone(),
+            permissions: Permissions {
+                enforced: self.namespace_restrictions,
+                allowed_roles_key: self.allowed_roles_key.clone(),
+                allowed_roles: self.allowed_roles_format,
+                permitted: self.permitted_format,
+                exact: self.exact_namespace_rules,
+            },
+            sessions: Sessions {
+                duration: self.session_duration,
+                name: self.session_name.clone(),
+                annotated_name: self.annotated_session_name.clone(),
+                cut_to: self.session_name_cut,
+                source_identity: self.source_identity.clone(),
+                tags: self.session_tags.clone(),
+                cluster: self.cluster_name.clone().unwrap_or_default(),
+            },
+            exemptions: self.exempt.clone(),
+            exempt_unannotated_host_network: self.exempt_unannotated_host_network,
+            session_policies: self.session_policies,
+            role_chaining: self.role_chaining,
+            container_roles: self.container_roles,
+            web_identity: false,
+            delegate: false,
+        })
+    }
+
+    pub async fn discovered(&self, upstream: &Upstream) -> Result<Policy> {
+        let mut policy = self.as_given()?;
+        if self.discover_default_role || self.discover_base_role_arn && policy.base.is_none() {
+            let info = upstream
+                .fact("meta-data/iam/info")
+                .await
+                .context("finding the base ARN (or set --base-role-arn)")?;
+            let info: serde_json::Value = serde_json::from_str(&info).context("reading iam/info")?;
+            let profile = info["InstanceProfileArn"].as_str().unwrap_or_default();
+            policy.base = Some(Base::of_account(profile).map_err(|why| anyhow!("reading iam/info: {why}"))?);
+        }
+        if self.discover_default_role {
+            policy.default_role = Some(upstream.fact("meta-data/iam/security-credentials/").await?);
+        }
+        Ok(policy)
+    }
+}
+
+impl ApiFlags {
+    pub async fn connect(&self) -> Result<Arc<Api>> {
+        let address = self.api_server.as_deref().map(str::parse).transpose()?;
+        let mut config = match (&self.kubeconfig, &self.api_token, address.clone()) {
+            (Some(file), ..) => {
+                let file = Kubeconfig::read_from(file)?;
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
+            }
+            (None, Some(token), Some(address)) => {
+                let mut config = kube::Config::new(address);
+                config.auth_info.token = Some(token.as_str().into());
+                config
+            }
+            _ => kube::Config::incluster()
+                .context("this is no pod with a service account: set --kubeconfig")?,
+        };
+        config.cluster_url = address.unwrap_or(config.cluster_url);
+        config.accept_invalid_certs |= self.api_insecure;
+        Ok(Api::new(config))
+    }
+}
+
+pub fn read_certificates(file: &PathBuf) -> Result<Vec<u8>> {
+    use rustls::pki_types::{CertificateDer, pem::PemObject};
+    let pem = fs::read(file).with_context(|| format!("reading {}", file.display()))?;
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem).collect();
+    ensure!(
+        certificates.is_ok_and(|it| !it.is_empty()),
+        "{} holds no valid PEM certificates",
+        file.display()
+    );
+    Ok(pem)
+}
+
+fn within(text: &str, least: u64, most: u64) -> Result<Duration> {
+    let (time, [least, most]) = (humantime::parse_duration(text)?, [least, most].map(Duration::from_secs));
+    let show = humantime::format_duration;
+    ensure!((least..=most).contains(&time), "it must be from {} to {}", show(least), show(most));
+    Ok(time)
+}
+
+fn session_duration(text: &str) -> Result<Duration> {
+    within(text, 900, 12 * 3600)
+}
+
+fn watch_period(text: &str) -> Result<Duration> {
+    within(text, 2, 290)
+}
+
+fn from_facts(text: &str) -> Result<Template, String> {
+    let template: Template = text.parse()?;
+    if template.uses("annotation") {
+        Err("only the cluster's own facts may go here".into())
+    } else {
+        Ok(template)
+    }
+}
+
+fn url(text: &str) -> Result<String> {
+    let uri: hyper::Uri = text.trim().parse()?;
+    ensure!(matches!(uri.scheme_str(), Some("http" | "https")), "it must begin with http:// or https://");
+    Ok(text.trim().trim_end_matches('/').into())
+}
+
+/// Go's forms too: `:9620` and `localhost:9620`.
+pub fn listen_address(text: &str) -> Result<SocketAddr> {
+    let numeric = match text.trim().rsplit_once(':') {
+        Some(("", port)) => format!("[::]:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.trim().into(),
+    };
+    numeric.parse().context("it must be an address such as :9620 or 127.0.0.1:9620")
+}

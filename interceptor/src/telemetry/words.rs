@@ -1,0 +1,56 @@
+//! The words by which metrics, `tail` and `explain` describe a call. Their sets are fixed, which
+//! bounds the metrics' labels.
+
+use std::fmt;
+
+use prometheus_client::encoding::{EncodeLabelValue, LabelValueEncoder};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    Token,
+    RoleName,
+    Credentials,
+    IamInfo,
+    #[serde(other)]
+    Metadata,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Served,
+    /// Passed to the real service for an exempt pod.
+    Relayed,
+    NoRole,
+    Refused,
+    UnknownCaller,
+    OtherRole,
+    StsDenied,
+    Unavailable,
+    /// A path that is not on the allow-list.
+    Blocked,
+    BadToken,
+    Limited,
+    #[serde(other)]
+    BadRequest,
+}
+
+macro_rules! spelt_as_in_json {
+    ($($word:ty),*) => {$(
+        impl fmt::Display for $word {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+
+        impl EncodeLabelValue for $word {
+            fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
+                fmt::Write::write_fmt(encoder, format_args!("{self}"))
+            }
+        }
+    )*};
+}
+
+spelt_as_in_json!(Route, Outcome);

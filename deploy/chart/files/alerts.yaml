@@ -1,0 +1,39 @@
+groups:
+  - name: interceptor
+    rules:
+      - alert: InterceptorWatchStale
+        # Longer than the longest --watch-period.
+        expr: interceptor_watch_age_seconds > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not hear about {{ $labels.resource }}."
+          description: Known pods are served; new pods and changes are not. `interceptor status` names the cause.
+      - alert: InterceptorHooksLost
+        expr: interceptor_hooks_working == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Calls on {{ $labels.instance }} do not reach the agent."
+          description: Run `interceptor preflight` in the agent's pod.
+      - alert: InterceptorHooksRepaired
+        expr: increase(interceptor_repairs_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Something removed a {{ $labels.what }} on {{ $labels.instance }}."
+          description: The agent has put it back. Find out what removed it.
+      - alert: InterceptorCredentialsNearExpiry
+        # A healthy session of the shortest length always has 6 minutes left.
+        expr: interceptor_lowest_lifetime_seconds < 300 or (interceptor_lowest_lifetime_seconds < 1200 and interceptor_session_errors > 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A session on {{ $labels.instance }} is not being renewed."
+          description: "`interceptor status` names the role and the error."
+      - alert: InterceptorRefusals
+        expr: sum by (instance, outcome) (rate(interceptor_requests_total{outcome=~"refused|sts_denied|unavailable|unknown_caller|limited"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods on {{ $labels.instance }} get no credentials: {{ $labels.outcome }}."
+          description: "`interceptor tail` shows which, and `interceptor explain` why."

@@ -1,0 +1,89 @@
+{{- define "interceptor.name" -}}
+{{- ternary .Release.Name (printf "%s-interceptor" .Release.Name) (contains "interceptor" .Release.Name) | trunc 55 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* `interceptor status` finds pods by the first of these labels and by their component. */}}
+{{- define "interceptor.selector" -}}
+app.kubernetes.io/name: interceptor
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end -}}
+
+{{- define "interceptor.labels" -}}
+{{ include "interceptor.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end -}}
+
+{{- define "interceptor.image" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{/* Takes a map of flags, and leaves out those that are empty or false. */}}
+{{- define "interceptor.flags" -}}
+{{- range $name, $value := . }}
+{{- if $value }}
+- {{ printf "--%s=%v" $name $value | quote }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "interceptor.sharedFlags" -}}
+{{- with .Values }}
+{{- include "interceptor.flags" (dict
+  "profile" .profile
+  "base-role-arn" .baseRoleArn
+  "default-role" .defaultRole
+  "cluster-name" .clusterName
+  "session-duration" .session.duration
+  "session-name" .session.name
+  "session-tags" (join "," .session.tags)
+  "source-identity" .session.sourceIdentity
+  "session-policies" .session.policies
+  "role-chaining" .roleChaining
+  "container-roles" .containerRoles
+  "region" .sts.region
+  "sts-endpoint" .sts.endpoint
+  "sts-proxy" .sts.proxy
+  "api-server" .apiServer
+  "watch-period" .watchPeriod
+  "log-level" .log.level
+  "log-format" .log.format
+  "metrics-address" (printf ":%v" .metrics.port)) }}
+{{- if kindIs "map" .extraArgs }}
+{{- range $name, $value := .extraArgs }}
+- {{ ternary (printf "--%s" $name) (printf "--%s=%v" $name $value) (has (toString $value) (list "" "<nil>")) | quote }}
+{{- end }}
+{{- else }}
+{{- range .extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "interceptor.exemptions" -}}
+{{- range .Values.exempt }}
+{{- $terms := list }}
+{{- if .static }}{{ $terms = append $terms "static" }}{{ end }}
+{{- with .namespace }}{{ $terms = append $terms (printf "namespace=%s" .) }}{{ end }}
+{{- with .serviceAccount }}{{ $terms = append $terms (printf "service-account=%s" .) }}{{ end }}
+{{- range $key, $value := .labels }}{{ $terms = append $terms (printf "label:%s=%s" $key $value) }}{{ end }}
+- {{ printf "--exempt=%s" (join "," $terms) | quote }}
+{{- end }}
+{{- end -}}
+
+{{/* They run in the container, since with hostNetwork the old pod would answer the new one's HTTP probe. */}}
+{{- define "interceptor.probes" -}}
+readinessProbe:
+  exec: {command: [interceptor, ready, --wait=4s]}
+  periodSeconds: 5
+  timeoutSeconds: 10
+  failureThreshold: 2
+livenessProbe:
+  exec: {command: [interceptor, alive]}
+  periodSeconds: 30
+  timeoutSeconds: 15
+  initialDelaySeconds: 30
+{{- end -}}

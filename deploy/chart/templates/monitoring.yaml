@@ -1,0 +1,44 @@
+{{- define "interceptor.monitoringMetadata" -}}
+name: {{ include "interceptor.name" . }}
+namespace: {{ .Release.Namespace }}
+labels:
+  {{- include "interceptor.labels" . | nindent 2 }}
+  {{- with .Values.metrics.labels }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+{{- if .Values.metrics.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "interceptor.monitoringMetadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "interceptor.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    # The agent cannot declare its port, so the address is put together here.
+    - relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "${1}:{{ .Values.metrics.port }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[${1}]:{{ .Values.metrics.port }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
+{{- if .Values.metrics.rules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "interceptor.monitoringMetadata" . | nindent 2 }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- if .Values.metrics.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "interceptor.monitoringMetadata" . | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  interceptor.json: |
+    {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
+{{- end }}

@@ -1,0 +1,96 @@
+# docs/settings.md describes every value. An empty one leaves the choice to the profile.
+
+image:
+  # No image is published: build one with `cargo xtask image`, and push it.
+  repository: interceptor
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# default, kube2iam or kiam
+profile: default
+baseRoleArn: ""
+defaultRole: ""
+clusterName: ""
+requireImdsv2: false
+# Pods that keep the node's role, such as
+#   - {namespace: kube-system, serviceAccount: aws-node}
+#   - {namespace: kube-system, labels: {app: ebs-csi-node}}
+#   - {static: true}
+exempt: []
+
+session:
+  duration: ""
+  name: ""
+  tags: []
+  sourceIdentity: ""
+  policies: false
+roleChaining: false
+containerRoles: false
+
+sts:
+  region: ""
+  endpoint: ""
+  proxy: ""
+
+# The API server's own URL, for clusters whose service IP needs a CNI that needs credentials.
+apiServer: ""
+watchPeriod: ""
+startupSpread: 10s
+takeoverLabel: ""
+startupTaint: ""
+# Replaces each agent with a pod that removes everything from its node.
+detach: false
+listenerPort: 61169
+
+log:
+  level: ""
+  format: ""
+
+metrics:
+  port: 9169
+  podMonitor: false
+  rules: false
+  dashboard: false
+  labels: {}
+
+# Flags for the agent and the server: a list, or a map as in kube2iam's chart.
+extraArgs: null
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+resources:
+  requests: {cpu: 20m, memory: 48Mi}
+priorityClassName: system-node-critical
+tolerations:
+  - operator: Exists
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+podAnnotations: {}
+podLabels: {}
+maxSurge: 10%
+
+rbac:
+  create: true
+serviceAccount:
+  annotations: {}
+
+server:
+  enabled: false
+  replicas: 2
+  webIdentity: false
+  assumeRoleArn: ""
+  # A kubernetes.io/tls Secret to serve, instead of certificates that the server makes.
+  tlsSecret: ""
+  port: 9610
+  extraArgs: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  priorityClassName: system-cluster-critical
+  # Choose nodes that run no untrusted pods.
+  nodeSelector: {}
+  tolerations: []
+  serviceAccount:
+    annotations: {}

@@ -104,11 +104,16 @@ impl Image {
             "config": blob("config.v1+json", config.to_string().as_bytes())?,
             "layers": [layer],
         });
+        let file =
+            |blob: &Value| format!("blobs/{}", blob["digest"].as_str().unwrap_or_default().replace(':', "/"));
+        let for_docker =
+            json!([{"RepoTags": [name], "Config": file(&manifest["config"]), "Layers": [file(&layer)]}]);
         let mut manifest = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
         manifest["annotations"] =
             json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
         let index = json!({"schemaVersion": 2, "manifests": [manifest]});
         append(&mut archive, "index.json", index.to_string().as_bytes(), 0o644)?;
+        append(&mut archive, "manifest.json", for_docker.to_string().as_bytes(), 0o644)?;
         append(&mut archive, "oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#, 0o644)?;
         Ok(archive.finish()?)
     }

@@ -48,6 +48,7 @@ pub const RIG: &[Tool] = &[
     tool("ip", Source::Debian(&["iproute2"]), "iproute2"),
     tool("unshare", Source::Debian(&["util-linux"]), "util-linux"),
     tool("iptables-legacy", Source::Debian(&["iptables"]), "iptables, with its legacy back end"),
+    tool("bpftool", Source::Debian(&["bpftool"]), "bpftool"),
     tool("etcd", Source::Unpacked("etcd-server"), "etcd 3.4 or later (etcd.io/docs/latest/install)"),
     tool("kube-apiserver", KUBERNETES, SERVER_BINARIES),
 ];

@@ -28,7 +28,10 @@ pub fn handler(
             answer(Ok(Status { waiting_for: readiness.outstanding(&[]), ..Status::default() }))
         }
         (_, None) => answer(Err::<(), _>(anyhow!(readiness::describe(&readiness.outstanding(&[]))))),
-        (Command::Yield, Some(agent)) => answer(Ok(agent.asked_to_yield.notify_waiters())),
+        (Command::Yield, Some(agent)) => {
+            agent.asked_to_yield.notify_waiters();
+            answer(Ok(()))
+        }
         (Command::Status, Some(agent)) => answer(Ok(status::read(agent))),
         (Command::Explain { namespace, pod }, Some(agent)) => answer(explain::pod(agent, &namespace, &pod)),
         (Command::Tail, Some(agent)) => tail(agent.clone()),

@@ -63,7 +63,7 @@ pub enum Way {
 
 pub enum Daemon {
     Local(PathBuf),
-    Remote { pods: Api<Pod>, pod: String, node: String },
+    Remote { pods: Box<Api<Pod>>, pod: String, node: String },
 }
 
 impl Reach {
@@ -120,7 +120,7 @@ impl Way {
         pods.sort_by_key(|pod| (node_of(pod), !is_ready(pod)));
         let remote = |pod: Pod| Daemon::Remote {
             node: node_of(&pod),
-            pods: Api::namespaced(client.clone(), &pod.metadata.namespace.unwrap_or_default()),
+            pods: Api::namespaced(client.clone(), &pod.metadata.namespace.unwrap_or_default()).into(),
             pod: pod.metadata.name.unwrap_or_default(),
         };
         Ok(pods.into_iter().map(remote).collect())

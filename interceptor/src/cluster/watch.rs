@@ -225,7 +225,10 @@ impl<T: Object> Watcher<T> {
         let version = self.version.as_deref().unwrap_or_default();
         let request = request(&self.request(), &params.timeout(period as u32), version)?;
         let events = match within(TIMEOUT, client.request_events::<T::Wire>(request)).await {
-            Err(kube::Error::Api(status)) if status.code == 410 => return Ok(self.version = None),
+            Err(kube::Error::Api(status)) if status.code == 410 => {
+                self.version = None;
+                return Ok(());
+            }
             events => events.map_err(describe)?,
         };
         self.recovered();

@@ -31,13 +31,14 @@ const TOKEN_SECONDS: u64 = 21600;
 
 /// An error is kept as text, so that everyone who shares the request gets it.
 pub type Answer = Result<(StatusCode, Bytes), String>;
+type SharedAnswer = Arc<OnceCell<(Answer, Instant)>>;
 
 pub struct Upstream {
     pub endpoint: String,
     client: Client<HttpConnector, Empty<Bytes>>,
     token: tokio::sync::Mutex<Option<(HeaderValue, Instant)>>,
     lasting: Mutex<BTreeMap<String, String>>,
-    recent: Mutex<HashMap<String, Arc<OnceCell<(Answer, Instant)>>>>,
+    recent: Mutex<HashMap<String, SharedAnswer>>,
 }
 
 impl Upstream {

@@ -171,7 +171,7 @@ fn the_default_role_needs_no_permission() {
 
 #[test]
 fn session_names_follow_the_profile_and_always_fit() {
-    let name = |flags: &[&str], more| {
+    let name = |flags: &[&str], more: &str| {
         ask(flags, &[("role", "team/app"), ("session-name", more)], ANYTHING).unwrap().session_name
     };
     assert_eq!(name(&[], "forged"), "shop@cart");

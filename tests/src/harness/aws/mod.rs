@@ -1,0 +1,110 @@
+//! The only thing that is faked: AWS, on a host of its own that the node and its pods can reach.
+
+mod limits;
+mod metadata;
+mod signatures;
+mod sts;
+
+use std::{fs::File, os::fd::AsFd, sync::Arc, thread};
+
+use anyhow::{Context, Result};
+use interceptor_tests::client::{METADATA, METADATA_V6, NODE_SECRET};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+};
+
+pub use self::{
+    metadata::Metadata,
+    sts::{Call, Fault, SESSION_SECRET, Sts},
+};
+use crate::{http, pki::Authority, process::sh};
+
+pub const ACCOUNT: &str = "123456789012";
+pub const BASE: &str = "arn:aws:iam::123456789012:role/";
+pub const REGION: &str = "eu-west-1";
+pub const HOST: &str = "192.0.2.1";
+pub const STS: &str = "http://192.0.2.1:8100";
+pub const STS_NAME: &str = "sts.eu-west-1.amazonaws.com";
+pub const PROXY: &str = "http://192.0.2.1:3128";
+/// The metadata host also gives its secret on this TCP and UDP port.
+pub const OTHER_PORT: u16 = 8080;
+
+pub struct Aws {
+    pub sts: Arc<Sts>,
+    pub metadata: Arc<Metadata>,
+}
+
+impl Aws {
+    /// Makes the AWS host, and the node's one link, which leads to it.
+    pub fn start(authority: &Authority) -> Result<Self> {
+        sh("ip netns add aws
+            ip link set lo up
+            echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad
+            echo 1 > /proc/sys/net/ipv4/ip_forward
+            echo 1 > /proc/sys/net/ipv6/conf/all/forwarding
+            ip netns exec aws sh -c 'echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad'
+            ip link add eth0 type veth peer name eth0 netns aws
+            ip address add 192.0.2.10/24 dev eth0
+            ip address add 2001:db8::10/64 dev eth0 nodad
+            ip link set eth0 up
+            for address in 192.0.2.1/24 169.254.169.254; do ip -n aws address add $address dev eth0; done
+            for address in 2001:db8::1/64 fd00:ec2::254; do ip -n aws address add $address dev eth0 nodad; done
+            ip -n aws link set lo up
+            ip -n aws link set eth0 up
+            ip route add default via 192.0.2.1
+            ip route add default via 2001:db8::1
+            ip -n aws route add default via 192.0.2.10
+            ip -n aws route add default via 2001:db8::10")?;
+        let sts = Arc::new(Sts::default());
+        let aws = Self { metadata: Arc::new(Metadata::new(sts.clone())), sts };
+        // The runtime's threads must begin on the node's network.
+        std::sync::LazyLock::force(&crate::process::RUNTIME);
+        thread::scope(|scope| scope.spawn(|| aws.listen(authority)).join())
+            .ok()
+            .context("a mock panicked")??;
+        Ok(aws)
+    }
+
+    fn listen(&self, authority: &Authority) -> Result<()> {
+        move_into_link_name_space(File::open("/run/netns/aws")?.as_fd(), Some(LinkNameSpaceType::Network))?;
+        for address in [METADATA, METADATA_V6] {
+            for port in [address.port(), OTHER_PORT] {
+                let metadata = self.metadata.clone();
+                http::listen((address.ip(), port).into(), move |stream| metadata.clone().serve(stream))?;
+            }
+            let datagrams = std::net::UdpSocket::bind((address.ip(), OTHER_PORT))?;
+            thread::spawn(move || {
+                while let Ok((_, from)) = datagrams.recv_from(&mut [0; 16]) {
+                    let _ = datagrams.send_to(NODE_SECRET.as_bytes(), from);
+                }
+            });
+        }
+        let sts = self.sts.clone();
+        http::listen(address(STS)?, move |stream| sts.clone().serve(stream))?;
+        let (sts, tls) = (self.sts.clone(), authority.issue(&[STS_NAME])?.acceptor()?);
+        let secure = move |stream: TcpStream| {
+            let (sts, handshake) = (sts.clone(), tls.accept(stream));
+            async move { anyhow::Ok(sts.serve(handshake.await?).await) }
+        };
+        http::listen(format!("{HOST}:443").parse()?, secure.clone())?;
+        http::listen(address(PROXY)?, move |stream| {
+            let secure = secure.clone();
+            async move { secure(tunnel(stream).await?).await }
+        })
+    }
+}
+
+fn address(url: &str) -> Result<std::net::SocketAddr> {
+    Ok(url.trim_start_matches("http://").parse()?)
+}
+
+/// A proxy that leads only to STS.
+async fn tunnel(stream: TcpStream) -> Result<TcpStream> {
+    let (mut stream, mut head) = (BufReader::new(stream), String::new());
+    while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await? > 0 {}
+    anyhow::ensure!(head.starts_with(&format!("CONNECT {STS_NAME}:443 ")), "it is not for STS");
+    stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+    Ok(stream.into_inner())
+}

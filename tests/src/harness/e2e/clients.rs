@@ -1,0 +1,110 @@
+//! Clients that we did not write, each in a pod, with its default settings.
+
+use std::{collections::BTreeSet, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    aws::{self, REGION},
+    process::{eventually, has, sh},
+    stage,
+    world::{
+        NODE_IP, daemon,
+        node::Node,
+        pod::{Pod, pod},
+    },
+};
+
+/// Runs a program of this machine inside a pod that has its files.
+fn on_host(pod: &Pod, line: &str) -> Result<String> {
+    let path = std::env::var("PATH")?;
+    pod.sh(&format!("chroot /host /usr/bin/env -i HOME=/nonexistent PATH='{path}' {line}"))
+}
+
+pub fn aws_cli(pod: &Pod, sts: &str, words: &str) -> Result<String> {
+    on_host(pod, &format!("aws --endpoint-url {sts} {words}"))
+}
+
+/// Each client prints its region and each new access key, and ends after the second.
+fn get_and_renew(node: &Node, clients: &[(&str, String)]) -> Result<()> {
+    node.sts.controls.lock().lifetime = Some(20);
+    let check = |(name, line): &(&str, String)| {
+        let printed = on_host(&node.run(pod(&format!("shop/{name}")).role(name).with_host_files())?, line)?;
+        let pairs: BTreeSet<_> = printed.lines().filter_map(|line| line.split_once(' ')).collect();
+        let right = |(region, key): &(&str, &str)| {
+            (*region == REGION || *name == "minio-go") && node.sts.role_of(key).as_deref() == Some(name)
+        };
+        ensure!(pairs.len() == 2 && pairs.iter().all(right), "{name} printed {printed}");
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let running: Vec<_> = clients.iter().map(|client| scope.spawn(move || check(client))).collect();
+        running.into_iter().try_for_each(|client| client.join().ok().context("it panicked")?)
+    })
+}
+
+fn quoted(path: std::path::PathBuf) -> String {
+    format!("'{}'", path.display())
+}
+
+pub fn cli_and_rust() -> Result<()> {
+    let node = Node::start(&[])?;
+    let cli = node.run(pod("shop/identity").role("identity").with_host_files())?;
+    let arn = "arn:aws:sts::123456789012:assumed-role/identity/shop@default";
+    has(aws_cli(&cli, aws::STS, "sts get-caller-identity")?, &[arn])?;
+    has(
+        on_host(
+            &cli,
+            &format!(
+                "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE=IPv6 aws --endpoint-url {} sts get-caller-identity",
+                aws::STS
+            ),
+        )?,
+        &[arn],
+    )?;
+
+    let once = "echo $(aws configure list | grep -o eu-west-1) $(aws configure export-credentials | grep -o \"ASIA[A-Z]*\")";
+    get_and_renew(
+        &node,
+        &[
+            ("aws-cli", format!("sh -c '{once}; sleep 12; {once}'")),
+            ("rust", quoted(stage::built("rust-sdk"))),
+        ],
+    )
+}
+
+/// botocore can wait ten minutes before it asks again.
+pub fn other_sdks() -> Result<()> {
+    let built = |name: &str| quoted(stage::built(&format!("clients/{name}")));
+    let java = |class| format!("java -cp {}:{} {class}", built("java/classes"), built("java/lib/*"));
+    let clients = [
+        (
+            "boto3",
+            format!(
+                "{} {}",
+                built("python/bin/python"),
+                quoted(stage::checkout("tests/clients/python/client.py"))
+            ),
+        ),
+        ("go-v1", format!("{} v1", built("go-client"))),
+        ("go-v2", format!("{} v2", built("go-client"))),
+        ("minio-go", format!("{} minio", built("go-client"))),
+        ("java-v1", java("Client v1")),
+        ("java-v2", java("Client v2")),
+        ("javascript-v3", format!("node {}", built("javascript/client.mjs"))),
+    ];
+    get_and_renew(&Node::start(&[])?, &clients)
+}
+
+/// An STS that we did not write either.
+pub fn moto() -> Result<()> {
+    let (node, sts) = (Node::bare()?, format!("http://{NODE_IP}:5000"));
+    let mut server = std::process::Command::new(stage::built("clients/python/bin/moto_server"));
+    let _moto = daemon("moto", server.args(["--host", NODE_IP, "--port", "5000"]))?;
+    eventually(60, || sh(&format!("curl --fail {sts}/moto-api/")))?;
+    node.upgrade(&[&format!("sts.endpoint={sts}")])?;
+    let app = node.run(pod("shop/app").role("app").with_host_files())?;
+    has(aws_cli(&app, &sts, "sts get-caller-identity")?, &["assumed-role/app/shop@default"])?;
+    assert_eq!(node.sts.calls("").len(), 0);
+    Ok(())
+}

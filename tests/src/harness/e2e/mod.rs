@@ -1,0 +1,2 @@
+pub mod clients;
+pub const SCENARIOS: &[crate::runner::Scenario] = &[];

@@ -1,0 +1,71 @@
+//! One pod cannot starve the others.
+
+use anyhow::Result;
+use interceptor_tests::{
+    client::{Dial, ROLES, Reply, request},
+    order::Order,
+};
+
+use crate::{
+    process::{eventually, fails, has, pause},
+    world::{
+        agent::{self, launch},
+        pod::pod,
+        rig::Rig,
+    },
+};
+
+pub fn limits() -> Result<()> {
+    let rig = Rig::start()?;
+    let agent = launch("").start()?;
+    let run = |name: &str| rig.run(pod(&format!("shop/{name}")).role(name));
+    let neighbour = run("neighbour")?;
+    neighbour.keep_fetching(Dial::default(), 50)?;
+
+    let workers = run("workers")?.sh("for worker in $(seq 200); do $PROBE fetch & done; wait")?;
+    assert_eq!(
+        workers.lines().filter(|role| *role == "workers").count(),
+        200,
+        "real use is within every limit"
+    );
+
+    let padded = |bytes| request("GET", ROLES, &[("X-Padding", &"x".repeat(bytes))]);
+    let wordy = run("wordy")?;
+    assert_eq!(wordy.send(Dial::default(), padded(15_000))?.status, 200);
+    assert_eq!(wordy.send(Dial::default(), padded(40_000))?.status, 431);
+
+    let slow = run("slow")?;
+    slow.order::<()>(Order::Open(Dial::default(), 1100))?;
+    eventually(3, || {
+        anyhow::Ok(anyhow::ensure!(agent::metric("interceptor_dropped_connections_total")? > 0.0))
+    })?;
+    pause(6);
+    slow.gets("slow")?;
+    let sleepy = run("sleepy")?;
+    sleepy.order::<()>(Order::Open(Dial::default(), 1))?;
+
+    let nested = run("nested")?;
+    let before = agent::status()?["listeners"].as_u64().unwrap_or_default();
+    let roles =
+        nested.sh("for one in $(seq 40); do unshare --net sh -c 'ip link set lo up; $PROBE fetch'; done")?;
+    assert_eq!(roles.lines().filter(|role| *role == "nested").count(), 40);
+    agent::status_becomes(3, "listeners", before + 16)?;
+
+    let fickle = run("fickle")?;
+    for index in 0..40 {
+        fickle.annotate(&rig.api, "role", &format!("fickle{index}"))?;
+    }
+    eventually(3, || fails(fickle.fetch(), &["403", "more than 32 different sessions"]))?;
+    assert!(rig.sts.calls("").iter().filter(|call| call.role().starts_with("fickle")).count() <= 32);
+
+    pause(5);
+    fails(sleepy.order::<Reply>(Order::Resume(request("GET", ROLES, &[]))), &[])?;
+    neighbour.tally()?.ensure_all("neighbour")?;
+
+    // A rate that any machine can exceed.
+    agent.terminate()?;
+    let _agent = launch("--pod-rate=5").start()?;
+    let flood = run("flood")?.fetch_times(Dial::default(), 200)?;
+    has(format!("{:?}", flood.errors), &["429", "more than 5 requests a second"])?;
+    neighbour.gets("neighbour").map(drop)
+}

@@ -1,0 +1,32 @@
+//! Tests of the agent on the real kernel, with the rig for a node.
+
+mod guard;
+mod identity;
+mod limits;
+mod protocol;
+mod redirect;
+mod sessions;
+mod start;
+
+use crate::runner::{Scenario, When::*, scenario};
+
+pub const SCENARIOS: &[Scenario] = &[
+    scenario("limits", limits::limits, Alone),
+    scenario("churn", identity::churn, Always),
+    scenario("guard", guard::every_route, Always),
+    scenario("exemptions", guard::exemptions, Always),
+    scenario("redirect", redirect::addresses, Always),
+    scenario("pod-firewalls", redirect::pod_firewalls, Always),
+    scenario("protocol", protocol::replies, Always),
+    scenario("paths", protocol::paths, Always),
+    scenario("layouts", identity::layouts, Always),
+    scenario("host-network", identity::host_network, Always),
+    scenario("impostors", identity::impostors, Always),
+    scenario("policy-changes", identity::policy_changes, Always),
+    scenario("sharing", sessions::sharing, Always),
+    scenario("sts-endpoints", sessions::endpoints, Always),
+    scenario("preflight", start::preflight, Always),
+    scenario("pinned-v1", start::pinned_v1, Always),
+    scenario("installed", start::installed, Full),
+    scenario("missing-module", start::missing_module, WholeVm),
+];

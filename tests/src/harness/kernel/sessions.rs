@@ -1,0 +1,66 @@
+//! What is asked of STS, and how it is reached.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    aws::{self, BASE},
+    process::{eventually, fails, sh},
+    world::{
+        self, CA,
+        agent::{self, Launch, launch},
+        pod::pod,
+        rig::Rig,
+    },
+};
+
+pub fn sharing() -> Result<()> {
+    let rig = Rig::start()?;
+    rig.sts.controls.lock().delay = Duration::from_millis(300);
+    let _agent = launch("").start()?;
+    let run =
+        |name: &str, id| rig.run(pod(&format!("shop/{name}")).role("shared").annotate("external-id", id));
+
+    let alike: Vec<_> =
+        (0..5).map(|index| run(&format!("alike{index}"), "first-id")).collect::<Result<_>>()?;
+    eventually(5, || {
+        anyhow::Ok(ensure!(rig.sts.calls("shared").len() == 1, "it is fetched before any pod asks"))
+    })?;
+    let key = alike[0].gets("shared")?.key;
+    for pod in &alike {
+        assert_eq!(pod.gets("shared")?.key, key);
+    }
+    let other = run("other", "second-id")?;
+    assert_ne!(other.gets("shared")?.key, key, "another external ID is another session");
+    let calls = rig.sts.calls("");
+    assert_eq!(
+        calls.iter().map(|call| call.get("ExternalId")).collect::<Vec<_>>(),
+        ["first-id", "second-id"]
+    );
+    let asked = ["RoleArn", "RoleSessionName", "DurationSeconds"].map(|name| calls[0].get(name));
+    assert_eq!(asked, [&format!("{BASE}shared"), "shop@default", "3600"]);
+
+    alike.into_iter().try_for_each(|pod| rig.remove(pod))?;
+    agent::status_becomes(5, "sessions", 1).map(drop)
+}
+
+/// Makes the regional endpoint's name lead to the fake.
+pub fn resolve_sts() -> Result<()> {
+    let hosts = world::write("hosts", format!("{} {}\n", aws::HOST, aws::STS_NAME))?;
+    sh(&format!("mount --bind {hosts} /etc/hosts")).map(drop)
+}
+
+pub fn endpoints() -> Result<()> {
+    let rig = Rig::start()?;
+    let mut names = (0..).map(|index| format!("role{index}"));
+    let mut fetch_with = |flags: String| {
+        let (agent, role) = (Launch { flags, ..launch("") }.start()?, names.next().unwrap_or_default());
+        let outcome = rig.run(pod(&format!("shop/{role}")).role(&role))?.gets(&role);
+        agent.terminate().and(outcome)
+    };
+    fetch_with(format!("--sts-ca-bundle={CA} --sts-proxy={}", aws::PROXY))?;
+    resolve_sts()?;
+    fetch_with(format!("--sts-ca-bundle={CA}"))?;
+    fails(fetch_with(String::new()), &["503", "UnknownIssuer"])
+}

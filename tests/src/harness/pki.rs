@@ -1,0 +1,50 @@
+//! A certificate authority for one run.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::TlsAcceptor;
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// In PEM.
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Authority {
+    pub fn new() -> Result<Self> {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, "harness");
+        Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
+    }
+
+    pub fn certificate(&self) -> String {
+        self.0.pem()
+    }
+
+    pub fn issue(&self, names: &[&str]) -> Result<Pair> {
+        let (key, names) = (KeyPair::generate()?, names.iter().map(|&name| name.to_owned()));
+        let certificate = CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &self.0)?;
+        Ok(Pair { certificate: certificate.pem(), key: key.serialize_pem() })
+    }
+}
+
+impl Pair {
+    pub fn acceptor(&self) -> Result<TlsAcceptor> {
+        let chain = vec![CertificateDer::from_pem_slice(self.certificate.as_bytes())?];
+        let config =
+            rustls::ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())?;
+        Ok(Arc::new(config.with_no_client_auth().with_single_cert(chain, key)?).into())
+    }
+}
+
+#[expect(deprecated, reason = "ring is the one provider in this workspace")]
+pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}

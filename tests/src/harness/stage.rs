@@ -1,0 +1,47 @@
+//! Where `cargo xtask` has put what the harness needs, and how long this run may be.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Result;
+
+/// A binary or image that was built beside the harness.
+pub fn built(name: &str) -> PathBuf {
+    env::current_exe().unwrap_or_default().with_file_name(name)
+}
+
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(&env::var_os("INTERCEPTOR_CHECKOUT").unwrap_or_default()).join(path)
+}
+
+pub fn full() -> bool {
+    env::args().take_while(|word| word != "--").any(|word| word == "--full")
+}
+
+/// The size of a run: `quick`, or `long` with `--full`.
+pub fn size(quick: usize, long: usize) -> usize {
+    if full() { long } else { quick }
+}
+
+/// An empty folder for a job's logs, which is given back to the user who ran sudo.
+pub struct Logs(pub PathBuf);
+
+impl Logs {
+    pub fn new(job: &str) -> Result<Self> {
+        let folder = built("logs").join(job);
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir_all(&folder)?;
+        Ok(Self(folder))
+    }
+}
+
+impl Drop for Logs {
+    fn drop(&mut self) {
+        if let Ok(user) = env::var("SUDO_UID") {
+            let _ = Command::new("chown").args(["-hR", &user]).arg(built("logs")).output();
+        }
+    }
+}

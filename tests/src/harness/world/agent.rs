@@ -1,0 +1,137 @@
+//! The product as an operator on the node sees it, and the agent as a plain process.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use interceptor_tests::client::{Dial, request};
+use serde_json::Value;
+
+use super::{NODE, PROXIED_KUBECONFIG, daemon, log_of, rig};
+use crate::{
+    aws,
+    process::{self, Daemon, attempt, eventually, sh},
+    seal, stage,
+};
+
+pub const RUN_DIR: &str = "/run/interceptor";
+pub const PINS: &str = "/sys/fs/bpf/interceptor";
+pub const LISTENER_PORT: u16 = 61169;
+pub const METRICS_PORT: u16 = 9169;
+
+/// `interceptor` with these words. It uses the node's admin socket.
+pub fn cli(words: &str) -> Command {
+    let mut command = Command::new(stage::built("interceptor"));
+    command.args(words.split_whitespace());
+    command
+}
+
+/// Its JSON output, whatever its exit status.
+pub fn json(command: &mut Command) -> Result<Value> {
+    let ran = attempt(command.args(["-o", "json"]))?;
+    serde_json::from_str(&ran.out).with_context(|| format!("{command:?} said: {}{}", ran.out, ran.errors))
+}
+
+pub fn status() -> Result<Value> {
+    Ok(json(&mut cli("status"))?[0].take())
+}
+
+/// Waits until the status has this value at `field`.
+#[track_caller]
+pub fn status_becomes(seconds: u64, field: &str, wanted: impl serde::Serialize) -> Result<Value> {
+    eventually(seconds, || {
+        let status = status()?;
+        ensure!(
+            status[field] == serde_json::json!(wanted),
+            "{field} is not {}: {status}",
+            serde_json::json!(wanted)
+        );
+        Ok(status)
+    })
+}
+
+pub fn page(port: u16, path: &str) -> Result<String> {
+    Dial::to(([127, 0, 0, 1], port).into()).send(&request("GET", path, &[]))?.text()
+}
+
+/// The sum of the series that begin with `series`.
+pub fn metric(series: &str) -> Result<f64> {
+    let page = page(METRICS_PORT, "/metrics")?;
+    Ok(page
+        .lines()
+        .filter_map(|line| line.strip_prefix(series)?.rsplit(' ').next()?.parse::<f64>().ok())
+        .sum())
+}
+
+/// The agent on duty, as a process ID.
+pub fn id() -> Result<u32> {
+    let socket = std::os::unix::net::UnixStream::connect(format!("{RUN_DIR}/admin.sock"))?;
+    Ok(rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().get() as u32)
+}
+
+pub fn rules() -> Result<usize> {
+    Ok(sh("ip -4 rule; ip -6 rule")?
+        .lines()
+        .filter(|it| it.contains("169.254.169.254") || it.contains("fd00:ec2"))
+        .count())
+}
+
+/// Everything that agents have put on the node.
+pub fn traces() -> Result<Vec<String>> {
+    let files = [PINS.into(), format!("{RUN_DIR}/checkpoint.json"), format!("{RUN_DIR}/token.key")];
+    let mut traces: Vec<_> = files.into_iter().filter(|file| Path::new(file).exists()).collect();
+    traces.extend((rules()? > 0).then(|| "routing rules".into()));
+    for cgroup in [seal::cgroup_root(), seal::cgroup_root().join("kubepods")].iter().filter(|it| it.exists())
+    {
+        let attached = process::run(Command::new("bpftool").args(["cgroup", "show"]).arg(cgroup))?;
+        let ours = attached.lines().filter(|line| !line.starts_with("ID") && !line.contains("device"));
+        traces.extend(ours.map(String::from));
+    }
+    Ok(traces)
+}
+
+/// An agent that is not in a pod.
+pub struct Launch {
+    pub binary: PathBuf,
+    pub instance: &'static str,
+    pub flags: String,
+    pub cgroup: &'static str,
+}
+
+/// With the fake STS and these flags.
+pub fn launch(flags: &str) -> Launch {
+    let flags = format!("--sts-endpoint={} {flags}", aws::STS);
+    Launch { binary: stage::built("interceptor"), instance: "agent", flags, cgroup: "agent" }
+}
+
+impl Launch {
+    pub fn command(&self) -> Result<Command> {
+        let mut command = rig::in_cgroup(&seal::cgroup_root().join(self.cgroup).join(self.instance))?;
+        command.arg(&self.binary).current_dir("/").args([
+            "agent",
+            "--node",
+            NODE,
+            "--instance",
+            self.instance,
+        ]);
+        command.args(["--kubeconfig", PROXIED_KUBECONFIG, &format!("--metrics-address=:{METRICS_PORT}")]);
+        command.args(self.flags.split_whitespace());
+        Ok(command)
+    }
+
+    pub fn spawn(&self) -> Result<Daemon> {
+        daemon("agent", &mut self.command()?)
+    }
+
+    /// Returns when it is ready.
+    pub fn start(&self) -> Result<Daemon> {
+        let agent = self.spawn()?;
+        let mut ready = cli(&format!("ready --instance {} --wait 1s", self.instance));
+        eventually(30, || process::run(&mut ready))
+            .with_context(|| fs::read_to_string(log_of("agent")).unwrap_or_default())?;
+        Ok(agent)
+    }
+}

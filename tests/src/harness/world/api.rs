@@ -1,0 +1,108 @@
+//! The harness's own client of the API server.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::{Request, header::CONTENT_TYPE};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+
+use super::pod::annotation;
+use crate::process::{RUNTIME, patience};
+
+#[derive(Clone)]
+pub struct Api(kube::Client);
+
+impl Api {
+    pub(super) fn connect(kubeconfig: &str) -> Result<Self> {
+        RUNTIME.block_on(async {
+            let file = Kubeconfig::read_from(kubeconfig)?;
+            let mut config =
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+            (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
+            Ok(Self(config.try_into()?))
+        })
+    }
+
+    pub async fn send(&self, method: &str, path: &str, body: &Value) -> Result<String> {
+        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };
+        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, kind).body(body)?;
+        let answer = tokio::time::timeout(patience(30), self.0.request_text(request)).await;
+        answer?.with_context(|| format!("{method} {path}"))
+    }
+
+    fn json(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
+        Ok(serde_json::from_str(&RUNTIME.block_on(self.send(method, path, body))?)?)
+    }
+
+    pub fn text(&self, path: &str) -> Result<String> {
+        RUNTIME.block_on(self.send("GET", path, &Value::Null))
+    }
+
+    pub fn get(&self, path: &str) -> Result<Value> {
+        self.json("GET", path, &Value::Null)
+    }
+
+    pub fn list(&self, path: &str) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.get(path)?["items"].take())?)
+    }
+
+    pub fn create(&self, path: &str, object: Value) -> Result<Value> {
+        self.json("POST", path, &object)
+    }
+
+    pub fn patch(&self, path: &str, patch: Value) -> Result<Value> {
+        self.json("PATCH", path, &patch)
+    }
+
+    pub fn delete(&self, path: &str) -> Result<()> {
+        self.json("DELETE", path, &Value::Null).map(drop)
+    }
+
+    /// Makes a namespace whose `allowed-roles` are these, or that has no rule.
+    pub fn namespace(&self, name: &str, allowed: &[&str]) -> Result<()> {
+        let annotations = if allowed.is_empty() { json!({}) } else { rule(allowed) };
+        self.create("/api/v1/namespaces", json!({"metadata": {"name": name, "annotations": annotations}}))?;
+        self.account(name, "default", json!({}))
+    }
+
+    pub fn allow(&self, namespace: &str, allowed: &[&str]) -> Result<()> {
+        self.patch(
+            &format!("/api/v1/namespaces/{namespace}"),
+            json!({"metadata": {"annotations": rule(allowed)}}),
+        )
+        .map(drop)
+    }
+
+    pub fn account(&self, namespace: &str, name: &str, annotations: Value) -> Result<()> {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
+        let account = json!({"metadata": {"name": name, "annotations": annotations}});
+        // The controller manager may have made it first.
+        self.create(&path, account).or_else(|_| self.get(&format!("{path}/{name}"))).map(drop)
+    }
+
+    /// A service account's token that is bound to `pod`, as the kubelet would project it.
+    pub fn token(&self, pod: &Value, audience: &str) -> Result<String> {
+        let [namespace, account] =
+            [&pod["metadata"]["namespace"], &pod["spec"]["serviceAccountName"]].map(text);
+        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]});
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        Ok(text(
+            &self.create(&path, json!({"spec": {"audiences": [audience], "boundObjectRef": bound}}))?["status"]
+                ["token"],
+        ))
+    }
+}
+
+fn rule(allowed: &[&str]) -> Value {
+    json!({annotation("allowed-roles"): json!(allowed).to_string()})
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}

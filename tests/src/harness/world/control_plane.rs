@@ -1,0 +1,80 @@
+//! A real etcd and API server.
+
+use anyhow::{Context, Result};
+use interceptor_tests::client::{Dial, request};
+use serde_json::{Value, json};
+
+use super::{CA, FILES, KUBECONFIG, NODE_IP, SERVICE_IP, api::Api, daemon, write};
+use crate::{
+    pki::Pair,
+    process::{Daemon, command, eventually},
+};
+
+pub const PORT: u16 = 6443;
+
+pub struct ControlPlane {
+    flags: &'static str,
+    api: Api,
+    server: Option<Daemon>,
+    _etcd: Daemon,
+}
+
+impl ControlPlane {
+    pub(super) fn start(pair: &Pair, flags: &'static str) -> Result<(Self, Api)> {
+        write("api.pem", &pair.certificate)?;
+        write("api.key", &pair.key)?;
+        let signing = rcgen::KeyPair::generate()?;
+        write("accounts.key", signing.serialize_pem())?;
+        write("accounts.pub", signing.public_key_pem())?;
+        write("tokens.csv", "admin-token,admin,1,system:masters")?;
+        for (file, address) in
+            [("kubeconfig", format!("{NODE_IP}:{PORT}")), ("proxied-kubeconfig", SERVICE_IP.into())]
+        {
+            let kubeconfig = json!({
+                "apiVersion": "v1", "kind": "Config", "current-context": "sealed",
+                "clusters": [{"name": "sealed", "cluster": {"server": format!("https://{address}"), "certificate-authority": CA}}],
+                "users": [{"name": "admin", "user": {"token": "admin-token"}}],
+                "contexts": [{"name": "sealed", "context": {"cluster": "sealed", "user": "admin"}}],
+            });
+            let mode = std::os::unix::fs::PermissionsExt::from_mode(0o600);
+            std::fs::set_permissions(write(file, kubeconfig)?, mode)?;
+        }
+        let mut etcd = command(
+            "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 10 --election-timeout 100",
+        );
+        let (_etcd, api) = (daemon("etcd", &mut etcd)?, Api::connect(KUBECONFIG)?);
+        eventually(30, || Dial::to(([127, 0, 0, 1], 2379).into()).open())?;
+        let mut control_plane = Self { flags, api: api.clone(), server: None, _etcd };
+        control_plane.start_api()?;
+        Ok((control_plane, api))
+    }
+
+    pub fn start_api(&mut self) -> Result<()> {
+        let mut server = command(&format!(
+            "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address={NODE_IP} --secure-port={PORT}
+            --tls-cert-file={FILES}/api.pem --tls-private-key-file={FILES}/api.key --cert-dir={FILES}
+            --token-auth-file={FILES}/tokens.csv --authorization-mode=RBAC --allow-privileged
+            --service-account-key-file={FILES}/accounts.pub --service-account-signing-key-file={FILES}/accounts.key
+            --service-account-issuer=https://cluster.example --service-cluster-ip-range=198.18.0.0/24
+            --kubelet-preferred-address-types=InternalIP --profiling=false {}",
+            self.flags
+        ));
+        self.server = Some(daemon("kube-apiserver", &mut server)?);
+        eventually(90, || self.api.text("/readyz")).context("the API server did not start").map(drop)
+    }
+
+    pub fn kill_api(&mut self) {
+        self.server = None;
+    }
+
+    /// Discards all history, so that no watch can resume.
+    pub fn compact(&self) -> Result<()> {
+        let post = |path, body: Value| {
+            let body = body.to_string();
+            let request = request("POST", path, &[("Content-Length", &body.len().to_string())]) + &body;
+            Dial::to(([127, 0, 0, 1], 2379).into()).send(&request)?.text()
+        };
+        let now: Value = serde_json::from_str(&post("/v3/kv/range", json!({"key": "AA=="}))?)?;
+        post("/v3/kv/compaction", json!({"revision": now["header"]["revision"], "physical": true})).map(drop)
+    }
+}

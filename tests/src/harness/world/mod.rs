@@ -1,0 +1,79 @@
+//! What is inside the seal: AWS, a control plane, and a node or the lighter rig.
+
+pub mod agent;
+pub mod api;
+mod control_plane;
+pub mod fault_proxy;
+pub mod holdings;
+pub mod node;
+pub mod old_agent;
+pub mod pod;
+pub mod rig;
+
+use std::{fs, path::PathBuf, process::Command, sync::Arc};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+
+use self::{api::Api, control_plane::ControlPlane, fault_proxy::FaultProxy};
+use crate::{
+    aws::{Aws, Metadata, Sts},
+    pki::Authority,
+    process::{Daemon, sh},
+    seal,
+};
+
+pub const NODE: &str = "node1";
+pub const NODE_IP: &str = "192.0.2.10";
+/// The `kubernetes` Service. The fault proxy answers there.
+const SERVICE_IP: &str = "198.18.0.1";
+
+/// Files that last for one job.
+pub const FILES: &str = "/run/world";
+pub const CA: &str = "/run/world/ca.pem";
+/// An administrator's, straight to the API server.
+pub const KUBECONFIG: &str = "/run/world/kubeconfig";
+/// The same, through the fault proxy.
+pub const PROXIED_KUBECONFIG: &str = "/run/world/proxied-kubeconfig";
+
+pub struct World {
+    pub sts: Arc<Sts>,
+    pub metadata: Arc<Metadata>,
+    pub api: Api,
+    pub proxy: Arc<FaultProxy>,
+    pub authority: Authority,
+    pub control_plane: Mutex<ControlPlane>,
+}
+
+impl World {
+    fn start(api_flags: &'static str) -> Result<Self> {
+        let authority = Authority::new()?;
+        fs::create_dir_all(pod::SOCKETS)?;
+        write("ca.pem", authority.certificate())?;
+        rustix::system::sethostname(NODE.as_bytes())?;
+        let Aws { sts, metadata } = Aws::start(&authority)?;
+        sh(&format!("ip address add {SERVICE_IP} dev lo"))?;
+        let pair = authority.issue(&[NODE_IP, SERVICE_IP])?;
+        let proxy = FaultProxy::start(format!("{SERVICE_IP}:443").parse()?, pair.acceptor()?)?;
+        let (control_plane, api) = ControlPlane::start(&pair, api_flags)?;
+        Ok(Self { sts, metadata, api, proxy, authority, control_plane: control_plane.into() })
+    }
+}
+
+/// Writes a file for this job, and returns its path.
+pub fn write(name: &str, content: impl ToString) -> Result<String> {
+    let path = PathBuf::from(FILES).join(name);
+    fs::create_dir_all(path.parent().unwrap_or(&path))?;
+    // Some readers watch their folder, and must not see half a file.
+    fs::write(format!("{FILES}/unfinished"), content.to_string())?;
+    fs::rename(format!("{FILES}/unfinished"), &path)?;
+    Ok(path.display().to_string())
+}
+
+pub fn log_of(name: &str) -> PathBuf {
+    seal::logs().join(format!("{name}.log"))
+}
+
+pub fn daemon(name: &str, command: &mut Command) -> Result<Daemon> {
+    Daemon::start(command, &log_of(name))
+}

@@ -1,0 +1,92 @@
+//! What the harness can have a probe do. Each order is one line of JSON on a Unix socket, so it
+//! needs neither the pod's network nor the API server.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::client::{Credentials, Dial};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    Ping,
+    /// The outcome of the fetch that was the probe's first instruction.
+    First,
+    Fetch(Dial),
+    Send(Dial, String),
+    Datagram(SocketAddr),
+    /// Opens this many connections and keeps them.
+    Open(Dial, usize),
+    /// Sends a request on the newest connection that was kept.
+    Resume(String),
+    /// Binds a port, and never answers on it.
+    Squat(SocketAddr),
+    /// Begins to fetch in the background.
+    Repeat(Repeat),
+    /// Waits for the fetches to end, or ends them.
+    Tally {
+        stop: bool,
+    },
+    Run(Vec<String>),
+    /// Times traffic that has nothing to do with metadata.
+    Traffic(Traffic),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Repeat {
+    pub dial: Dial,
+    pub count: usize,
+    pub pause: Duration,
+    /// When to begin, so that many pods can begin at once.
+    pub at: Option<jiff::Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Traffic {
+    Connects,
+    SmallRequests,
+    Bulk,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub roles: BTreeMap<String, usize>,
+    pub sessions: BTreeMap<String, usize>,
+    pub errors: BTreeMap<String, usize>,
+    /// Credentials that had expired when they arrived.
+    pub expired: usize,
+    pub micros: Vec<u64>,
+}
+
+impl Tally {
+    pub fn record(&mut self, outcome: Result<Credentials>) {
+        match outcome {
+            Ok(credentials) => {
+                self.expired += usize::from(credentials.expires < jiff::Timestamp::now());
+                self.micros.push(credentials.took.as_micros() as u64);
+                *self.roles.entry(credentials.role).or_default() += 1;
+                *self.sessions.entry(credentials.session).or_default() += 1;
+            }
+            Err(error) => *self.errors.entry(format!("{error:#}")).or_default() += 1,
+        }
+    }
+
+    pub fn failed(&self) -> usize {
+        self.errors.values().sum()
+    }
+
+    pub fn other_than(&self, role: &str) -> usize {
+        self.roles.iter().filter(|(got, _)| *got != role).map(|(_, count)| count).sum()
+    }
+
+    /// Every fetch worked, and gave valid credentials of `role`.
+    pub fn ensure_all(&self, role: &str) -> Result<()> {
+        let Self { roles, errors, expired, .. } = self;
+        anyhow::ensure!(
+            roles.keys().eq([role]) && errors.is_empty() && *expired == 0,
+            "wanted only {role}, and got {roles:?} ({expired} expired), with the errors {errors:?}"
+        );
+        Ok(())
+    }
+}

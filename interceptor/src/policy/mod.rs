@@ -281,8 +281,11 @@ impl Policy {
     /// The key that `key` was probably meant to be.
     pub fn misspelling(&self, key: &str) -> Option<&str> {
         let (keys, lower) = (self.keys(), key.to_lowercase());
-        let near =
-            |known: &&str| known.len().abs_diff(key.len()) <= 4 && strsim::osa_distance(known, &lower) <= 4;
+        let near = |known: &&str| {
+            known.starts_with("eks") == lower.starts_with("eks")
+                && known.len().abs_diff(key.len()) <= 4
+                && strsim::osa_distance(known, &lower) <= 4
+        };
         let nearest = keys.into_iter().filter(near).min_by_key(|known| strsim::osa_distance(known, &lower));
         nearest.filter(|_| !keys.contains(&key))
     }

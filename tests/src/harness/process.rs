@@ -71,6 +71,11 @@ pub fn eventually<T>(seconds: u64, mut attempt: impl FnMut() -> Result<T>) -> Re
     }
 }
 
+#[track_caller]
+pub fn until(seconds: u64, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    eventually(seconds, || holds()?.then_some(()).context("it is still untrue"))
+}
+
 /// Checks again and again, for a claim that something does not happen.
 pub fn throughout(seconds: u64, mut check: impl FnMut() -> Result<()>) -> Result<()> {
     let began = Instant::now();

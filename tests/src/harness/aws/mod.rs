@@ -17,7 +17,7 @@ use tokio::{
 
 pub use self::{
     metadata::Metadata,
-    sts::{Call, Fault, SESSION_SECRET, Sts},
+    sts::{Fault, SESSION_SECRET, Sts},
 };
 use crate::{http, pki::Authority, process::sh};
 
@@ -86,7 +86,10 @@ impl Aws {
         let (sts, tls) = (self.sts.clone(), authority.issue(&[STS_NAME])?.acceptor()?);
         let secure = move |stream: TcpStream| {
             let (sts, handshake) = (sts.clone(), tls.accept(stream));
-            async move { anyhow::Ok(sts.serve(handshake.await?).await) }
+            async move {
+                sts.serve(handshake.await?).await;
+                anyhow::Ok(())
+            }
         };
         http::listen(format!("{HOST}:443").parse()?, secure.clone())?;
         http::listen(address(PROXY)?, move |stream| {

@@ -1,4 +1,45 @@
-pub const SCENARIOS: &[crate::runner::Scenario] = &[];
-pub fn run(_: &[crate::runner::Scenario], _: Option<&std::path::Path>) -> anyhow::Result<()> {
-    Ok(())
+//! `cargo xtask bench`. Contenders take turns within one run, so that their ratios can be trusted
+//! where the figures themselves cannot.
+
+mod arena;
+mod calls;
+mod faults;
+mod fleet;
+mod real_pods;
+mod report;
+mod scale;
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+
+use self::report::Figure;
+use crate::runner::{self, Scenario, When::*, scenario};
+
+pub const SCENARIOS: &[Scenario] = &[
+    scenario("first-call", real_pods::first_call, Alone),
+    scenario("burst", calls::burst, Alone),
+    scenario("warm", calls::warm, Alone),
+    scenario("traffic", calls::traffic, Alone),
+    scenario("hand-over", calls::hand_over, Alone),
+    scenario("scale", scale::scale, Alone),
+    scenario("load", scale::load, Alone),
+    scenario("faults", faults::faults, Alone),
+    scenario("fleet", fleet::fleet, Alone),
+    scenario("soak", scale::soak, Full),
+];
+
+pub fn run(chosen: &[Scenario], json: Option<&Path>) -> Result<()> {
+    let mut figures: Vec<Figure> = Vec::new();
+    for scenario in chosen {
+        eprintln!("==> Measuring {}", scenario.name);
+        let recorded = fs::read_to_string(runner::run_one("bench", scenario)?.join(report::FILE))?;
+        figures.extend(recorded.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?);
+    }
+    println!("{}", report::table(&figures));
+    println!(
+        "Interceptor ran with --pod-rate={}, so that its limit does not shape the load.",
+        arena::POD_RATE
+    );
+    json.map_or(Ok(()), |file| report::save(&figures, file))
 }

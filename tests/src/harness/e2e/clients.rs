@@ -17,7 +17,8 @@ use crate::{
 
 /// Runs a program of this machine inside a pod that has its files.
 fn on_host(pod: &Pod, line: &str) -> Result<String> {
-    let path = std::env::var("PATH")?;
+    let aws = std::path::PathBuf::from(std::env::var("INTERCEPTOR_AWS_CLI")?).with_file_name("");
+    let path = format!("{}:{}", aws.display(), std::env::var("PATH")?);
     pod.sh(&format!("chroot /host /usr/bin/env -i HOME=/nonexistent PATH='{path}' {line}"))
 }
 

@@ -1,2 +1,48 @@
+//! Scenarios on a real node, with the chart installed.
+
 pub mod clients;
-pub const SCENARIOS: &[crate::runner::Scenario] = &[];
+mod commands;
+mod leaving;
+mod migration;
+mod outages;
+mod pods;
+mod restarts;
+mod server;
+mod sessions;
+mod signals;
+
+use crate::{
+    runner::{Scenario, When::*, scenario},
+    world::old_agent::KUBE2IAM,
+};
+
+/// The longest come first, so that the last to end is a short one.
+pub const SCENARIOS: &[Scenario] = &[
+    scenario("first-call", pods::first_call, Alone),
+    scenario("upgrade", restarts::upgrade, Alone),
+    scenario("sdks", clients::other_sdks, Full),
+    scenario("sts-outage", outages::sts_outage, Always),
+    scenario("api-denied", outages::api_denied, Always),
+    scenario("silent-watch", outages::silent_watch, Always),
+    scenario("server", server::server, Always),
+    scenario("churn", pods::churn, Always),
+    scenario("control-plane-roll", outages::control_plane_roll, Always),
+    scenario("certificates", server::certificates, Always),
+    scenario("sessions", sessions::both_modes, Always),
+    scenario("uninstall", leaving::uninstall, Always),
+    scenario("reboot", restarts::reboot, Always),
+    scenario("crash", restarts::crash, Always),
+    scenario("clients", clients::cli_and_rust, Always),
+    scenario("takeover", migration::takeover, Always),
+    scenario("failed-takeover", migration::failed_takeover, Always),
+    scenario("broken-install", leaving::broken_install, Always),
+    scenario("profiles", migration::profiles, Always),
+    scenario("web-identity", server::web_identity, Always),
+    scenario("commands", commands::commands, Always),
+    scenario("signals", signals::signals, Always),
+    scenario("neighbours", pods::neighbours, Always),
+    scenario("tampered", restarts::tampered, Always),
+    scenario("moto", clients::moto, Full),
+    scenario("kube2iam", migration::same_as_kube2iam, Given(KUBE2IAM)),
+    scenario("systemd", pods::systemd, WholeVm),
+];

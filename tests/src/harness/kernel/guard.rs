@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::{
     aws::OTHER_PORT,
-    process::{self, eventually, throughout},
+    process::{self, eventually, throughout, until},
     seal,
     world::{
         agent::{self, launch},
@@ -75,9 +75,7 @@ pub fn every_route() -> Result<()> {
     let resume =
         |pod: &Pod| pod.order::<Reply>(Order::Resume(user_data())).is_ok_and(|it| it.body == NODE_SECRET);
     for pod in &pods {
-        eventually(10, || {
-            anyhow::Ok(anyhow::ensure!(open_routes(pod).len() == 7, "{} needs all routes", pod.title))
-        })?;
+        until(10, || Ok(open_routes(pod).len() == 7))?;
         pod.order::<()>(Order::Open(Dial::default(), 2))?;
         assert!(resume(pod));
     }
@@ -120,9 +118,7 @@ pub fn every_route() -> Result<()> {
     drop(running);
     process::run(&mut agent::cli("detach"))?;
     for pod in &pods {
-        eventually(10, || {
-            anyhow::Ok(anyhow::ensure!(open_routes(pod).len() == 7, "the guard alone stopped {}", pod.title))
-        })?;
+        until(10, || Ok(open_routes(pod).len() == 7))?;
     }
     Ok(())
 }
@@ -150,9 +146,9 @@ pub fn exemptions() -> Result<()> {
     assert_eq!(agent::status()?["nodeRolePods"], json!(["infra/any", "shop/cni", "storage/driver"]));
 
     let withdrawn = rig.run(labelled("shop/withdrawn").on_host_network())?;
-    eventually(5, || anyhow::Ok(anyhow::ensure!(open_routes(&withdrawn).len() == 7)))?;
+    until(5, || Ok(open_routes(&withdrawn).len() == 7))?;
     rig.api.patch(&withdrawn.path, json!({"metadata": {"labels": {"cni": null}}}))?;
-    eventually(1, || anyhow::Ok(anyhow::ensure!(open_routes(&withdrawn).is_empty())))?;
+    until(1, || Ok(open_routes(&withdrawn).is_empty()))?;
 
     drop(agent);
     on_host.gets(NODE_ROLE)?;

@@ -7,7 +7,7 @@ use interceptor_tests::{
 };
 
 use crate::{
-    process::{eventually, fails, has, pause},
+    process::{eventually, fails, has, pause, until},
     world::{
         agent::{self, launch},
         pod::pod,
@@ -36,9 +36,7 @@ pub fn limits() -> Result<()> {
 
     let slow = run("slow")?;
     slow.order::<()>(Order::Open(Dial::default(), 1100))?;
-    eventually(3, || {
-        anyhow::Ok(anyhow::ensure!(agent::metric("interceptor_dropped_connections_total")? > 0.0))
-    })?;
+    until(3, || Ok(agent::metric("interceptor_dropped_connections_total")? > 0.0))?;
     pause(6);
     slow.gets("slow")?;
     let sleepy = run("sleepy")?;

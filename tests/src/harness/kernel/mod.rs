@@ -1,6 +1,6 @@
 //! Tests of the agent on the real kernel, with the rig for a node.
 
-mod guard;
+pub mod guard;
 mod identity;
 mod limits;
 mod protocol;
@@ -26,6 +26,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("sharing", sessions::sharing, Always),
     scenario("sts-endpoints", sessions::endpoints, Always),
     scenario("preflight", start::preflight, Always),
+    scenario("check-config", start::check_config, Always),
     scenario("pinned-v1", start::pinned_v1, Always),
     scenario("installed", start::installed, Full),
     scenario("missing-module", start::missing_module, WholeVm),

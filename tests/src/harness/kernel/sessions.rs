@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::{
     aws::{self, BASE},
-    process::{eventually, fails, sh},
+    process::{fails, sh, until},
     world::{
         self, CA,
         agent::{self, Launch, launch},
@@ -24,9 +24,7 @@ pub fn sharing() -> Result<()> {
 
     let alike: Vec<_> =
         (0..5).map(|index| run(&format!("alike{index}"), "first-id")).collect::<Result<_>>()?;
-    eventually(5, || {
-        anyhow::Ok(ensure!(rig.sts.calls("shared").len() == 1, "it is fetched before any pod asks"))
-    })?;
+    until(5, || Ok(rig.sts.calls("shared").len() == 1))?;
     let key = alike[0].gets("shared")?.key;
     for pod in &alike {
         assert_eq!(pod.gets("shared")?.key, key);

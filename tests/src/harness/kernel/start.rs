@@ -69,6 +69,31 @@ pub fn preflight() -> Result<()> {
     has(failures("")?, &["\"port\"", "\"sts\"", "\"rbac\"", "403", "\"programs\"", "connect4"])
 }
 
+pub fn check_config() -> Result<()> {
+    let rig = Rig::start()?;
+    let file =
+        crate::world::write("settings.yaml", "\u{feff}iam-role-session-ttl: 30m\r\niptables: true\r\n")?;
+    for (words, setting, warning) in [
+        (
+            format!("agent --profile kube2iam --auto-discover-base-arn --config {file}"),
+            "session-duration: 1h",
+            "--iptables",
+        ),
+        (
+            "server --profile kiam --assume-role-arn kiam-server --fetchers 8".into(),
+            "assume-role-arn: kiam-server",
+            "--fetchers",
+        ),
+    ] {
+        let ran = attempt(agent::cli(&words).args(["--check-config", "--kubeconfig", PROXIED_KUBECONFIG]))?;
+        assert_eq!((ran.code, ran.errors.lines().count()), (0, 1), "{}", ran.errors);
+        has(ran.out, &[setting]).and(has(ran.errors, &[warning, "no longer applies"]))?;
+    }
+    assert_eq!((agent::traces()?.len(), rig.metadata.asked.lock().len(), rig.proxy.connections()), (0, 0, 0));
+    assert!(!Path::new(agent::RUN_DIR).exists());
+    has(process::run(&mut agent::cli("completions zsh"))?, &["#compdef interceptor", "explain"])
+}
+
 pub fn missing_module() -> Result<()> {
     let _rig = Rig::start()?;
     let loader = fs::read_to_string("/proc/sys/kernel/modprobe")?;

@@ -106,3 +106,10 @@ pub fn text(value: &Value) -> String {
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
+
+/// What an agent tells the server that it has seen: a pod's annotations, then its namespace's.
+pub fn digest(annotations: &[(&str, &str)]) -> String {
+    let pairs: Vec<_> = annotations.iter().map(|(key, value)| (annotation(key), value)).collect();
+    let hash = ring::digest::digest(&ring::digest::SHA256, json!([false, pairs]).to_string().as_bytes());
+    hash.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}

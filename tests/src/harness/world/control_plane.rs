@@ -23,7 +23,7 @@ impl ControlPlane {
     pub(super) fn start(pair: &Pair, flags: &'static str) -> Result<(Self, Api)> {
         write("api.pem", &pair.certificate)?;
         write("api.key", &pair.key)?;
-        let signing = rcgen::KeyPair::generate()?;
+        let signing = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         write("accounts.key", signing.serialize_pem())?;
         write("accounts.pub", signing.public_key_pem())?;
         write("tokens.csv", "admin-token,admin,1,system:masters")?;

@@ -167,7 +167,9 @@ impl Node {
 
     /// Leaves new pods only `count` addresses, so that they must reuse them.
     pub fn limit_addresses(&self, count: u8) -> Result<()> {
-        write_cni(200, 199 + count)
+        // containerd reads its CNI folder again when a file there is written to, but not when one is replaced.
+        write_cni(200, 199 + count)?;
+        process::sh(&format!("echo >> {FILES}/cni/pods.conflist; sleep 1")).map(drop)
     }
 
     pub fn label(&self, key: &str, value: Option<&str>) -> Result<()> {

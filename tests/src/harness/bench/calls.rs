@@ -1,0 +1,133 @@
+//! The cost of calls, and of the hooks, on the rig.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, ensure};
+use interceptor_tests::{
+    client::Dial,
+    order::{Order, Repeat, Tally, Traffic},
+};
+
+use super::{
+    arena::{self, Arena, dial},
+    report::{Contender::*, percentile, record, record_latency, record_ours},
+};
+use crate::{
+    process::{cpu_seconds, pause, resident},
+    world::{agent::Launch, rig::RigPod},
+};
+
+/// Each pod fetches once, all at the same moment.
+fn all_at_once(pods: &[RigPod], dial: Dial) -> Result<Vec<Tally>> {
+    let at = Some(jiff::Timestamp::now() + Duration::from_secs(1));
+    pods.iter()
+        .try_for_each(|pod| pod.order(Order::Repeat(Repeat { dial, count: 1, pause: Duration::ZERO, at })))?;
+    pause(2);
+    pods.iter().map(|pod| pod.order(Order::Tally { stop: false })).collect()
+}
+
+pub fn burst() -> Result<()> {
+    let arena = Arena::start()?;
+    let mut pods = BTreeMap::new();
+    for who in arena::agents().into_iter().chain([Floor]) {
+        pods.insert(who, (0..250).map(|number| arena.pod(who, number)).collect::<Result<Vec<_>>>()?);
+    }
+    let replies = arena.agent(Interceptor).and_then(|_agent| arena::replies(&pods[&Interceptor][0]))?;
+    let _floors: Vec<_> =
+        pods[&Floor].iter().map(|pod| arena::floor(pod, &replies)).collect::<Result<_>>()?;
+
+    let (mut micros, mut failed, mut memory) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    for _round in 0..5 {
+        for (&who, pods) in &pods {
+            // A new process has no listeners, so each of our first calls is held.
+            let _ = std::fs::remove_file("/run/interceptor/checkpoint.json");
+            let agent = (who != Floor).then(|| arena.agent(who)).transpose()?;
+            for tally in all_at_once(pods, dial(who).impatient())? {
+                *failed.entry(who).or_insert(0.0) += tally.failed() as f64;
+                micros.entry(who).or_insert_with(Vec::new).extend(tally.micros);
+            }
+            if let Some(agent) = agent {
+                pause(3);
+                *memory.entry(who).or_insert(0.0) += resident(agent.id())? / 5.0;
+            }
+        }
+    }
+    record_latency("250 first calls at once", &micros)?;
+    record("250 first calls at once, failures in 1,250", "count", failed)?;
+    record("Resident memory, 250 pods and 50 roles", "MiB", memory)
+}
+
+pub fn warm() -> Result<()> {
+    const FETCHES: usize = 200;
+    const ROUNDS: usize = 100;
+    let (arena, mut contenders) = (Arena::start()?, Vec::new());
+    for who in arena::agents() {
+        let pod = arena.pod(who, 0)?;
+        contenders.push((who, arena.agent(who)?, pod));
+    }
+    let pod = arena.pod(Floor, 0)?;
+    contenders.push((Floor, arena::floor(&pod, &arena::replies(&contenders[0].2)?)?, pod));
+
+    let (mut micros, mut spent) = (BTreeMap::new(), BTreeMap::new());
+    for round in 0..=ROUNDS {
+        for (who, agent, pod) in &contenders {
+            let tally = pod.fetch_times(dial(*who), FETCHES)?;
+            tally.ensure_all("role0")?;
+            if round == 0 {
+                spent.insert(*who, cpu_seconds(agent.id())?);
+            } else {
+                micros.entry(*who).or_insert_with(Vec::new).extend(tally.micros);
+            }
+        }
+    }
+    record_latency("Warm token, list and credentials", &micros)?;
+    let rate = |(who, agent, _): &(_, crate::process::Daemon, _)| {
+        Ok((*who, (ROUNDS * FETCHES * 3) as f64 / (cpu_seconds(agent.id())? - spent[who])))
+    };
+    record("Warm requests", "per CPU-second", contenders.iter().map(rate).collect::<Result<Vec<_>>>()?)
+}
+
+pub fn traffic() -> Result<()> {
+    let arena = Arena::start()?;
+    let _agent = arena.agent(Interceptor)?;
+    let mut pairs = Vec::new();
+    // Where a process's memory lands can outweigh the hooks, so there are several of each.
+    for number in 0..8 {
+        pairs.push([arena.pod(Interceptor, number)?, arena.pod(Floor, number)?]);
+    }
+    for (kind, name) in
+        [(Traffic::Connects, "connects"), (Traffic::SmallRequests, "small requests"), (Traffic::Bulk, "bulk")]
+    {
+        let mut ratios = Vec::new();
+        for round in 0..800 {
+            let (pair, mut took) = (&pairs[round / 2 % pairs.len()], [0.0; 2]);
+            for side in [round % 2, 1 - round % 2] {
+                took[side] = pair[side].order::<Duration>(Order::Traffic(kind))?.as_secs_f64();
+            }
+            ratios.push(took[1] / took[0]);
+        }
+        ratios.sort_by(f64::total_cmp);
+        record_ours(
+            format!("Unrelated traffic: {name}"),
+            "of an unhooked pod's rate",
+            ratios[ratios.len() / 2],
+        )?;
+    }
+    Ok(())
+}
+
+/// The longest that a pod waits while one agent replaces another.
+pub fn hand_over() -> Result<()> {
+    let arena = Arena::start()?;
+    let pods: Vec<_> = (0..20).map(|number| arena.pod(Interceptor, number)).collect::<Result<_>>()?;
+    let (mut agent, mut gaps) = (arena.agent(Interceptor)?, Vec::new());
+    for instance in ["next", "agent"].into_iter().cycle().take(20) {
+        pods.iter().try_for_each(|pod| pod.fetch().and(pod.keep_fetching(Dial::default(), 10)))?;
+        std::mem::replace(&mut agent, Launch { instance, ..arena.interceptor() }.start()?).terminate()?;
+        let tallies: Vec<_> = pods.iter().map(|pod| pod.tally()).collect::<Result<_>>()?;
+        ensure!(tallies.iter().all(|tally| tally.failed() == 0), "a call failed");
+        gaps.extend(tallies.into_iter().flat_map(|tally| tally.micros).max());
+    }
+    record_ours("Hand-over gap, median of 20", "ms", percentile(&gaps, 50))?;
+    record_ours("Hand-over gap, longest of 20", "ms", percentile(&gaps, 100))
+}

@@ -1,0 +1,168 @@
+//! Many pods, many namespaces and a long time.
+
+use std::{collections::BTreeMap, thread, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::{
+    arena::{self, Arena, dial},
+    report::{Contender::*, percentile, record, record_ours},
+};
+use crate::{
+    process::{descriptors, mebibytes, pause, resident},
+    world::{
+        agent,
+        api::Api,
+        pod::{annotation, pod},
+        rig::RigPod,
+    },
+};
+
+/// Creates many objects, a few at a time.
+pub fn in_parallel<T: Send>(count: usize, make: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    thread::scope(|scope| {
+        let (make, share) = (&make, count.div_ceil(8));
+        let lanes = (0..8).map(|lane| {
+            scope.spawn(move || (lane * share..count.min((lane + 1) * share)).map(make).collect())
+        });
+        let made =
+            lanes.collect::<Vec<_>>().into_iter().map(|lane| lane.join().ok().context("it panicked")?);
+        made.collect::<Result<Vec<Vec<T>>>>().map(|lanes| lanes.into_iter().flatten().collect())
+    })
+}
+
+pub fn add_namespaces(api: &Api, count: usize) -> Result<()> {
+    let rule = json!({annotation("allowed-roles"): r#"["*"]"#});
+    in_parallel(count, |index| {
+        api.create(
+            "/api/v1/namespaces",
+            json!({"metadata": {"name": format!("team{index}"), "annotations": rule}}),
+        )
+        .map(drop)
+    })
+    .map(drop)
+}
+
+pub fn scale() -> Result<()> {
+    let arena = Arena::start()?;
+    let agent = arena.agent(Interceptor)?;
+    let (mut pods, beside) = (vec![arena.pod(Interceptor, 0)?], arena.pod(Floor, 0)?);
+    let _floor = arena::floor(&beside, &arena::replies(&pods[0])?)?;
+    let measure = |pods: &[RigPod], size: &str| {
+        pods.iter().try_for_each(|pod| pod.fetch().map(drop))?;
+        pause(5);
+        let mut micros = BTreeMap::<_, Vec<_>>::new();
+        for round in 0..100 {
+            for (who, pod) in [(Interceptor, &pods[round * pods.len() / 100]), (Floor, &beside)] {
+                micros.entry(who).or_default().extend(pod.fetch_times(dial(who), 100)?.micros);
+            }
+        }
+        for percent in [50, 99] {
+            let values = micros.iter().map(|(&who, it)| (who, percentile(it, percent) * 1000.0));
+            record(format!("{size}: warm p{percent}"), "µs", values)?;
+        }
+        record_ours(format!("{size}: resident memory"), "MiB", resident(agent.id())?)
+    };
+    for (count, size) in [(250, "250 pods"), (1000, "1,000 pods"), (2500, "2,500 pods")] {
+        pods.extend(
+            (pods.len()..count).map(|number| arena.pod(Interceptor, number)).collect::<Result<Vec<_>>>()?,
+        );
+        measure(&pods, size)?;
+    }
+    add_namespaces(&arena.0.api, 10_000)?;
+    measure(&pods, "2,500 pods, 10,000 namespaces")?;
+    let list = "curl --silent --insecure --oauth2-bearer admin-token https://192.0.2.10:6443/api/v1/namespaces \
+        --header 'Accept: application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1' | wc -c";
+    record_ours(
+        "The list of 10,000 namespaces",
+        "MiB",
+        crate::process::sh(list)?.parse::<f64>()? / 1024.0 / 1024.0,
+    )
+}
+
+/// What one agent asks of STS and of the API server.
+pub fn load() -> Result<()> {
+    const LIFETIME: u64 = 40;
+    let arena = Arena::start()?;
+    let (sts, api) = (&arena.0.sts, &arena.0.api);
+    sts.controls.lock().lifetime = Some(LIFETIME);
+    let _agent = arena.agent(Interceptor)?;
+    let pods: Vec<_> = (0..250).map(|number| arena.pod(Interceptor, number)).collect::<Result<_>>()?;
+    let requests = || {
+        let page = api.text("/metrics")?;
+        let of_agents = |line: &&str| {
+            line.starts_with("apiserver_request_total")
+                && ["LIST", "WATCH"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
+                && ["pods", "namespaces"]
+                    .iter()
+                    .any(|resource| line.contains(&format!("resource=\"{resource}\"")))
+        };
+        anyhow::Ok(
+            page.lines()
+                .filter(of_agents)
+                .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+                .sum::<f64>(),
+        )
+    };
+    let (before, connections) = (requests()?, arena.0.proxy.connections());
+    pause(120);
+    record_ours("A quiet agent's API requests", "per minute", (requests()? - before) / 2.0)?;
+    record_ours(
+        "A quiet agent's new API connections",
+        "per minute",
+        (arena.0.proxy.connections() - connections) as f64 / 2.0,
+    )?;
+
+    let ages = (0..50).flat_map(|role| {
+        let calls = sts.calls(&format!("role{role}"));
+        calls
+            .windows(2)
+            .map(|pair| (pair[1].at - pair[0].at).as_micros() as u64 * 1000 / LIFETIME / 1000)
+            .collect::<Vec<_>>()
+    });
+    let ages: Vec<_> = ages.collect();
+    record_ours(
+        "Soonest second STS call for one request",
+        "of a session's life",
+        percentile(&ages, 0) / 1000.0,
+    )?;
+    record_ours(
+        "Median time between STS calls for one request",
+        "of a session's life",
+        percentile(&ages, 50) / 1000.0,
+    )?;
+
+    pods.into_iter().try_for_each(|pod| arena.0.remove(pod))?;
+    agent::status_becomes(10, "sessions", 0)?;
+    pause(1);
+    let calls = sts.calls("").len();
+    pause(LIFETIME);
+    record_ours("STS calls for pods that are gone", "count", (sts.calls("").len() - calls) as f64)
+}
+
+pub fn soak() -> Result<()> {
+    let arena = Arena::start()?;
+    let agent = arena.agent(Interceptor)?;
+    let (began, mut rounds) = (Instant::now(), 0..100_000);
+    for minutes in [5, 15, 30] {
+        for round in rounds.by_ref().take_while(|_| began.elapsed().as_secs() < minutes * 60) {
+            let role = format!("role{round}");
+            let pod = arena.0.run(pod("shop/app").role(&role).fetching_first())?;
+            ensure!(pod.first()?.role == role, "the wrong role in round {round}");
+            arena.0.remove(pod)?;
+        }
+        // Dead namespaces and cgroups are freed in the background.
+        pause(10);
+        let at = format!("Soak at {minutes} min");
+        record_ours(format!("{at}: pods so far"), "count", rounds.start.into())?;
+        record_ours(format!("{at}: resident memory"), "MiB", resident(agent.id())?)?;
+        record_ours(format!("{at}: descriptors"), "count", descriptors(agent.id())? as f64)?;
+        record_ours(
+            format!("{at}: unreclaimable kernel slab"),
+            "MiB",
+            mebibytes("/proc/meminfo", "SUnreclaim")?,
+        )?;
+    }
+    Ok(())
+}

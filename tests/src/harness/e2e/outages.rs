@@ -1,0 +1,189 @@
+//! An outage of the API server or of STS changes nothing until it must.
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use interceptor_tests::client::Dial;
+use serde_json::Value;
+
+use crate::{
+    aws::{self, REGION},
+    process::{eventually, fails, has, pause, throughout, until},
+    world::{
+        agent::{self, status},
+        api::items,
+        fault_proxy::Fault,
+        node::Node,
+        pod::pod,
+    },
+};
+
+fn pod_watch() -> Result<Value> {
+    items(&status()?["watches"]).iter().find(|watch| watch["resource"] == "pods").cloned().context("no watch")
+}
+
+pub fn silent_watch() -> Result<()> {
+    let node = Node::start(&[])?;
+    node.api.namespace("trusted", &["rich"])?;
+    let (trusted, changing) =
+        (node.run(pod("trusted/app").role("rich"))?, node.run(pod("shop/changing").role("old"))?);
+    let lists = || pod_watch()?["lists"].as_u64().context("no count");
+    let listed = lists()?;
+    throughout(26, || {
+        let watch = pod_watch()?;
+        ensure!(watch["failures"] == 0 && watch["lists"] == listed, "a quiet node raised an alarm: {watch}");
+        Ok(())
+    })?;
+
+    node.proxy.silence();
+    let workers = node.run(pod("shop/workers").role("workers"))?;
+    assert_eq!(workers.sh("for one in $(seq 20); do probe fetch & done; wait")?, ["workers"; 20].join("\n"));
+    assert_eq!(lists()?, listed + 1, "twenty callers share one list");
+
+    node.proxy.silence();
+    assert_eq!(node.run(pod("shop/new").role("new").fetching_first())?.first()?.role, "new");
+
+    pause(1);
+    node.proxy.silence();
+    node.api.allow("trusted", &["other"])?;
+    changing.annotate(&node.api, "role", "changed")?;
+    pause(1);
+    changing.gets("old").context("the watch should be deaf now")?;
+    eventually(29, || fails(trusted.fetch(), &["403"]).and(changing.gets("changed")))?;
+    has(node.logs(), &["the watch went silent"])
+}
+
+pub fn control_plane_roll() -> Result<()> {
+    let node = Node::start(&[])?;
+    node.limit_addresses(2)?;
+    let generation = |role: &str| {
+        node.run_all((0..2).map(|index| pod(&format!("shop/app{index}")).role(&format!("{role}{index}"))))
+    };
+    let old = generation("old")?;
+    old[0].gets("old0")?;
+
+    // The agent hears nothing of the deletions, and the history that held them is gone.
+    node.proxy.set(Some(Fault::Down));
+    old.iter().try_for_each(|pod| node.remove(pod))?;
+    let new = generation("new")?;
+    assert!(["198.51.100.200", "198.51.100.201"].contains(&node.address_of(&new[0])?.as_str()));
+    fails(new[0].fetch(), &["404", "not known"])?;
+    {
+        let mut control_plane = node.control_plane.lock();
+        control_plane.kill_api();
+        control_plane.compact()?;
+        node.proxy.set(None);
+        control_plane.start_api()?;
+    }
+    new[0].gets("new0")?;
+    new[1].gets("new1")?;
+    agent::status_becomes(5, "sessions", 2)?;
+    agent::status_becomes(5, "pods", 3)?;
+    assert_eq!(node.agent_restarts()?, 0);
+    Ok(())
+}
+
+pub fn api_denied() -> Result<()> {
+    let node = Node::start(&[])?;
+    let app = node.run(pod("shop/app").role("app"))?;
+    app.keep_fetching(Dial::default(), 100)?;
+    let (began, before) = (Instant::now(), node.proxy.connections());
+    for (fault, cause) in [
+        (Fault::Answer(403), "403 Forbidden"),
+        (Fault::Answer(401), "401 Unauthorized"),
+        (Fault::Answer(500), "500 Internal Server Error"),
+        (Fault::Hang, "no answer within"),
+    ] {
+        node.proxy.set(Some(fault));
+        eventually(40, || has(&pod_watch()?["error"], &[cause]))?;
+        pause(3);
+        let status = status()?;
+        ensure!(status["pods"] == 2 && status["ready"] == true, "during {fault:?}: {status}");
+    }
+    let attempts = node.proxy.connections() - before;
+    assert!(
+        attempts <= 14 + began.elapsed().as_secs() as usize * 2 / 7,
+        "{attempts} attempts in {:?}",
+        began.elapsed()
+    );
+
+    node.proxy.set(None);
+    assert_eq!(node.run(pod("shop/new").role("new").fetching_first())?.first()?.role, "new");
+    until(20, || Ok(items(&status()?["watches"]).iter().all(|watch| watch["error"].is_null())))?;
+    assert_eq!(node.agent_restarts()?, 0);
+    app.tally()?.ensure_all("app")
+}
+
+pub fn sts_outage() -> Result<()> {
+    let node = Node::start(&[])?;
+    let run = |role: &str| node.run(pod(&format!("shop/{role}")).role(role));
+    let bystander = run("bystander")?;
+    bystander.keep_fetching(Dial::default(), 200)?;
+
+    let denied = run("denied")?;
+    fails(denied.fetch(), &["403", "AccessDenied"])?;
+    assert_eq!(status()?["ready"], true);
+    node.sts.trust(|_| true);
+    eventually(30, || denied.gets("denied"))?;
+
+    let patient = run("early")?;
+    node.sts.controls.lock().delay = Duration::from_secs(6);
+    patient.annotate(&node.api, "role", "slow")?;
+    eventually(2, || fails(patient.fetch(), &["503"]))?;
+    pause(3);
+    patient.gets("slow")?;
+    assert_eq!(node.sts.calls("slow").len(), 1, "the fetch outlived its caller");
+    node.sts.controls.lock().delay = Duration::ZERO;
+
+    node.sts.expire_node_keys();
+    eventually(10, {
+        let pod = run("renewed")?;
+        move || pod.gets("renewed")
+    })?;
+    assert_eq!(node.sts.calls("renewed")[0].code, "ExpiredToken");
+
+    node.metadata.down.store(true, Relaxed);
+    assert_eq!(bystander.get("/latest/meta-data/placement/region")?.text()?, REGION);
+    assert_eq!(bystander.get("/latest/meta-data/hostname")?.status, 503);
+    run("unaffected")?.gets("unaffected")?;
+    node.metadata.down.store(false, Relaxed);
+
+    sessions_run_out(&node)?;
+    bystander.tally()?.ensure_all("bystander")
+}
+
+fn sessions_run_out(node: &Node) -> Result<()> {
+    node.sts.controls.lock().lifetime = Some(30);
+    let pods = node.run_all(["left", "right"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
+    let (held, _) = (pods[0].gets("left")?, pods[1].gets("right")?);
+    let left = || held.expires.duration_since(jiff::Timestamp::now()).as_secs();
+    node.sts.controls.lock().fault = Some(aws::Fault::Throttled);
+    pods[0].keep_fetching(Dial::default(), 100)?;
+    while left() > 7 {
+        assert_eq!(pods[0].fetch()?.key, held.key, "valid credentials are served through the outage");
+        if node.sts.calls("left").len() > 3 {
+            node.sts.controls.lock().fault = Some(aws::Fault::Down);
+        }
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    pause(7);
+    fails(pods[0].fetch(), &["503"])?;
+    assert_eq!(pods[0].tally()?.expired, 0);
+
+    let gaps =
+        |role| node.sts.calls(role)[1..].windows(2).map(|pair| pair[1].at - pair[0].at).collect::<Vec<_>>();
+    let (left, right) = (gaps("left"), gaps("right"));
+    assert!(
+        (4..12).contains(&left.len()) && left[left.len() - 1] > left[0] * 2,
+        "retries back off: {left:?}"
+    );
+    assert!(
+        left.iter().zip(&right).any(|(left, right)| left.abs_diff(*right).as_millis() > 20),
+        "with jitter"
+    );
+    node.sts.controls.lock().fault = None;
+    eventually(30, || pods[0].gets("left")).map(drop)
+}

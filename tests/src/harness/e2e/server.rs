@@ -1,0 +1,208 @@
+//! `interceptor server`: the only caller of STS.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use interceptor_tests::client::{Dial, NODE_ROLE};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{
+    pki::Authority,
+    process::{self, attempt, command, eventually, fails, has, pause, sh, until},
+    world::{
+        self, agent,
+        api::text,
+        node::{Node, kubectl, laptop, tool},
+        pod::pod,
+    },
+};
+
+const DIRECTORY: &str = "/api/v1/namespaces/kube-system/configmaps/interceptor-server";
+
+/// Installs the chart with two servers that have an AWS identity of their own, which alone STS trusts.
+pub fn install(node: &Node, more: &[&str]) -> Result<()> {
+    let own: Value = serde_json::from_str(&node.sts.document("control-plane", "server"))?;
+    let variables = [
+        ("AWS_ACCESS_KEY_ID", "AccessKeyId"),
+        ("AWS_SECRET_ACCESS_KEY", "SecretAccessKey"),
+        ("AWS_SESSION_TOKEN", "Token"),
+    ];
+    let variables = variables.iter().enumerate().map(|(index, (name, field))| {
+        format!("server.extraEnv[{index}].name={name},server.extraEnv[{index}].value={}", text(&own[field]))
+    });
+    let variables = variables.collect::<Vec<_>>().join(",");
+    node.sts.trust(|call| call.caller != NODE_ROLE && !call.role().starts_with("denied"));
+    node.upgrade(&[&["server.enabled=true", &variables], more].concat())?;
+    kubectl("-n kube-system rollout status deploy/interceptor-server --timeout=90s")?;
+    until(60, || Ok(replicas(node)?.len() == 2))
+}
+
+fn replicas(node: &Node) -> Result<Vec<Value>> {
+    let data = node.api.get(DIRECTORY)?["data"].take();
+    data.as_object().into_iter().flatten().map(|(_, entry)| Ok(serde_json::from_str(&text(entry))?)).collect()
+}
+
+pub fn server() -> Result<()> {
+    let node = Node::bare()?;
+    install(&node, &[])?;
+    let first_call = |role: &str| {
+        let pod = node.run(pod(&format!("shop/{role}")).role(role).fetching_first())?;
+        ensure!(pod.first()?.role == role);
+        Ok(pod)
+    };
+    let app = first_call("app")?;
+    app.keep_fetching(Dial::default(), 50)?;
+    node.api.namespace("strict", &["app"])?;
+    fails(node.run(pod("strict/greedy").role("admin"))?.fetch(), &["403", "does not allow the role"])?;
+    one_node_gets_only_its_own(&node, &app.uid)?;
+
+    node.proxy.silence();
+    first_call("unwatched")?;
+
+    // Whichever replica the agent prefers, one of these is it.
+    for (index, id) in sh("pgrep -f '^/bin/interceptor server'")?.lines().enumerate() {
+        process::signal(id.parse()?, Signal::KILL)?;
+        process::run(&mut agent::cli("flush app"))?;
+        first_call(&format!("after{index}"))?;
+        until(60, || Ok(sh("pgrep -cf '^/bin/interceptor server'")? == "2"))?;
+        pause(2);
+    }
+    let before = app.gets("app")?.key;
+    process::run(&mut laptop("flush app"))?;
+    assert_ne!(app.gets("app")?.key, before, "a flush from a laptop reaches the servers too");
+
+    node.sts.controls.lock().lifetime = Some(25);
+    let brief = first_call("brief")?;
+    kubectl("-n kube-system scale deploy/interceptor-server --replicas=0")?;
+    until(15, || Ok(replicas(&node)?.is_empty()))?;
+    let held = brief.gets("brief")?;
+    eventually(40, || fails(brief.fetch(), &["503"]))?;
+    assert!(
+        held.expires.duration_since(jiff::Timestamp::now()).as_secs() <= 5,
+        "it was served until it expired"
+    );
+    assert!(node.sts.calls("").iter().all(|call| call.caller == "control-plane"));
+    app.tally()?.ensure_all("app")
+}
+
+fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
+    node.api.create("/api/v1/nodes", json!({"metadata": {"name": "node2"}}))?;
+    let elsewhere = |spec: world::pod::Spec| {
+        spec.with("spec.nodeName", "node2").with("spec.tolerations.+", json!({"operator": "Exists"}))
+    };
+    let rich = elsewhere(pod("shop/rich").role("rich")).create(&node.api)?;
+    let other_agent = elsewhere(pod("kube-system/other-agent").account("interceptor")).create(&node.api)?;
+    let address = text(&replicas(node)?[0]["address"]);
+    let ask = |holder: &Value, audience: &str, name: &str, uid: &str| {
+        let digest = crate::world::api::digest(&[("role", name), ("allowed-roles", r#"["*"]"#)]);
+        let body = json!({"namespace": "shop", "pod": name, "podUid": uid, "annotations": digest});
+        let mut curl = command(&format!(
+            "curl --silent --insecure --write-out %{{http_code}} https://{address}/v1/session"
+        ));
+        process::run(curl.args([
+            "--oauth2-bearer",
+            &node.api.token(holder, audience)?,
+            "--data",
+            &body.to_string(),
+        ]))
+    };
+    let (ours, theirs) = (node.pods_of("agent")?.remove(0), node.api.get(&other_agent.path)?);
+    has(ask(&ours, "interceptor-server", "rich", &rich.uid)?, &["not on the node node1", "403"])?;
+    has(ask(&theirs, "interceptor-server", "app", own_uid)?, &["not on the node node2", "403"])?;
+    has(ask(&ours, "https://cluster.example", "app", own_uid)?, &["401"])?;
+    has(ask(&node.api.get(&rich.path)?, "interceptor-server", "rich", &rich.uid)?, &["401"])?;
+    assert_eq!(node.sts.calls("rich").len(), 0);
+    has(ask(&theirs, "interceptor-server", "rich", &rich.uid)?, &["SESSION-SECRET/rich", "200"])
+}
+
+pub fn certificates() -> Result<()> {
+    let node = Node::bare()?;
+    install(&node, &["server.extraArgs={--rotate-every=1s}"])?;
+    // Each has a session of its own, and a flush makes the agent ask for them all at once.
+    let pods = node.run_all((0..6).map(|index| pod(&format!("shop/app{index}")).role("app")))?;
+    pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default(), 50))?;
+    let mut seen = BTreeSet::new();
+    eventually(60, || {
+        process::run(&mut agent::cli("flush app"))?;
+        seen.extend(replicas(&node)?.iter().map(|replica| replica["certificates"][0].to_string()));
+        ensure!(seen.len() >= 10, "it has not rotated");
+        Ok(())
+    })?;
+
+    let supply = |authority: &Authority| {
+        let pair = authority.issue(&["interceptor-server"])?;
+        let data =
+            json!({"tls.crt": STANDARD.encode(pair.certificate), "tls.key": STANDARD.encode(pair.key)});
+        let secret = world::write(
+            "secret.json",
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "tls"}, "data": data}),
+        )?;
+        kubectl(&format!("-n kube-system apply -f {secret}"))
+    };
+    let is_served = |authority: &Authority| {
+        let ca = world::write("server-ca.pem", authority.certificate())?;
+        replicas(&node)?.iter().try_for_each(|replica| {
+            let address = text(&replica["address"]);
+            sh(&format!("curl --silent --cacert {ca} --connect-to ::{address} https://interceptor-server/"))
+                .map(drop)
+        })
+    };
+    let (first, second) = (&node.authority, &Authority::new()?);
+    supply(first)?;
+    install(&node, &["server.tlsSecret=tls"])?;
+    eventually(30, || is_served(first))?;
+    supply(second)?;
+    eventually(90, || {
+        // A change to a pod makes the kubelet refresh its volumes.
+        kubectl(&format!(
+            "-n kube-system annotate pods --overwrite -l app.kubernetes.io/component=server touch={}",
+            fastrand::u32(..)
+        ))?;
+        process::run(&mut agent::cli("flush app")).and(is_served(second))
+    })?;
+    pods.iter().try_for_each(|pod| pod.tally()?.ensure_all("app"))
+}
+
+pub fn web_identity() -> Result<()> {
+    let node = Node::bare()?;
+    install(&node, &["server.webIdentity=true", "profile=kiam", "server.assumeRoleArn=kiam-server"])?;
+    node.api.namespace("irsa", &[])?;
+    let account = |role: &str| {
+        node.api.account(
+            "irsa",
+            role,
+            json!({"eks.amazonaws.com/role-arn": format!("{}{role}", crate::aws::BASE)}),
+        )?;
+        node.run(pod(&format!("irsa/{role}")).account(role).fetching_first())
+    };
+    fails(account("unverified")?.first(), &["InvalidIdentityToken"])?;
+    node.sts.controls.lock().cluster_keys = node.api.get("/openid/v1/jwks")?;
+
+    let reader = account("reader")?;
+    assert_eq!(reader.first()?.role, "reader");
+    let call = node.sts.calls("reader").pop().context("STS was not called")?;
+    assert_eq!(
+        (call.get("Action"), call.caller.as_str()),
+        ("AssumeRoleWithWebIdentity", "system:serviceaccount:irsa:reader")
+    );
+    has(call.get("BoundPod"), &[&reader.uid])?;
+    assert!(!reader.sh("env")?.contains("AWS_"), "the pod is not mutated");
+    fails(account("denied")?.first(), &["AccessDenied"])?;
+    has(
+        agent::json(&mut agent::cli("explain irsa/denied"))?,
+        &["oidc-provider/cluster.example", "irsa:denied"],
+    )?;
+
+    for (account, may) in [("interceptor", "no"), ("interceptor-server", "yes")] {
+        let mut ask = tool("kubectl auth can-i create serviceaccounts --subresource=token -n irsa --as");
+        assert_eq!(attempt(ask.arg(format!("system:serviceaccount:kube-system:{account}")))?.out, may);
+    }
+
+    // kiam's trust policies name the role of --assume-role-arn.
+    kubectl("annotate namespace shop iam.amazonaws.com/permitted=.*")?;
+    node.run(pod("shop/app").role("app"))?.gets("app")?;
+    assert_eq!(node.sts.calls("app")[0].caller, "kiam-server");
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! `interceptor plan` on manifest files, as an operator's CI runs it.
+
+use std::{fs, process::Command};
+
+use anyhow::Result;
+use serde_json::Value;
+
+const WORKLOADS: &str = include_str!("../fixtures/workloads.yaml");
+const BASE: &str = "arn:aws:iam::123456789012:role/";
+
+/// The exit status, the output and the errors.
+fn plan(manifests: impl AsRef<[u8]>, flags: &str) -> Result<(i32, String, String)> {
+    let folder = tempfile::tempdir()?;
+    fs::write(folder.path().join("all.yaml"), manifests)?;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_interceptor"));
+    let ran = command
+        .args(["plan", "--base-role-arn", BASE, "-f"])
+        .arg(folder.path())
+        .args(flags.split(' '))
+        .output()?;
+    Ok((ran.status.code().unwrap_or(-1), String::from_utf8(ran.stdout)?, String::from_utf8(ran.stderr)?))
+}
+
+#[test]
+fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
+    let (status, json, _) = plan(WORKLOADS, "--from kube2iam -o json")?;
+    let rows: Vec<Value> = serde_json::from_str(&json)?;
+    let (cart, report, admin) = (format!("{BASE}cart"), format!("{BASE}report"), format!("{BASE}admin"));
+    let expected = [
+        ("DaemonSet/cni", "the node's role", "none", "loses the node's role"),
+        ("Pod/sandboxed", &cart, "none", "gvisor would be blocked"),
+        ("Pod/unlisted", &admin, "none", "does not allow the role"),
+        ("CronJob/fenced", &report, &report, "the NetworkPolicy no-metadata"),
+        ("Deployment/misplaced", "none", "none", "not on its pod template"),
+        ("StatefulSet/misspelt", "none", "none", "misspelling of iam.amazonaws.com/role"),
+        ("Deployment/cart", &cart, &cart, r#""warnings":[]"#),
+    ];
+    assert_eq!((status, rows.len()), (1, expected.len()));
+    for (row, (workload, today, planned, note)) in rows.iter().zip(expected) {
+        assert_eq!([&row["workload"], &row["today"], &row["planned"]], [workload, today, planned]);
+        assert!(row.to_string().contains(note), "{row}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_same_profile_changes_nothing() -> Result<()> {
+    let plain: Vec<_> = WORKLOADS.split("---\n").take(3).collect();
+    let (status, text, _) =
+        plan(plain.join("---\n"), "--profile kube2iam --namespace-restrictions --iptables")?;
+    assert_eq!((status, text.lines().last()), (0, Some("1 workloads: 0 would change, 0 with warnings")));
+    Ok(())
+}
+
+#[test]
+fn manifests_read_the_same_however_they_were_saved() -> Result<()> {
+    let clean = plan(WORKLOADS, "--from kiam")?;
+    let windows = format!("\u{feff}{}", WORKLOADS.replace('\n', "\r\n"));
+    assert_eq!(plan(&windows, "--from kiam")?, clean);
+    assert_eq!(
+        plan(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(), "--from kiam")?,
+        clean
+    );
+    Ok(())
+}
+
+#[test]
+fn a_broken_or_empty_file_is_an_error_that_names_it() -> Result<()> {
+    for (manifests, cause) in [("kind: [Pod", "all.yaml"), ("# nothing\n", "there is no workload")] {
+        let (status, _, errors) = plan(manifests, "--from kiam")?;
+        assert!(status == 2 && errors.contains(cause), "{errors}");
+    }
+    Ok(())
+}

@@ -86,6 +86,7 @@ server:
   tlsSecret: ""
   port: 9610
   extraArgs: []
+  extraEnv: []
   resources:
     requests: {cpu: 100m, memory: 128Mi}
   priorityClassName: system-cluster-critical

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::{Exit, image::Image, step, target, tools};
+use crate::{Exit, clients, ebpf, image::Image, release, step, target, tools};
 
 /// A folder of binaries and images for the harness.
 pub struct Stage {
@@ -21,21 +21,57 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn prepare(sh: &Shell, release: bool) -> Result<Self> {
+    /// What the rig needs.
+    pub fn for_rig(sh: &Shell, release: bool) -> Result<Self> {
         tools::ensure_all(sh, tools::RIG)?;
-        tools::ensure_all(sh, tools::NODE)?;
+        if release {
+            return Ok(Self {
+                folder: release::build(sh, &["interceptor", "harness", "probe", "rust-sdk"])?,
+            });
+        }
         step("Building the agent and the harness");
-        let (profile, folder) = if release { ("release", "release") } else { ("dev", "debug") };
-        cmd!(sh, "cargo build --locked --workspace --exclude xtask --profile {profile}").quiet().run()?;
-        let stage = Self { folder: target(sh).join(folder) };
+        cmd!(sh, "cargo build --locked --workspace --exclude xtask").quiet().run()?;
+        Ok(Self { folder: target(sh).join("debug") })
+    }
+
+    pub fn for_node(sh: &Shell, release: bool) -> Result<Self> {
+        tools::ensure_all(sh, tools::NODE)?;
+        let stage = Self::for_rig(sh, release)?;
         let agent = stage.folder.join("interceptor");
         stage.image("interceptor", "local/interceptor:test", &agent, || Image::interceptor(sh, &agent))?;
         stage.image("tools", "local/tools:1", &stage.folder.join("probe"), || stage.tools_image(sh))?;
         Ok(stage)
     }
 
+    pub fn for_scenarios(sh: &Shell, release: bool) -> Result<Self> {
+        tools::ensure(sh, &tools::PROMETHEUS)?;
+        sh.set_var("INTERCEPTOR_AWS_CLI", clients::aws_cli(sh)?);
+        let stage = Self::for_node(sh, release)?;
+        // One waits a millisecond longer before it stops doubling, and the verifier refuses the other.
+        stage.other_release(sh, "next", |instruction| instruction[6] += 16)?;
+        stage.other_release(sh, "broken", |instruction| instruction[0] = 0xff)?;
+        Ok(stage)
+    }
+
+    /// The product, with one instruction of its eBPF object changed.
+    fn other_release(&self, sh: &Shell, tag: &str, change: impl FnOnce(&mut [u8])) -> Result<()> {
+        let agent = self.folder.join("interceptor");
+        self.image(tag, &format!("local/interceptor:{tag}"), &agent, || {
+            let (mut binary, object) = (sh.read_binary_file(&agent)?, sh.read_binary_file(ebpf::OBJECT)?);
+            let start =
+                memchr::memmem::find(&binary, &object).context("the agent does not hold the object")?;
+            let operand = [250_000_000u32, 249_999_999]
+                .iter()
+                .find_map(|it| memchr::memmem::find(&object, &it.to_le_bytes()));
+            change(&mut binary[start + operand.context("the object has no DOUBLING_ENDS_NS")? - 4..]);
+            let mut image = Image::interceptor(sh, &agent)?;
+            image.file("/bin/interceptor", binary, 0o755);
+            Ok(image)
+        })
+    }
+
     /// Saves an image as `images/FILE.tar`, unless it is newer than the binary that it carries.
-    pub fn image(
+    fn image(
         &self,
         file: &str,
         name: &str,

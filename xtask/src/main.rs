@@ -1,9 +1,13 @@
 //! `cargo xtask`: builds, packages and tests Interceptor.
 
+mod clients;
 mod ebpf;
 mod harness;
 mod image;
+mod lint;
+mod release;
 mod tools;
+mod vm;
 
 use std::{
     fmt,
@@ -13,7 +17,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 use crate::harness::Stage;
 
@@ -21,8 +25,14 @@ use crate::harness::Stage;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Rebuild the committed eBPF object from its source
-    BuildEbpf,
+    /// Run the lints and the unit, kernel and node tests
+    Test {
+        /// Use the release build and the full counts, and include the long runs
+        #[arg(long)]
+        full: bool,
+    },
+    /// Run only the lints
+    Lint,
     /// Show pods getting their own roles on a sealed local node
     Demo,
     /// Start a sealed local node with the chart installed, and run a command beside it
@@ -38,9 +48,40 @@ enum Task {
     Kernel(Selection),
     /// Run the scenarios on a real node
     E2e(Selection),
+    /// Run the kernel tests on Debian's kernels under QEMU, on a systemd host
+    Vm {
+        /// Only the kernel test with this name, or `systemd`
+        name: Option<String>,
+        /// Only this kernel
+        #[arg(long, value_parser = vm::KERNELS)]
+        kernel: Option<String>,
+    },
+    /// Measure the release build
+    Bench {
+        #[command(flatten)]
+        selection: Selection,
+        /// Also measure this kube2iam binary
+        #[arg(long, value_name = "PATH")]
+        kube2iam: Option<PathBuf>,
+        /// Write the figures here, and a chart of them beside it
+        #[arg(long, value_name = "FILE")]
+        json: Option<PathBuf>,
+    },
+    /// Rebuild the committed eBPF object from its source
+    BuildEbpf,
+    /// Make the plain manifests from the chart
+    Manifests,
+    /// Make the OCI image, with no container engine
+    Image {
+        /// The name that it is loaded under
+        #[arg(long, default_value_t = format!("interceptor:{}", release::VERSION))]
+        name: String,
+    },
+    /// Make the release archive
+    Dist,
 }
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 struct Selection {
     /// Run only the one with this name, or those whose names contain it
     name: Option<String>,
@@ -53,24 +94,69 @@ impl Selection {
     fn args<'a>(&'a self, suite: &'a str) -> impl Iterator<Item = &'a str> {
         [Some(suite), self.name.as_deref(), self.full.then_some("--full")].into_iter().flatten()
     }
+
+    /// Whether one of these long runs is included.
+    fn includes(&self, long: &[&str]) -> bool {
+        match &self.name {
+            Some(name) => long.iter().any(|it| it == name || self.full && it.contains(name)),
+            None => self.full,
+        }
+    }
+
+    fn kernel(&self, sh: &Shell) -> Result<()> {
+        let stage = Stage::for_rig(sh, self.full)?;
+        if self.includes(&["installed"]) {
+            release::install_both(sh, &stage.folder.join("installed"))?;
+        }
+        stage.run(sh, self.args("kernel"))
+    }
+
+    fn e2e(&self, sh: &Shell) -> Result<()> {
+        let stage = Stage::for_scenarios(sh, self.full)?;
+        if self.includes(&["sdks", "moto"]) {
+            clients::build(sh, &stage.folder.join("clients"))?;
+        }
+        stage.run(sh, self.args("e2e"))
+    }
 }
 
 fn run(task: Task) -> Result<()> {
     let sh = &Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent folder")?);
     match task {
-        Task::BuildEbpf => ebpf::write(sh),
+        Task::Test { full } => {
+            lint::run(sh)?;
+            cmd!(sh, "cargo test --locked --workspace --exclude xtask").run()?;
+            let all = Selection { name: None, full };
+            all.kernel(sh).and(all.e2e(sh))
+        }
+        Task::Lint => lint::run(sh),
         Task::Demo => {
-            tools::ensure(sh, &tools::AWS_CLI)?;
-            Stage::prepare(sh, false)?.run(sh, ["demo"])
+            sh.set_var("INTERCEPTOR_AWS_CLI", clients::aws_cli(sh)?);
+            Stage::for_node(sh, false)?.run(sh, ["demo"])
         }
         Task::Node { set, command } => {
             let values = set.into_iter().map(|value| format!("--set={value}"));
             let args = ["node".into()].into_iter().chain(values).chain(["--".into()]).chain(command);
-            Stage::prepare(sh, false)?.run(sh, args)
+            Stage::for_node(sh, false)?.run(sh, args)
         }
-        Task::Kernel(selection) => Stage::prepare(sh, selection.full)?.run(sh, selection.args("kernel")),
-        Task::E2e(selection) => Stage::prepare(sh, selection.full)?.run(sh, selection.args("e2e")),
+        Task::Kernel(selection) => selection.kernel(sh),
+        Task::E2e(selection) => selection.e2e(sh),
+        Task::Vm { name, kernel } => vm::run(sh, name.as_deref(), kernel.as_deref()),
+        Task::Bench { selection, kube2iam, json } => {
+            if let Some(binary) = kube2iam {
+                sh.set_var(
+                    "INTERCEPTOR_KUBE2IAM",
+                    binary.canonicalize().with_context(|| format!("--kube2iam {}", binary.display()))?,
+                );
+            }
+            let json = json.map(|file| format!("--json={}", file.display()));
+            Stage::for_node(sh, true)?.run(sh, selection.args("bench").chain(json.as_deref()))
+        }
+        Task::BuildEbpf => ebpf::write(sh),
+        Task::Manifests => lint::write_manifests(sh),
+        Task::Image { name } => release::image(sh, &name),
+        Task::Dist => release::archive(sh).map(drop),
     }
 }
 

@@ -55,6 +55,7 @@ pub const RIG: &[Tool] = &[
 
 /// What the node needs besides.
 pub const NODE: &[Tool] = &[
+    tool("pgrep", Source::Debian(&["procps"]), "procps"),
     tool("curl", Source::Debian(&["curl"]), "curl"),
     tool("busybox", Source::Unpacked("busybox-static"), "BusyBox"),
     tool("containerd", Source::Unpacked("containerd"), "containerd 1.6 or later (containerd.io/downloads)"),
@@ -67,7 +68,8 @@ pub const NODE: &[Tool] = &[
     HELM,
 ];
 
-pub const AWS_CLI: Tool = tool("aws", Source::Conda("awscli", &["awscli>=2"]), "the AWS CLI v2");
+pub const PROMETHEUS: Tool =
+    tool("prometheus", Source::Unpacked("prometheus"), "Prometheus (prometheus.io/download)");
 
 pub fn cache() -> Result<PathBuf> {
     let base = match env::var_os("XDG_CACHE_HOME") {
@@ -135,7 +137,7 @@ pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> 
     Ok(cmd!(sh, "sudo --preserve-env env PATH={path} {program}").quiet())
 }
 
-fn apt_update(sh: &Shell) -> Result<()> {
+pub fn apt_update(sh: &Shell) -> Result<()> {
     static DONE: AtomicBool = AtomicBool::new(false);
     if find(sh, "apt-get").is_none() {
         bail!("this machine has no apt-get");

@@ -69,7 +69,7 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
-            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- with concat .Values.extraEnv $server.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: agents, containerPort: {{ $server.port }}}
           securityContext:

@@ -1,0 +1,120 @@
+# Made from the chart by `cargo xtask manifests`. Set the image before you apply it.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: interceptor
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: interceptor
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: interceptor
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: interceptor}
+subjects:
+  - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: interceptor
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: interceptor
+      app.kubernetes.io/instance: interceptor
+      app.kubernetes.io/component: agent
+  # The new agent starts beside the old one. A declared port would keep it from being scheduled.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: interceptor
+        app.kubernetes.io/instance: interceptor
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: interceptor
+      priorityClassName: "system-node-critical"
+      hostNetwork: true
+      # To enter pods' network namespaces.
+      hostPID: true
+      # The cluster's DNS may need credentials before it works.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 15
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: agent
+          image: "interceptor:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - agent
+            - "--listener-port=61169"
+            - "--startup-spread=10s"
+            - "--metrics-address=:9169"
+            - "--profile=default"
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            - {name: INTERCEPTOR_CGROUP_MOUNT, value: /host/cgroup}
+            - {name: INTERCEPTOR_BPF_MOUNT, value: /host/bpf}
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 20m
+              memory: 48Mi
+          readinessProbe:
+            exec: {command: [interceptor, ready, --wait=4s]}
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 2
+          livenessProbe:
+            exec: {command: [interceptor, alive]}
+            periodSeconds: 30
+            timeoutSeconds: 15
+            initialDelaySeconds: 30
+          volumeMounts:
+            - {name: run, mountPath: /run/interceptor}
+            - {name: bpf, mountPath: /host/bpf}
+            - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
+            - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+      volumes:
+        - {name: run, hostPath: {path: /run/interceptor, type: DirectoryOrCreate}}
+        - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: pod-logs, hostPath: {path: /var/log/pods, type: DirectoryOrCreate}}

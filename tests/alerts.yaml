@@ -1,0 +1,26 @@
+# For `promtool test rules`: each alert fires for the sick node, and none for the healthy one.
+rule_files: [../deploy/chart/files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'interceptor_watch_age_seconds{instance="well"}', values: 19x20}
+      - {series: 'interceptor_watch_age_seconds{instance="sick"}', values: 0+60x20}
+      - {series: 'interceptor_hooks_working{instance="well"}', values: 1x20}
+      - {series: 'interceptor_hooks_working{instance="sick"}', values: 0x20}
+      - {series: 'interceptor_repairs_total{instance="well"}', values: 1x20}
+      - {series: 'interceptor_repairs_total{instance="sick"}', values: 0x10 1x10}
+      - {series: 'interceptor_lowest_lifetime_seconds{instance="well"}', values: 450x20}
+      - {series: 'interceptor_session_errors{instance="well"}', values: 0x20}
+      - {series: 'interceptor_lowest_lifetime_seconds{instance="sick"}', values: 1800-60x20}
+      - {series: 'interceptor_session_errors{instance="sick"}', values: 1x20}
+      - {series: 'interceptor_requests_total{instance="well", outcome="no_role"}', values: 0+5x20}
+      - {series: 'interceptor_requests_total{instance="sick", outcome="refused"}', values: 0+5x20}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="InterceptorWatchStale", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorHooksLost", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorHooksRepaired", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorCredentialsNearExpiry", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorRefusals", instance="sick"}', value: 1}

@@ -81,9 +81,10 @@ spec:
           args:
             - agent
             - "--listener-port=61169"
-            - "--startup-spread=10s"
             - "--metrics-address=:9169"
+            - "--startup-spread=10s"
             - "--profile=default"
+            - --exempt=namespace=kube-system,service-account=interceptor-server
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}

@@ -84,7 +84,10 @@ server:
   assumeRoleArn: ""
   # A kubernetes.io/tls Secret to serve, instead of certificates that the server makes.
   tlsSecret: ""
+  # Set it during a migration, where the old tool would keep the server from its node's role.
+  hostNetwork: false
   port: 9610
+  metricsPort: 9170
   extraArgs: []
   extraEnv: []
   resources:

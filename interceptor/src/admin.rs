@@ -29,6 +29,8 @@ pub enum Command {
     Ready,
     /// Let go of the node's lock.
     Yield,
+    /// The UIDs of the pods that have a valid session.
+    Served,
     Status,
     Explain {
         namespace: String,

@@ -49,8 +49,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "api-server" .apiServer
   "watch-period" .watchPeriod
   "log-level" .log.level
-  "log-format" .log.format
-  "metrics-address" (printf ":%v" .metrics.port)) }}
+  "log-format" .log.format) }}
 {{- if kindIs "map" .extraArgs }}
 {{- range $name, $value := .extraArgs }}
 - {{ ternary (printf "--%s" $name) (printf "--%s=%v" $name $value) (has (toString $value) (list "" "<nil>")) | quote }}

@@ -56,6 +56,7 @@ spec:
             - agent
             {{- $flags := include "interceptor.flags" (dict
               "listener-port" .Values.listenerPort
+              "metrics-address" (printf ":%v" .Values.metrics.port)
               "require-imdsv2" .Values.requireImdsv2
               "takeover-label" .Values.takeoverLabel
               "startup-taint" .Values.startupTaint
@@ -63,8 +64,9 @@ spec:
             {{- print $flags (include "interceptor.exemptions" .) (include "interceptor.sharedFlags" .) | trim | nindent 12 }}
             {{- if .Values.server.enabled }}
             - --server-directory={{ .Release.Namespace }}/{{ $name }}-server
-            - --exempt=namespace={{ .Release.Namespace }},service-account={{ $name }}-server
             {{- end }}
+            {{- /* Always, since the agents that are being replaced must let a new server start. */}}
+            - --exempt=namespace={{ .Release.Namespace }},service-account={{ $name }}-server
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}

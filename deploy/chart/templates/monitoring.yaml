@@ -17,10 +17,13 @@ spec:
       {{- include "interceptor.selector" . | nindent 6 }}
   podMetricsEndpoints:
     # The agent cannot declare its port, so the address is put together here.
+    {{- range $component, $port := dict "agent" .Values.metrics.port "server" .Values.server.metricsPort }}
     - relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "${1}:{{ .Values.metrics.port }}"}
-        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[${1}]:{{ .Values.metrics.port }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], regex: {{ $component }}, action: keep}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "${1}:{{ $port }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[${1}]:{{ $port }}"}
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+    {{- end }}
 {{- end }}
 {{- if .Values.metrics.rules }}
 ---

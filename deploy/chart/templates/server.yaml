@@ -20,6 +20,10 @@ metadata:
     {{- include "interceptor.labels" . | nindent 4 }}
 spec:
   replicas: {{ $server.replicas }}
+  {{- if $server.hostNetwork }}
+  # A node has room for one.
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "interceptor.selector" . | nindent 6 }}
@@ -36,6 +40,7 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: {{ $server.priorityClassName | quote }}
+      hostNetwork: {{ $server.hostNetwork }}
       dnsPolicy: Default
       enableServiceLinks: false
       tolerations: {{- toYaml $server.tolerations | nindent 8 }}
@@ -61,6 +66,7 @@ spec:
             - --agent-service-account={{ .Release.Namespace }}/{{ $agent }}
             {{- $flags := include "interceptor.flags" (dict "web-identity" $server.webIdentity "assume-role-arn" $server.assumeRoleArn) }}
             {{- print $flags (include "interceptor.sharedFlags" .) | trim | nindent 12 }}
+            - --metrics-address=:{{ $server.metricsPort }}
             {{- if $server.tlsSecret }}
             - --tls-cert=/etc/interceptor/tls.crt
             - --tls-key=/etc/interceptor/tls.key

@@ -32,6 +32,10 @@ pub fn handler(
             agent.asked_to_yield.notify_waiters();
             answer(Ok(()))
         }
+        (Command::Served, Some(agent)) => {
+            let entries = agent.finder.roster.select(|_| true);
+            answer(Ok(entries.iter().filter(|it| it.is_served()).map(|it| &it.pod.uid).collect::<Vec<_>>()))
+        }
         (Command::Status, Some(agent)) => answer(Ok(status::read(agent))),
         (Command::Explain { namespace, pod }, Some(agent)) => answer(explain::pod(agent, &namespace, &pod)),
         (Command::Tail, Some(agent)) => tail(agent.clone()),

@@ -1,20 +1,22 @@
 //! Going on duty, and handing the node over to another agent.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Agent, checkpoint::Checkpoint, detach, keeper, lock::Lock, self_check, status, takeover};
-use crate::{admin, backoff::Backoff, listeners::Listeners};
+use crate::{
+    admin::{self, Command},
+    backoff::Backoff,
+    listeners::Listeners,
+};
 
 pub const DUTY: &str = "duty";
 pub const HOOKS: &str = "hooks";
 
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
-const WARM_UP: Duration = Duration::from_secs(5);
 /// After a yield: time for the other agent to take the lock, before we queue behind it.
 const HEAD_START: Duration = Duration::from_millis(100);
 const AFTER_FAILURE: Backoff = Backoff { first: Duration::from_secs(20), longest: Duration::from_secs(600) };
@@ -28,7 +30,7 @@ enum End {
 
 /// Returns when told to `stop`, with the listeners closed and the lock released.
 pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result<()> {
-    let (mut stop, mut last, mut failures) = (pin!(stop), None, 0);
+    let (mut stop, mut last, mut failures, mut has_worked) = (pin!(stop), None, 0, false);
     loop {
         let acquire = async {
             let queue = Lock::wait(&agent.run_dir, Duration::from_millis(20));
@@ -52,7 +54,11 @@ pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result
             () = &mut stop => return Ok(()),
         };
         detach::check(&agent.run_dir, &agent.flags.on_node.instance)?;
-        last = Some(on_duty(agent, &mut stop).await?);
+        // While it waited without the API server, the agent on duty will have learnt more.
+        if agent.started.elapsed() > HEAD_START && agent.watches().iter().all(|watch| !watch.listed) {
+            Checkpoint::read(&agent.run_dir).restore(&agent.finder.roster);
+        }
+        last = Some(on_duty(agent, &mut stop, &mut has_worked).await?);
         match last {
             Some(End::Yielded) => info!("handed the node over"),
             Some(End::Failed) => failures += 1,
@@ -61,16 +67,21 @@ pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result
     }
 }
 
-/// An agent that knows less than the one on duty must not replace it.
+/// An agent that knows less than the one on duty, or can serve fewer of its pods, must not replace it.
 async fn warm_up(agent: &Agent) {
     while !agent.has_listed() {
         sleep(Duration::from_millis(20)).await;
     }
-    let leases = agent.finder.roster.cache.leases();
-    join_all(leases.iter().filter(|it| it.session().is_none()).map(|lease| lease.wait(WARM_UP))).await;
+    // An agent that does not answer serves nobody.
+    while let Ok(served) = admin::ask::<HashSet<String>>(&agent.run_dir.socket(), &Command::Served).await
+        && let Err(loss) = takeover::prove(agent, |pod| served.contains(&pod.uid)).await
+    {
+        agent.readiness.attempt(DUTY, Err(loss.context("the previous agent stays until its pod is deleted")));
+        sleep(CHECK_PERIOD).await;
+    }
 }
 
-async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result<End> {
+async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>, has_worked: &mut bool) -> Result<End> {
     let yielding = agent.asked_to_yield.notified();
     let (maps, callers, namespaces) = (agent.maps.clone(), agent.callers.clone(), agent.namespaces.clone());
     let listeners =
@@ -88,7 +99,7 @@ async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result<E
     let end = tokio::select! {
         () = stop => End::Stopped,
         () = yielding => End::Yielded,
-        () = keep_hooks(agent) => End::Failed,
+        () = keep_hooks(agent, &listeners, has_worked) => End::Failed,
         _ = async { tokio::join!(takeover::run(agent), Checkpoint::keep(agent), status::serve(agent), warm_facts(agent)) } => End::Stopped,
     };
     // A pass over the hooks may still be running, and must not outlast the lock.
@@ -98,18 +109,18 @@ async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result<E
     Ok(end)
 }
 
-/// Checks and repairs the hooks. Returns if they never work, and another agent could do better.
-async fn keep_hooks(agent: &Arc<Agent>) {
-    let mut has_worked = false;
+/// Checks and repairs the hooks. Returns if they have never worked, and another agent could do better.
+async fn keep_hooks(agent: &Arc<Agent>, listeners: &Arc<Listeners>, has_worked: &mut bool) {
     loop {
         let exempt = keeper::exempt_on_host(&agent.finder);
         let outcome = async {
-            keeper::pass(agent, None).await?;
+            let on_host = listeners.listen_on_host();
+            keeper::pass(agent, None).await.and(on_host)?;
             self_check::run(agent).await
         };
-        has_worked |= agent.readiness.attempt(HOOKS, outcome.await);
+        *has_worked |= agent.readiness.attempt(HOOKS, outcome.await);
         let own = agent.run_dir.socket_of(&agent.flags.on_node.instance);
-        if !has_worked && agent.run_dir.sockets().iter().any(|it| *it != own && admin::is_listening(it)) {
+        if !*has_worked && agent.run_dir.sockets().iter().any(|it| *it != own && admin::is_listening(it)) {
             return warn!("the hooks do not work for this agent, so the previous one takes the node back");
         }
         // A withdrawn exemption must not wait for the next check.

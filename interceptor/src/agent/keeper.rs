@@ -14,7 +14,7 @@ use tracing::{info, warn};
 use super::Agent;
 use crate::{
     caller::{Callers, PodCgroup},
-    kernel::{self, CgroupId, Hooks, Maps, Mode, namespaces::on_host_network, rules},
+    kernel::{self, CgroupId, Hooks, Maps, Mode, rules},
     roster::Finder,
     settings::AgentFlags,
     telemetry::metrics,
@@ -158,11 +158,6 @@ impl Keeper {
         let Some(entry) = self.finder.find(cgroup) else {
             return self.finder.pods.health().listed.then_some(false);
         };
-        // Without its mirror, only a static pod's processes can tell which network it is on.
-        let by_threads = || {
-            let threads = self.callers.cgroups.sample_threads(&cgroup.path, 2);
-            entry.pod.containers.is_empty() && !threads.is_empty() && threads.into_iter().all(on_host_network)
-        };
-        Some(entry.exemption().is_some() && (entry.pod.host_network || by_threads()))
+        Some(entry.exemption().is_some() && entry.pod.host_network)
     }
 }

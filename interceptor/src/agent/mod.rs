@@ -101,12 +101,13 @@ impl Agent {
         }
         let cgroups = Cgroups::open(&on_node.cgroup_mount)?;
         let own_cgroup = features::check(&cgroups)?;
+        let callers = Arc::new(Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), own_cgroup));
+        callers.check_sees_other_pods(own_cgroup)?;
         let api = flags.common.api.connect().await?;
         let (hooks, maps) = Hooks::load(Pins::at(&on_node.bpf_mount)?)?;
         kernel::release_free_memory();
         // Before the first request to the real service, which another agent may be guarding.
         maps.set_access(own_cgroup, Some(access::AGENT))?;
-        let callers = Arc::new(Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), own_cgroup));
 
         let checkpoint = Checkpoint::read(&run_dir);
         let upstream =
@@ -122,7 +123,8 @@ impl Agent {
         checkpoint.restore(&roster);
         let (period, static_pods) =
             (flags.common.api.watch_period, StaticPods { log_folders: flags.pod_logs.clone() });
-        let finder = Arc::new(Finder::start(roster, api.clone(), &node, period, static_pods));
+        let finder =
+            Arc::new(Finder::start(roster, api.clone(), &node, period, static_pods, callers.clone()));
         let (tokens, events) =
             (Tokens::new(&checkpoint::token_key(&run_dir)?), Events::new(api.clone(), node.clone()));
         let keeper = Keeper::new(hooks, maps.clone(), callers.clone(), finder.clone(), own_cgroup, &flags);

@@ -26,8 +26,6 @@ pub fn read(agent: &Agent) -> Status {
             entries.iter().filter(|entry| wanted(entry)).map(|entry| entry.pod.title()).collect();
         titles.into_iter().collect()
     };
-    let any_seat =
-        |wanted: fn(&Seat) -> bool| move |entry: &Entry| entry.seats().any(|(_, seat)| wanted(seat));
     let is_refused = |seat: &Seat| {
         matches!(seat.decision, Decision::Refused(_)) || seat.leased().is_some_and(|lease| lease.is_refused())
     };
@@ -42,7 +40,7 @@ pub fn read(agent: &Agent) -> Status {
         waiting_for,
         watches: agent.watches(),
         pods: entries.len(),
-        pods_served: titles(&any_seat(|seat| seat.leased().is_some_and(|it| it.session().is_some()))).len(),
+        pods_served: entries.iter().filter(|entry| entry.is_served()).count(),
         sessions: leases.iter().filter(|lease| !lease.has_no_role()).count(),
         lowest_lifetime_seconds: leases
             .iter()
@@ -50,7 +48,7 @@ pub fn read(agent: &Agent) -> Status {
             .map(|it| clock::until(it).as_secs())
             .min(),
         session_errors: errors.into_iter().collect(),
-        refused_pods: titles(&any_seat(is_refused)),
+        refused_pods: titles(&|entry| entry.seats().any(|(_, seat)| is_refused(seat))),
         imdsv1_pods: titles(&|entry| {
             agent.imds.history(entry.pod.cgroup_uid()).is_some_and(|it| it.used_imdsv1)
         }),

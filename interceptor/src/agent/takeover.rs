@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use super::{Agent, duty::HOOKS, keeper};
 use crate::{
-    cluster::{Api, Change, Resource, Watch, node::Node},
+    cluster::{Api, Change, Pod, Resource, Watch, node::Node},
     credentials::FailureKind,
     kernel::{Diag, Mode},
 };
@@ -92,16 +92,16 @@ async fn fulfil(agent: &Arc<Agent>, wish: Option<Wish>, mode: Mode) -> Result<()
             Ok(())
         }
         (Mode::Standby, Some(Wish::OnceProven)) => {
-            prove(agent).await?;
+            prove(agent, |_| true).await?;
             take_over(agent).await
         }
         _ => take_over(agent).await,
     }
 }
 
-/// Every role that is granted here has a session.
-async fn prove(agent: &Agent) -> Result<()> {
-    let entries = agent.finder.roster.select(|_| true);
+/// Every role that is granted to these pods has a session.
+pub async fn prove(agent: &Agent, pods: impl Fn(&Pod) -> bool) -> Result<()> {
+    let entries = agent.finder.roster.select(pods);
     let leases = entries
         .iter()
         .flat_map(|entry| entry.seats().filter_map(move |(_, seat)| Some((entry, seat.leased()?))));

@@ -8,7 +8,7 @@ use std::{
 };
 
 pub use self::layout::{PodCgroup, is_qos_class};
-use crate::kernel::{CgroupId, Cgroups};
+use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network};
 
 #[derive(Debug, Default)]
 pub struct Caller {
@@ -54,6 +54,19 @@ impl Callers {
 
     pub fn pod_at(&self, path: &Path) -> Option<PodCgroup> {
         PodCgroup::at(self.kubepods()?, path)
+    }
+
+    /// What only its processes can tell, when the API server has no record of a pod.
+    pub fn is_on_host_network(&self, pod: &PodCgroup) -> bool {
+        let threads = self.cgroups.sample_threads(&pod.path, 2);
+        !threads.is_empty() && threads.into_iter().all(on_host_network)
+    }
+
+    /// In a PID namespace of its own, the agent would find no thread to follow into a pod's network.
+    pub fn check_sees_other_pods(&self, own: CgroupId) -> anyhow::Result<()> {
+        let threads = self.identify(own).pod.map(|pod| self.cgroups.sample_threads(&pod.path, 2));
+        anyhow::ensure!(!threads.unwrap_or_default().contains(&1), "the agent's pod needs hostPID: true");
+        Ok(())
     }
 
     /// Every pod that has a cgroup now.

@@ -16,7 +16,7 @@ use crate::{
     cluster::describe,
     imds::Call,
     kernel::Mode,
-    report::{Explanation, Flushed, Status, Tailed, Verdict},
+    report::{Explanation, Flushed, Status, Step, Tailed, Verdict},
     telemetry::Outcome,
 };
 
@@ -56,8 +56,8 @@ fn explanation_text(it: &Explanation) -> String {
         Verdict::StsRefused => (BAD, "STS refused"),
         Verdict::Unavailable => (BAD, "There are no credentials to give"),
     };
-    let steps =
-        it.steps.iter().map(|step| [mark(step.ok), paint(PLAIN, &step.name), paint(PLAIN, &step.detail)]);
+    let detail = |step: &Step| paint(PLAIN, step.detail.replace(&it.cause, "see below"));
+    let steps = it.steps.iter().map(|step| [mark(step.ok), paint(PLAIN, &step.name), detail(step)]);
     let mut parts = vec![paint(STRONG, format_args!("{} on {}", it.pod, it.node)), table(None, steps)];
     if !it.calls.is_empty() {
         parts.push(table(

@@ -104,16 +104,15 @@ impl Doorman {
 }
 
 pub struct Listener {
-    /// The pod that it was opened for. Others may share the namespace.
+    /// The pod that it was opened for, or none for the host's. Others may share the namespace.
     pub owner: Option<PodCgroup>,
-    pub permanent: bool,
     last_call: Mutex<Instant>,
     closing: CancellationToken,
 }
 
 impl Listener {
-    pub fn new(owner: Option<PodCgroup>, permanent: bool, closing: CancellationToken) -> Self {
-        Self { owner, permanent, last_call: Mutex::new(Instant::now()), closing }
+    pub fn new(owner: Option<PodCgroup>, closing: CancellationToken) -> Self {
+        Self { owner, last_call: Mutex::new(Instant::now()), closing }
     }
 
     pub fn belongs_to(&self, pod: &PodCgroup) -> bool {

@@ -9,17 +9,17 @@ mod lookout;
 use std::{
     collections::{HashMap, HashSet},
     num::NonZeroU32,
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
-use interceptor_ebpf::Wake;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::{debug, warn};
+use tracing::warn;
 
 use self::listener::{Listener, Place, Sockets};
 use crate::{
@@ -31,6 +31,8 @@ use crate::{
 const PER_POD: usize = 16;
 /// How often one pod may have the agent enter a namespace.
 const OPENINGS: Quota = Quota::per_second(NonZeroU32::new(100).unwrap());
+/// Finding a namespace costs time for each thread, so a pod that has thousands waits longer for its next turn.
+const REST_PER_THREAD: Duration = Duration::from_micros(100);
 const IDLE: Duration = Duration::from_secs(300);
 const SWEEP: Duration = Duration::from_secs(2);
 
@@ -50,8 +52,8 @@ pub struct Listeners {
     namespaces: Arc<Namespaces>,
     responder: Arc<dyn Responder>,
     open: Mutex<HashMap<Place, Arc<Listener>>>,
-    /// Places whose wake is being handled. The kernel repeats a wake with each retry.
-    opening: Mutex<HashSet<Place>>,
+    /// Pods that have a wake being handled. The kernel repeats a wake with each retry.
+    opening: Mutex<HashSet<String>>,
     openings: DefaultKeyedRateLimiter<String>,
     stop: CancellationToken,
     tasks: TaskTracker,
@@ -79,13 +81,19 @@ impl Listeners {
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
-        // The host's listener is never closed, so that no hostNetwork pod can take its port.
-        let host = Sockets::open(None, false).context("opening a socket")?.context("no namespace")?;
-        listeners.listen(host, None).context("choose a free port with --listener-port")?;
         listeners.spawn(listeners.clone().answer_wakes(wakes));
         listeners.spawn(listeners.clone().sweep());
         listeners.spawn(lookout::run(listeners.clone()));
         Ok(listeners)
+    }
+
+    /// The host's listener is never closed, so that no hostNetwork pod can take its port.
+    pub fn listen_on_host(self: &Arc<Self>) -> Result<()> {
+        let host = Sockets::open(None, false).context("opening a socket")?.context("no namespace")?;
+        if !self.open.lock().contains_key(&host.place) {
+            self.listen(host, None).context("free that port on the node, or set --listener-port")?;
+        }
+        Ok(())
     }
 
     /// Accepts what is queued and closes every listener. Later calls wait for the next agent.
@@ -106,46 +114,44 @@ impl Listeners {
     async fn answer_wakes(self: Arc<Self>, mut wakes: Wakes) {
         while let Ok(wake) = wakes.next().await {
             let place = Place { netns: wake.netns, ipv6: wake.ipv6 != 0 };
-            if !self.open.lock().contains_key(&place) && self.opening.lock().insert(place) {
-                let listeners = self.clone();
-                self.spawn(async move {
-                    listeners.answer_wake(wake, place).await;
-                    listeners.opening.lock().remove(&place);
-                });
+            // A cgroup that vanishes in mid-call is normal.
+            if !self.open.lock().contains_key(&place)
+                && let Ok(cgroup) = self.callers.cgroups.path(wake.cgroup)
+                && let Some(pod) = self.callers.pod_at(&cgroup)
+                && self.opening.lock().insert(pod.uid.clone())
+            {
+                self.spawn(self.clone().answer_wake(pod, cgroup, place));
             }
             tokio::task::consume_budget().await;
         }
     }
 
-    async fn answer_wake(self: &Arc<Self>, wake: Wake, place: Place) {
-        // A cgroup that vanishes in mid-call is normal.
-        let Ok(cgroup) = self.callers.cgroups.path(wake.cgroup) else { return };
-        let pod = self.callers.pod_at(&cgroup);
-        if !self.may_open(pod.as_ref()) {
-            return;
+    async fn answer_wake(self: Arc<Self>, pod: PodCgroup, cgroup: PathBuf, place: Place) {
+        if self.may_open(&pod) {
+            let threads = self.callers.cgroups.threads(&cgroup);
+            let rest = REST_PER_THREAD * threads.len() as u32;
+            if let Err(error) = self.open(threads, Some(place.netns), place.ipv6, pod.clone()).await {
+                self.responder.cannot_listen(&pod, format!("{error:#}"));
+            }
+            tokio::time::sleep(rest).await;
         }
-        let threads = self.callers.cgroups.threads(&cgroup);
-        match (self.open(threads, Some(place.netns), place.ipv6, pod.clone()).await, pod) {
-            (Err(error), Some(pod)) => self.responder.cannot_listen(&pod, format!("{error:#}")),
-            (Err(error), None) => debug!(?cgroup, error = format!("{error:#}"), "cannot listen"),
-            (Ok(()), _) => {}
-        }
+        self.opening.lock().remove(&pod.uid);
     }
 
     /// Opens a pod's listener through its sandbox, which spares its first call the hold.
     async fn open_ahead(self: Arc<Self>, pod: PodCgroup) {
         let listening = self.open.lock().values().any(|listener| listener.belongs_to(&pod));
-        if !listening && self.responder.expects(&pod) && self.may_open(Some(&pod)) {
+        if !listening && self.responder.expects(&pod) && self.may_open(&pod) {
             let mut threads = self.callers.cgroups.sample_threads(&pod.path, 2);
             // The runtime's own processes begin on the host's network.
             threads.retain(|&thread| !crate::kernel::namespaces::on_host_network(thread));
             // If this fails, the call's own wake tries again and reports why.
-            let _ = self.open(threads, None, false, Some(pod)).await;
+            let _ = self.open(threads, None, false, pod).await;
         }
     }
 
-    fn may_open(&self, pod: Option<&PodCgroup>) -> bool {
-        self.openings.check_key(&pod.map(|pod| pod.uid.clone()).unwrap_or_default()).is_ok()
+    fn may_open(&self, pod: &PodCgroup) -> bool {
+        self.openings.check_key(&pod.uid).is_ok()
     }
 
     async fn open(
@@ -153,11 +159,13 @@ impl Listeners {
         threads: Vec<u32>,
         netns: Option<u64>,
         ipv6: bool,
-        owner: Option<PodCgroup>,
+        owner: PodCgroup,
     ) -> Result<()> {
         let found = self.namespaces.find(threads, move || Sockets::open(netns, ipv6)).await;
         match found.context("entering the pod's network namespace")? {
-            Some(sockets) if !self.open.lock().contains_key(&sockets.place) => self.listen(sockets, owner),
+            Some(sockets) if !self.open.lock().contains_key(&sockets.place) => {
+                self.listen(sockets, Some(owner))
+            }
             _ => Ok(()),
         }
     }
@@ -173,7 +181,7 @@ impl Listeners {
                     .inspect(|listener| listener.close());
             }
         }
-        let listener = Arc::new(Listener::new(owner, open.is_empty(), self.stop.child_token()));
+        let listener = Arc::new(Listener::new(owner, self.stop.child_token()));
         let bound = sockets.bind(self.port, &self.maps)?;
         open.insert(place, listener.clone());
         let listeners = self.clone();
@@ -186,17 +194,19 @@ impl Listeners {
         Ok(())
     }
 
-    fn close_where(&self, unwanted: impl Fn(&Listener) -> bool) {
-        self.open.lock().values().filter(|it| !it.permanent && unwanted(it)).for_each(|it| it.close());
+    fn close_where(&self, unwanted: impl Fn(&PodCgroup, &Listener) -> bool) {
+        self.open
+            .lock()
+            .values()
+            .filter(|it| it.owner.as_ref().is_some_and(|pod| unwanted(pod, it)))
+            .for_each(|it| it.close());
     }
 
     async fn sweep(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SWEEP).await;
             let pods: HashSet<_> = self.callers.pods().into_iter().map(|(pod, _)| pod.uid).collect();
-            self.close_where(|it| {
-                it.idle() > IDLE || it.owner.as_ref().is_some_and(|pod| !pods.contains(&pod.uid))
-            });
+            self.close_where(|pod, listener| listener.idle() > IDLE || !pods.contains(&pod.uid));
             self.openings.retain_recent();
             self.openings.shrink_to_fit();
         }

@@ -69,6 +69,10 @@ impl Entry {
             .map(|(_, seat)| seat)
     }
 
+    pub fn is_served(&self) -> bool {
+        self.seats().any(|(_, seat)| seat.leased().is_some_and(|lease| lease.session().is_some()))
+    }
+
     pub fn exemption(&self) -> Option<&str> {
         self.seats().find_map(|(_, seat)| match &seat.decision {
             Decision::Exempt(rule) => Some(rule.as_str()),

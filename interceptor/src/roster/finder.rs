@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{Entry, Roster};
 use crate::{
-    caller::PodCgroup,
+    caller::{Callers, PodCgroup},
     cluster::{Api, Change, Namespace, Pod, Resource, StaticPods, Watch},
     policy::{Decision, Ruling},
 };
@@ -25,6 +25,7 @@ pub struct Finder {
     pub namespaces: Arc<Watch>,
     api: Arc<Api>,
     static_pods: StaticPods,
+    callers: Arc<Callers>,
 }
 
 /// What was last asked on one pod's behalf. Its calls share each question.
@@ -43,6 +44,7 @@ impl Finder {
         node: &str,
         period: Duration,
         static_pods: StaticPods,
+        callers: Arc<Callers>,
     ) -> Self {
         let (keep, for_pods, for_namespaces) = (roster.policy.keep(), roster.clone(), roster.clone());
         let here = Resource::with_field::<Pod>("spec.nodeName", node);
@@ -50,7 +52,7 @@ impl Finder {
         let all = Resource::all::<Namespace>();
         let namespaces =
             Watch::start(&api, all, period, keep, move |change| for_namespaces.on_namespaces(change));
-        Self { roster, pods, namespaces, api, static_pods }
+        Self { roster, pods, namespaces, api, static_pods, callers }
     }
 
     /// Asks nobody.
@@ -63,6 +65,7 @@ impl Finder {
         mirrors.into_iter().find(|mirror| self.static_pods.confirms(&mirror.pod, uid)).or_else(|| {
             // With no mirror its annotations are unknown, so an exemption is all that it can have.
             let pod = cgroup.is_static().then(|| self.static_pods.find(uid))??;
+            let pod = Pod { host_network: self.callers.is_on_host_network(cgroup), ..pod };
             let ruling = Ruling::Pod(Decision::Exempt(self.roster.policy.exemption(&pod)?));
             Some(Arc::new(Entry::new(pod, ruling, None)))
         })

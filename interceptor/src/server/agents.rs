@@ -1,16 +1,14 @@
 //! Which node an agent is on, by the API server's word about its token.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
 
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use hyper::{HeaderMap, header::AUTHORIZATION};
-use k8s_openapi::api::authentication::v1::TokenReview;
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewStatus};
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use serde_json::json;
-use tokio::{
-    sync::{OnceCell, Semaphore},
-    time::Instant,
-};
+use tokio::{sync::Semaphore, time::Instant};
 
 use super::NAME;
 use crate::{cluster::Api, credentials::Failure};
@@ -18,58 +16,89 @@ use crate::{cluster::Api, credentials::Failure};
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a review stands, and so how long the token of a deleted agent still works.
 const REMEMBERED: Duration = Duration::from_secs(300);
-/// Anyone who can reach the port can cause a review, so their number is bounded.
+/// How long it stands while the API server cannot be asked, so that renewals go on.
+const THROUGH_OUTAGE: Duration = Duration::from_secs(6 * 3600);
 const REVIEWS_AT_ONCE: usize = 32;
+/// Anyone who can reach the port can cause a review, so each address has an allowance of new tokens.
+const NEW_TOKENS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(10).unwrap());
 
-type Review = Arc<OnceCell<Result<String, Failure>>>;
+struct Review {
+    node: String,
+    confirmed: Instant,
+    asked: Instant,
+}
+
+/// Requests with one token share a review.
+type Slot = Arc<tokio::sync::Mutex<Option<Review>>>;
 
 pub struct Agents {
     api: Arc<Api>,
     user: String,
     /// By the token's digest. Only good reviews, and those under way, are kept.
-    reviews: Mutex<HashMap<Vec<u8>, (Instant, Review)>>,
+    reviews: Mutex<HashMap<Vec<u8>, Slot>>,
+    new_tokens: DefaultKeyedRateLimiter<IpAddr>,
     at_once: Semaphore,
+}
+
+fn rejected(why: impl std::fmt::Display) -> Failure {
+    Failure::unavailable(format!("the server does not accept the agent's token: {why:#}"))
 }
 
 impl Agents {
     pub fn new(api: Arc<Api>, (namespace, name): &(String, String)) -> Self {
-        let user = format!("system:serviceaccount:{namespace}:{name}");
-        Self { api, user, reviews: Mutex::default(), at_once: Semaphore::new(REVIEWS_AT_ONCE) }
+        let (user, at_once) =
+            (format!("system:serviceaccount:{namespace}:{name}"), Semaphore::new(REVIEWS_AT_ONCE));
+        Self { api, user, reviews: Mutex::default(), new_tokens: RateLimiter::keyed(NEW_TOKENS), at_once }
     }
 
-    pub async fn node_of(&self, headers: &HeaderMap) -> Result<String, Failure> {
+    pub async fn node_of(&self, peer: IpAddr, headers: &HeaderMap) -> Result<String, Failure> {
         let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-        let token = token.ok_or_else(|| Failure::unavailable("the request has no bearer token"))?;
-        let key = digest(&SHA256, token.as_bytes()).as_ref().to_vec();
-        let review = {
-            let mut reviews = self.reviews.lock();
-            if reviews.get(&key).is_none_or(|(at, _)| at.elapsed() > REMEMBERED) {
-                reviews.retain(|_, (at, it)| {
-                    at.elapsed() <= REMEMBERED && (it.initialized() || Arc::strong_count(it) > 1)
-                });
+        let token = token.ok_or_else(|| rejected("there is none"))?;
+        let mut known = self.slot(peer, token)?.lock_owned().await;
+        if let Some(review) = known.as_ref().filter(|it| it.asked.elapsed() < REMEMBERED) {
+            return Ok(review.node.clone());
+        }
+        let answer = self.review(token).await;
+        let review = match (answer, known.take()) {
+            (Ok(status), _) => {
+                Review { node: self.node_in(status)?, confirmed: Instant::now(), asked: Instant::now() }
             }
-            reviews.entry(key.clone()).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
+            (Err(_), Some(last)) if last.confirmed.elapsed() < THROUGH_OUTAGE => {
+                Review { asked: Instant::now(), ..last }
+            }
+            (Err(error), _) => return Err(rejected(error)),
         };
-        review
-            .get_or_init(|| self.review(token))
-            .await
-            .clone()
-            .inspect_err(|_| drop(self.reviews.lock().remove(&key)))
+        Ok(known.insert(review).node.clone())
     }
 
-    async fn review(&self, token: &str) -> Result<String, Failure> {
+    fn slot(&self, peer: IpAddr, token: &str) -> Result<Slot, Failure> {
+        let (key, mut reviews) = (digest(&SHA256, token.as_bytes()).as_ref().to_vec(), self.reviews.lock());
+        let is_good = |slot: &Slot| {
+            let recent = |review: &Review| review.asked.elapsed() < THROUGH_OUTAGE;
+            Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|it| it.as_ref().is_some_and(recent))
+        };
+        if !reviews.get(&key).is_some_and(is_good) {
+            self.new_tokens.check_key(&peer).map_err(|_| rejected("its address presents too many"))?;
+            self.new_tokens.retain_recent();
+            reviews.retain(|_, slot| is_good(slot));
+        }
+        Ok(reviews.entry(key).or_default().clone())
+    }
+
+    async fn review(&self, token: &str) -> anyhow::Result<TokenReviewStatus> {
         let _turn = self.at_once.acquire().await;
         let question = json!({"spec": {"token": token, "audiences": [NAME]}});
-        let review =
-            self.api.create::<TokenReview>("/apis/authentication.k8s.io/v1/tokenreviews", &question).await;
-        let rejected =
-            |why: &str| Failure::unavailable(format!("the server does not accept the agent's token: {why}"));
-        let status = review.map_err(|error| rejected(&format!("{error:#}")))?.status.unwrap_or_default();
+        let review: TokenReview =
+            self.api.create("/apis/authentication.k8s.io/v1/tokenreviews", &question).await?;
+        Ok(review.status.unwrap_or_default())
+    }
+
+    fn node_in(&self, status: TokenReviewStatus) -> Result<String, Failure> {
         if status.authenticated != Some(true) || !status.audiences.iter().flatten().any(|it| it == NAME) {
-            return Err(rejected(&format!("it is not a valid token for the audience {NAME}")));
+            return Err(rejected(format_args!("it is not a valid token for the audience {NAME}")));
         }
         let user = status.user.filter(|user| user.username.as_ref() == Some(&self.user));
-        let user = user.ok_or_else(|| rejected(&format!("it is not of {}", self.user)))?;
+        let user = user.ok_or_else(|| rejected(format_args!("it is not of {}", self.user)))?;
         let node = user.extra.and_then(|mut extra| extra.remove(NODE_CLAIM)?.pop());
         node.ok_or_else(|| rejected("it names no node, as a pod's token does from Kubernetes 1.30"))
     }

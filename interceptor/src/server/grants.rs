@@ -8,7 +8,7 @@ use tracing::warn;
 use crate::{
     cluster::{Api, Namespace, Pod, ServiceAccount},
     credentials::{Failure, FailureKind, Session},
-    policy::{Delegation, Facts},
+    policy::{Decision, Delegation, Facts},
     roster::{Entry, Roster},
 };
 
@@ -41,6 +41,11 @@ impl Grants {
         let seat = entry.seats().find(|(container, _)| *container == ask.container.as_deref());
         let (_, seat) =
             seat.ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
+        // A kubelet may create a mirror pod with any annotations, in any namespace.
+        if entry.pod.mirror_of.is_some() && matches!(seat.decision, Decision::Granted(_)) {
+            let why = "the server gives no role to a static pod, since its node could have made it up";
+            return Err(Failure::new(FailureKind::Refused, why));
+        }
         match entry.lease(seat, &self.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => lease.wait(PATIENCE).await,
             Ok(None) => Err(Failure::new(FailureKind::NoRole, "the server finds no role for the pod")),

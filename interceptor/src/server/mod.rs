@@ -9,11 +9,17 @@ mod client;
 mod directory;
 mod grants;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use hyper::{Request, StatusCode, body::Incoming};
-use tokio::time::timeout;
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info};
 
@@ -37,6 +43,8 @@ use crate::{
 pub const NAME: &str = "interceptor-server";
 const ROUTE: &str = "/v1/session";
 const AGENTS_AT_ONCE: usize = 16_000;
+/// So that one pod cannot take every connection. An agent uses a quarter of these.
+const PER_PEER: usize = 64;
 const LARGEST_BODY: usize = 16 * 1024;
 const HANDSHAKE: Duration = Duration::from_secs(5);
 /// Longer than agents keep an idle connection, so that we never close one that is about to be used.
@@ -45,6 +53,7 @@ const IDLE: Duration = Duration::from_secs(30);
 struct Server {
     agents: Agents,
     grants: Grants,
+    peers: Mutex<HashMap<IpAddr, Arc<Semaphore>>>,
     watches: Vec<Arc<Watch>>,
     readiness: Readiness,
 }
@@ -73,6 +82,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         agents: Agents::new(api.clone(), &flags.agent_service_account),
         grants: Grants::new(api.clone(), roster.clone()),
         watches,
+        peers: Mutex::default(),
         readiness: Readiness::default(),
     });
     server.readiness.wait_for(directory::LISTED, "the first lists come first");
@@ -108,20 +118,33 @@ impl Server {
     }
 
     async fn answer(self: Arc<Self>, tls: TlsAcceptor, stream: tokio::net::TcpStream) {
-        let _ = stream.set_nodelay(true);
-        if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
-            http::serve(&http::server(IDLE), stream, |request| self.respond(request)).await;
+        let Ok(peer) = stream.peer_addr().map(|it| it.ip()) else { return };
+        let places =
+            self.peers.lock().entry(peer).or_insert_with(|| Arc::new(Semaphore::new(PER_PEER))).clone();
+        if let Ok(_place) = places.try_acquire_owned()
+            && stream.set_nodelay(true).is_ok()
+            && let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await
+        {
+            http::serve(&http::server(IDLE), stream, |request| self.respond(peer, request)).await;
+        }
+        if let Entry::Occupied(places) = self.peers.lock().entry(peer)
+            && places.get().available_permits() == PER_PEER
+        {
+            places.remove();
         }
     }
 
-    async fn respond(&self, request: Request<Incoming>) -> Reply {
+    async fn respond(&self, peer: IpAddr, request: Request<Incoming>) -> Reply {
         let outcome = async {
             let bad = |why: String| (StatusCode::BAD_REQUEST, Failure::unavailable(why));
             if request.uri().path() != ROUTE {
                 return Err(bad(format!("the only route is {ROUTE}")));
             }
-            let node =
-                self.agents.node_of(request.headers()).await.map_err(|it| (StatusCode::UNAUTHORIZED, it))?;
+            let node = self
+                .agents
+                .node_of(peer, request.headers())
+                .await
+                .map_err(|it| (StatusCode::UNAUTHORIZED, it))?;
             let body = timeout(HANDSHAKE, http::read(request.into_body(), LARGEST_BODY)).await;
             let ask = body
                 .context("the body is late")

@@ -11,7 +11,7 @@ use super::{CommonFlags, shared::listen_address};
 use crate::imds::{AllowList, ImdsSettings, Listing, NodeSecret};
 
 /// Where init systems and node images keep the host's own processes.
-const HOST_CGROUPS: [&str; 11] = [
+const HOST_CGROUPS: [&str; 13] = [
     "/",
     "/init",
     "/init.scope",
@@ -24,6 +24,9 @@ const HOST_CGROUPS: [&str; 11] = [
     "/podruntime/*",
     "/podruntime.slice/*",
     "/kubelet.slice/kubelet.service",
+    // Bottlerocket's host containers.
+    "/default/admin/*",
+    "/default/control/*",
 ];
 
 #[derive(Args, Clone)]

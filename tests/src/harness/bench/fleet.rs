@@ -9,7 +9,10 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use http_body_util::{BodyExt, Full};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::json;
 
@@ -76,7 +79,8 @@ pub fn fleet() -> Result<()> {
     let tls = Arc::new(tls.with_root_certificates(roots).with_no_client_auth());
     for caches in ["cold", "warm"] {
         let (began, spent, called) = (Instant::now(), cpu_seconds(server.id())?, rig.sts.calls("").len());
-        let agents = (0..NODES).map(|node| restart(&tls, &tokens[node], asks[node..].iter().step_by(NODES)));
+        let agents =
+            (0..NODES).map(|node| restart(&tls, node, &tokens[node], asks[node..].iter().step_by(NODES)));
         let waits: Vec<_> = RUNTIME.block_on(try_join_all(agents))?.into_iter().flatten().collect();
         let (at, calls) = (format!("Fleet restart, {caches} server"), rig.sts.calls("").split_off(called));
         let busiest = calls.iter().map(|first| {
@@ -103,13 +107,18 @@ pub fn fleet() -> Result<()> {
 /// Asks as an agent does: each pod at a random moment of the spread, and again after a failure.
 async fn restart(
     tls: &rustls::ClientConfig,
+    node: usize,
     token: &str,
     asks: impl Iterator<Item = &String>,
 ) -> Result<Vec<u64>> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_local_address(Some([127, 1, (node / 250) as u8, (node % 250 + 1) as u8].into()));
     let connector = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_only();
     let client = Client::builder(TokioExecutor::new())
         .pool_max_idle_per_host(2)
-        .build(connector.enable_http1().build());
+        .build(connector.enable_http1().wrap_connector(tcp));
     let at_once = tokio::sync::Semaphore::new(AGENT_REQUESTS);
     let fetch = async |ask: &String| {
         tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;

@@ -35,6 +35,9 @@ pub fn broken_install() -> Result<()> {
         eventually(10, || served_by_old_agent(&new))?;
         throughout(2, || served_by_old_agent(&new))?;
     }
+    node.helm(&["takeoverLabel=interceptor"])?;
+    kubectl(r#"-n kube-system patch ds/interceptor -p {"spec":{"template":{"spec":{"hostPID":false}}}}"#)?;
+    eventually(60, || has(node.logs(), &["needs hostPID"]))?;
     assert_eq!(
         kubectl("get mutatingwebhookconfigurations,validatingwebhookconfigurations,crds -o name")?,
         ""

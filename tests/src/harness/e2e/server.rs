@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use interceptor_tests::client::{Dial, NODE_ROLE};
+use interceptor_tests::{
+    client::{Dial, NODE_ROLE},
+    order::Order,
+};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -57,6 +60,11 @@ pub fn server() -> Result<()> {
     node.api.namespace("strict", &["app"])?;
     fails(node.run(pod("strict/greedy").role("admin"))?.fetch(), &["403", "does not allow the role"])?;
     one_node_gets_only_its_own(&node, &app.uid)?;
+
+    let noisy = node.run(pod("shop/noisy"))?;
+    let address = text(&replicas(&node)?[0]["address"]);
+    noisy.order::<()>(Order::Open(Dial::to(address.parse()?), 100))?;
+    fails(noisy.sh(&format!("curl --insecure https://{address}/")), &["curl: ("])?;
 
     node.proxy.silence();
     first_call("unwatched")?;
@@ -113,7 +121,11 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
     has(ask(&theirs, "interceptor-server", "app", own_uid)?, &["not on the node node2", "403"])?;
     has(ask(&ours, "https://cluster.example", "app", own_uid)?, &["401"])?;
     has(ask(&node.api.get(&rich.path)?, "interceptor-server", "rich", &rich.uid)?, &["401"])?;
-    assert_eq!(node.sts.calls("rich").len(), 0);
+    // A kubelet may create a mirror pod on its own node, in any namespace.
+    let mirror = pod("shop/mirror").role("mirror").annotate("kubernetes.io/config.mirror", "made-up");
+    let mirror = elsewhere(mirror).create(&node.api)?;
+    has(ask(&theirs, "interceptor-server", "mirror", &mirror.uid)?, &["static pod", "403"])?;
+    assert_eq!(node.sts.calls("rich").len() + node.sts.calls("mirror").len(), 0);
     has(ask(&theirs, "interceptor-server", "rich", &rich.uid)?, &["SESSION-SECRET/rich", "200"])
 }
 

@@ -153,5 +153,13 @@ pub fn exemptions() -> Result<()> {
     drop(agent);
     on_host.gets(NODE_ROLE)?;
     assert!(!withdrawn.leaks());
+
+    // A profile exempts a static pod on the host's network, though the API server has no mirror of it.
+    let _agent = launch("--profile=kiam").start()?;
+    for (digit, on_host_network) in [("1", true), ("2", false)] {
+        let (uid, spec) = (digit.repeat(32), pod("infra/etcd").with("spec.hostNetwork", on_host_network));
+        fs::create_dir_all(format!("/var/log/pods/infra_etcd_{uid}"))?;
+        assert_eq!(rig.run_as(&spec, spec.known_as(&uid))?.leaks(), on_host_network);
+    }
     Ok(())
 }

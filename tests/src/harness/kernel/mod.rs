@@ -1,6 +1,7 @@
 //! Tests of the agent on the real kernel, with the rig for a node.
 
 pub mod guard;
+mod hand_over;
 mod identity;
 mod limits;
 mod protocol;
@@ -26,6 +27,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("sharing", sessions::sharing, Always),
     scenario("sts-endpoints", sessions::endpoints, Always),
     scenario("preflight", start::preflight, Always),
+    scenario("taken-port", hand_over::taken_port, Always),
+    scenario("worse-upgrade", hand_over::worse_upgrade, Always),
+    scenario("stale-successor", hand_over::stale_successor, Always),
     scenario("check-config", start::check_config, Always),
     scenario("pinned-v1", start::pinned_v1, Always),
     scenario("installed", start::installed, Full),

@@ -1,0 +1,74 @@
+//! One agent replaces another only when that does no harm.
+
+use std::net::TcpListener;
+
+use anyhow::Result;
+
+use crate::{
+    process::{attempt, eventually, has, pause, throughout},
+    world::{
+        agent::{self, LISTENER_PORT, Launch, launch},
+        fault_proxy::Fault,
+        pod::pod,
+        rig::Rig,
+    },
+};
+
+fn successor(flags: &str) -> Launch {
+    Launch { instance: "next", ..launch(flags) }
+}
+
+fn waiting_for(instance: &str) -> Result<String> {
+    Ok(attempt(&mut agent::cli(&format!("ready --instance {instance}")))?.out)
+}
+
+/// A hostNetwork pod takes the listener's port while the agent restarts.
+pub fn taken_port() -> Result<()> {
+    let rig = Rig::start()?;
+    let (app, on_host) =
+        (rig.run(pod("shop/app").role("app"))?, rig.run(pod("shop/host").role("host").on_host_network())?);
+    drop(launch("").start()?);
+    let squatter = TcpListener::bind(("127.0.0.1", LISTENER_PORT))?;
+    let _agent = launch("").spawn()?;
+    eventually(10, || app.gets("app"))?;
+    eventually(10, || has(waiting_for("agent")?, &["Address already in use"]))?;
+    drop(squatter);
+    agent::status_becomes(10, "ready", true)?;
+    on_host.gets("host").map(drop)
+}
+
+/// New settings ask for session tags, which the trust policies do not allow yet.
+pub fn worse_upgrade() -> Result<()> {
+    let rig = Rig::start()?;
+    rig.sts.trust(|call| call.role() != "denied" && call.get("Tags.member.1.Key").is_empty());
+    let old = launch("").start()?;
+    let (app, _broken_already) =
+        (rig.run(pod("shop/app").role("app"))?, rig.run(pod("shop/denied").role("denied"))?);
+    app.gets("app")?;
+    let new = successor("--session-tags=namespace").spawn()?;
+    eventually(15, || {
+        has(waiting_for("next")?, &["1 pod(s) would get no credentials; for shop/app", "AccessDenied"])
+    })?;
+    throughout(3, || app.gets("app").map(drop))?;
+    assert_eq!(agent::id()?, old.id());
+
+    rig.sts.trust(|call| call.role() != "denied");
+    eventually(30, || crate::process::run(&mut agent::cli("ready --instance next")))?;
+    assert_eq!(agent::id()?, new.id());
+    app.gets("app").map(drop)
+}
+
+/// An agent that never reached the API server gets the lock because the working one dies.
+pub fn stale_successor() -> Result<()> {
+    let rig = Rig::start()?;
+    let old = launch("").start()?;
+    let _new = successor("--api-server=https://127.0.0.1:1").spawn()?;
+    eventually(10, || has(waiting_for("next")?, &["waiting for pods"]))?;
+    let later = rig.run(pod("shop/later").role("later"))?;
+    let key = later.gets("later")?.key;
+    pause(2);
+    rig.proxy.set(Some(Fault::Down));
+    drop(old);
+    assert_eq!(later.gets("later")?.key, key);
+    Ok(())
+}

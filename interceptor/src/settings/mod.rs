@@ -4,6 +4,8 @@
 mod agent;
 pub mod arguments;
 mod profiles;
+#[cfg(test)]
+mod reference;
 mod server;
 mod shared;
 #[cfg(test)]

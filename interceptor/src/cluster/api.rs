@@ -8,7 +8,6 @@ use kube::{
     Client, Config,
     core::{Request, params::GetParams},
 };
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -36,7 +35,6 @@ impl Resource {
 
 pub struct Api {
     config: Config,
-    client: Mutex<Option<Client>>,
 }
 
 impl Api {
@@ -44,7 +42,7 @@ impl Api {
         config.connect_timeout = Some(Duration::from_secs(3));
         // kube's own retries can stall one call for minutes, unseen.
         config.default_retry = false;
-        Arc::new(Self { config, client: Mutex::default() })
+        Arc::new(Self { config })
     }
 
     /// A client that shares no connection with another, so that none of theirs can stall it.
@@ -94,21 +92,9 @@ impl Api {
         self.send(request.body(serde_json::to_vec(body)?)?).await.map_err(describe)
     }
 
-    /// Reads go out on a new connection: they are rare, and made because something is amiss.
-    /// Writes share connections until one fails.
+    /// Each takes a new connection. They are rare, and a pooled one may have gone silent.
     async fn send<T: DeserializeOwned>(&self, request: hyper::Request<Vec<u8>>) -> kube::Result<T> {
-        let client = match request.method() {
-            &Method::GET => Client::try_from(self.config.clone())?,
-            _ => match &mut *self.client.lock() {
-                Some(client) => client.clone(),
-                none => none.insert(Client::try_from(self.config.clone())?).clone(),
-            },
-        };
-        let outcome = within(TIMEOUT, client.request(request)).await;
-        if outcome.as_ref().is_err_and(|error| !matches!(error, kube::Error::Api(_))) {
-            self.client.lock().take();
-        }
-        outcome
+        within(TIMEOUT, Client::try_from(self.config.clone())?.request(request)).await
     }
 }
 

@@ -24,7 +24,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --quiet --locked --workspace --all-targets --features interceptor-fuzz/fuzzing -- -D warnings").run()?;
     ebpf::check(sh)?;
-    cmd!(sh, "cargo deny --log-level error check bans licenses sources").run()?;
+    cmd!(sh, "cargo deny --log-level error check --hide-inclusion-graph bans licenses sources").run()?;
     cmd!(sh, "actionlint .github/workflows/ci.yaml .github/workflows/release.yaml").run()?;
     cmd!(sh, "shellcheck .ci/run").run()?;
     let everything = "server.enabled=true,server.webIdentity=true,startupTaint=a,metrics.podMonitor=true,metrics.rules=true,metrics.dashboard=true";

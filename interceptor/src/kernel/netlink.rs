@@ -3,8 +3,8 @@
 use std::{io, os::fd::AsFd};
 
 use netlink_packet_core::{
-    NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
-    NetlinkSerializable,
+    NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable,
 };
 use netlink_sys::Socket;
 
@@ -40,7 +40,8 @@ impl Netlink {
         request.finalize();
         request.header.message_type = kind;
         request.header.flags = NLM_F_REQUEST | flags;
-        let mut buffer = Vec::with_capacity(32 * 1024);
+        // A dump comes in large pieces. Any other reply is small, and so is quick to allocate for.
+        let mut buffer = Vec::with_capacity(if flags & NLM_F_DUMP == NLM_F_DUMP { 32 * 1024 } else { 1024 });
         buffer.resize(request.buffer_len(), 0);
         request.serialize(&mut buffer);
         self.0.send(&buffer, 0)?;

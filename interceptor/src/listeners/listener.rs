@@ -60,6 +60,8 @@ impl Sockets {
             if self.place.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
         let address = SocketAddr::new(loopback, port);
         self.socket.set_reuse_address(true)?;
+        // A connection closes after its one reply, so the two can share a packet.
+        self.socket.set_tcp_cork(true)?;
         (self.socket.bind(&address.into()).and_then(|()| self.socket.listen(BACKLOG)))
             .with_context(|| format!("listening on {address}"))?;
         maps.mark_listener(&self.socket)?;

@@ -66,7 +66,11 @@ impl Arena {
         }
         let spec = spec.with("spec.nodeName", if who == Floor { "node3" } else { "node2" });
         let made = spec.create(&self.0.api)?;
-        let pod = self.0.run_in(&format!("beside/pod{}/{}", made.uid, container_id()), &spec, made)?;
+        let pod = self.0.run_in(
+            &format!("beside/kubepods/besteffort/pod{}/{}", made.uid, container_id()),
+            &spec,
+            made,
+        )?;
         if who == Kube2iam {
             self.0.wire(&pod, 2 + number as u8)?;
         }

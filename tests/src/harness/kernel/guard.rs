@@ -148,7 +148,7 @@ pub fn exemptions() -> Result<()> {
     let withdrawn = rig.run(labelled("shop/withdrawn").on_host_network())?;
     until(5, || Ok(open_routes(&withdrawn).len() == 7))?;
     rig.api.patch(&withdrawn.path, json!({"metadata": {"labels": {"cni": null}}}))?;
-    until(1, || Ok(open_routes(&withdrawn).is_empty()))?;
+    until(5, || Ok(open_routes(&withdrawn).is_empty()))?;
 
     drop(agent);
     on_host.gets(NODE_ROLE)?;

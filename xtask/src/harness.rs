@@ -82,7 +82,7 @@ impl Stage {
         let modified = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
         if modified(&archive) < modified(binary) {
             step(format_args!("Making the image {name}"));
-            let unfinished = archive.with_extension("new");
+            let unfinished = archive.with_extension(std::process::id().to_string());
             make()?.save(name, &unfinished)?;
             fs::rename(unfinished, archive)?;
         }

@@ -129,10 +129,9 @@ fn boot(sh: &Shell, kernel: &Path, disk: &Path) -> Result<bool> {
         systemd.show_status=false systemd.run=\"/bin/sh /payload/run\" \
         systemd.run_success_action=reboot-immediate systemd.run_failure_action=reboot-immediate \
         systemd.wants=dbus.service";
-    let accelerator = sh.var("INTERCEPTOR_QEMU_ACCEL").unwrap_or("tcg".into());
     let qemu = cmd!(
         sh,
-        "timeout --foreground 3h qemu-system-x86_64 -accel {accelerator} -cpu max -smp 2 -m 6G -nic none -nographic -no-reboot
+        "timeout --foreground 3h qemu-system-x86_64 -accel tcg -smp 2 -m 6G -nic none -nographic -no-reboot
             -kernel {kernel} -append {options}
             -drive file={disk},format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root"
     );

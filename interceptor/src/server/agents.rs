@@ -10,8 +10,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::json;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::NAME;
-use crate::{cluster::Api, credentials::Failure};
+use crate::{cluster::Api, credentials::Failure, settings::SERVER_NAME};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a review stands, and so how long the token of a deleted agent still works.
@@ -87,15 +86,17 @@ impl Agents {
 
     async fn review(&self, token: &str) -> anyhow::Result<TokenReviewStatus> {
         let _turn = self.at_once.acquire().await;
-        let question = json!({"spec": {"token": token, "audiences": [NAME]}});
+        let question = json!({"spec": {"token": token, "audiences": [SERVER_NAME]}});
         let review: TokenReview =
             self.api.create("/apis/authentication.k8s.io/v1/tokenreviews", &question).await?;
         Ok(review.status.unwrap_or_default())
     }
 
     fn node_in(&self, status: TokenReviewStatus) -> Result<String, Failure> {
-        if status.authenticated != Some(true) || !status.audiences.iter().flatten().any(|it| it == NAME) {
-            return Err(rejected(format_args!("it is not a valid token for the audience {NAME}")));
+        if status.authenticated != Some(true)
+            || !status.audiences.iter().flatten().any(|it| it == SERVER_NAME)
+        {
+            return Err(rejected(format_args!("it is not a valid token for the audience {SERVER_NAME}")));
         }
         let user = status.user.filter(|user| user.username.as_ref() == Some(&self.user));
         let user = user.ok_or_else(|| rejected(format_args!("it is not of {}", self.user)))?;

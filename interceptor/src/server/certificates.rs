@@ -16,8 +16,8 @@ use rustls::{
 use tokio::time::Instant;
 use tracing::info;
 
-use super::{NAME, crypto};
-use crate::settings::ServerFlags;
+use super::crypto;
+use crate::settings::{SERVER_NAME, ServerFlags};
 
 #[derive(Debug)]
 pub struct Certificates {
@@ -69,7 +69,7 @@ impl ResolvesServerCert for Certificates {
 }
 
 fn make() -> Result<Arc<CertifiedKey>> {
-    let made = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
+    let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
     Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &crypto())?))
 }

@@ -39,8 +39,6 @@ use crate::{
     telemetry::{Gauges, metrics},
 };
 
-/// The audience of agents' tokens, and the name in the certificates that servers make.
-pub const NAME: &str = "interceptor-server";
 const ROUTE: &str = "/v1/session";
 const AGENTS_AT_ONCE: usize = 16_000;
 /// So that one pod cannot take every connection. An agent uses a quarter of these.

@@ -71,7 +71,7 @@ pub struct AgentFlags {
     #[arg(long, value_name = "FILE")]
     pub server_ca: Option<PathBuf>,
     /// The name in the servers' certificates, for --server-ca
-    #[arg(long, value_name = "NAME", default_value = crate::server::NAME)]
+    #[arg(long, value_name = "NAME", default_value = super::SERVER_NAME)]
     pub server_name: String,
     #[command(flatten)]
     pub on_node: NodeFlags,

@@ -14,6 +14,6 @@ pub mod tests;
 pub use self::{
     agent::{AgentFlags, NodeFlags},
     profiles::Profile,
-    server::ServerFlags,
+    server::{SERVER_NAME, ServerFlags},
     shared::{ApiFlags, CommonFlags, PolicyFlags},
 };

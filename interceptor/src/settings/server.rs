@@ -11,6 +11,9 @@ use clap::Args;
 
 use super::{CommonFlags, shared::listen_address};
 
+/// The audience of agents' tokens, and the name in the certificates that servers make.
+pub const SERVER_NAME: &str = "interceptor-server";
+
 #[derive(Args, Clone)]
 pub struct ServerFlags {
     /// Where to listen for agents

@@ -9,12 +9,15 @@ mod real_pods;
 mod report;
 mod scale;
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::atomic::Ordering::Relaxed};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use self::report::Figure;
-use crate::runner::{self, Scenario, When::*, scenario};
+use crate::{
+    runner::{self, Scenario, When::*, scenario},
+    seal,
+};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario("first-call", real_pods::first_call, Alone),
@@ -30,16 +33,26 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 pub fn run(chosen: &[Scenario], json: Option<&Path>) -> Result<()> {
-    let mut figures: Vec<Figure> = Vec::new();
-    for scenario in chosen {
+    let (mut figures, mut failed) = (Vec::<Figure>::new(), 0);
+    for scenario in chosen.iter().take_while(|_| !seal::INTERRUPTED.load(Relaxed)) {
         eprintln!("==> Measuring {}", scenario.name);
-        let recorded = fs::read_to_string(runner::run_one("bench", scenario)?.join(report::FILE))?;
-        figures.extend(recorded.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?);
+        match runner::run_one("bench", scenario) {
+            Ok(logs) => {
+                let recorded = fs::read_to_string(logs.join(report::FILE))?;
+                figures.extend(recorded.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?);
+            }
+            Err(error) => {
+                failed += 1;
+                eprintln!("{error:#}");
+            }
+        }
     }
     println!("{}", report::table(&figures));
     println!(
         "Interceptor ran with --pod-rate={}, so that its limit does not shape the load.",
         arena::POD_RATE
     );
-    json.map_or(Ok(()), |file| report::save(&figures, file))
+    json.map(|file| report::save(&figures, file)).transpose()?;
+    ensure!(failed == 0, "{failed} could not be measured");
+    Ok(())
 }

@@ -44,7 +44,7 @@ pub fn first_call() -> Result<()> {
             pods.push(pod);
         }
         pods.iter().try_for_each(|pod| node.api.delete(&pod.path))?;
-        pods.iter().try_for_each(|pod| node.remove(pod))?;
+        pods.iter().try_for_each(|pod| node.gone(pod))?;
         remove(who, agent)?;
     }
     record_latency("A new real pod's first call", &micros)?;

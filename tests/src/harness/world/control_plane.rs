@@ -53,7 +53,7 @@ impl ControlPlane {
         let mut server = command(&format!(
             "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address={NODE_IP} --secure-port={PORT}
             --tls-cert-file={FILES}/api.pem --tls-private-key-file={FILES}/api.key --cert-dir={FILES}
-            --token-auth-file={FILES}/tokens.csv --authorization-mode=RBAC --allow-privileged
+            --token-auth-file={FILES}/tokens.csv --allow-privileged
             --service-account-key-file={FILES}/accounts.pub --service-account-signing-key-file={FILES}/accounts.key
             --service-account-issuer=https://cluster.example --service-cluster-ip-range=198.18.0.0/24
             --kubelet-preferred-address-types=InternalIP --profiling=false {}",

@@ -61,7 +61,7 @@ impl Node {
     }
 
     pub fn with_driver(driver: &str) -> Result<Self> {
-        let world = World::start("")?;
+        let world = World::start("--authorization-mode=RBAC")?;
         let containerd = start_containerd(driver)?;
         let shared =
             format!("--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0 --kube-api-qps=200");
@@ -156,6 +156,10 @@ impl Node {
 
     pub fn remove(&self, pod: &Pod) -> Result<()> {
         self.api.delete(&pod.path)?;
+        self.gone(pod)
+    }
+
+    pub fn gone(&self, pod: &Pod) -> Result<()> {
         eventually(60, || process::fails(self.api.get(&pod.path).map(drop), &["not found"]))
     }
 

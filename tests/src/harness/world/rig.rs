@@ -21,6 +21,9 @@ use crate::{
     seal, stage,
 };
 
+/// No controller makes service accounts here, and with no RBAC to set up the API server starts sooner.
+const LEAN_API: &str = "--disable-admission-plugins=ServiceAccount --authorization-mode=AlwaysAllow --enable-priority-and-fairness=false";
+
 pub struct Rig {
     world: World,
     /// Below the cgroup root.
@@ -49,7 +52,7 @@ pub fn container_id() -> String {
 impl Rig {
     /// It has the namespace `shop`, which allows every role.
     pub fn start() -> Result<Self> {
-        let world = World::start("--disable-admission-plugins=ServiceAccount")?;
+        let world = World::start(LEAN_API)?;
         world.api.namespace("shop", &["*"])?;
         fs::create_dir_all(seal::cgroup_root().join("kubepods"))?;
         Ok(Self { world, kubepods: "kubepods" })

@@ -68,9 +68,10 @@ pub fn install_both(sh: &Shell, into: &Path) -> Result<()> {
     let (archive, unpacked) = (archive(sh)?, sh.create_dir(into.join("archive"))?);
     cmd!(sh, "tar --extract --strip-components=1 --file {archive} -C {unpacked}").quiet().run()?;
     step("Running `cargo install` on the last commit");
-    let (checkout, builds) = (sh.current_dir(), target(sh).join("install"));
+    // The archive has shown that the release profile builds, and the debug one can reuse what is built.
+    let (checkout, builds) = (sh.current_dir(), target(sh));
     let _outside = sh.push_dir(std::env::temp_dir());
-    cmd!(sh, "cargo install --quiet --locked --git file://{checkout} interceptor --root {into}/cargo --target-dir {builds}")
+    cmd!(sh, "cargo install --quiet --debug --locked --git file://{checkout} interceptor --root {into}/cargo --target-dir {builds}")
         .run()?;
     Ok(())
 }

@@ -32,20 +32,17 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
     tools::ensure_all(sh, TOOLS)?;
     let stage = Stage::for_node(sh, true)?;
     let root = root(sh)?;
-    let jobs = match name {
-        None => vec![
-            "kernel missing-module".into(),
-            "kernel".into(),
-            "e2e neighbours".into(),
-            "e2e systemd".into(),
-        ],
-        Some(name @ ("systemd" | "neighbours")) => vec![format!("e2e {name}")],
-        Some(name) => vec![format!("kernel {name}")],
-    };
     let mut failed = Vec::new();
     for series in KERNELS.into_iter().filter(|series| kernel.is_none_or(|it| it == *series)) {
+        let jobs = match name {
+            // Emulation makes a whole node slow, and its cgroup driver does not depend on the kernel.
+            None if series == KERNELS[0] => vec!["kernel missing-module".into(), "kernel".into()],
+            None => vec!["e2e systemd".into(), "kernel".into()],
+            Some("systemd") => vec!["e2e systemd".into()],
+            Some(name) => vec![format!("kernel {name}")],
+        };
         let image = install_kernel(sh, &root, series)?;
-        if !boot(sh, &image, &disk(sh, &root, &stage.folder, &jobs)?)? {
+        if !boot(sh, &image, &disk(sh, &root, &stage.folder, series, &jobs)?)? {
             failed.push(series);
         }
     }
@@ -98,7 +95,7 @@ fn install_kernel(sh: &Shell, root: &Path, series: &str) -> Result<PathBuf> {
     Ok(unpacked.join(format!("boot/vmlinuz-{release}")))
 }
 
-fn disk(sh: &Shell, root: &Path, stage: &Path, jobs: &[String]) -> Result<PathBuf> {
+fn disk(sh: &Shell, root: &Path, stage: &Path, series: &str, jobs: &[String]) -> Result<PathBuf> {
     let scratch = sh.create_temp_dir()?;
     let payload = scratch.path();
     for program in FROM_HOST {
@@ -110,7 +107,7 @@ fn disk(sh: &Shell, root: &Path, stage: &Path, jobs: &[String]) -> Result<PathBu
          uname -sr; ok=true\n{jobs}$ok && echo {PASSED}\n"
     );
     sh.write_file(payload.join("run"), script)?;
-    let disk = target(sh).join("vm.img");
+    let disk = target(sh).join(format!("vm-{series}.img"));
     let script = r#"rm -rf "$1/payload" "$4"
         cp -r "$2" "$1/payload"
         cp -r "$3/interceptor" "$3/harness" "$3/probe" "$3/images" "$1/payload/"

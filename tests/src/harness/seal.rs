@@ -19,7 +19,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::process::{eventually, sh};
+use crate::{
+    process::{eventually, sh},
+    stage::built,
+};
 
 const STEP: &str = "INTERCEPTOR_SEAL_STEP";
 const CGROUPS: &str = "INTERCEPTOR_SEAL_CGROUPS";
@@ -81,7 +84,7 @@ pub fn run(
         (_, true) => crate::process::command("systemd-run --quiet --scope --collect --property=Delegate=yes"),
         (_, false) => Command::new("env"),
     };
-    command.arg(env::current_exe()?).args(args).env(CGROUPS, env::join_paths(&cgroups.0)?).env(LOGS, logs);
+    command.arg(built("harness")).args(args).env(CGROUPS, env::join_paths(&cgroups.0)?).env(LOGS, logs);
     command.env(STEP, if extent == Extent::WholeVm { "vm" } else { "join" });
     for (name, _) in env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value))) {
         if name.starts_with("AWS_") || name.to_uppercase().ends_with("_PROXY") || name == "KUBECONFIG" {
@@ -114,7 +117,7 @@ pub fn step() -> Result<Step> {
         let mut command = crate::process::command(unshare);
         Err(command
             .args(wrapper)
-            .arg(env::current_exe()?)
+            .arg(built("harness"))
             .args(env::args_os().skip(1))
             .env(STEP, step)
             .exec()
@@ -206,7 +209,7 @@ fn mount_scratch(folders: &str) -> Result<()> {
         done
         mount --make-rshared /"#
     ))?;
-    ensure!(env::current_exe()?.exists(), "the harness hides {folders}: build it somewhere else");
+    ensure!(built("harness").exists(), "the harness hides {folders}: build it somewhere else");
     Ok(())
 }
 

@@ -59,7 +59,7 @@ impl ControlPlane {
             --kubelet-preferred-address-types=InternalIP --profiling=false {}",
             self.flags
         ));
-        self.server = Some(daemon("kube-apiserver", &mut server)?);
+        self.server = Some(daemon("kube-apiserver", server.env("GOGC", "400"))?);
         eventually(90, || self.api.text("/readyz")).context("the API server did not start").map(drop)
     }
 

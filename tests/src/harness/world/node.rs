@@ -233,7 +233,7 @@ fn start_kubelet(driver: &str) -> Result<Daemon> {
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "cgroupDriver": driver, "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "staticPodPath": format!("{FILES}/manifests"), "volumePluginDir": format!("{FILES}/volume-plugins"),
-        "maxPods": 250, "resolvConf": "", "makeIPTablesUtilChains": false, "nodeStatusUpdateFrequency": "2s",
+        "maxPods": 250, "resolvConf": "", "makeIPTablesUtilChains": false,
         // The machine may have swap, a full disk and no CAP_SYS_RESOURCE.
         "failSwapOn": false, "oomScoreAdj": 0, "localStorageCapacityIsolation": false,
         "imageGCHighThresholdPercent": 100, "evictionHard": {"memory.available": "50Mi"},

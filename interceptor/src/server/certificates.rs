@@ -69,9 +69,11 @@ impl ResolvesServerCert for Certificates {
 }
 
 fn make() -> Result<Arc<CertifiedKey>> {
-    let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
-    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-    Ok(Arc::new(CertifiedKey::from_der(vec![made.cert.der().clone()], key, &crypto())?))
+    // rcgen would choose P-384, whose handshakes a fleet's restart cannot afford.
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let certificate = rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+    let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+    Ok(Arc::new(CertifiedKey::from_der(vec![certificate.der().clone()], key, &crypto())?))
 }
 
 fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Arc<CertifiedKey>> {

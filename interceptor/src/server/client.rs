@@ -46,7 +46,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(8);
 const IDLE: Duration = Duration::from_secs(15);
 /// Each request in flight takes a connection, and a fleet's worth of them adds up at the server.
-const REQUESTS_AT_ONCE: usize = 16;
+const REQUESTS_AT_ONCE: usize = 4;
 /// The least and the most time between two readings of the directory.
 const READ_GAP: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(1800);
 
@@ -166,7 +166,7 @@ impl Client {
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth()).https_only();
         let connector = connector.with_server_name_resolver(FixedServerNameResolver::new(self.name.clone()));
         let mut http = legacy::Client::builder(TokioExecutor::new());
-        http.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE).pool_max_idle_per_host(2);
+        http.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE);
         Ok(Replicas {
             addresses: listed.values().map(|replica| replica.address).collect(),
             preferred: fastrand::usize(..=listed.len().saturating_sub(1)).into(),

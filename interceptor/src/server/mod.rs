@@ -41,8 +41,8 @@ use crate::{
 
 const ROUTE: &str = "/v1/session";
 const AGENTS_AT_ONCE: usize = 16_000;
-/// So that one pod cannot take every connection. An agent uses a quarter of these.
-const PER_PEER: usize = 64;
+/// So that one pod cannot take every connection. An agent needs four.
+const PER_PEER: usize = 32;
 const LARGEST_BODY: usize = 16 * 1024;
 const HANDSHAKE: Duration = Duration::from_secs(5);
 /// Longer than agents keep an idle connection, so that we never close one that is about to be used.

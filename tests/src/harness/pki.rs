@@ -15,12 +15,16 @@ pub struct Pair {
     pub key: String,
 }
 
+pub fn key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 impl Authority {
     pub fn new() -> Result<Self> {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "harness");
-        Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
+        Ok(Self(CertifiedIssuer::self_signed(params, key()?)?))
     }
 
     pub fn certificate(&self) -> String {
@@ -28,7 +32,7 @@ impl Authority {
     }
 
     pub fn issue(&self, names: &[&str]) -> Result<Pair> {
-        let (key, names) = (KeyPair::generate()?, names.iter().map(|&name| name.to_owned()));
+        let (key, names) = (key()?, names.iter().map(|&name| name.to_owned()));
         let certificate = CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &self.0)?;
         Ok(Pair { certificate: certificate.pem(), key: key.serialize_pem() })
     }

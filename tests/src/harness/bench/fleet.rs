@@ -32,6 +32,8 @@ const PODS_PER_NODE: usize = 30;
 /// Pods with one namespace, service account and role, which share a session.
 const REPLICAS: usize = 10;
 const NAMESPACES: usize = 300;
+/// How many requests an agent has in flight at most.
+const AGENT_REQUESTS: usize = 4;
 /// The chart's `startupSpread`.
 const SPREAD: Duration = Duration::from_secs(10);
 
@@ -116,9 +118,7 @@ async fn restart(
     tcp.set_nodelay(true);
     tcp.set_local_address(Some([127, 1, (node / 250) as u8, (node % 250 + 1) as u8].into()));
     let connector = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_only();
-    let client = Client::builder(TokioExecutor::new())
-        .pool_max_idle_per_host(2)
-        .build(connector.enable_http1().wrap_connector(tcp));
+    let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().wrap_connector(tcp));
     let at_once = tokio::sync::Semaphore::new(AGENT_REQUESTS);
     let fetch = async |ask: &String| {
         tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;
@@ -142,6 +142,3 @@ async fn restart(
     };
     stream::iter(asks).map(fetch).buffer_unordered(PODS_PER_NODE).try_collect().await
 }
-
-/// How many requests an agent has in flight at most.
-const AGENT_REQUESTS: usize = 16;

@@ -1,6 +1,9 @@
 //! `interceptor server`: the only caller of STS.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -16,7 +19,7 @@ use crate::{
     process::{self, attempt, command, eventually, fails, has, pause, sh, until},
     world::{
         self, agent,
-        api::text,
+        api::{items, text},
         node::{Node, kubectl, laptop, tool},
         pod::pod,
     },
@@ -135,13 +138,22 @@ pub fn certificates() -> Result<()> {
     // Each has a session of its own, and a flush makes the agent ask for them all at once.
     let pods = node.run_all((0..6).map(|index| pod(&format!("shop/app{index}")).role("app")))?;
     pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default(), 50))?;
-    let mut seen = BTreeSet::new();
-    eventually(60, || {
+    let (mut listed, mut served, began) = (BTreeSet::new(), BTreeSet::new(), Instant::now());
+    while served.len() < 5 {
+        ensure!(began.elapsed().as_secs() < 90, "it has not rotated");
+        // With its connections cut, the agent must verify whichever certificate is being served.
+        sh("ss --kill dport = :9610")?;
         process::run(&mut agent::cli("flush app"))?;
-        seen.extend(replicas(&node)?.iter().map(|replica| replica["certificates"][0].to_string()));
-        ensure!(seen.len() >= 10, "it has not rotated");
-        Ok(())
-    })?;
+        let address = text(&replicas(&node)?[0]["address"]);
+        let shown = sh(&format!(
+            "curl --silent --insecure --output /dev/null --write-out '%{{certs}}' https://{address}/"
+        ))?;
+        let certificate = shown.split("-----").nth(2).context("curl shows no certificate")?.replace('\n', "");
+        listed.extend(replicas(&node)?.iter().flat_map(|it| items(&it["certificates"]).iter().map(text)));
+        ensure!(listed.contains(&certificate), "a certificate was served before it was listed");
+        served.insert(certificate);
+        std::thread::sleep(Duration::from_millis(200));
+    }
 
     let supply = |authority: &Authority| {
         let pair = authority.issue(&["interceptor-server"])?;

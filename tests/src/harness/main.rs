@@ -26,6 +26,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     runner::Scenario,
@@ -36,6 +37,8 @@ use crate::{
 #[derive(Parser)]
 enum Job {
     Demo,
+    #[command(hide = true)]
+    SharedApi,
     Node {
         #[arg(long)]
         set: Vec<String>,
@@ -67,6 +70,9 @@ impl Selection {
 
 fn main() -> ExitCode {
     let job = Job::parse();
+    // A login shell allows 1,024 descriptors, and everything in the seal inherits this.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let outcome = seal::step().and_then(|step| match step {
         Step::Outside => outside(job),
         Step::Inside => inside(job),
@@ -79,10 +85,13 @@ fn main() -> ExitCode {
 
 fn outside(job: Job) -> Result<ExitCode> {
     match job {
-        Job::Kernel(selection) => runner::run("kernel", &selection.of(kernel::SCENARIOS)?)?,
-        Job::E2e(selection) => runner::run("e2e", &selection.of(e2e::SCENARIOS)?)?,
+        Job::Kernel(selection) if seal::in_vm() => {
+            runner::run_sharing_api("kernel", &selection.of(kernel::SCENARIOS)?)?
+        }
+        Job::Kernel(selection) => runner::run("kernel", &selection.of(kernel::SCENARIOS)?, None)?,
+        Job::E2e(selection) => runner::run("e2e", &selection.of(e2e::SCENARIOS)?, None)?,
         Job::Bench { selection, json } => bench::run(&selection.of(bench::SCENARIOS)?, json.as_deref())?,
-        Job::Demo | Job::Node { .. } => {
+        Job::Demo | Job::SharedApi | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
             let logs = stage::Logs::new(&args[0])?;
             eprintln!("==> Starting a sealed node (its logs are in {})", logs.0.display());
@@ -98,6 +107,7 @@ fn inside(job: Job) -> Result<ExitCode> {
         Job::E2e(selection) => (selection.of(e2e::SCENARIOS)?[0].run)()?,
         Job::Bench { selection, .. } => (selection.of(bench::SCENARIOS)?[0].run)()?,
         Job::Demo => demo::run()?,
+        Job::SharedApi => world::shared_api::serve()?,
         Job::Node { set, command } => {
             let node = Node::with_driver("cgroupfs")?;
             eprintln!("==> Installing the chart");

@@ -2,19 +2,20 @@
 
 use std::{
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::Ordering::Relaxed,
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
 use crate::{
-    process::patience,
+    process::{patience, until},
     seal::{self, Extent},
     stage,
+    world::shared_api,
 };
 
 /// Most scenarios spend their time waiting.
@@ -64,17 +65,17 @@ pub fn select(all: &[Scenario], name: Option<&str>) -> Result<Vec<Scenario>> {
     Ok(chosen)
 }
 
-pub fn run(suite: &str, chosen: &[Scenario]) -> Result<()> {
+pub fn run(suite: &str, chosen: &[Scenario], shared_api: Option<&Path>) -> Result<()> {
     println!("\nrunning {} tests", chosen.len());
     let (began, passed) = (Instant::now(), Mutex::new(0));
     let (together, alone): (Vec<_>, Vec<_>) =
-        chosen.iter().partition(|it| matches!(it.when, When::Always | When::Full) && !seal::in_vm());
+        chosen.iter().partition(|it| matches!(it.when, When::Always | When::Full) && shared_api.is_none());
     for (scenarios, at_once) in [(alone, 1), (together, AT_ONCE)] {
         let queue = Mutex::new(scenarios.into_iter());
         let next = || queue.lock().next().filter(|_| !seal::INTERRUPTED.load(Relaxed));
         let work = || {
             while let Some(scenario) = next() {
-                let ok = report(suite, scenario);
+                let ok = report(suite, scenario, shared_api);
                 *passed.lock() += usize::from(ok);
             }
         };
@@ -90,9 +91,24 @@ pub fn run(suite: &str, chosen: &[Scenario]) -> Result<()> {
     Ok(())
 }
 
-fn report(suite: &str, scenario: &Scenario) -> bool {
+/// The same, one at a time, around one API server.
+pub fn run_sharing_api(suite: &str, chosen: &[Scenario]) -> Result<()> {
+    let (logs, (input, until_done)) = (stage::Logs::new("shared-api")?, std::io::pipe()?);
+    let job = |job: &mut std::process::Command| {
+        job.stdin(input);
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let _until_done = until_done;
+        scope.spawn(|| seal::run(&["shared-api".into()], &logs.0, Extent::Subtree, Duration::MAX, job));
+        until(90, || Ok(logs.0.join(shared_api::SOCKET).exists()))?;
+        run(suite, chosen, Some(&logs.0))
+    })
+}
+
+fn report(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> bool {
     let (began, name) = (Instant::now(), scenario.name);
-    let outcome = run_one(suite, scenario);
+    let outcome = run_one(suite, scenario, shared_api);
     let seconds = began.elapsed().as_secs();
     match &outcome {
         Ok(_) => println!("test {suite}::{name} ... ok ({seconds} s)"),
@@ -102,7 +118,7 @@ fn report(suite: &str, scenario: &Scenario) -> bool {
 }
 
 /// Returns the folder of its logs.
-pub fn run_one(suite: &str, scenario: &Scenario) -> Result<PathBuf> {
+pub fn run_one(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> Result<PathBuf> {
     let logs = stage::Logs::new(&format!("{suite}-{}", scenario.name))?;
     let mut args = vec![suite.to_owned(), scenario.name.into()];
     args.extend(stage::full().then(|| "--full".into()));
@@ -111,6 +127,7 @@ pub fn run_one(suite: &str, scenario: &Scenario) -> Result<PathBuf> {
     let output = logs.0.join("output");
     let status = seal::run(&args, &logs.0, extent, patience(if long { 3600 } else { 600 }), |job| {
         let file = File::create(&output)?;
+        job.envs(shared_api.map(|folder| (shared_api::FOLDER, folder)));
         job.stdin(std::process::Stdio::null())
             .stdout(file.try_clone()?)
             .stderr(file)

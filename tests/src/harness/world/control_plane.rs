@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use interceptor_tests::client::{Dial, request};
 use serde_json::{Value, json};
 
-use super::{CA, FILES, KUBECONFIG, NODE_IP, SERVICE_IP, api::Api, daemon, write};
+use super::{CA, FILES, KUBECONFIG, NODE_IP, SERVICE_IP, api::Api, daemon, shared_api, write};
 use crate::{
-    pki::Pair,
+    pki::{self, Pair},
     process::{Daemon, command, eventually},
 };
 
@@ -16,14 +16,14 @@ pub struct ControlPlane {
     flags: &'static str,
     api: Api,
     server: Option<Daemon>,
-    _etcd: Daemon,
+    _etcd: Option<Daemon>,
 }
 
 impl ControlPlane {
     pub(super) fn start(pair: &Pair, flags: &'static str) -> Result<(Self, Api)> {
         write("api.pem", &pair.certificate)?;
         write("api.key", &pair.key)?;
-        let signing = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let signing = pki::key()?;
         write("accounts.key", signing.serialize_pem())?;
         write("accounts.pub", signing.public_key_pem())?;
         write("tokens.csv", "admin-token,admin,1,system:masters")?;
@@ -39,10 +39,15 @@ impl ControlPlane {
             let mode = std::os::unix::fs::PermissionsExt::from_mode(0o600);
             std::fs::set_permissions(write(file, kubeconfig)?, mode)?;
         }
+        if let Some(folder) = shared_api::folder() {
+            let api = shared_api::join(&folder).and_then(|()| Api::connect(KUBECONFIG))?;
+            shared_api::clear(&api)?;
+            return Ok((Self { flags, api: api.clone(), server: None, _etcd: None }, api));
+        }
         let mut etcd = command(
             "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 10 --election-timeout 100",
         );
-        let (_etcd, api) = (daemon("etcd", &mut etcd)?, Api::connect(KUBECONFIG)?);
+        let (_etcd, api) = (Some(daemon("etcd", &mut etcd)?), Api::connect(KUBECONFIG)?);
         eventually(30, || Dial::to(([127, 0, 0, 1], 2379).into()).open())?;
         let mut control_plane = Self { flags, api: api.clone(), server: None, _etcd };
         control_plane.start_api()?;

@@ -9,6 +9,7 @@ pub mod node;
 pub mod old_agent;
 pub mod pod;
 pub mod rig;
+pub mod shared_api;
 
 use std::{fs, path::PathBuf, process::Command, sync::Arc};
 

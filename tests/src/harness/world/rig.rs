@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// No controller makes service accounts here, and with no RBAC to set up the API server starts sooner.
-const LEAN_API: &str = "--disable-admission-plugins=ServiceAccount --authorization-mode=AlwaysAllow --enable-priority-and-fairness=false";
+pub const LEAN_API: &str = "--disable-admission-plugins=ServiceAccount --authorization-mode=AlwaysAllow --enable-priority-and-fairness=false";
 
 pub struct Rig {
     world: World,

@@ -107,6 +107,8 @@ impl Selection {
         let stage = Stage::for_rig(sh, self.full)?;
         if self.includes(&["installed"]) {
             release::install_both(sh, &stage.folder.join("installed"))?;
+            // `cargo install` has moved the binary away.
+            Stage::for_rig(sh, self.full)?;
         }
         stage.run(sh, self.args("kernel"))
     }

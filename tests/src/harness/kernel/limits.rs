@@ -5,9 +5,10 @@ use interceptor_tests::{
     client::{Dial, ROLES, Reply, request},
     order::Order,
 };
+use rustix::process::Signal;
 
 use crate::{
-    process::{eventually, fails, has, pause, until},
+    process::{eventually, fails, has, pause, signal, until},
     world::{
         agent::{self, launch},
         pod::pod,
@@ -20,6 +21,17 @@ pub fn limits() -> Result<()> {
     let agent = launch("").start()?;
     let run = |name: &str| rig.run(pod(&format!("shop/{name}")).role(name));
     let neighbour = run("neighbour")?;
+
+    // They queue while the agent is stopped, so that none times out before the last arrives.
+    let slow = run("slow")?;
+    slow.gets("slow")?;
+    signal(agent.id(), Signal::STOP)?;
+    slow.order::<()>(Order::Open(Dial::default(), 1100))?;
+    signal(agent.id(), Signal::CONT)?;
+    until(5, || Ok(agent::metric("interceptor_dropped_connections_total")? > 0.0))?;
+    neighbour.gets("neighbour")?;
+    eventually(15, || slow.gets("slow"))?;
+
     neighbour.keep_fetching(Dial::default(), 50)?;
 
     let workers = run("workers")?.sh("for worker in $(seq 200); do $PROBE fetch & done; wait")?;
@@ -34,11 +46,6 @@ pub fn limits() -> Result<()> {
     assert_eq!(wordy.send(Dial::default(), padded(15_000))?.status, 200);
     assert_eq!(wordy.send(Dial::default(), padded(40_000))?.status, 431);
 
-    let slow = run("slow")?;
-    slow.order::<()>(Order::Open(Dial::default(), 1100))?;
-    until(3, || Ok(agent::metric("interceptor_dropped_connections_total")? > 0.0))?;
-    pause(6);
-    slow.gets("slow")?;
     let sleepy = run("sleepy")?;
     sleepy.order::<()>(Order::Open(Dial::default(), 1))?;
 
@@ -56,7 +63,7 @@ pub fn limits() -> Result<()> {
     eventually(3, || fails(fickle.fetch(), &["403", "more than 32 different sessions"]))?;
     assert!(rig.sts.calls("").iter().filter(|call| call.role().starts_with("fickle")).count() <= 32);
 
-    pause(5);
+    pause(6);
     fails(sleepy.order::<Reply>(Order::Resume(request("GET", ROLES, &[]))), &[])?;
     neighbour.tally()?.ensure_all("neighbour")?;
 

@@ -69,7 +69,8 @@ pub fn first_call() -> Result<()> {
 
 pub fn churn() -> Result<()> {
     let node = Node::start(&[])?;
-    node.run(pod("shop/steady").role("steady"))?.gets("steady")?;
+    let steady = node.run(pod("shop/steady").role("steady"))?;
+    steady.gets("steady")?;
     let baseline = Holdings::now()?;
     node.limit_addresses(1)?;
     for round in 0..stage::size(10, 300) {
@@ -79,6 +80,8 @@ pub fn churn() -> Result<()> {
         has(pod.sh("ip address")?, &["198.51.100.200"])?;
         node.remove(&pod)?;
     }
+    // In a long run its listener has closed from idleness.
+    steady.gets("steady")?;
     baseline.are_back()
 }
 

@@ -33,6 +33,8 @@ pub fn churn() -> Result<()> {
         pod.gets(&role)?;
         rig.remove(pod)?;
     }
+    // In a long run its listener has closed from idleness.
+    steady.gets("steady")?;
     baseline.are_back()
 }
 

@@ -162,19 +162,17 @@ impl<'a> Exchange<'a> {
                 format!("{TTL_HEADER} must be 1 to 21600"),
             ));
         };
-        if self.imds.settings.relay_tokens
-            && self.caller.pod.is_some()
-            && self.visitor.upstream_requests.check().is_ok()
-        {
-            let real =
-                self.imds.upstream.send(Method::PUT, "/latest/api/token", Some((TTL_HEADER, seconds.into())));
-            if let Ok(Ok(real)) = timeout(SHORT_HOLD, Box::pin(real)).await
-                && real.status().is_success()
-            {
-                return Ok((Outcome::Served, passed_on(real)));
-            }
-        }
-        let mut reply = http::text(StatusCode::OK, self.imds.tokens.issue(self.caller.uid(), seconds));
+        let real = if self.imds.settings.relay_tokens && self.caller.pod.is_some() {
+            let may_ask = || self.visitor.upstream_requests.check().is_ok();
+            Box::pin(self.imds.upstream.shared_token(SHORT_HOLD, may_ask)).await
+        } else {
+            None
+        };
+        let (token, seconds) = match real {
+            Some((token, left)) => (token.as_bytes().to_vec(), seconds.min(left.as_secs() as u32 + 1)),
+            None => (self.imds.tokens.issue(self.caller.uid(), seconds).into_bytes(), seconds),
+        };
+        let mut reply = http::text(StatusCode::OK, token);
         reply.headers_mut().insert(TTL_HEADER, seconds.into());
         Ok((Outcome::Served, reply))
     }

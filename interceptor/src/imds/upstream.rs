@@ -27,7 +27,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// A spot interruption gives two minutes' notice, so changing items are kept only briefly.
 const FRESH: Duration = Duration::from_secs(1);
 const LARGEST_BODY: usize = 256 * 1024;
-const TOKEN_SECONDS: u64 = 21600;
+const TOKEN_LIFE: Duration = Duration::from_secs(21600);
 
 /// An error is kept as text, so that everyone who shares the request gets it.
 pub type Answer = Result<(StatusCode, Bytes), String>;
@@ -36,7 +36,8 @@ type SharedAnswer = Arc<OnceCell<(Answer, Instant)>>;
 pub struct Upstream {
     pub endpoint: String,
     client: Client<HttpConnector, Empty<Bytes>>,
-    token: tokio::sync::Mutex<Option<(HeaderValue, Instant)>>,
+    token: Mutex<Option<(HeaderValue, Instant)>>,
+    renewing_token: tokio::sync::Mutex<()>,
     lasting: Mutex<BTreeMap<String, String>>,
     recent: Mutex<HashMap<String, SharedAnswer>>,
 }
@@ -45,7 +46,14 @@ impl Upstream {
     /// `known` holds what [`Self::known`] returned in an earlier process.
     pub fn new(endpoint: String, known: BTreeMap<String, String>) -> Self {
         let client = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http();
-        Self { endpoint, client, token: None.into(), lasting: Mutex::new(known), recent: Mutex::default() }
+        Self {
+            endpoint,
+            client,
+            token: None.into(),
+            renewing_token: ().into(),
+            lasting: Mutex::new(known),
+            recent: Mutex::default(),
+        }
     }
 
     /// The facts that will not change.
@@ -92,28 +100,44 @@ impl Upstream {
 
     /// With the agent's own token.
     pub async fn as_agent(&self, method: Method, path: &str) -> Result<Response<Bytes>> {
-        let reply = self.send(method.clone(), path, self.token().await.map(|it| (TOKEN_HEADER, it))).await?;
+        let send = async || {
+            // Without a token, IMDSv1 may still work.
+            let _ = timeout(TIMEOUT, self.renew_token(TOKEN_LIFE / 2, || true)).await;
+            self.send(method.clone(), path, self.token().map(|(token, _)| (TOKEN_HEADER, token))).await
+        };
+        let reply = send().await?;
         if reply.status() != StatusCode::UNAUTHORIZED {
             return Ok(reply);
         }
-        self.token.lock().await.take();
-        self.send(method, path, self.token().await.map(|it| (TOKEN_HEADER, it))).await
+        self.token.lock().take();
+        send().await
     }
 
-    /// Without one, IMDSv1 may still work.
-    async fn token(&self) -> Option<HeaderValue> {
-        let get = async {
-            let mut token = self.token.lock().await;
-            if token.as_ref().is_none_or(|(_, at)| at.elapsed().as_secs() > TOKEN_SECONDS / 2) {
-                let reply = self
-                    .send(Method::PUT, "/latest/api/token", Some((TTL_HEADER, TOKEN_SECONDS.into())))
-                    .await;
-                let granted = reply.ok().filter(|reply| reply.status().is_success())?;
-                *token = Some((HeaderValue::from_maybe_shared(granted.into_body()).ok()?, Instant::now()));
-            }
-            token.as_ref().map(|(token, _)| token.clone())
-        };
-        timeout(TIMEOUT, get).await.ok()?
+    /// A real token and its remaining life. All pods share it, so that none goes without when many ask.
+    pub async fn shared_token(
+        &self,
+        patience: Duration,
+        may_ask: impl FnOnce() -> bool,
+    ) -> Option<(HeaderValue, Duration)> {
+        let _ = timeout(patience, self.renew_token(FRESH, may_ask)).await;
+        self.token()
+    }
+
+    fn token(&self) -> Option<(HeaderValue, Duration)> {
+        let (token, asked) = self.token.lock().clone()?;
+        Some((token, TOKEN_LIFE.checked_sub(asked.elapsed())?))
+    }
+
+    /// A failure leaves the last token in place.
+    async fn renew_token(&self, oldest: Duration, may_ask: impl FnOnce() -> bool) -> Option<()> {
+        let _turn = self.renewing_token.lock().await;
+        if self.token().is_none_or(|(_, left)| left < TOKEN_LIFE - oldest) && may_ask() {
+            let (asked, life) = (Instant::now(), (TTL_HEADER, TOKEN_LIFE.as_secs().into()));
+            let reply = self.send(Method::PUT, "/latest/api/token", Some(life)).await;
+            let granted = reply.ok().filter(|reply| reply.status().is_success())?;
+            *self.token.lock() = Some((HeaderValue::from_maybe_shared(granted.into_body()).ok()?, asked));
+        }
+        Some(())
     }
 
     pub async fn send(

@@ -45,6 +45,8 @@ pub fn takeover() -> Result<()> {
 
     // An SDK may get its token and the role's name from one side, and the credentials from the other.
     let across = |label: Option<&str>, mode: &str| {
+        // Its workers have asked for more tokens than one pod may ask of the real service.
+        (0..200).try_for_each(|_| pods[0].token().map(drop))?;
         let token = pods[0].token()?;
         let name = pods[0].get_with(&token, ROLES)?.text()?;
         node.label(LABEL, label)?;

@@ -66,9 +66,23 @@ fn manifests_read_the_same_however_they_were_saved() -> Result<()> {
 
 #[test]
 fn a_broken_or_empty_file_is_an_error_that_names_it() -> Result<()> {
-    for (manifests, cause) in [("kind: [Pod", "all.yaml"), ("# nothing\n", "there is no workload")] {
+    let policy =
+        format!("{WORKLOADS}---\n{{kind: NetworkPolicy, metadata: {{name: odd}}, spec: {{egress: all}}}}");
+    for (manifests, cause) in
+        [("kind: [Pod", "all.yaml"), ("# nothing\n", "there is no workload"), (&policy, "NetworkPolicy/odd")]
+    {
         let (status, _, errors) = plan(manifests, "--from kiam")?;
         assert!(status == 2 && errors.contains(cause), "{errors}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_plan_that_cannot_be_written_does_not_pass() -> Result<()> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_interceptor"));
+    command.args(["plan", "--base-role-arn", BASE, "-f", "fixtures/workloads.yaml"]);
+    let ran = command.stdout(fs::File::create("/dev/full")?).output()?;
+    assert_eq!(ran.status.code(), Some(2));
+    assert!(String::from_utf8(ran.stderr)?.contains("No space left"));
     Ok(())
 }

@@ -1,6 +1,10 @@
 //! Aligned text, coloured on a terminal, or JSON.
 
-use std::{fmt::Display, io::Write};
+use std::{
+    fmt::Display,
+    io::{ErrorKind, Write},
+    process::exit,
+};
 
 use anstyle::{AnsiColor, Style};
 use comfy_table::{Table, presets::NOTHING};
@@ -43,10 +47,15 @@ impl Output {
     }
 }
 
-/// Ends the program quietly when its reader has gone, as after `| head`.
+/// Ends the program if the text is lost: quietly, as SIGPIPE would, when its reader has gone.
 pub fn print(text: impl Display) {
-    if writeln!(anstream::stdout(), "{text}").is_err() {
-        std::process::exit(0);
+    match writeln!(anstream::stdout(), "{text}") {
+        Ok(()) => {}
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => exit(128 + libc::SIGPIPE),
+        Err(cause) => {
+            error(&anyhow::Error::new(cause).context("writing the output"));
+            exit(2)
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use clap::FromArgMatches;
 use interceptor_ebpf::METADATA_V4;
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyEgressRule};
 use kube::core::{Selector, SelectorExt};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
@@ -108,8 +108,8 @@ fn compare(objects: &[Value], today: Option<&(Profile, Policy)>, planned: &Polic
     let namespaces =
         of_kind("Namespace").map(|object| read::<Namespace>(object, object).map(|it| (it.name.clone(), it)));
     let namespaces: HashMap<_, _> = namespaces.collect::<Result<_>>()?;
-    let network_policies: Vec<NetworkPolicy> =
-        of_kind("NetworkPolicy").filter_map(|it| serde_json::from_value(it.clone()).ok()).collect();
+    let network_policies = of_kind("NetworkPolicy").map(|object| parse(object, object));
+    let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
     let mut rows = Vec::new();
     for (object, template) in objects.iter().filter_map(|object| Some((object, manifests::template(object)?)))
     {
@@ -149,12 +149,13 @@ fn title(object: &Value) -> String {
     )
 }
 
+fn parse<T: DeserializeOwned>(part: &Value, of: &Value) -> Result<T> {
+    T::deserialize(part).with_context(|| format!("reading {}", title(of)))
+}
+
 fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
     let everything: Keep = Arc::new(|_| true);
-    Ok(T::from_wire(
-        serde_json::from_value(part.clone()).with_context(|| format!("reading {}", title(of)))?,
-        &everything,
-    ))
+    Ok(T::from_wire(parse(part, of)?, &everything))
 }
 
 fn role(policy: &Policy, facts: Facts) -> (String, Option<String>) {

@@ -104,3 +104,52 @@ impl Agents {
         node.ok_or_else(|| rejected("it names no node, as a pod's token does from Kubernetes 1.30"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use tokio::time::sleep;
+
+    use super::*;
+
+    const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+    /// Their API server accepts connections, and never answers.
+    fn in_an_outage() -> (Agents, TcpListener) {
+        let silent = TcpListener::bind((PEER, 0)).unwrap();
+        let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
+        (Agents::new(Api::new(config), &("kube-system".into(), "interceptor".into())), silent)
+    }
+
+    fn reviewed(agents: &Agents, token: &str) {
+        let review = Review { node: "node1".into(), confirmed: Instant::now(), asked: Instant::now() };
+        *agents.slot(PEER, token).unwrap().try_lock().unwrap() = Some(review);
+    }
+
+    async fn node_of(agents: &Agents, token: &str) -> Result<String, String> {
+        let headers = HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
+        agents.node_of(PEER, &headers).await.map_err(|failure| failure.message)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_review_stands_through_six_hours_of_an_outage() {
+        let (agents, _api) = in_an_outage();
+        reviewed(&agents, "good");
+        for _hour in 1..6 {
+            sleep(Duration::from_secs(3600)).await;
+            assert_eq!(node_of(&agents, "good").await.unwrap(), "node1");
+        }
+        assert!(node_of(&agents, "new").await.unwrap_err().contains("cannot reach the API server"));
+        sleep(Duration::from_secs(3600)).await;
+        assert!(node_of(&agents, "good").await.unwrap_err().contains("cannot reach the API server"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_new_tokens_spares_the_known_ones() {
+        let (agents, _api) = in_an_outage();
+        reviewed(&agents, "good");
+        assert!((0..1000).any(|index| agents.slot(PEER, &index.to_string()).is_err()));
+        assert_eq!(node_of(&agents, "good").await.unwrap(), "node1");
+    }
+}

@@ -103,7 +103,7 @@ impl Sts {
             own: Identity::default(),
             principal: settings.principal.map(|role| (role, Identity::default())),
             caller: OnceCell::new(),
-            rate: RateLimiter::direct(Quota::per_second(settings.calls_per_second)),
+            rate: RateLimiter::direct(pace(settings.calls_per_second)),
             at_once: Semaphore::new(CALLS_AT_ONCE),
             api,
         }))
@@ -254,6 +254,11 @@ impl Source for Sts {
             }
         })
     }
+}
+
+/// A whole second's burst would double the rate in the first second, when every replica is cold at once.
+fn pace(per_second: NonZeroU32) -> Quota {
+    Quota::per_second(per_second).allow_burst(per_second.div_ceil(NonZeroU32::new(10).expect("not zero")))
 }
 
 fn http_client(

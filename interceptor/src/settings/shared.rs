@@ -140,7 +140,7 @@ pub struct AwsFlags {
     /// Trust these PEM certificates for STS, instead of the system's
     #[arg(long, value_name = "FILE", env = "AWS_CA_BUNDLE")]
     pub sts_ca_bundle: Option<PathBuf>,
-    /// The most STS calls a second from this process
+    /// The most STS calls a second from this process; it may spend a tenth of them at once
     #[arg(long, value_name = "COUNT", default_value = "200")]
     pub sts_rate: NonZeroU32,
     /// Assume this role first, so that it is the principal that other roles trust

@@ -52,7 +52,11 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "log-format" .log.format) }}
 {{- if kindIs "map" .extraArgs }}
 {{- range $name, $value := .extraArgs }}
-- {{ ternary (printf "--%s" $name) (printf "--%s=%v" $name $value) (has (toString $value) (list "" "<nil>")) | quote }}
+{{- range ternary $value (list $value) (kindIs "slice" $value) }}
+{{- /* Helm reads every number as a float, and would print 1e+06. */}}
+{{- $text := ternary (toJson .) (toString .) (kindIs "float64" .) }}
+- {{ ternary (printf "--%s" $name) (printf "--%s=%s" $name $text) (has $text (list "" "<nil>")) | quote }}
+{{- end }}
 {{- end }}
 {{- else }}
 {{- range .extraArgs }}

@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Arg, ArgAction, ArgMatches, Command, ValueEnum};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum};
 use serde_json::Value;
 
 use super::{
-    Profile,
+    AgentFlags, Profile,
     profiles::{Foreign, Meaning},
 };
 
@@ -57,13 +57,24 @@ pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: P
     let applies = |flag: &str| {
         // `server:NAME=VALUE` is for that command alone.
         let flag = flag.strip_prefix(command.get_name()).and_then(|it| it.strip_prefix(':')).unwrap_or(flag);
-        let name = flag.split('=').next();
-        command.get_arguments().any(|known| known.get_long() == name).then(|| format!("--{flag}"))
+        known(command, flag).map(|_| format!("--{flag}"))
     };
     let mut arguments: Vec<_> = defaults.defaults().iter().filter_map(|flag| applies(flag)).collect();
     let (mut obsolete, mut typed) = (BTreeMap::new(), typed.iter());
+    let agent = AgentFlags::augment_args(Command::new("agent"));
+    let elsewhere = |name| format!("--{name} does not apply to `interceptor {}`", command.get_name());
     while let Some(argument) = typed.next() {
         let Some((flag, value)) = recognise(dialect.flags(), argument) else {
+            // The chart gives the server the agent's flags too.
+            if let Some((name, flag)) = argument.strip_prefix("--").and_then(|it| known(&agent, it))
+                && known(command, name).is_none()
+            {
+                if flag.get_action().takes_values() && !argument.contains('=') {
+                    typed.next();
+                }
+                obsolete.insert(name, elsewhere(name));
+                continue;
+            }
             // The previous tools take an empty value for none.
             if dialect == Profile::Default
                 || !(argument.starts_with("--") && argument.find('=') == Some(argument.len() - 1))
@@ -94,11 +105,17 @@ pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: P
         };
         let applying: Vec<_> = ours.iter().filter_map(|flag| applies(flag)).collect();
         if applying.is_empty() && !ours.is_empty() {
-            obsolete.insert(name, format!("--{name} does not apply to `interceptor {}`", command.get_name()));
+            obsolete.insert(name, elsewhere(name));
         }
         arguments.extend(applying);
     }
     Ok(Expanded { arguments, warnings: obsolete.into_values().collect() })
+}
+
+/// The flag of `command` that `NAME` or `NAME=VALUE` sets, with its name.
+fn known<'a, 'b>(command: &'a Command, flag: &'b str) -> Option<(&'b str, &'a Arg)> {
+    let name = flag.split('=').next()?;
+    Some((name, command.get_arguments().find(|known| known.get_long() == Some(name))?))
 }
 
 fn recognise<'a>(

@@ -103,6 +103,15 @@ fn every_flag_of_kiam_keeps_its_meaning() {
 }
 
 #[test]
+fn the_server_passes_over_the_flags_of_the_agent() {
+    let line = "--host-cgroup /one --require-imdsv2 --pod-rate=5 --sts-rate 7";
+    let (flags, warnings, _) = parse::<ServerFlags>("server", &words(line)).unwrap();
+    assert_eq!((flags.common.aws.sts_rate.get(), warnings.len()), (7, 3));
+    assert_eq!(warnings[0], "--host-cgroup does not apply to `interceptor server`");
+    assert!(parse::<ServerFlags>("server", &["--host-cgroups=/one"]).is_err());
+}
+
+#[test]
 fn a_bad_setting_is_named() {
     for (line, expected) in [
         ("--iptables", "unexpected argument '--iptables'"),

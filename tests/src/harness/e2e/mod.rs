@@ -1,5 +1,6 @@
 //! Scenarios on a real node, with the chart installed.
 
+mod chart;
 pub mod clients;
 mod commands;
 mod leaving;
@@ -42,6 +43,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("signals", signals::signals, Always),
     scenario("neighbours", pods::neighbours, Always),
     scenario("tampered", restarts::tampered, Always),
+    scenario("chart-values", chart::values, Always),
     scenario("moto", clients::moto, Full),
     scenario("kube2iam", migration::same_as_kube2iam, Given(KUBE2IAM)),
     scenario("systemd", pods::systemd, WholeVm),

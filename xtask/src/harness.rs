@@ -107,8 +107,8 @@ impl Stage {
     pub fn run(&self, sh: &Shell, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<()> {
         // Ctrl-C reaches the harness too: outlive it, so that it has cleaned up when we return.
         signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::new(AtomicBool::new(false)))?;
-        let harness = tools::as_root(sh, self.folder.join("harness"))?;
-        let mut harness = Command::from(harness.env("INTERCEPTOR_CHECKOUT", sh.current_dir()).args(args));
+        sh.set_var("INTERCEPTOR_CHECKOUT", sh.current_dir());
+        let mut harness = Command::from(tools::as_root(sh, self.folder.join("harness"))?.args(args));
         let status =
             harness.current_dir(std::env::current_dir()?).status().context("starting the harness")?;
         match status.code().or(status.signal().map(|signal| 128 + signal)) {

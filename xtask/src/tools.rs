@@ -71,6 +71,15 @@ pub const NODE: &[Tool] = &[
 pub const PROMETHEUS: Tool =
     tool("prometheus", Source::Unpacked("prometheus"), "Prometheus (prometheus.io/download)");
 
+const FOR_ROOT: [&str; 6] = [
+    "PATH",
+    "DEBIAN_FRONTEND",
+    "INTERCEPTOR_AWS_CLI",
+    "INTERCEPTOR_CHECKOUT",
+    "INTERCEPTOR_KUBE2IAM",
+    "INTERCEPTOR_PATIENCE",
+];
+
 pub fn cache() -> Result<PathBuf> {
     let base = match env::var_os("XDG_CACHE_HOME") {
         Some(base) => PathBuf::from(base),
@@ -124,7 +133,7 @@ pub fn extend_path(sh: &Shell, folders: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// A command that runs as root, through sudo where it has to, with the shell's `PATH`.
+/// A command that runs as root, through sudo where it has to, with the shell's `PATH` and our variables.
 pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> {
     let program = program.as_ref();
     if cmd!(sh, "id -u").read()? == "0" {
@@ -133,8 +142,9 @@ pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> 
     if find(sh, "sudo").is_none() {
         bail!("{} needs root, and sudo is missing: run this as root", program.display());
     }
-    let path = sh.var("PATH")?;
-    Ok(cmd!(sh, "sudo --preserve-env env PATH={path} {program}").quiet())
+    // They are arguments, since sudo-rs cannot preserve a whole environment.
+    let variables = FOR_ROOT.iter().filter_map(|name| Some(format!("{name}={}", sh.var(name).ok()?)));
+    Ok(cmd!(sh, "sudo --preserve-env env {variables...} {program}").quiet())
 }
 
 pub fn apt_update(sh: &Shell) -> Result<()> {
@@ -151,7 +161,8 @@ pub fn apt_update(sh: &Shell) -> Result<()> {
 
 pub fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
     apt_update(sh)?;
-    let apt = as_root(sh, "apt-get")?.env("DEBIAN_FRONTEND", "noninteractive");
+    let _no_questions = sh.push_env("DEBIAN_FRONTEND", "noninteractive");
+    let apt = as_root(sh, "apt-get")?;
     Ok(apt.args(["install", "-qq", "-y", "--no-install-recommends"]).args(packages).ignore_stdout().run()?)
 }
 

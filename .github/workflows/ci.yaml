@@ -17,9 +17,5 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - name: Add LLVM's own packages, which Ubuntu lacks
-        run: |
-          curl -fsSL https://apt.llvm.org/llvm.sh -o "$RUNNER_TEMP/llvm.sh"
-          sudo bash "$RUNNER_TEMP/llvm.sh" 22
       - run: rustup toolchain install 1.95.0 --profile default && rustup default 1.95.0
       - run: .ci/run

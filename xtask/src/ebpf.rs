@@ -8,14 +8,18 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{step, target, tools};
+use crate::{
+    step, target,
+    tools::{self, Source, Tool, tool},
+};
 
 pub const OBJECT: &str = "interceptor-ebpf/programs.o";
 
 /// The object's bytes depend on these three, and the linker's LLVM must match the compiler's.
 const RUST: &str = "1.95.0";
 const LINKER: &str = "0.13.0";
-const LLVM: &str = "22";
+const LLVM_STRIP: Tool =
+    tool("llvm-strip-22", Source::Conda("llvm", &["llvmdev=22.1"]), "LLVM 22 with its development files");
 
 pub fn write(sh: &Shell) -> Result<()> {
     Ok(sh.write_file(OBJECT, build(sh)?)?)
@@ -31,11 +35,11 @@ pub fn check(sh: &Shell) -> Result<()> {
 
 fn build(sh: &Shell) -> Result<Vec<u8>> {
     step("Building the eBPF object");
-    install_linker(sh)?;
+    let strip = tools::ensure(sh, &LLVM_STRIP)?;
+    install_linker(sh, strip.canonicalize()?.ancestors().nth(2).context("LLVM has no folder")?)?;
     cargo(sh, "build", &[])?;
     let built = target(sh).join("bpf/bpfel-unknown-none/ebpf/programs");
     let stripped = built.with_extension("o");
-    let strip = format!("llvm-strip-{LLVM}");
     // DWARF goes; BTF, which the loader needs, stays.
     cmd!(sh, "{strip} --strip-debug {built} -o {stripped}").quiet().run()?;
     Ok(sh.read_binary_file(stripped)?)
@@ -95,26 +99,18 @@ fn rust_library(sh: &Shell) -> Result<PathBuf> {
     Ok(prefix.join(LIBRARY))
 }
 
-fn install_linker(sh: &Shell) -> Result<()> {
-    let root = tools::cache()?.join("bpf-linker");
-    let llvm = PathBuf::from(format!("/usr/lib/llvm-{LLVM}/bin"));
-    let path = sh.var("PATH")?;
+/// Puts the linker on the shell's `PATH`, built against `llvm`.
+fn install_linker(sh: &Shell, llvm: &Path) -> Result<()> {
+    let (root, path) = (tools::cache()?.join("bpf-linker"), sh.var("PATH")?);
     sh.set_var("PATH", format!("{}/bin:{path}", root.display()));
-    if tools::find(sh, &format!("llvm-strip-{LLVM}")).is_none()
-        || tools::find(sh, &format!("llvm-config-{LLVM}")).is_none()
-    {
-        step(format_args!("Installing LLVM {LLVM}"));
-        let packages = [format!("llvm-{LLVM}"), format!("llvm-{LLVM}-dev"), format!("libpolly-{LLVM}-dev")];
-        tools::apt_install(sh, &packages.each_ref().map(String::as_str))
-            .with_context(|| format!("install {} (apt.llvm.org has them)", packages.join(", ")))?;
-    }
     if !root.join("bin/bpf-linker").exists() {
         step(format_args!("Installing bpf-linker {LINKER}"));
         cmd!(
             sh,
-            "cargo install --quiet --locked bpf-linker@{LINKER} --no-default-features --features llvm-{LLVM} --root {root}"
+            "cargo install --quiet --locked bpf-linker@{LINKER} --no-default-features --features llvm-22 --root {root}"
         )
-        .env("PATH", format!("{}:{path}", llvm.display()))
+        .env("PATH", format!("{}/bin:{path}", llvm.display()))
+        .env("CARGO_ENCODED_RUSTFLAGS", format!("-Clink-arg=-Wl,-rpath,{}/lib", llvm.display()))
         .run()?;
     }
     Ok(())

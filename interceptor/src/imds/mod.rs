@@ -19,7 +19,7 @@ use hyper::{
     server::conn::http1,
 };
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, sync::broadcast, time::Instant};
+use tokio::{sync::broadcast, time::Instant};
 use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
@@ -37,7 +37,7 @@ use crate::{
     cluster::Events,
     dialect::Dialect,
     http::{self, Reply},
-    listeners::Responder,
+    listeners::{Connection, Responder},
     roster::Finder,
     telemetry::{Outcome, metrics},
 };
@@ -188,7 +188,7 @@ impl Imds {
 }
 
 impl Responder for Imds {
-    fn answer(self: Arc<Self>, stream: TcpStream, caller: Arc<Caller>) {
+    fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>) {
         let visitor = self.visitor(caller.uid());
         let Ok(permit) = visitor.connections.clone().try_acquire_owned() else {
             return metrics().dropped_connection();

@@ -111,9 +111,16 @@ pub struct Readable(AsyncFd<OwnedFd>);
 
 impl Readable {
     pub fn new(source: impl AsFd) -> io::Result<Self> {
-        let own = source.as_fd().try_clone_to_owned()?;
-        // SAFETY: the descriptor is owned here, and is never handed out.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?))
+        Self::owning(source.as_fd().try_clone_to_owned()?)
+    }
+
+    pub fn owning(source: OwnedFd) -> io::Result<Self> {
+        // SAFETY: the descriptor is owned here, and is only ever lent out.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?))
+    }
+
+    pub fn source(&self) -> &OwnedFd {
+        self.0.get_ref()
     }
 
     /// Read everything before waiting again.

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io,
+    io::{self, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -10,18 +10,18 @@ use std::{
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    task::yield_now,
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::Listeners;
+use super::{Connection, Listeners};
 use crate::{
     caller::{Caller, PodCgroup},
-    kernel::{CgroupId, Diag, Maps},
+    kernel::{CgroupId, Diag, Maps, Readable},
 };
 
 const BACKLOG: i32 = 4096;
@@ -65,25 +65,25 @@ impl Sockets {
         (self.socket.bind(&address.into()).and_then(|()| self.socket.listen(BACKLOG)))
             .with_context(|| format!("listening on {address}"))?;
         maps.mark_listener(&self.socket)?;
-        let socket = TcpListener::from_std(self.socket.into())?;
-        Ok(Bound { socket, doorman: Doorman { address, diag: self.diag, known: HashMap::new() } })
+        let socket = Readable::owning(self.socket.into())?;
+        Ok(Bound { socket, address, diag: self.diag, known: HashMap::new() })
     }
 }
 
 pub struct Bound {
-    socket: TcpListener,
-    doorman: Doorman,
-}
-
-struct Doorman {
+    socket: Readable,
     address: SocketAddr,
     diag: Diag,
     /// A cgroup's ID and path never change, and the ID is never reused.
     known: HashMap<CgroupId, Arc<Caller>>,
 }
 
-impl Doorman {
-    fn admit(&mut self, stream: TcpStream, client: SocketAddr, listeners: &Listeners) {
+impl Bound {
+    /// Hands the next queued call to the responder.
+    fn admit(&mut self, listeners: &Listeners) -> io::Result<()> {
+        let (stream, client) =
+            SockRef::from(self.socket.source()).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        let client = client.as_socket().ok_or(ErrorKind::InvalidData)?;
         if self.known.len() >= REMEMBERED_CALLERS {
             self.known.clear();
         }
@@ -101,7 +101,8 @@ impl Doorman {
                 Arc::default()
             }
         };
-        listeners.responder.clone().answer(stream, caller);
+        listeners.responder.clone().answer(Connection::Direct(stream.into()), caller);
+        Ok(())
     }
 }
 
@@ -133,29 +134,28 @@ impl Listener {
         self.closing.is_cancelled()
     }
 
-    pub async fn run(&self, Bound { socket, mut doorman }: Bound, listeners: &Listeners) -> io::Result<()> {
-        let accept = async {
-            loop {
-                match socket.accept().await {
-                    Ok((stream, client)) => {
-                        *self.last_call.lock() = Instant::now();
-                        doorman.admit(stream, client, listeners);
-                    }
-                    // Out of descriptors, most likely. The call stays queued.
-                    Err(_) => sleep(Duration::from_millis(20)).await,
-                }
-            }
-        };
-        self.closing.run_until_cancelled::<_>(accept).await.unwrap_or(());
+    pub async fn run(&self, mut bound: Bound, listeners: &Listeners) -> io::Result<()> {
+        self.closing.run_until_cancelled(self.accept(&mut bound, listeners)).await.transpose()?;
 
         // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
-        listeners.maps.unmark(&socket);
+        listeners.maps.unmark(bound.socket.source());
         sleep(SETTLE).await;
-        let socket = socket.into_std()?;
-        for (stream, client) in (0..BACKLOG).map_while(|_| socket.accept().ok()) {
-            stream.set_nonblocking(true)?;
-            doorman.admit(TcpStream::from_std(stream)?, client, listeners);
-        }
+        let _until_empty = (0..BACKLOG).try_for_each(|_| bound.admit(listeners));
         Ok(())
+    }
+
+    async fn accept(&self, bound: &mut Bound, listeners: &Listeners) -> io::Result<()> {
+        loop {
+            match bound.admit(listeners) {
+                Ok(()) => {
+                    *self.last_call.lock() = Instant::now();
+                    // The reply, and other pods' calls, come before this pod's next one.
+                    yield_now().await;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => bound.socket.wait().await?,
+                // Out of descriptors, most likely. The call stays queued.
+                Err(_) => sleep(Duration::from_millis(20)).await,
+            }
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! A listener keeps its namespace alive, so it is closed when its pod goes or it falls idle.
 //! Closing is always safe: the kernel holds the next call and wakes the agent.
 
+mod connection;
 mod listener;
 mod lookout;
 
@@ -17,10 +18,11 @@ use std::{
 use anyhow::{Context, Result};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
+pub use self::connection::Connection;
 use self::listener::{Listener, Place, Sockets};
 use crate::{
     caller::{Caller, Callers, PodCgroup},
@@ -38,7 +40,7 @@ const SWEEP: Duration = Duration::from_secs(2);
 
 /// What listeners are for.
 pub trait Responder: Send + Sync + 'static {
-    fn answer(self: Arc<Self>, stream: TcpStream, caller: Arc<Caller>);
+    fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>);
     /// Whether a pod is likely to call, and so is worth a listener ahead of time.
     fn expects(&self, pod: &PodCgroup) -> bool;
     /// A pod's calls are being held, and no listener can be opened for them.

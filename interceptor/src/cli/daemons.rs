@@ -1,10 +1,10 @@
 //! Reaches agents and servers: through the admin socket on a node, and from elsewhere by running
 //! `interceptor relay` in their pods. The right to do that is the only authorisation there is.
 
-use std::{env, path::PathBuf, pin::Pin};
+use std::{collections::HashSet, env, path::PathBuf, pin::Pin};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client,
     api::{AttachParams, ListParams},
@@ -92,6 +92,14 @@ impl Way {
         let place = node.map_or("in this cluster".into(), |node| format!("on the node {node}"));
         ensure!(!agents.is_empty(), "no Interceptor agent runs {place}");
         Ok(agents)
+    }
+
+    pub async fn nodes_without(&self, agents: &[Daemon]) -> Result<Vec<String>> {
+        let Self::Cluster(client) = self else { return Ok(Vec::new()) };
+        let covered: HashSet<_> = agents.iter().map(Daemon::node).collect();
+        let nodes = Api::<Node>::all(client.clone()).list_metadata(&ListParams::default()).await;
+        let names = nodes.map_err(describe)?.into_iter().filter_map(|node| node.metadata.name);
+        Ok(names.filter(|name| !covered.contains(name.as_str())).collect())
     }
 
     /// By node, with a daemon that is ready before one that is not.

@@ -99,7 +99,8 @@ async fn ask_all<T: serde::de::DeserializeOwned>(daemons: &[Daemon], command: &C
 }
 
 pub async fn status(reach: &Reach) -> Result<bool> {
-    let agents = reach.way().await?.agents(reach.node.as_deref()).await?;
+    let way = reach.way().await?;
+    let agents = way.agents(reach.node.as_deref()).await?;
     let answers = ask_all::<Status>(&agents, &Command::Status).await;
     let status = |(agent, answer): (&Daemon, Result<Status>)| {
         let silent = |error| Status {
@@ -111,6 +112,12 @@ pub async fn status(reach: &Reach) -> Result<bool> {
     };
     let nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     reach.output.show(&nodes, |nodes| status_text(nodes));
+    // Windows and Fargate nodes never have one, so this is no failure.
+    match if reach.node.is_none() { way.nodes_without(&agents).await } else { Ok(Vec::new()) } {
+        Ok(bare) if bare.is_empty() => {}
+        Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
+        Err(error) => output::warning(&format!("cannot tell which nodes have no agent: {error:#}")),
+    }
     Ok(nodes.iter().all(|node| node.ready))
 }
 

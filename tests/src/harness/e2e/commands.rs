@@ -69,6 +69,8 @@ pub fn commands() -> Result<()> {
     let printed = process::run(tool("kubectl interceptor status").env("PATH", path))?;
     println!("{printed}");
     has(printed, &["node1", "active", "strict/refused"])?;
+    node.api.create("/api/v1/nodes", json!({"metadata": {"name": "node2"}}))?;
+    assert_eq!(attempt(&mut laptop("status"))?.errors, "warning: no agent runs on node2");
     let mut nobody = process::command("setpriv --reuid=65534 --clear-groups");
     assert_ne!(
         attempt(nobody.arg(stage::built("interceptor")).arg("status"))?.code,

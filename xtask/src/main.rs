@@ -10,9 +10,12 @@ mod tools;
 mod vm;
 
 use std::{
+    env,
+    ffi::OsString,
     fmt,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::ExitCode,
+    process::{Command, ExitCode},
 };
 
 use anyhow::{Context, Result};
@@ -162,8 +165,22 @@ fn run(task: Task) -> Result<()> {
     }
 }
 
+/// Starts again without what `cargo run` says about this package. ring's build script watches those
+/// variables, so each change between `cargo` and `cargo xtask` would build it and all above it again.
+fn shed_package_variables() -> Result<()> {
+    let of_package = |name: &OsString| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it))
+    };
+    let (shed, kept): (Vec<_>, Vec<_>) = env::vars_os().partition(|(name, _)| of_package(name));
+    if shed.is_empty() {
+        return Ok(());
+    }
+    Err(Command::new(env::current_exe()?).args(env::args_os().skip(1)).env_clear().envs(kept).exec().into())
+}
+
 fn main() -> ExitCode {
-    match run(Task::parse()).map_err(anyhow::Error::downcast::<Exit>) {
+    match shed_package_variables().and_then(|()| run(Task::parse())).map_err(anyhow::Error::downcast::<Exit>)
+    {
         Ok(()) => ExitCode::SUCCESS,
         Err(Ok(Exit(code))) => ExitCode::from(code),
         Err(Err(error)) => {

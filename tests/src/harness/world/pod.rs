@@ -138,7 +138,7 @@ pub struct Pod {
     pub title: String,
     /// Its place in the API.
     pub path: String,
-    socket: String,
+    pub socket: String,
 }
 
 impl Pod {

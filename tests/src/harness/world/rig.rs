@@ -118,6 +118,8 @@ impl RigPod {
 
     /// Ends its process and removes its pod's cgroup.
     pub fn end(mut self) -> Result<()> {
+        // Its inode would count as a leak in the soak's slab figure.
+        let _ = fs::remove_file(&self.pod.socket);
         self.probe = None;
         seal::remove_cgroup(self.cgroup.parent().unwrap_or(&self.cgroup))
     }

@@ -11,6 +11,7 @@ use crate::{
 };
 
 pub const PORT: u16 = 6443;
+const TOKENS: &str = "admin-token,admin,1,system:masters\nnode1-token,system:node:node1,2,system:nodes";
 
 pub struct ControlPlane {
     flags: &'static str,
@@ -26,14 +27,17 @@ impl ControlPlane {
         let signing = pki::key()?;
         write("accounts.key", signing.serialize_pem())?;
         write("accounts.pub", signing.public_key_pem())?;
-        write("tokens.csv", "admin-token,admin,1,system:masters")?;
-        for (file, address) in
-            [("kubeconfig", format!("{NODE_IP}:{PORT}")), ("proxied-kubeconfig", SERVICE_IP.into())]
-        {
+        write("tokens.csv", TOKENS)?;
+        let direct = format!("{NODE_IP}:{PORT}");
+        for (file, address, token) in [
+            ("kubeconfig", direct.as_str(), "admin-token"),
+            ("proxied-kubeconfig", SERVICE_IP, "admin-token"),
+            ("node1-kubeconfig", direct.as_str(), "node1-token"),
+        ] {
             let kubeconfig = json!({
                 "apiVersion": "v1", "kind": "Config", "current-context": "sealed",
                 "clusters": [{"name": "sealed", "cluster": {"server": format!("https://{address}"), "certificate-authority": CA}}],
-                "users": [{"name": "admin", "user": {"token": "admin-token"}}],
+                "users": [{"name": "admin", "user": {"token": token}}],
                 "contexts": [{"name": "sealed", "context": {"cluster": "sealed", "user": "admin"}}],
             });
             let mode = std::os::unix::fs::PermissionsExt::from_mode(0o600);

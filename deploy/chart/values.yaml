@@ -38,6 +38,8 @@ apiServer: ""
 watchPeriod: ""
 startupSpread: 10s
 takeoverLabel: ""
+# Another release, as NAMESPACE/NAME, whose nodes this one may take.
+takeFrom: ""
 startupTaint: ""
 # Replaces each agent with a pod that removes everything from its node.
 detach: false

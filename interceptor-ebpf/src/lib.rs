@@ -49,7 +49,7 @@ pub mod mark {
     pub const REDIRECTED: u32 = 1;
     /// One of the agent's listeners. No other socket on the port receives a redirected call.
     pub const LISTENER: u32 = 2;
-    /// The agent's self-check, which is redirected in every mode.
+    /// The agent's self-check, which is redirected in every mode: to its mark's port, unless that is zero.
     pub const PROBE: u32 = 3;
 }
 

@@ -28,7 +28,11 @@ pub enum Command {
     Alive,
     Ready,
     /// Let go of the node's lock.
-    Yield,
+    Yield {
+        /// The successor knows the tc filters on the uplinks, so they can stay.
+        #[serde(default)]
+        keeps_filters: bool,
+    },
     /// The UIDs of the pods that have a valid session.
     Served,
     Status,
@@ -78,6 +82,11 @@ impl RunDir {
     /// Leads to the daemon that is on duty.
     pub fn socket(&self) -> PathBuf {
         self.0.join("admin.sock")
+    }
+
+    /// The instance that is on duty, or was last.
+    pub fn instance_on_duty(&self) -> Option<String> {
+        Some(fs::read_link(self.socket()).ok()?.file_stem()?.to_str()?.into())
     }
 
     pub fn point_socket_at(&self, instance: &str) -> Result<()> {

@@ -6,9 +6,9 @@ use clap::{Args, FromArgMatches};
 
 use crate::{
     caller::PodCgroup,
-    cluster::{Namespace, Pod},
+    cluster::Pod,
     imds::{AllowList, Path, Token, Tokens},
-    policy::{Decision, Facts, Policy, Ruling},
+    policy::{Decision, Facts, NamespaceRules, Policy, Ruling},
     settings::PolicyFlags,
 };
 
@@ -65,7 +65,7 @@ pub fn annotations(text: &str) {
         keys.iter().zip(text.split('\n')).filter(|(_, value)| !value.is_empty()).map(annotation).collect();
     let pod = Pod { annotations: typed.clone(), containers: [("app".into(), None)].into(), ..Pod::default() };
     let rule = |annotations| {
-        let namespace = Namespace { annotations, ..Namespace::default() };
+        let namespace = NamespaceRules::new(annotations);
         policy.rule(Facts { pod: &pod, namespace: Some(&namespace), service_account: None })
     };
     rule(typed);

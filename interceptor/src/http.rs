@@ -5,13 +5,11 @@ use std::{
     error::Error,
     future::ready,
     io::ErrorKind,
-    net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures::FutureExt;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{
     Request, Response, StatusCode,
@@ -24,13 +22,17 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
-    sync::Semaphore,
 };
+use tokio_util::sync::CancellationToken;
+
+use crate::fair_share::FairShare;
 
 pub type Reply = Response<Full<Bytes>>;
 
 /// The most that a request's line and headers may take.
 const HEADER_BYTES: usize = 16 * 1024;
+/// Real scrapes and health checks are a handful, and each ends within milliseconds.
+const SCRAPERS_AT_ONCE: usize = 64;
 
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
@@ -94,13 +96,17 @@ pub async fn listen(address: SocketAddr, respond: impl Fn(&str) -> Reply + Clone
             Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
     };
-    accept(listener, 64, move |stream| {
+    let connections = FairShare::new(SCRAPERS_AT_ONCE, SCRAPERS_AT_ONCE);
+    accept(listener, move |stream, peer| {
         let respond = respond.clone();
+        let evicted = CancellationToken::new();
+        let place = connections.admit(peer, evicted.clone());
         async move {
             let mut server = server(Duration::from_secs(5));
             let serve =
                 serve(server.keep_alive(false), stream, |request| ready(respond(request.uri().path())));
-            let _ = tokio::time::timeout(Duration::from_secs(10), serve).await;
+            let _ = tokio::time::timeout(Duration::from_secs(10), evicted.run_until_cancelled(serve)).await;
+            drop(place);
         }
     })
     .await;
@@ -122,16 +128,18 @@ pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
     })
 }
 
-/// Gives each connection a task, up to `at_once` of them.
-pub async fn accept<F>(listener: TcpListener, at_once: usize, handle: impl Fn(TcpStream) -> F)
+/// Gives each connection a task. `handle` is told the peer's address, and must bound their number.
+pub async fn accept<F>(listener: TcpListener, handle: impl Fn(TcpStream, IpAddr) -> F)
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    let places = Arc::new(Semaphore::new(at_once));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(handle(stream).map(|()| drop(place)))),
+            Ok((stream, peer)) => drop(tokio::spawn(handle(stream, peer.ip()))),
+            // Out of descriptors, most likely.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
+        // A request that has arrived is answered before later connections can crowd it out.
+        tokio::task::yield_now().await;
     }
 }

@@ -15,6 +15,7 @@
 
 mod admin;
 mod agent;
+mod background;
 mod backoff;
 mod caller;
 pub mod cli;
@@ -22,6 +23,7 @@ mod clock;
 mod cluster;
 mod credentials;
 mod dialect;
+mod fair_share;
 #[doc(hidden)]
 pub mod fuzz;
 mod http;

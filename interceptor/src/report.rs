@@ -33,6 +33,10 @@ pub struct Status {
     pub node_role_pods: Vec<String>,
     pub listeners: usize,
     pub kernel: Counters,
+    /// The interfaces that have the guard.
+    pub uplinks: Vec<String>,
+    /// What the operator should mend, though it makes no agent unready.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -86,3 +86,15 @@ fn a_plan_that_cannot_be_written_does_not_pass() -> Result<()> {
     assert!(String::from_utf8(ran.stderr)?.contains("No space left"));
     Ok(())
 }
+
+#[test]
+fn a_setting_that_overrides_another_is_named() -> Result<()> {
+    let (_, text, _) = plan(WORKLOADS, "--exempt namespace=shop")?;
+    assert!(
+        text.contains("--exempt namespace=shop overrides the pod's own iam.amazonaws.com/role"),
+        "{text}"
+    );
+    let (_, _, errors) = plan(WORKLOADS, "--discover-default-role")?;
+    assert!(errors.contains("--discover-default-role replaces the base ARN"), "{errors}");
+    Ok(())
+}

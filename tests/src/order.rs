@@ -20,6 +20,12 @@ pub enum Order {
     Open(Dial, usize),
     /// Sends a request on the newest connection that was kept.
     Resume(String),
+    /// Sends these bytes on each kept connection that is still open.
+    Drip(String),
+    /// Closes the kept connections.
+    HangUp,
+    /// Asks for the node's secret by UDP through a packet socket, which no cgroup hook sees.
+    Frame(Frame),
     /// Binds a port, and never answers on it.
     Squat(SocketAddr),
     /// Begins to fetch in the background.
@@ -31,6 +37,18 @@ pub enum Order {
     Run(Vec<String>),
     /// Times traffic that has nothing to do with metadata.
     Traffic(Traffic),
+}
+
+/// A hand-made Ethernet frame with a datagram for the metadata address.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Frame {
+    /// The index of the interface to send it on.
+    pub interface: i32,
+    pub gateway: [u8; 6],
+    pub from: std::net::Ipv4Addr,
+    pub to: std::net::SocketAddrV4,
+    /// How many VLAN tags hide the IP header. VLAN 0 is the untagged network.
+    pub tags: usize,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Builds the committed eBPF object, byte for byte the same on every machine.
+//! Builds the committed eBPF objects, byte for byte the same on every machine.
 
 use std::{
     env,
@@ -14,6 +14,8 @@ use crate::{
 };
 
 pub const OBJECT: &str = "interceptor-ebpf/programs.o";
+/// Each binary of the eBPF crate, and where its object is committed.
+const OBJECTS: [(&str, &str); 2] = [("programs", OBJECT), ("routing-cni", "tests/routing-cni.o")];
 
 /// The object's bytes depend on these three, and the linker's LLVM must match the compiler's.
 const RUST: &str = "1.95.0";
@@ -22,23 +24,31 @@ const LLVM_STRIP: Tool =
     tool("llvm-strip-22", Source::Conda("llvm", &["llvmdev=22.1"]), "LLVM 22 with its development files");
 
 pub fn write(sh: &Shell) -> Result<()> {
-    Ok(sh.write_file(OBJECT, build(sh)?)?)
+    build(sh)?;
+    OBJECTS.iter().try_for_each(|(binary, object)| Ok(sh.write_file(object, stripped(sh, binary)?)?))
 }
 
 pub fn check(sh: &Shell) -> Result<()> {
-    ensure!(
-        build(sh)? == sh.read_binary_file(OBJECT)?,
-        "{OBJECT} differs from its source: run `cargo xtask build-ebpf` and commit the result"
-    );
+    build(sh)?;
+    for (binary, object) in OBJECTS {
+        ensure!(
+            stripped(sh, binary)? == sh.read_binary_file(object)?,
+            "{object} differs from its source: run `cargo xtask build-ebpf` and commit the result"
+        );
+    }
     cargo(sh, "clippy", &["--", "-D", "warnings"])
 }
 
-fn build(sh: &Shell) -> Result<Vec<u8>> {
-    step("Building the eBPF object");
+fn build(sh: &Shell) -> Result<()> {
+    step("Building the eBPF objects");
     let strip = tools::ensure(sh, &LLVM_STRIP)?;
     install_linker(sh, strip.canonicalize()?.ancestors().nth(2).context("LLVM has no folder")?)?;
-    cargo(sh, "build", &[])?;
-    let built = target(sh).join("bpf/bpfel-unknown-none/ebpf/programs");
+    cargo(sh, "build", &[])
+}
+
+fn stripped(sh: &Shell, binary: &str) -> Result<Vec<u8>> {
+    let strip = tools::ensure(sh, &LLVM_STRIP)?;
+    let built = target(sh).join("bpf/bpfel-unknown-none/ebpf").join(binary);
     let stripped = built.with_extension("o");
     // DWARF goes; BTF, which the loader needs, stays.
     cmd!(sh, "{strip} --strip-debug {built} -o {stripped}").quiet().run()?;
@@ -59,7 +69,7 @@ fn cargo(sh: &Shell, command: &str, last: &[&str]) -> Result<()> {
     let target = target(sh).join("bpf");
     cmd!(
         sh,
-        "cargo {command} --quiet --locked --package interceptor-ebpf --bin programs --features programs
+        "cargo {command} --quiet --locked --package interceptor-ebpf --bins --features programs
             --profile ebpf --target bpfel-unknown-none --target-dir {target} -Zbuild-std=core {last...}"
     )
     .env("RUSTC_BOOTSTRAP", "1")

@@ -69,6 +69,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- define "interceptor.exemptions" -}}
 {{- range .Values.exempt }}
 {{- $terms := list }}
+{{- range $field, $value := . }}
+{{- if and (ne $field "static") (not $value) }}
+{{- fail (printf "exempt: %s is empty, which would mean all: give it a value, or leave it out" $field) }}
+{{- end }}
+{{- end }}
+{{- if not (or .static .namespace) }}
+{{- fail "exempt: each entry needs a namespace, or static: true" }}
+{{- end }}
 {{- if .static }}{{ $terms = append $terms "static" }}{{ end }}
 {{- with .namespace }}{{ $terms = append $terms (printf "namespace=%s" .) }}{{ end }}
 {{- with .serviceAccount }}{{ $terms = append $terms (printf "service-account=%s" .) }}{{ end }}

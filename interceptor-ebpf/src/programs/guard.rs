@@ -1,6 +1,7 @@
 //! Keeps everything but the host and exempt pods from the real metadata service.
 
 use aya_ebpf::{
+    bindings::__sk_buff,
     helpers::generated::{bpf_skb_ancestor_cgroup_id, bpf_skb_cgroup_id},
     programs::SkBuffContext,
 };
@@ -17,15 +18,23 @@ const LEVELS: i32 = 32;
 /// The verdict on a packet to a metadata address, whatever its protocol or port.
 #[inline(always)]
 pub fn judge(ctx: &SkBuffContext) -> i32 {
-    let skb = ctx.skb.skb;
     // SAFETY: the context is valid for the whole run.
-    let allowed =
-        || unsafe { allows(bpf_skb_cgroup_id(skb), |level| bpf_skb_ancestor_cgroup_id(skb, level)) };
-    if maps::control().mode != mode::ACTIVE || allowed() {
+    if maps::control().mode != mode::ACTIVE || unsafe { allows_packet(ctx.skb.skb) } {
         return PASS;
     }
     maps::count(counter::BLOCKED);
     DROP
+}
+
+/// Whether the cgroup of a packet's socket may reach the real service.
+///
+/// # Safety
+///
+/// `skb` must be the running program's context.
+#[inline(always)]
+pub unsafe fn allows_packet(skb: *mut __sk_buff) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { allows(bpf_skb_cgroup_id(skb), |level| bpf_skb_ancestor_cgroup_id(skb, level)) }
 }
 
 /// Whether `cgroup` may reach the real service. `ancestor` gives the ID at each level, then zero.

@@ -1,5 +1,5 @@
 //! The kernel's half of a call: [`redirect`] sends it to the pod's loopback, [`hold`] keeps it
-//! waiting until the agent listens there, and [`guard`] drops whatever goes another way.
+//! waiting until the agent listens there, and [`guard`] and [`uplink`] drop whatever goes another way.
 #![no_std]
 #![no_main]
 #![expect(unsafe_code, reason = "contexts and helpers are raw pointers, checked by the verifier")]
@@ -8,6 +8,7 @@ mod guard;
 mod hold;
 mod maps;
 mod redirect;
+mod uplink;
 
 use core::net::{Ipv4Addr, Ipv6Addr};
 

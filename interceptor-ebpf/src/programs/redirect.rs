@@ -63,24 +63,25 @@ fn claim(ctx: &SockAddrContext) -> bool {
             return false;
         }
         let control = maps::control();
-        let probe = SOCKETS.get_ptr_mut(ctx).as_ref().is_some_and(|socket| socket.kind == mark::PROBE);
+        let probe = SOCKETS.get_ptr_mut(ctx).as_ref().copied().filter(|socket| socket.kind == mark::PROBE);
         let allowed =
             || guard::allows(bpf_get_current_cgroup_id(), |level| bpf_get_current_ancestor_cgroup_id(level));
-        if !probe && (control.mode == mode::STANDBY || allowed()) {
+        if probe.is_none() && (control.mode == mode::STANDBY || allowed()) {
             return false;
         }
+        let port = probe.map(|probe| probe.port).filter(|&port| port != 0).unwrap_or(control.port);
         // Unmarked, the call could reach a squatter on the port. Leave it to the guard instead.
         let Some(socket) = SOCKETS.get_or_insert_ptr_mut(ctx, None).as_mut() else { return false };
         *socket = Mark {
             kind: mark::REDIRECTED,
-            port: control.port,
+            port,
             netns: bpf_get_netns_cookie(address.cast()),
             since_ns: bpf_ktime_get_ns(),
         };
         let mut retries = SYN_RETRIES;
         let size = size_of::<i32>() as i32;
         bpf_setsockopt(address.cast(), IPPROTO_TCP as i32, TCP_SYNCNT, (&raw mut retries).cast(), size);
-        (*address).user_port = u32::from((control.port as u16).to_be());
+        (*address).user_port = u32::from((port as u16).to_be());
     }
     maps::count(counter::REDIRECTED);
     true

@@ -21,7 +21,7 @@ use super::Agent;
 use crate::{
     admin::RunDir,
     cluster::{Change, Namespace, Pod},
-    credentials::Session,
+    credentials::{Lease, Session},
     policy::Request,
     roster::Roster,
 };
@@ -70,7 +70,9 @@ impl Checkpoint {
     }
 
     /// Today's policy decides anew. A session survives only if it is still granted.
-    pub fn restore(self, roster: &Roster) {
+    /// Keep the leases until static pods, which only the node can prove, are in the roster too.
+    #[must_use]
+    pub fn restore(self, roster: &Roster) -> Vec<Lease> {
         let restore =
             |(request, session): &(_, Arc<Session>)| roster.cache.restore(request, Session::clone(session));
         let sessions: Vec<_> = self.sessions.iter().map(restore).collect();
@@ -79,6 +81,13 @@ impl Checkpoint {
         }
         roster.on_namespaces(Change::All(self.namespaces));
         roster.on_pods(Change::All(self.pods));
+        sessions
+    }
+
+    /// One of its pods. This changes nothing, even if the checkpoint is unusable.
+    pub fn pod(run_dir: &RunDir, uid: &str) -> Option<Pod> {
+        let checkpoint = Self::parse(&fs::read(run_dir.0.join(FILE)).ok()?).ok()?;
+        checkpoint.pods.into_iter().find(|pod| pod.uid == uid)
     }
 
     pub async fn keep(agent: &Arc<Agent>) {
@@ -112,7 +121,12 @@ fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> i
         version: VERSION,
         facts,
         namespaces: namespaces.into_iter().filter_map(|name| roster.namespace(name)).collect(),
-        pods: entries.iter().map(|entry| &entry.pod).collect(),
+        // A static pod with no mirror is no object, and version 0.1.0 would take it for a forgery.
+        pods: entries
+            .iter()
+            .map(|entry| &entry.pod)
+            .filter(|pod| pod.mirror_of.as_ref() != Some(&pod.uid))
+            .collect(),
         sessions: roster
             .cache
             .leases()
@@ -169,7 +183,7 @@ mod tests {
         let source = FakeSource::new();
         source.set_down(true);
         let roster = Roster::new(policy(&[]), Cache::new(source), Fetch::Ahead { spread: Duration::ZERO });
-        Checkpoint::read(&RunDir(folder.path().into())).restore(&roster);
+        drop(Checkpoint::read(&RunDir(folder.path().into())).restore(&roster));
         (folder, roster)
     }
 

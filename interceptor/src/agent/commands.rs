@@ -28,8 +28,8 @@ pub fn handler(
             answer(Ok(Status { waiting_for: readiness.outstanding(&[]), ..Status::default() }))
         }
         (_, None) => answer(Err::<(), _>(anyhow!(readiness::describe(&readiness.outstanding(&[]))))),
-        (Command::Yield, Some(agent)) => {
-            agent.asked_to_yield.notify_waiters();
+        (Command::Yield { keeps_filters }, Some(agent)) => {
+            agent.asked_to_yield.send_replace(keeps_filters);
             answer(Ok(()))
         }
         (Command::Served, Some(agent)) => {

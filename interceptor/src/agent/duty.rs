@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Agent, checkpoint::Checkpoint, detach, keeper, lock::Lock, self_check, status, takeover};
+use super::{Agent, checkpoint::Checkpoint, detach, keeper, lock::Lock, owner, self_check, status, takeover};
 use crate::{
     admin::{self, Command},
     backoff::Backoff,
@@ -15,6 +15,7 @@ use crate::{
 
 pub const DUTY: &str = "duty";
 pub const HOOKS: &str = "hooks";
+pub const HOST_LISTENER: &str = "host-listener";
 
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
 /// After a yield: time for the other agent to take the lock, before we queue behind it.
@@ -33,6 +34,7 @@ pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result
     let (mut stop, mut last, mut failures, mut has_worked) = (pin!(stop), None, 0, false);
     loop {
         let acquire = async {
+            super::until_owned(&agent.flags.on_node, &agent.readiness).await;
             let queue = Lock::wait(&agent.run_dir, Duration::from_millis(20));
             match last {
                 Some(End::Yielded) => {
@@ -53,10 +55,14 @@ pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result
             lock = acquire => lock?,
             () = &mut stop => return Ok(()),
         };
-        detach::check(&agent.run_dir, &agent.flags.on_node.instance)?;
+        detach::check(&agent.flags.on_node)?;
+        if owner::check(&agent.flags.on_node).is_err() {
+            continue;
+        }
         // While it waited without the API server, the agent on duty will have learnt more.
         if agent.started.elapsed() > HEAD_START && agent.watches().iter().all(|watch| !watch.listed) {
-            Checkpoint::read(&agent.run_dir).restore(&agent.finder.roster);
+            let _sessions = Checkpoint::read(&agent.run_dir).restore(&agent.finder.roster);
+            agent.finder.survey_static_pods().await;
         }
         last = Some(on_duty(agent, &mut stop, &mut has_worked).await?);
         match last {
@@ -82,7 +88,11 @@ async fn warm_up(agent: &Agent) {
 }
 
 async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>, has_worked: &mut bool) -> Result<End> {
-    let yielding = agent.asked_to_yield.notified();
+    let mut yielding = agent.asked_to_yield.subscribe();
+    let previous_port = agent.maps.port()?;
+    if owner::current(&agent.flags.on_node).is_none() {
+        owner::claim(&agent.flags.on_node)?;
+    }
     let (maps, callers, namespaces) = (agent.maps.clone(), agent.callers.clone(), agent.namespaces.clone());
     let listeners =
         Listeners::start(agent.flags.listener_port, maps, callers, namespaces, agent.imds.clone())?;
@@ -98,27 +108,40 @@ async fn on_duty(agent: &Arc<Agent>, stop: impl Future<Output = ()>, has_worked:
 
     let end = tokio::select! {
         () = stop => End::Stopped,
-        () = yielding => End::Yielded,
-        () = keep_hooks(agent, &listeners, has_worked) => End::Failed,
-        _ = async { tokio::join!(takeover::run(agent), Checkpoint::keep(agent), status::serve(agent), warm_facts(agent)) } => End::Stopped,
+        _ = yielding.changed() => End::Yielded,
+        () = keep_hooks(agent, &listeners, previous_port, has_worked) => End::Failed,
+        _ = async { tokio::join!(takeover::run(agent), keeper::follow_uplinks(agent), Checkpoint::keep(agent), status::serve(agent), warm_facts(agent)) } => End::Stopped,
     };
     // A pass over the hooks may still be running, and must not outlast the lock.
     let _keeper = agent.keeper.lock().await;
     Checkpoint::write(agent);
+    if matches!(end, End::Yielded) && !*yielding.borrow() {
+        let removed = crate::kernel::uplinks::remove_filters();
+        removed.inspect_err(|error| warn!(error = format!("{error:#}"), "a tc filter stays behind")).ok();
+    }
     listeners.stop().await;
     Ok(end)
 }
 
 /// Checks and repairs the hooks. Returns if they have never worked, and another agent could do better.
-async fn keep_hooks(agent: &Arc<Agent>, listeners: &Arc<Listeners>, has_worked: &mut bool) {
+async fn keep_hooks(
+    agent: &Arc<Agent>,
+    listeners: &Arc<Listeners>,
+    previous_port: u16,
+    has_worked: &mut bool,
+) {
     loop {
         let exempt = keeper::exempt_on_host(&agent.finder);
+        let on_host = listeners.listen_on_host();
+        // A taken port is this agent's fault only if it chose that port.
+        let port_works =
+            agent.readiness.attempt(HOST_LISTENER, on_host) || previous_port == agent.flags.listener_port;
         let outcome = async {
-            let on_host = listeners.listen_on_host();
-            keeper::pass(agent, None).await.and(on_host)?;
-            self_check::run(agent).await
+            keeper::pass(agent, None).await?;
+            self_check::run(&agent.maps, &agent.callers, agent.own_cgroup).await?;
+            owner::claim(&agent.flags.on_node)
         };
-        *has_worked |= agent.readiness.attempt(HOOKS, outcome.await);
+        *has_worked |= agent.readiness.attempt(HOOKS, outcome.await) && port_works;
         let own = agent.run_dir.socket_of(&agent.flags.on_node.instance);
         if !*has_worked && agent.run_dir.sockets().iter().any(|it| *it != own && admin::is_listening(it)) {
             return warn!("the hooks do not work for this agent, so the previous one takes the node back");

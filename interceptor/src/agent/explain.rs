@@ -88,9 +88,15 @@ impl Walk<'_> {
         let policy = &roster.policy;
         if let Decision::Exempt(rule) = &seat.decision {
             self.step(true, "exempt", rule);
-            return finding(Verdict::Exempt, format!("it uses the node's role, by {rule}"), None);
+            let overridden = policy.overridden_role(pod);
+            overridden.as_ref().inspect(|warning| self.step(false, "annotation", *warning));
+            let fix = overridden.map(|_| "narrow the exemption, or remove the annotation".into());
+            return finding(Verdict::Exempt, format!("it uses the node's role, by {rule}"), fix);
         }
         container.inspect(|name| self.step(true, "container", *name));
+        if let Some(warning) = self.agent.flags.common.policy.replaced_base() {
+            self.step(true, "base ARN", warning);
+        }
         let asked = policy.asked_role(pod, container);
         let annotation = pod.annotations.get(&policy.role_key);
         let detail =
@@ -125,13 +131,14 @@ impl Walk<'_> {
                 format!("start the agent with {flag}, or remove the annotation")
             }
             Refusal::BadAnnotation { key, .. } => format!("correct {key} in the workload's pod template"),
+            Refusal::Misspelt { key, meant } => format!("rename the annotation {key} to {meant}"),
             _ => "see `interceptor status`".into(),
         }
     }
 
     fn no_role(&self) -> Finding {
         let policy = &self.agent.finder.roster.policy;
-        let misspelt = self.pod.annotations.keys().find_map(|key| Some((key, policy.misspelling(key)?)));
+        let misspelt = self.pod.annotations.keys().find_map(|key| Some((key, policy.keys.misspelling(key)?)));
         let fix = match misspelt {
             Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
             None => format!(

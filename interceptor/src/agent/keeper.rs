@@ -14,7 +14,7 @@ use tracing::{info, warn};
 use super::Agent;
 use crate::{
     caller::{Callers, PodCgroup},
-    kernel::{self, CgroupId, Hooks, Maps, Mode, rules},
+    kernel::{self, CgroupId, Hooks, Maps, Mode, rules, uplinks::Uplinks},
     roster::Finder,
     settings::AgentFlags,
     telemetry::metrics,
@@ -22,6 +22,7 @@ use crate::{
 
 pub struct Keeper {
     hooks: Hooks,
+    uplinks: Uplinks,
     maps: Arc<Maps>,
     callers: Arc<Callers>,
     finder: Arc<Finder>,
@@ -42,20 +43,46 @@ pub async fn pass(agent: &Arc<Agent>, mode: Option<Mode>) -> Result<()> {
         let uids: HashSet<_> = pods.iter().map(|(pod, _)| pod.uid.as_str()).collect();
         agent.imds.retain_visitors(|uid| uids.contains(uid));
         let outcome = keeper.pass(&pods, mode);
+        guard_uplinks(&agent, &mut keeper);
         kernel::release_free_memory();
         outcome
     };
     tokio::task::spawn_blocking(pass).await?
 }
 
+/// Guards each interface as soon as it appears, without waiting for the next pass.
+pub async fn follow_uplinks(agent: &Arc<Agent>) -> std::io::Result<()> {
+    /// Pods come and go in bursts, and each is several changes.
+    const GAP: std::time::Duration = std::time::Duration::from_millis(200);
+    let changes = kernel::uplinks::NetworkChanges::follow()?;
+    loop {
+        changes.next().await?;
+        let mut keeper = agent.keeper.clone().lock_owned().await;
+        let agent = agent.clone();
+        tokio::task::spawn_blocking(move || guard_uplinks(&agent, &mut keeper)).await?;
+        tokio::time::sleep(GAP).await;
+    }
+}
+
+/// A failure here makes the agent unready, and keeps no other guard from going up.
+fn guard_uplinks(agent: &Agent, keeper: &mut Keeper) {
+    agent.readiness.attempt("uplinks", keeper.guard_uplinks());
+    *agent.uplinks.lock() = keeper.uplinks.guarded();
+}
+
 pub fn exempt_on_host(finder: &Finder) -> BTreeSet<String> {
     let on_host = finder.roster.select(|pod| pod.host_network);
-    on_host.iter().filter(|entry| entry.exemption().is_some()).map(|entry| entry.pod.uid.clone()).collect()
+    on_host
+        .iter()
+        .filter(|entry| entry.exemption().is_some())
+        .map(|entry| entry.pod.cgroup_uid().into())
+        .collect()
 }
 
 impl Keeper {
     pub fn new(
         hooks: Hooks,
+        uplinks: Uplinks,
         maps: Arc<Maps>,
         callers: Arc<Callers>,
         finder: Arc<Finder>,
@@ -65,6 +92,7 @@ impl Keeper {
         let (host_cgroups, port) = (flags.host_cgroups(), flags.listener_port);
         Self {
             hooks,
+            uplinks,
             maps,
             callers,
             finder,
@@ -79,6 +107,7 @@ impl Keeper {
     /// Carries on in the mode that the previous agent left.
     pub fn adopt(&mut self) -> Result<()> {
         (self.mode, self.settled) = (self.maps.mode()?, false);
+        self.uplinks.start_afresh();
         Ok(())
     }
 
@@ -90,18 +119,37 @@ impl Keeper {
             }
             (self.mode, self.settled) = (mode, false);
         }
-        let kubepods = self.callers.kubepods().filter(|it| self.callers.cgroups.id(it).is_some());
-        self.count("pin", self.maps.restore_pins()?);
-        self.update_access(pods, kubepods)?;
+        let callers = self.callers.clone();
+        let kubepods = callers.kubepods().filter(|path| callers.cgroups.id(path).is_some());
+        // Each step is taken whatever became of the others: a layer that fails must not bring down the next.
+        let pins = self.maps.restore_pins().map(|count| self.count("pin", count));
+        let access = self.update_access(pods, kubepods);
+        let hooks = self.attach_hooks(kubepods);
+        let rules = if self.mode == Mode::Standby { Ok(0) } else { rules::install() };
+        let rules = rules.map(|count| self.count("rule", count));
+        let control =
+            self.maps.set_control(self.mode, self.port).map(|changed| self.count("mode", changed.into()));
+        [pins, access, hooks, rules, control].into_iter().collect::<Result<()>>()?;
+        self.settled = true;
+        ensure!(kubepods.is_some(), "the kubelet's cgroup for pods is not there (--kubepods names it)");
+        Ok(())
+    }
+
+    fn attach_hooks(&mut self, kubepods: Option<&Path>) -> Result<()> {
         let attached = self.hooks.attach(&self.callers.cgroups, kubepods)?;
         if !attached.is_empty() {
             info!(hooks = attached.join(" "), "attached");
         }
         self.count("hook", attached.len());
-        self.count("rule", if self.mode == Mode::Standby { 0 } else { rules::install()? });
-        self.count("mode", self.maps.set_control(self.mode, self.port)?.into());
-        self.settled = true;
-        ensure!(kubepods.is_some(), "the kubelet's cgroup for pods is not there (--kubepods names it)");
+        Ok(())
+    }
+
+    fn guard_uplinks(&mut self) -> Result<()> {
+        if self.mode == Mode::Standby {
+            return self.uplinks.detach();
+        }
+        let repaired = self.uplinks.attach(self.hooks.uplink_program()?)?;
+        self.count("uplink", repaired);
         Ok(())
     }
 

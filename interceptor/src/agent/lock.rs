@@ -35,7 +35,7 @@ impl Lock {
     /// Asks the holder to let go. Calls are held from then until we have the lock, so we look often.
     pub async fn demand(run_dir: &RunDir) -> Result<Self> {
         loop {
-            let _asked = admin::send(&run_dir.socket(), &Command::Yield).await;
+            let _asked = admin::send(&run_dir.socket(), &Command::Yield { keeps_filters: true }).await;
             if let Ok(lock) =
                 timeout(Duration::from_secs(1), Self::wait(run_dir, Duration::from_millis(1))).await
             {

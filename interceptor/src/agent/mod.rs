@@ -10,6 +10,7 @@ mod duty;
 mod explain;
 mod keeper;
 mod lock;
+pub mod owner;
 mod self_check;
 mod status;
 mod takeover;
@@ -23,7 +24,7 @@ use anyhow::{Context, Result};
 use interceptor_ebpf::access;
 use parking_lot::Mutex;
 use tokio::{
-    sync::Notify,
+    sync::watch,
     time::{Instant, sleep},
 };
 use tracing::info;
@@ -32,16 +33,18 @@ use self::{checkpoint::Checkpoint, keeper::Keeper, takeover::Wishes};
 use crate::{
     admin::{self, RunDir},
     caller::Callers,
-    cluster::{Api, Events, StaticPods, WatchHealth, node},
+    cluster::{Api, Events, WatchHealth, node},
     credentials::{Cache, Source},
     imds::{Imds, Tokens, Upstream},
-    kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::Namespaces},
+    kernel::{
+        self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::Namespaces, uplinks::Uplinks,
+    },
     listeners::Listeners,
     policy::Policy,
     readiness::{Outstanding, Readiness},
-    roster::{Fetch, Finder, Roster},
+    roster::{Fetch, Finder, Roster, StaticPods},
     server,
-    settings::AgentFlags,
+    settings::{AgentFlags, NodeFlags},
 };
 
 const START: &str = "start";
@@ -65,7 +68,12 @@ pub struct Agent {
     readiness: Arc<Readiness>,
     /// Alive while this agent is on duty.
     listeners: Mutex<Weak<Listeners>>,
-    asked_to_yield: Notify,
+    /// Holds whether the successor keeps our tc filters.
+    asked_to_yield: watch::Sender<bool>,
+    /// The names of the interfaces that are guarded.
+    uplinks: Mutex<Vec<String>>,
+    /// The thread that answers scrapes and health checks, which any pod can ask for.
+    reports: tokio::runtime::Handle,
 }
 
 pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()> {
@@ -95,10 +103,11 @@ impl Agent {
     async fn start(flags: AgentFlags, run_dir: RunDir, readiness: Arc<Readiness>) -> Result<Arc<Self>> {
         let (node, on_node) = (flags.node()?.to_owned(), &flags.on_node);
         info!(version = env!("CARGO_PKG_VERSION"), node, "starting");
-        if let Err(detached) = detach::check(&run_dir, &on_node.instance) {
+        if let Err(detached) = detach::check(on_node) {
             readiness.attempt(START, Err(detached));
             return std::future::pending().await;
         }
+        until_owned(on_node, &readiness).await;
         let cgroups = Cgroups::open(&on_node.cgroup_mount)?;
         let own_cgroup = features::check(&cgroups)?;
         let callers = Arc::new(Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), own_cgroup));
@@ -120,25 +129,35 @@ impl Agent {
             sleep(Duration::from_secs(1)).await;
         };
         let roster = Roster::new(policy, Cache::new(source), Fetch::Ahead { spread: flags.startup_spread });
-        checkpoint.restore(&roster);
-        let (period, static_pods) =
-            (flags.common.api.watch_period, StaticPods { log_folders: flags.pod_logs.clone() });
-        let finder =
-            Arc::new(Finder::start(roster, api.clone(), &node, period, static_pods, callers.clone()));
+        let _sessions = checkpoint.restore(&roster);
+        let period = flags.common.api.watch_period;
+        let static_pods = StaticPods::new(
+            flags.runtime(),
+            flags.pod_logs.clone(),
+            node.clone(),
+            callers.clone(),
+            roster.clone(),
+        );
+        let finder = Finder::start(roster, api.clone(), &node, period, static_pods)?;
+        finder.survey_static_pods().await;
         let (tokens, events) =
             (Tokens::new(&checkpoint::token_key(&run_dir)?), Events::new(api.clone(), node.clone()));
-        let keeper = Keeper::new(hooks, maps.clone(), callers.clone(), finder.clone(), own_cgroup, &flags);
+        let uplinks = Uplinks::new(Pins::at(&on_node.bpf_mount)?, flags.uplink_guard);
+        let keeper =
+            Keeper::new(hooks, uplinks, maps.clone(), callers.clone(), finder.clone(), own_cgroup, &flags);
 
         readiness.wait_for(duty::DUTY, "the agent is warming its cache");
         readiness.done(START);
         Ok(Arc::new(Self {
-            imds: Arc::new(Imds::new(flags.imds(own_cgroup), finder.clone(), upstream, tokens, events)),
+            imds: Arc::new(Imds::new(flags.imds(), finder.clone(), upstream, tokens, events)),
             wishes: Wishes::follow(&api, &node, flags.takeover_label.clone(), period),
             keeper: Arc::new(keeper.into()),
             namespaces: Arc::new(Namespaces::start().context("starting the setns thread")?),
             started: Instant::now(),
             listeners: Mutex::default(),
-            asked_to_yield: Notify::new(),
+            asked_to_yield: watch::Sender::new(false),
+            uplinks: Mutex::default(),
+            reports: crate::background::thread("reports")?,
             flags,
             node,
             run_dir,
@@ -167,7 +186,8 @@ impl Agent {
     async fn remove_startup_taint(self: Arc<Self>) {
         let Some(key) = &self.flags.startup_taint else { return };
         loop {
-            if !self.outstanding().is_empty() {
+            // A hostNetwork pod that has taken the port must not keep other pods off the node.
+            if self.outstanding().keys().any(|step| step != duty::HOST_LISTENER) {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             }
@@ -179,6 +199,13 @@ impl Agent {
             }
             sleep(Duration::from_secs(5)).await;
         }
+    }
+}
+
+/// Waits for as long as the node belongs to another release.
+async fn until_owned(flags: &NodeFlags, readiness: &Readiness) {
+    while !readiness.attempt("owner", owner::check(flags).map_err(Into::into)) {
+        sleep(Duration::from_secs(1)).await;
     }
 }
 

@@ -1,38 +1,39 @@
-//! A real call to the metadata address, through the hooks and back to this agent.
+//! A real connection to the metadata address, through the hooks and back to this agent.
+//!
+//! It has a port of its own, so that no pod can make it fail by taking the listeners' port.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr},
-    time::Duration,
-};
+use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use interceptor_ebpf::{METADATA_PORT, METADATA_V4};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpSocket,
+use tokio::net::{TcpListener, TcpSocket};
+
+use crate::{
+    caller::Callers,
+    kernel::{CgroupId, Diag, Maps},
 };
 
-use super::Agent;
-
+/// Several of the hold's retries.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn run(agent: &Agent) -> Result<()> {
-    let outcome = tokio::time::timeout(TIMEOUT, call(agent)).await.context("it was not answered");
+/// Succeeds if a connection from the agent's `own` cgroup is redirected, and known for the agent's.
+pub async fn run(maps: &Maps, callers: &Callers, own: CgroupId) -> Result<()> {
+    let outcome =
+        tokio::time::timeout(TIMEOUT, call(maps, callers, own)).await.context("it was not answered");
     outcome.flatten().context("a test call through the hooks failed")
 }
 
-async fn call(agent: &Agent) -> Result<()> {
-    let listener = SocketAddr::from((Ipv4Addr::LOCALHOST, agent.flags.listener_port));
+async fn call(maps: &Maps, callers: &Callers, own: CgroupId) -> Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let address = listener.local_addr()?;
+    maps.mark_listener(&listener)?;
     let socket = TcpSocket::new_v4()?;
-    agent.maps.mark_probe(&socket)?;
+    maps.mark_probe(&socket, address.port())?;
     // The connect hooks see only what is below `kubepods`.
-    let in_pod = agent.callers.identify(agent.own_cgroup).pod.is_some();
-    let mut stream =
-        socket.connect(if in_pod { (METADATA_V4, METADATA_PORT).into() } else { listener }).await?;
-    ensure!(stream.peer_addr()? == listener, "it was not redirected");
-    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
-    let mut reply = String::new();
-    stream.read_to_string(&mut reply).await?;
-    ensure!(reply.ends_with(crate::imds::RECOGNISED), "the agent did not recognise itself as the caller");
+    let in_pod = callers.identify(own).pod.is_some();
+    let stream = socket.connect(if in_pod { (METADATA_V4, METADATA_PORT).into() } else { address }).await?;
+    ensure!(stream.peer_addr()? == address, "it was not redirected");
+    let caller = Diag::open()?.cgroup_of(stream.local_addr()?, address)?;
+    ensure!(caller == own, "the agent did not recognise itself as the caller");
     Ok(())
 }

@@ -2,11 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use futures::future::join_all;
 use hyper::StatusCode;
 use serde_json::json;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Agent, duty::HOOKS};
+use super::{
+    Agent,
+    duty::{HOOKS, HOST_LISTENER},
+};
 use crate::{
     clock,
     http::{self, Reply},
@@ -35,7 +38,7 @@ pub fn read(agent: &Agent) -> Status {
         node: agent.node.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         mode: agent.maps.mode().unwrap_or_default(),
-        hooks: !waiting_for.contains_key(HOOKS),
+        hooks: !waiting_for.contains_key(HOOKS) && !waiting_for.contains_key(HOST_LISTENER),
         ready: waiting_for.is_empty(),
         waiting_for,
         watches: agent.watches(),
@@ -55,6 +58,11 @@ pub fn read(agent: &Agent) -> Status {
         node_role_pods: titles(&|entry| entry.exemption().is_some()),
         listeners: agent.listeners.lock().upgrade().map_or(0, |listeners| listeners.count()),
         kernel: agent.maps.counters(),
+        uplinks: agent.uplinks.lock().clone(),
+        warnings: [agent.wishes.warning(), agent.finder.static_pods.warning()]
+            .into_iter()
+            .flatten()
+            .collect(),
     }
 }
 
@@ -64,10 +72,10 @@ pub async fn serve(agent: &Arc<Agent>) {
     let inherited = agent.flags.inherited_address.iter().filter(|_| agent.flags.takeover_label.is_none());
     let addresses: BTreeSet<_> = agent.flags.common.metrics_address.iter().chain(inherited).collect();
     let listen = |&address| {
-        let agent = agent.clone();
-        http::listen(address, move |path| respond(&agent, path))
+        let asked = agent.clone();
+        AbortOnDropHandle::new(agent.reports.spawn(http::listen(address, move |path| respond(&asked, path))))
     };
-    join_all(addresses.into_iter().map(listen)).await;
+    let _listening: Vec<_> = addresses.into_iter().map(listen).collect();
     std::future::pending().await
 }
 

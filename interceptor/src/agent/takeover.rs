@@ -24,11 +24,26 @@ pub const TAKEOVER: &str = "takeover";
 const DRAIN: Duration = Duration::from_secs(2);
 const PROOF_PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 enum Wish {
     StandBy,
     OnceProven,
     AtOnce,
+    /// The label has a value that is none of ours. This is the warning about it.
+    NotUnderstood(String),
+}
+
+impl Wish {
+    fn of_label(key: &str, value: Option<&str>) -> Self {
+        match value {
+            None | Some("false") => Self::StandBy,
+            Some("true") => Self::OnceProven,
+            Some("force") => Self::AtOnce,
+            Some(other) => Self::NotUnderstood(format!(
+                "the node's label {key} is {other:?}, which is none of true, false and force, so the mode stays as it is"
+            )),
+        }
+    }
 }
 
 /// What the operator wants of this node. It is unknown until the Node has been read.
@@ -42,34 +57,51 @@ impl Wishes {
         let wish = watch::Sender::new(label.is_none().then_some(Wish::AtOnce));
         let watch = label.map(|label| {
             let (wish, this_node) = (wish.clone(), Resource::with_field::<Node>("metadata.name", node));
-            Watch::start(api, this_node, period, Arc::new(|_| false), move |change: Change<Node>| {
-                // A Node that is missing or deleted says nothing, and must not drop the guard.
-                let node = match &change {
-                    Change::All(nodes) => nodes.first(),
-                    Change::Put(node) => Some(node),
-                    Change::Gone(_) => None,
-                };
-                if let Some(node) = node {
-                    wish.send_replace(Some(match node.labels.get(&label).map(String::as_str) {
-                        None | Some("false") => Wish::StandBy,
-                        Some("force") => Wish::AtOnce,
-                        Some(_) => Wish::OnceProven,
-                    }));
-                }
-            })
+            Watch::start(
+                api,
+                this_node,
+                period,
+                Arc::new(crate::cluster::Everything),
+                move |change: Change<Node>| {
+                    // A Node that is missing or deleted says nothing, and must not drop the guard.
+                    let node = match &change {
+                        Change::All(nodes) => nodes.first(),
+                        Change::Put(node) => Some(node),
+                        Change::Gone(_) => None,
+                    };
+                    if let Some(node) = node {
+                        let now = Wish::of_label(&label, node.labels.get(&label).map(String::as_str));
+                        let is_new = wish.send_replace(Some(now.clone())).as_ref() != Some(&now);
+                        if let (Wish::NotUnderstood(warning), true) = (now, is_new) {
+                            warn!("{warning}");
+                        }
+                    }
+                },
+            )
         });
         Self { wish, watch }
+    }
+
+    /// What is wrong with the label's value.
+    pub fn warning(&self) -> Option<String> {
+        match &*self.wish.borrow() {
+            Some(Wish::NotUnderstood(warning)) => Some(warning.clone()),
+            _ => None,
+        }
     }
 }
 
 pub async fn run(agent: &Arc<Agent>) {
     let mut wishes = agent.wishes.wish.subscribe();
     loop {
-        if agent.readiness.is_waiting_for(HOOKS) {
+        let wish = wishes.borrow_and_update().clone();
+        let mode = agent.keeper.lock().await.mode;
+        // Giving a node back needs nothing to work.
+        let gives_back = wish == Some(Wish::StandBy) && mode != Mode::Standby;
+        if agent.readiness.is_waiting_for(HOOKS) && !gives_back {
             sleep(Duration::from_millis(20)).await;
             continue;
         }
-        let (wish, mode) = (*wishes.borrow_and_update(), agent.keeper.lock().await.mode);
         // A node that is active stays so, whatever this agent knows yet.
         if mode == Mode::Standby && !agent.has_listed() {
             agent.readiness.wait_for(TAKEOVER, "the first lists come first");
@@ -84,8 +116,8 @@ pub async fn run(agent: &Arc<Agent>) {
 async fn fulfil(agent: &Arc<Agent>, wish: Option<Wish>, mode: Mode) -> Result<()> {
     match (mode, wish) {
         (Mode::Standby, None) => Err(anyhow!("the API server has no Node named {}", agent.node)),
-        (Mode::Standby, Some(Wish::StandBy))
-        | (Mode::Active, None | Some(Wish::OnceProven | Wish::AtOnce)) => Ok(()),
+        (Mode::Standby, Some(Wish::StandBy | Wish::NotUnderstood(_)))
+        | (Mode::Active, None | Some(Wish::OnceProven | Wish::AtOnce | Wish::NotUnderstood(_))) => Ok(()),
         (_, Some(Wish::StandBy)) => {
             keeper::pass(agent, Some(Mode::Standby)).await?;
             info!("standing by: nothing is intercepted");

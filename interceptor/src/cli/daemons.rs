@@ -6,7 +6,7 @@ use std::{collections::HashSet, env, path::PathBuf, pin::Pin};
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
-    Api, Client,
+    Api, Client, ResourceExt,
     api::{AttachParams, ListParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
@@ -87,7 +87,10 @@ impl Reach {
 impl Way {
     /// One agent for each node, and at least one.
     pub async fn agents(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
-        let mut agents = self.daemons("agent", node).await?;
+        let mut agents = match self {
+            Self::Socket(socket) => vec![Daemon::Local(socket.clone())],
+            Self::Cluster(client) => remote(client, agent_pods(client, node).await?),
+        };
         agents.dedup_by(|a, b| a.node() == b.node());
         let place = node.map_or("in this cluster".into(), |node| format!("on the node {node}"));
         ensure!(!agents.is_empty(), "no Interceptor agent runs {place}");
@@ -102,37 +105,48 @@ impl Way {
         Ok(names.filter(|name| !covered.contains(name.as_str())).collect())
     }
 
-    /// By node, with a daemon that is ready before one that is not.
-    pub async fn daemons(&self, component: &str, node: Option<&str>) -> Result<Vec<Daemon>> {
-        let client = match self {
-            Self::Socket(socket) => {
-                return Ok(Vec::from_iter((component == "agent").then(|| Daemon::Local(socket.clone()))));
-            }
-            Self::Cluster(client) => client,
-        };
-        let labels = format!("app.kubernetes.io/name=interceptor,app.kubernetes.io/component={component}");
-        let mut wanted = ListParams::default().labels(&labels);
-        wanted.field_selector = node.map(|node| format!("spec.nodeName={node}"));
-        let mut pods = Api::<Pod>::all(client.clone()).list(&wanted).await.map_err(describe)?.items;
-        // Anyone can wear the labels, but only an administrator's pod shares the node's processes.
-        pods.retain(|pod| {
-            component != "agent" || pod.spec.as_ref().is_some_and(|spec| spec.host_pid == Some(true))
-        });
-        let node_of =
-            |pod: &Pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
-        let is_ready = |pod: &Pod| {
-            let mut containers =
-                pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-            pod.metadata.deletion_timestamp.is_none() && containers.any(|container| container.ready)
-        };
-        pods.sort_by_key(|pod| (node_of(pod), !is_ready(pod)));
-        let remote = |pod: Pod| Daemon::Remote {
-            node: node_of(&pod),
-            pods: Api::namespaced(client.clone(), &pod.metadata.namespace.unwrap_or_default()).into(),
-            pod: pod.metadata.name.unwrap_or_default(),
-        };
-        Ok(pods.into_iter().map(remote).collect())
+    /// Every server. From a node there is no way to them.
+    pub async fn servers(&self) -> Result<Vec<Daemon>> {
+        let Self::Cluster(client) = self else { return Ok(Vec::new()) };
+        // A server needs no privilege, so it is known by its namespace, which only administrators can write to.
+        let ours: HashSet<_> = agent_pods(client, None).await?.iter().map(ResourceExt::namespace).collect();
+        let mut servers = labelled(client, "server", None).await?;
+        servers.retain(|pod| ours.contains(&pod.namespace()));
+        Ok(remote(client, servers))
     }
+}
+
+/// Anyone can wear the labels, but only an administrator's pod shares the node's processes.
+async fn agent_pods(client: &Client, node: Option<&str>) -> Result<Vec<Pod>> {
+    let mut pods = labelled(client, "agent", node).await?;
+    pods.retain(|pod| pod.spec.as_ref().is_some_and(|spec| spec.host_pid == Some(true)));
+    Ok(pods)
+}
+
+/// Without mirror pods, which a node can make up in any namespace.
+async fn labelled(client: &Client, component: &str, node: Option<&str>) -> Result<Vec<Pod>> {
+    let labels = format!("app.kubernetes.io/name=interceptor,app.kubernetes.io/component={component}");
+    let mut wanted = ListParams::default().labels(&labels);
+    wanted.field_selector = node.map(|node| format!("spec.nodeName={node}"));
+    let mut pods = Api::<Pod>::all(client.clone()).list(&wanted).await.map_err(describe)?.items;
+    pods.retain(|pod| !pod.annotations().contains_key(crate::cluster::MIRROR));
+    Ok(pods)
+}
+
+/// By node, with a daemon that is ready before one that is not.
+fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
+    let node_of = |pod: &Pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+    let is_ready = |pod: &Pod| {
+        let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        pod.metadata.deletion_timestamp.is_none() && containers.any(|container| container.ready)
+    };
+    pods.sort_by_key(|pod| (node_of(pod), !is_ready(pod)));
+    let daemon = |pod: Pod| Daemon::Remote {
+        node: node_of(&pod),
+        pods: Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()).into(),
+        pod: pod.name_any(),
+    };
+    pods.into_iter().map(daemon).collect()
 }
 
 impl Daemon {

@@ -157,7 +157,8 @@ fn status_text(nodes: &[Status]) -> String {
             .into_iter()
             .filter(|(_, pods)| !pods.is_empty())
             .map(|(what, pods)| (NOTE, what.into(), pods.join(", ")));
-        let notes = waiting.chain(failing).chain(errors).chain(lists);
+        let warnings = it.warnings.iter().map(|warning| (NOTE, "warning".into(), warning.clone()));
+        let notes = waiting.chain(failing).chain(errors).chain(warnings).chain(lists);
         notes.map(|(style, what, detail)| [paint(PLAIN, &it.node), paint(style, what), paint(PLAIN, detail)])
     });
     format!("{}\n\n{}", table(Some(header), nodes.iter().map(row)), table(None, notes)).trim_end().into()
@@ -203,7 +204,7 @@ fn tailed_text(Tailed { node, pod, call }: &Tailed) -> String {
 pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
     let (way, command) = (reach.way().await?, Command::Flush { role: role.clone() });
     // Servers first, or agents would fetch the old session again.
-    let mut answers = ask_all::<Flushed>(&way.daemons("server", None).await?, &command).await;
+    let mut answers = ask_all::<Flushed>(&way.servers().await?, &command).await;
     answers.extend(ask_all(&way.agents(reach.node.as_deref()).await?, &command).await);
     let complete = answers.iter().all(Result::is_ok);
     let flushed: Vec<_> = answers.into_iter().filter_map(|it| it.inspect_err(output::error).ok()).collect();

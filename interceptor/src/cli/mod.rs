@@ -155,6 +155,7 @@ async fn run() -> Result<bool> {
     // Returns whether to go on and run.
     let prepare = |flags: &CommonFlags| {
         flags.check()?;
+        let warnings: Vec<_> = warnings.iter().cloned().chain(flags.policy.replaced_base()).collect();
         if let (true, Some(subcommand), Some((_, matches))) =
             (flags.check_config, with_settings, matches.subcommand())
         {

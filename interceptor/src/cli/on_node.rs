@@ -11,7 +11,7 @@ use tokio::{
 use super::output::{self, Output};
 use crate::{
     admin::{self, Command, RunDir, answer},
-    agent::detach,
+    agent::{detach, owner},
     cluster::node,
     kernel::rules,
     readiness::{self, Outstanding},
@@ -46,13 +46,14 @@ pub fn guard() -> Result<()> {
 }
 
 pub async fn detach(flags: &DetachFlags, stop: impl Future<Output = ()>) -> Result<()> {
-    let removed = detach::run(&flags.on_node).await?;
-    flags.output.show(&removed, |it| {
-        format!("Removed {} links and {} rules, the pins and the checkpoint.", it.links, it.rules)
-    });
-    if let Some((taint, node)) = flags.startup_taint.as_ref().zip(flags.node.as_ref()) {
-        node::remove_taint(&*flags.api.connect().await?, node, taint).await?;
-    }
+    let is_ours = match owner::check(&flags.on_node) {
+        // The pod must become ready, or the second release could not be removed by the usual steps.
+        Err(owned) if flags.stay => {
+            output::warning(&owned.to_string());
+            false
+        }
+        _ => clear(flags).await.map(|()| true)?,
+    };
     if flags.stay {
         let socket = own_socket(&flags.on_node);
         admin::listen(&socket, |command| match command {
@@ -62,7 +63,20 @@ pub async fn detach(flags: &DetachFlags, stop: impl Future<Output = ()>) -> Resu
         })?;
         stop.await;
         std::fs::remove_file(socket)?;
-        detach::tidy(&flags.on_node)?;
+        if is_ours {
+            detach::tidy(&flags.on_node)?;
+        }
+    }
+    Ok(())
+}
+
+async fn clear(flags: &DetachFlags) -> Result<()> {
+    let removed = detach::run(&flags.on_node).await?;
+    flags.output.show(&removed, |detach::Removed { links, rules, uplinks }| {
+        format!("Removed {links} links and {rules} rules, the guard on {uplinks} uplink(s), the pins and the checkpoint.")
+    });
+    if let Some((taint, node)) = flags.startup_taint.as_ref().zip(flags.node.as_ref()) {
+        node::remove_taint(&*flags.api.connect().await?, node, taint).await?;
     }
     Ok(())
 }

@@ -16,8 +16,8 @@ use super::{
     output::{BAD, NOTE, Output, PLAIN, paint, table},
 };
 use crate::{
-    cluster::{Bypass, Keep, Namespace, Object, Pod},
-    policy::{Base, Decision, Facts, Policy, Ruling},
+    cluster::{Bypass, Everything, Keep, Namespace, Object, Pod},
+    policy::{Base, Decision, Facts, NamespaceRules, Policy, Ruling},
     settings::{PolicyFlags, Profile, arguments},
 };
 
@@ -66,6 +66,9 @@ struct Row {
 impl Flags {
     fn policy(&self) -> Result<Policy> {
         let policy = self.policy.as_given()?;
+        if let Some(warning) = self.policy.replaced_base() {
+            super::output::warning(&warning);
+        }
         ensure!(
             !self.policy.discover_default_role,
             "plan is not on a node: give the node's role as --default-role"
@@ -105,9 +108,17 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
 
 fn compare(objects: &[Value], today: Option<&(Profile, Policy)>, planned: &Policy) -> Result<Vec<Row>> {
     let of_kind = |kind| objects.iter().filter(move |object| object["kind"] == kind);
-    let namespaces =
-        of_kind("Namespace").map(|object| read::<Namespace>(object, object).map(|it| (it.name.clone(), it)));
-    let namespaces: HashMap<_, _> = namespaces.collect::<Result<_>>()?;
+    let namespaces = of_kind("Namespace").map(|object| read::<Namespace>(object, object));
+    let namespaces: Vec<_> = namespaces.collect::<Result<_>>()?;
+    // Each policy compiles them in its own way.
+    let rules = || -> HashMap<_, _> {
+        let of = |namespace: &Namespace| {
+            (namespace.name.clone(), NamespaceRules::new(namespace.annotations.clone()))
+        };
+        namespaces.iter().map(of).collect()
+    };
+    let rules_today = rules();
+    let namespaces = rules();
     let network_policies = of_kind("NetworkPolicy").map(|object| parse(object, object));
     let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
     let mut rows = Vec::new();
@@ -119,9 +130,9 @@ fn compare(objects: &[Value], today: Option<&(Profile, Policy)>, planned: &Polic
         let (planned_role, reason) = role(planned, facts);
         let sandboxed = pod.bypasses.iter().any(|it| matches!(it, Bypass::Sandbox(_)));
         let planned_role = if sandboxed { NO_ROLE.into() } else { planned_role };
-        let today = today
-            .filter(|_| !pod.host_network)
-            .map_or(NODE_ROLE.into(), |(tool, policy)| role_under(*tool, policy, facts));
+        let today = today.filter(|_| !pod.host_network).map_or(NODE_ROLE.into(), |(tool, policy)| {
+            role_under(*tool, policy, Facts { namespace: rules_today.get(&pod.namespace), ..facts })
+        });
         let mut warnings = warnings(object, facts, planned, &planned_role);
         warnings.extend(denying_policy(&network_policies, &pod).filter(|_| planned_role != NO_ROLE));
         let (differs, workload) = (today != planned_role, title(object));
@@ -154,7 +165,7 @@ fn parse<T: DeserializeOwned>(part: &Value, of: &Value) -> Result<T> {
 }
 
 fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
-    let everything: Keep = Arc::new(|_| true);
+    let everything: Keep = Arc::new(Everything);
     Ok(T::from_wire(parse(part, of)?, &everything))
 }
 
@@ -202,11 +213,10 @@ fn warnings(object: &Value, facts: Facts, policy: &Policy, planned: &str) -> Vec
         _ => None,
     }));
     let keys = pod.annotations.keys().chain(facts.namespace.iter().flat_map(|it| it.annotations.keys()));
-    warnings.extend(
-        keys.filter_map(|key| {
-            Some(format!("{key} looks like a misspelling of {}", policy.misspelling(key)?))
-        }),
-    );
+    warnings.extend(keys.filter_map(|key| {
+        Some(format!("{key} looks like a misspelling of {}", policy.keys.misspelling(key)?))
+    }));
+    warnings.extend(policy.overridden_role(pod));
     let annotated = pod.annotations.contains_key(&policy.role_key);
     if !annotated && object["metadata"]["annotations"][&policy.role_key].is_string() {
         warnings.push(format!(

@@ -4,13 +4,12 @@ mod api;
 mod events;
 pub mod node;
 mod objects;
-mod static_pods;
+pub mod runtime;
 mod watch;
 
 pub use self::{
     api::{Api, Resource, describe},
     events::Events,
-    objects::{Bypass, Keep, Namespace, Object, Pod, ServiceAccount},
-    static_pods::StaticPods,
+    objects::{Bypass, Everything, Interest, Keep, MIRROR, Namespace, Object, Pod, ServiceAccount, Texts},
     watch::{Change, Watch, WatchHealth},
 };

@@ -9,10 +9,35 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-type Texts = BTreeMap<String, String>;
+/// Labels or annotations.
+pub type Texts = BTreeMap<String, String>;
 
-/// Which annotations to keep.
-pub type Keep = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+/// The annotation by which a pod claims to stand for a static pod.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
+
+/// Chooses what is kept of an object, whose size is its owner's choice.
+pub trait Interest: Send + Sync {
+    /// Those of `all` that are worth keeping.
+    fn annotations(&self, all: Texts) -> Texts;
+    /// Those of `all` that are worth keeping.
+    fn labels(&self, all: Texts) -> Texts;
+}
+
+/// An [`Interest`] that watches share.
+pub type Keep = Arc<dyn Interest>;
+
+/// Keeps every label and annotation.
+pub struct Everything;
+
+impl Interest for Everything {
+    fn annotations(&self, all: Texts) -> Texts {
+        all
+    }
+
+    fn labels(&self, all: Texts) -> Texts {
+        all
+    }
+}
 
 pub trait Object: Send + 'static {
     const PLURAL: &'static str;
@@ -37,7 +62,7 @@ pub struct Pod {
     pub finished: bool,
     /// Each container's name and, once the kubelet has reported it, its runtime's ID.
     pub containers: BTreeMap<String, Option<String>>,
-    /// The UID of the static pod that this object claims to mirror.
+    /// The UID of the static pod that this object claims to mirror. In the roster, the node has proven it.
     pub mirror_of: Option<String>,
     pub bypasses: BTreeSet<Bypass>,
 }
@@ -83,7 +108,7 @@ pub struct Metadata {
 
 impl Metadata {
     fn kept(&mut self, keep: &Keep) -> Texts {
-        self.annotations.take().into_iter().flatten().filter(|(key, _)| keep(key)).collect()
+        keep.annotations(self.annotations.take().unwrap_or_default())
     }
 }
 
@@ -161,9 +186,9 @@ impl Object for Pod {
         let sandbox = spec.runtime_class_name.clone().filter(|class| is_sandbox(class)).map(Bypass::Sandbox);
         Self {
             bypasses: specs().flat_map(Container::bypasses).chain(sandbox).collect(),
-            mirror_of: metadata.annotations.as_mut().and_then(|it| it.remove("kubernetes.io/config.mirror")),
+            mirror_of: metadata.annotations.as_mut().and_then(|all| all.remove(MIRROR)),
             annotations: metadata.kept(keep),
-            labels: metadata.labels.unwrap_or_default(),
+            labels: keep.labels(metadata.labels.unwrap_or_default()),
             uid: metadata.uid,
             namespace: metadata.namespace,
             name: metadata.name,

@@ -34,6 +34,8 @@ pub struct Cache {
     source: Arc<dyn Source>,
     slots: Mutex<HashMap<Arc<Request>, Weak<Slot>>>,
     changed: watch::Sender<()>,
+    /// Where sessions are fetched, whichever thread takes the lease.
+    runtime: tokio::runtime::Handle,
 }
 
 /// Keeps a session fresh. The session is dropped with its last lease.
@@ -93,7 +95,12 @@ impl State {
 
 impl Cache {
     pub fn new(source: Arc<dyn Source>) -> Arc<Self> {
-        Arc::new(Self { source, slots: Mutex::default(), changed: watch::Sender::new(()) })
+        Arc::new(Self {
+            source,
+            slots: Mutex::default(),
+            changed: watch::Sender::new(()),
+            runtime: tokio::runtime::Handle::current(),
+        })
     }
 
     /// A new request is fetched after `delay`, or as soon as someone waits for it.
@@ -112,7 +119,7 @@ impl Cache {
         }
         let state = watch::Sender::new(State { held, failure: None, on_demand: Instant::now() });
         let shared = Arc::new(Shared { state, wanted: Notify::new() });
-        let task = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_fresh(
+        let task = AbortOnDropHandle::new(self.runtime.spawn(self.clone().keep_fresh(
             request.clone(),
             shared.clone(),
             delay,
@@ -285,7 +292,27 @@ impl Lease {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.cache.slots.lock().remove(&self.request);
+        let mut slots = self.cache.slots.lock();
+        // Since the last lease went, another thread may have put a new slot under this request.
+        if slots.get(&self.request).is_some_and(|slot| slot.strong_count() == 0) {
+            slots.remove(&self.request);
+        }
         self.cache.changed.send_replace(());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::credentials::tests::{FakeSource, request};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slot_that_ends_late_leaves_its_successor_alone() {
+        let cache = Cache::new(FakeSource::new());
+        // Its last lease is gone, and its `drop` has yet to run.
+        let ending = Arc::into_inner(cache.lease(&request("a"), Duration::ZERO).0);
+        let _successor = cache.lease(&request("a"), Duration::ZERO);
+        drop(ending);
+        assert_eq!(cache.leases().len(), 1);
     }
 }

@@ -56,7 +56,7 @@ impl Source for FakeSource {
     }
 }
 
-fn request(external_id: &str) -> Arc<Request> {
+pub fn request(external_id: &str) -> Arc<Request> {
     Arc::new(Request::AssumeRole(AssumeRole {
         role: RoleArn::resolve("arn:aws:iam::123456789012:role/app", None).unwrap(),
         via: None,

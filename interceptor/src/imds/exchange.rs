@@ -10,9 +10,13 @@ use hyper::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::{Imds, Path, TOKEN_HEADER, TTL_HEADER, Token, Visitor};
+use super::{
+    Imds, Path, TOKEN_HEADER, TTL_HEADER, Token, Visitor,
+    audit::{self, RelayedKey},
+};
 use crate::{
     caller::Caller,
+    cluster::Pod,
     http::{self, Reply},
     roster::Entry,
     telemetry::{Outcome, Route},
@@ -82,8 +86,10 @@ impl<'a> Exchange<'a> {
         let entry = self
             .entry(if self.route == Route::Token || upstream_path.is_some() { SHORT_HOLD } else { HOLD })
             .await;
-        if entry.as_ref().is_some_and(|entry| entry.exemption().is_some()) {
-            return Box::pin(self.relay(path)).await;
+        if let Some(entry) = &entry
+            && let Some(exemption) = entry.exemption()
+        {
+            return Box::pin(self.relay(&entry.pod, exemption, path)).await;
         }
         if self.route == Route::Token {
             return self.token().await;
@@ -163,7 +169,7 @@ impl<'a> Exchange<'a> {
             ));
         };
         let real = if self.imds.settings.relay_tokens && self.caller.pod.is_some() {
-            let may_ask = || self.visitor.upstream_requests.check().is_ok();
+            let may_ask = || self.imds.upstream_budget.may_read(self.visitor);
             Box::pin(self.imds.upstream.shared_token(SHORT_HOLD, may_ask)).await
         } else {
             None
@@ -195,7 +201,7 @@ impl<'a> Exchange<'a> {
     }
 
     async fn metadata(&self, path: &str) -> Verdict {
-        match self.imds.upstream.get(path, || self.visitor.upstream_requests.check().is_ok()).await {
+        match self.imds.upstream.get(path, || self.imds.upstream_budget.may_read(self.visitor)).await {
             Some(Ok((status, body))) => Ok((Outcome::Served, http::text(status, body))),
             Some(Err(error)) => Err(denial(Outcome::Unavailable, StatusCode::SERVICE_UNAVAILABLE, error)),
             None => Err(denial(
@@ -207,7 +213,11 @@ impl<'a> Exchange<'a> {
     }
 
     /// An exempt pod's request goes to the real service, with the one header that matters to it.
-    async fn relay(&self, path: &Path) -> Verdict {
+    async fn relay(&self, pod: &Pod, exemption: &str, path: &Path) -> Verdict {
+        if !self.imds.upstream_budget.may_relay(self.visitor) {
+            let reason = "the pod sends too many requests to the real metadata service";
+            return Err(denial(Outcome::Limited, StatusCode::TOO_MANY_REQUESTS, reason));
+        }
         let (upstream, method, path) = (&self.imds.upstream, self.request.method.clone(), path.rebuilt());
         let ttl = self.request.headers.get(TTL_HEADER).map(|ttl| (TTL_HEADER, ttl.clone()));
         let reply = match self.presented_token() {
@@ -220,7 +230,21 @@ impl<'a> Exchange<'a> {
         };
         let unavailable =
             |error| denial(Outcome::Unavailable, StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"));
-        Ok((Outcome::Relayed, passed_on(reply.map_err(unavailable)?)))
+        let reply = reply.map_err(unavailable)?;
+        if reply.status().is_success() && self.route != Route::Token {
+            self.audit_relay(pod, exemption, &path, reply.body());
+        }
+        Ok((Outcome::Relayed, passed_on(reply)))
+    }
+
+    /// Once for each access key, and once for each other path.
+    fn audit_relay(&self, pod: &Pod, exemption: &str, path: &str, body: &[u8]) {
+        let has_credentials = path.contains("/security-credentials/");
+        let key: RelayedKey =
+            has_credentials.then(|| serde_json::from_slice(body).ok()).flatten().unwrap_or_default();
+        if self.visitor.history.lock().is_unaudited(key.access_key_id.as_deref().unwrap_or(path)) {
+            audit::relayed(pod, exemption, path, &key);
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The metadata service as pods see it.
 
 mod allow_list;
+mod audit;
 mod documents;
 mod exchange;
 mod path;
@@ -20,7 +21,7 @@ use hyper::{
 };
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, warn};
 
 use self::exchange::Exchange;
@@ -36,6 +37,7 @@ use crate::{
     clock,
     cluster::Events,
     dialect::Dialect,
+    fair_share::FairShare,
     http::{self, Reply},
     listeners::{Connection, Responder},
     roster::Finder,
@@ -45,8 +47,8 @@ use crate::{
 pub const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
 pub const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
 
-/// The answer to the agent's own test call.
-pub const RECOGNISED: &str = "interceptor recognises its own cgroup";
+/// For all pods together. A slow one costs about 20 KiB.
+const CONNECTIONS: usize = 1024;
 
 /// The time that a client has to send its request.
 const SLOW_REQUEST: Duration = Duration::from_secs(5);
@@ -63,7 +65,6 @@ pub struct ImdsSettings {
     pub listing: Listing,
     pub requests_per_second: NonZeroU32,
     pub dialect: Dialect,
-    pub own_cgroup: u64,
 }
 
 /// What `security-credentials/` calls the pod's role.
@@ -88,6 +89,9 @@ pub struct Imds {
     tail: broadcast::Sender<(Arc<Caller>, Call)>,
     server: http1::Builder,
     connections: TaskTracker,
+    /// By the serial number of each visitor.
+    places: FairShare<u64>,
+    upstream_budget: visitor::UpstreamBudget,
 }
 
 impl Imds {
@@ -104,7 +108,19 @@ impl Imds {
         server.keep_alive(false).half_close(true).title_case_headers(true);
         let (visitors, tail, connections) =
             (Mutex::default(), broadcast::Sender::new(256), TaskTracker::new());
-        Self { settings, finder, upstream, tokens, events, visitors, tail, server, connections }
+        Self {
+            settings,
+            finder,
+            upstream,
+            tokens,
+            events,
+            visitors,
+            tail,
+            server,
+            connections,
+            places: FairShare::new(CONNECTIONS, CONNECTIONS),
+            upstream_budget: Default::default(),
+        }
     }
 
     pub fn history(&self, uid: &str) -> Option<History> {
@@ -136,9 +152,6 @@ impl Imds {
     }
 
     async fn respond<B>(&self, caller: &Arc<Caller>, visitor: &Visitor, request: Request<B>) -> Reply {
-        if caller.cgroup == self.settings.own_cgroup && request.uri() == "/" {
-            return http::text(hyper::StatusCode::OK, RECOGNISED);
-        }
         let (began, (request, _)) = (Instant::now(), request.into_parts());
         let path = Path::parse(request.uri.path());
         let exchange = Exchange::new(self, caller, visitor, &request, path.as_ref());
@@ -190,13 +203,15 @@ impl Imds {
 impl Responder for Imds {
     fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>) {
         let visitor = self.visitor(caller.uid());
-        let Ok(permit) = visitor.connections.clone().try_acquire_owned() else {
-            return metrics().dropped_connection();
-        };
+        let evicted = CancellationToken::new();
+        let place = self.places.admit(visitor.serial, evicted.clone());
         self.connections.clone().spawn(async move {
             let serve = http::serve(&self.server, stream, |request| self.respond(&caller, &visitor, request));
-            let _ = tokio::time::timeout(SLOW_CONNECTION, serve).await;
-            drop(permit);
+            if let Ok(None) = tokio::time::timeout(SLOW_CONNECTION, evicted.run_until_cancelled(serve)).await
+            {
+                metrics().dropped_connection();
+            }
+            drop(place);
         });
     }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 use tokio::time::{Instant, timeout_at};
-use tracing::info;
 
 use super::{
     Listing, Path, documents,
@@ -12,10 +11,10 @@ use super::{
 };
 use crate::{
     caller::PodCgroup,
-    credentials::{Failure, FailureKind, Lease, Session},
+    credentials::{Failure, FailureKind, Lease},
     policy::RoleArn,
     roster::Entry,
-    telemetry::{Outcome, Route, logs::AUDIT},
+    telemetry::{Outcome, Route},
 };
 
 impl Exchange<'_> {
@@ -65,7 +64,9 @@ impl Exchange<'_> {
             Some(session) => session,
             None => session().await?,
         };
-        self.audit(entry, &session);
+        if self.visitor.history.lock().is_unaudited(&session.access_key_id) {
+            super::audit::gave(&entry.pod, &session);
+        }
         served(documents::credentials(&session))
     }
 
@@ -117,24 +118,5 @@ impl Exchange<'_> {
             Listing::Name => None,
         }
         .unwrap_or(role.name())
-    }
-
-    /// Leads from a CloudTrail entry to the pod.
-    fn audit(&self, Entry { pod, .. }: &Entry, session: &Session) {
-        if self.visitor.history.lock().is_new_key(&session.access_key_id) {
-            info!(
-                target: AUDIT,
-                access_key_id = session.access_key_id,
-                pod_uid = pod.uid,
-                namespace = pod.namespace,
-                pod = pod.name,
-                service_account = pod.service_account,
-                node = pod.node,
-                role = session.role.as_str(),
-                session_name = session.name,
-                expires = %session.expires,
-                "gave credentials",
-            );
-        }
     }
 }

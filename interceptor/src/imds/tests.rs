@@ -9,7 +9,7 @@ use super::{Path, Token, Tokens};
 use crate::{fuzz, settings::tests::agent};
 
 fn upstream(flags: &[&str], raw: &str) -> Option<String> {
-    agent(flags).imds(0).allow_list.upstream_path(&Path::parse(raw)?)
+    agent(flags).imds().allow_list.upstream_path(&Path::parse(raw)?)
 }
 
 #[test]

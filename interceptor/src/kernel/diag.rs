@@ -62,7 +62,11 @@ impl Diag {
                 let to = socket.header.socket_id.destination_address.to_canonical();
                 let to_metadata = to == IpAddr::V4(METADATA_V4) || to == IpAddr::V6(METADATA_V6);
                 if to_metadata && cgroup(&socket).is_some_and(&doomed) {
-                    match self.0.ask_as(SOCK_DESTROY, request(socket.header.socket_id), NLM_F_ACK) {
+                    match self.0.ask_as::<SockDiagMessage>(
+                        SOCK_DESTROY,
+                        request(socket.header.socket_id),
+                        NLM_F_ACK,
+                    ) {
                         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                         _ => count += 1,
                     }

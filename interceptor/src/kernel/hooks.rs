@@ -5,7 +5,7 @@ use std::{fs::File, path::Path, sync::Arc};
 use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, links::FdLink},
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, SchedClassifier, links::FdLink},
 };
 use aya_log::EbpfLogger;
 
@@ -38,6 +38,7 @@ impl Hooks {
                 Program::CgroupSkb(program) => program.load(),
                 Program::CgroupSockAddr(program) => program.load(),
                 Program::SockOps(program) => program.load(),
+                Program::SchedClassifier(program) => program.load(),
                 _ => bail!("the eBPF program {name} is of an unknown type"),
             }
             .with_context(|| format!("the kernel refused the eBPF program {name}"))?;
@@ -50,6 +51,11 @@ impl Hooks {
         });
         let maps = Maps::open(pins.clone()).context("opening the pinned maps")?;
         Ok((Self { object, pins }, Arc::new(maps)))
+    }
+
+    /// The program for the uplinks, which [`super::uplinks`] attaches.
+    pub fn uplink_program(&mut self) -> Result<&mut SchedClassifier> {
+        Ok(self.object.program_mut("uplink").context("no eBPF program uplink")?.try_into()?)
     }
 
     /// Attaches each program that is not in its place, and names them. This is the installation,

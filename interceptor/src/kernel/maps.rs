@@ -79,6 +79,11 @@ impl Maps {
         })
     }
 
+    /// The port that calls are redirected to, or zero on a new node.
+    pub fn port(&self) -> Result<u16> {
+        Ok(self.control.lock().get(&0, 0)?.port as u16)
+    }
+
     /// Tells whether that changed anything.
     pub fn set_control(&self, mode: Mode, port: u16) -> Result<bool> {
         let (mut map, wanted) = (self.control.lock(), Control { mode: mode as u32, port: port.into() });
@@ -91,16 +96,16 @@ impl Maps {
 
     /// Lets redirected calls reach this listener.
     pub fn mark_listener(&self, socket: &impl AsRawFd) -> Result<()> {
-        self.mark(socket, mark::LISTENER)
+        self.mark(socket, Mark { kind: mark::LISTENER, ..Mark::default() })
     }
 
-    /// Has this socket redirected in any mode, although the agent is allowed past the guard.
-    pub fn mark_probe(&self, socket: &impl AsRawFd) -> Result<()> {
-        self.mark(socket, mark::PROBE)
+    /// Has this socket redirected to `port` in any mode, although the agent is allowed past the guard.
+    pub fn mark_probe(&self, socket: &impl AsRawFd, port: u16) -> Result<()> {
+        self.mark(socket, Mark { kind: mark::PROBE, port: port.into(), ..Mark::default() })
     }
 
-    fn mark(&self, socket: &impl AsRawFd, kind: u32) -> Result<()> {
-        self.sockets.lock().insert(socket, Mark { kind, ..Mark::default() }, 0).context("marking a socket")
+    fn mark(&self, socket: &impl AsRawFd, mark: Mark) -> Result<()> {
+        self.sockets.lock().insert(socket, mark, 0).context("marking a socket")
     }
 
     /// New calls are held again from here on.

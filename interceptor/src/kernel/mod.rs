@@ -11,6 +11,7 @@ mod pins;
 pub mod rules;
 #[expect(unsafe_code, reason = "system calls that no dependency wraps")]
 mod sys;
+pub mod uplinks;
 
 pub use self::{
     cgroups::{CgroupId, Cgroups},

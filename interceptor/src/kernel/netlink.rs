@@ -4,7 +4,7 @@ use std::{io, os::fd::AsFd};
 
 use netlink_packet_core::{
     NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, NetlinkSerializable,
+    NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_sys::Socket;
 
@@ -23,18 +23,22 @@ impl Netlink {
         super::sys::netns_cookie(self.0.as_fd())
     }
 
-    pub fn ask<M>(&self, request: M, flags: u16) -> io::Result<Vec<M>>
-    where
-        M: NetlinkSerializable + NetlinkDeserializable,
-    {
+    /// Sends one request, and returns its replies.
+    pub fn ask<R: NetlinkDeserializable>(
+        &self,
+        request: impl NetlinkSerializable,
+        flags: u16,
+    ) -> io::Result<Vec<R>> {
         self.ask_as(request.message_type(), request, flags)
     }
 
     /// Sends `request` under a message type that its crate does not know.
-    pub fn ask_as<M>(&self, kind: u16, request: M, flags: u16) -> io::Result<Vec<M>>
-    where
-        M: NetlinkSerializable + NetlinkDeserializable,
-    {
+    pub fn ask_as<R: NetlinkDeserializable>(
+        &self,
+        kind: u16,
+        request: impl NetlinkSerializable,
+        flags: u16,
+    ) -> io::Result<Vec<R>> {
         let mut request =
             NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
         request.finalize();
@@ -66,4 +70,31 @@ impl Netlink {
             }
         }
     }
+}
+
+/// A reply, read only as far as it is needed. A full parser fails on what a newer kernel adds.
+pub struct Unparsed(pub Vec<u8>);
+
+impl NetlinkDeserializable for Unparsed {
+    type Error = std::convert::Infallible;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, Self::Error> {
+        Ok(Self(payload.into()))
+    }
+}
+
+/// The value of the attribute of this `kind`, among those that `attributes` holds.
+pub fn attribute(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {
+    let found = NlasIterator::new(attributes).flatten().find(|attribute| attribute.kind() == kind);
+    found.map(|attribute| attribute.value().into())
+}
+
+/// An attribute that is a number.
+pub fn number(attributes: &[u8], kind: u16) -> Option<u32> {
+    Some(u32::from_ne_bytes(attribute(attributes, kind)?.try_into().ok()?))
+}
+
+/// An attribute that is a name.
+pub fn name(attributes: &[u8], kind: u16) -> Option<String> {
+    Some(String::from_utf8_lossy(&attribute(attributes, kind)?).trim_end_matches('\0').into())
 }

@@ -2,11 +2,13 @@
 //!
 //! ```text
 //! interceptor/v1/maps/{CONTROL,SOCKETS,CGROUPS,WAKES,WOKEN,COUNTERS}
-//! interceptor/v1/links/{egress,retry_soon,connect4,connect6}
+//! interceptor/v1/links/{egress,retry_soon,connect4,connect6,uplink_INDEX...}
+//! interceptor/v1/owner -> NAMESPACE/NAME
 //! ```
 
 use std::{
     fs, io,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
@@ -70,6 +72,39 @@ impl Pins {
         link.pin(&beside)?;
         fs::rename(beside, place)?;
         Ok(old.as_ref().map_or(Ok(()), sys::detach_link)?)
+    }
+
+    /// The names of the pinned links.
+    pub(super) fn links(&self) -> Vec<String> {
+        let pins = entries(&self.current().join("links"));
+        pins.filter_map(|pin| Some(pin.file_name()?.to_str()?.into())).collect()
+    }
+
+    /// Detaches a link, and removes its pin.
+    pub(super) fn remove(&self, name: &str) -> Result<()> {
+        let pin = self.link(name);
+        let removed =
+            sys::open_pin(&pin).and_then(|link| sys::detach_link(&link)).and_then(|()| fs::remove_file(&pin));
+        removed.with_context(|| format!("detaching {}", pin.display()))
+    }
+
+    /// Whether any agent has left hooks here.
+    pub fn has_hooks(&self) -> bool {
+        !self.links().is_empty()
+    }
+
+    /// The release that the hooks belong to. It is a symbolic link, the only text that this file system holds.
+    pub fn owner(&self) -> Option<String> {
+        fs::read_link(self.current().join("owner")).ok()?.into_os_string().into_string().ok()
+    }
+
+    /// Records the release that the hooks belong to.
+    pub fn set_owner(&self, release: &str) -> Result<()> {
+        let beside = self.current().join("owner_new");
+        let _ = fs::remove_file(&beside);
+        let recorded =
+            symlink(release, &beside).and_then(|()| fs::rename(beside, self.current().join("owner")));
+        recorded.context("recording the node's owner")
     }
 
     /// Removes every link and map, of any release, and counts the links.

@@ -21,7 +21,7 @@ use netlink_packet_route::{
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::Netlink;
+use super::netlink::{Netlink, Unparsed};
 
 const SKIP: u32 = 5;
 const PROHIBIT: u32 = 6;
@@ -49,7 +49,7 @@ fn apply(
     let mut changed = 0;
     for rule in rules {
         let ipv6 = rule.header.family == AddressFamily::Inet6;
-        match netlink.ask(message(rule), NLM_F_ACK | flags) {
+        match netlink.ask::<Unparsed>(message(rule), NLM_F_ACK | flags) {
             Ok(_) => changed += 1,
             Err(error) if error.kind() == already_so => {}
             Err(_) if ipv6 && !std::path::Path::new("/proc/net/if_inet6").exists() => {}

@@ -27,6 +27,8 @@ use crate::{
 const BACKLOG: i32 = 4096;
 /// Time for a SYN that the hold has just let through to reach the accept queue.
 const SETTLE: Duration = Duration::from_millis(3);
+/// The kernel doubles it, which leaves room for the longest request.
+const UNREAD_BYTES: usize = 16 * 1024;
 const REMEMBERED_CALLERS: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -60,6 +62,8 @@ impl Sockets {
             if self.place.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
         let address = SocketAddr::new(loopback, port);
         self.socket.set_reuse_address(true)?;
+        // The kernel charges the agent for what a client sends and nobody has read.
+        self.socket.set_recv_buffer_size(UNREAD_BYTES)?;
         // A connection closes after its one reply, so the two can share a packet.
         self.socket.set_tcp_cork(true)?;
         (self.socket.bind(&address.into()).and_then(|()| self.socket.listen(BACKLOG)))

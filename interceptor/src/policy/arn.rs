@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::typed::{is_name_character, quote};
 
 const LONGEST_NAME: usize = 64;
+/// IAM's limit. It also bounds the time that a namespace's expression can take.
+const LONGEST_PATH: usize = 512;
 const LONGEST_ARN: usize = 2048;
 
 /// `arn:PARTITION:iam::ACCOUNT:role/[PATH/]NAME`, checked.
@@ -44,6 +46,9 @@ impl RoleArn {
                 "{} is not a role name: use 1 to 64 letters, digits and _+=,.@-",
                 quote(name)
             ));
+        }
+        if folders.len() > LONGEST_PATH {
+            return Err(format!("its path is longer than the {LONGEST_PATH} characters that IAM allows"));
         }
         if !folders.chars().all(|it| it.is_ascii_graphic()) {
             return Err(format!("the path {} has a character that IAM does not allow", quote(folders)));

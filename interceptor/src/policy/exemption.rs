@@ -15,6 +15,11 @@ pub struct Exemption {
 }
 
 impl Exemption {
+    /// The keys of the labels that it reads.
+    pub fn label_keys(&self) -> impl Iterator<Item = String> {
+        self.labels.iter().map(|(key, _)| key.clone())
+    }
+
     pub fn covers(&self, pod: &Pod) -> bool {
         self.namespace.as_ref().is_none_or(|it| *it == pod.namespace)
             && self.service_account.as_ref().is_none_or(|it| *it == pod.service_account)
@@ -37,8 +42,13 @@ impl FromStr for Exemption {
                 Some(("service-account", name)) if !name.is_empty() && rule.service_account.is_none() => {
                     rule.service_account = Some(name.into());
                 }
-                Some((key, value)) if let Some(key) = key.strip_prefix("label:") => {
+                Some((key, value))
+                    if let Some(key) = key.strip_prefix("label:").filter(|key| !key.is_empty()) =>
+                {
                     rule.labels.push((key.into(), value.into()));
+                }
+                Some(("namespace" | "service-account", "")) => {
+                    return Err(format!("{term:?} has no name: give one, or leave the term out to mean all"));
                 }
                 _ => {
                     return Err(format!(

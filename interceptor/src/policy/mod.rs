@@ -4,6 +4,8 @@
 
 mod arn;
 mod exemption;
+mod keys;
+mod pattern;
 mod permission;
 mod refusal;
 mod request;
@@ -17,13 +19,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub use self::{
     arn::{Base, RoleArn},
     exemption::Exemption,
-    permission::{AllowedRoles, Permissions, Permitted},
+    keys::Keys,
+    permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     refusal::Refusal,
     request::{AssumeRole, Delegation, Narrowing, Request, WebIdentity},
     session::{Sessions, Tag, Template},
     typed::quote,
 };
-use crate::cluster::{Keep, Namespace, Pod, ServiceAccount};
+use crate::cluster::{Keep, Pod, ServiceAccount, Texts};
 
 pub const ROLE: &str = "iam.amazonaws.com/role";
 pub const EXTERNAL_ID: &str = "iam.amazonaws.com/external-id";
@@ -39,10 +42,13 @@ const IRSA_AUDIENCE: &str = "eks.amazonaws.com/audience";
 
 /// In `container-roles`: this container gets no role.
 const NONE: &str = "none";
+/// Each has a decision of its own, and far fewer are ever seen in a real pod.
+const MOST_CONTAINERS: usize = 128;
 const LONGEST_CHAINED_SESSION: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Policy {
+    pub keys: Arc<Keys>,
     pub role_key: String,
     pub external_id_key: String,
     pub base: Option<Base>,
@@ -63,7 +69,7 @@ pub struct Policy {
 #[derive(Clone, Copy)]
 pub struct Facts<'a> {
     pub pod: &'a Pod,
-    pub namespace: Option<&'a Namespace>,
+    pub namespace: Option<&'a NamespaceRules>,
     pub service_account: Option<&'a ServiceAccount>,
 }
 
@@ -83,59 +89,113 @@ pub enum Ruling {
     Containers(BTreeMap<String, Decision>),
 }
 
+/// What a pod's annotations ask for, read once for all of its containers.
+struct Asked {
+    container_roles: Result<Texts, Refusal>,
+    narrowing: Result<Narrowing, Refusal>,
+}
+
+impl From<Result<Option<Request>, Refusal>> for Decision {
+    fn from(request: Result<Option<Request>, Refusal>) -> Self {
+        match request {
+            Ok(Some(request)) => Self::Granted(Arc::new(request)),
+            Ok(None) => Self::NoRole,
+            Err(refusal) => Self::Refused(refusal),
+        }
+    }
+}
+
 impl Policy {
+    /// Decides what a pod gets. The work is linear in the size of its objects.
     pub fn rule(&self, facts: Facts) -> Ruling {
         let pod = facts.pod;
         if let Some(rule) = self.exemption(pod) {
             return Ruling::Pod(Decision::Exempt(rule));
         }
-        let decide = |container: Option<&str>| {
-            let request = if self.delegate {
-                self.delegation(facts, container)
-            } else {
-                self.request(facts, container)
-            };
-            match request {
-                Ok(Some(request)) => Decision::Granted(Arc::new(request)),
-                Ok(None) => Decision::NoRole,
-                Err(refusal) => Decision::Refused(refusal),
-            }
-        };
-        if pod.annotations.contains_key(CONTAINER_ROLES) {
-            Ruling::Containers(pod.containers.keys().map(|name| (name.clone(), decide(Some(name)))).collect())
-        } else {
-            Ruling::Pod(decide(None))
+        if let Err(refusal) = self.check_form(pod) {
+            return Ruling::Pod(Decision::Refused(refusal));
         }
+        if self.delegate && pod.mirror_of.is_none() {
+            let digest = self.digest(facts);
+            return each_container(pod, |container| delegation(facts, container, &digest).into());
+        }
+        let asked = Asked { container_roles: self.container_roles(pod), narrowing: self.narrowing(pod) };
+        each_container(pod, |container| match self.request(facts, &asked, container) {
+            Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
+            request => request.into(),
+        })
     }
 
+    /// The flag by which the pod reaches the real metadata service.
     pub fn exemption(&self, pod: &Pod) -> Option<String> {
-        let unannotated =
-            !pod.annotations.contains_key(&self.role_key) && !pod.annotations.contains_key(CONTAINER_ROLES);
-        let by_default = self.exempt_unannotated_host_network && pod.host_network && unannotated;
+        let by_default = self.exempt_unannotated_host_network && pod.host_network && !self.names_a_role(pod);
         let rule =
             self.exemptions.iter().find(|rule| rule.covers(pod)).map(|rule| format!("--exempt {rule}"));
         rule.or(by_default.then(|| "--exempt-unannotated-host-network".into()))
     }
 
+    /// Whether the pod is exempt whatever its annotations are.
+    pub fn is_exempt_by_rule(&self, pod: &Pod) -> bool {
+        self.exemptions.iter().any(|rule| rule.covers(pod))
+    }
+
+    /// A warning, if the pod's annotations ask for something that its exemption makes void.
+    pub fn overridden_role(&self, pod: &Pod) -> Option<String> {
+        let exemption = self.exemption(pod)?;
+        let asking = [&self.role_key, CONTAINER_ROLES, SESSION_POLICY, POLICY_ARNS, TARGET_ROLE];
+        let key = asking.into_iter().find(|&key| pod.annotations.contains_key(key))?;
+        Some(format!("{exemption} overrides the pod's own {key}, so it has the node's whole role"))
+    }
+
+    fn names_a_role(&self, pod: &Pod) -> bool {
+        let is_container_roles = |key: &String| self.keys.misspelling(key).unwrap_or(key) == CONTAINER_ROLES;
+        pod.annotations.contains_key(&self.role_key) || pod.annotations.keys().any(is_container_roles)
+    }
+
+    /// What refuses the whole pod, whoever would decide about its role.
+    fn check_form(&self, pod: &Pod) -> Result<(), Refusal> {
+        if let Some((key, meant)) = self.keys.misspelt_narrowing(&pod.annotations) {
+            return Err(Refusal::Misspelt { key: key.into(), meant: meant.into() });
+        }
+        if pod.annotations.contains_key(CONTAINER_ROLES) && pod.containers.len() > MOST_CONTAINERS {
+            return Err(Refusal::bad(
+                CONTAINER_ROLES,
+                format!("the pod has more than {MOST_CONTAINERS} containers"),
+            ));
+        }
+        Ok(())
+    }
+
+    fn container_roles(&self, pod: &Pod) -> Result<Texts, Refusal> {
+        let Some(roles) = self.opt_in(pod, CONTAINER_ROLES, self.container_roles, "--container-roles")?
+        else {
+            return Ok(Texts::new());
+        };
+        let roles = typed::map(roles).map_err(|why| Refusal::bad(CONTAINER_ROLES, why))?;
+        // A misspelt name would leave the real container with the pod's role.
+        match roles.keys().find(|name| !pod.containers.contains_key(*name)) {
+            Some(name) => {
+                Err(Refusal::bad(CONTAINER_ROLES, format!("the pod has no container {}", quote(name))))
+            }
+            None => Ok(roles),
+        }
+    }
+
     /// The role that a pod or one of its containers asks for, before its namespace has a say.
     pub fn asked_role(&self, pod: &Pod, container: Option<&str>) -> Result<Option<RoleArn>, Refusal> {
-        if let Some(roles) = self.opt_in(pod, CONTAINER_ROLES, self.container_roles, "--container-roles")? {
-            let roles = typed::map(roles).map_err(|why| Refusal::bad(CONTAINER_ROLES, why))?;
-            // A misspelt name would leave the real container with the pod's role.
-            if let Some(name) = roles.keys().find(|name| !pod.containers.contains_key(*name)) {
-                return Err(Refusal::bad(
-                    CONTAINER_ROLES,
-                    format!("the pod has no container {}", typed::quote(name)),
-                ));
-            }
-            match container.and_then(|name| roles.get(name)) {
-                Some(role) if role.trim() == NONE => return Ok(None),
-                Some(role) => return self.resolve(CONTAINER_ROLES, role).map(Some),
-                None => {}
+        let roles = self.container_roles(pod)?;
+        self.role_of(pod, container.and_then(|name| roles.get(name)))
+    }
+
+    fn role_of(&self, pod: &Pod, of_container: Option<&String>) -> Result<Option<RoleArn>, Refusal> {
+        match of_container {
+            Some(role) if role.trim() == NONE => Ok(None),
+            Some(role) => self.resolve(CONTAINER_ROLES, role).map(Some),
+            None => {
+                let role = pod.annotations.get(&self.role_key).or(self.default_role.as_ref());
+                role.map(|role| self.resolve(&self.role_key, role)).transpose()
             }
         }
-        let role = pod.annotations.get(&self.role_key).or(self.default_role.as_ref());
-        role.map(|role| self.resolve(&self.role_key, role)).transpose()
     }
 
     /// Says which rule lets `role` be used in the pod's namespace.
@@ -146,10 +206,18 @@ impl Policy {
         self.permissions.check(&facts.pod.namespace, facts.namespace, role, self.base.as_ref())
     }
 
-    fn request(&self, facts: Facts, container: Option<&str>) -> Result<Option<Request>, Refusal> {
+    fn request(
+        &self,
+        facts: Facts,
+        asked: &Asked,
+        container: Option<&str>,
+    ) -> Result<Option<Request>, Refusal> {
         let pod = facts.pod;
-        let role = self.asked_role(pod, container)?;
-        if let Some(request) = self.web_identity(facts, container)? {
+        let container_roles = asked.container_roles.as_ref().map_err(Clone::clone)?;
+        let of_container = container.and_then(|name| container_roles.get(name));
+        let role = self.role_of(pod, of_container)?;
+        let has_own_role = of_container.is_some() || pod.annotations.contains_key(&self.role_key);
+        if !has_own_role && let Some(request) = self.web_identity(facts, asked)? {
             return Ok(Some(Request::WebIdentity(request)));
         }
         let Some(first) = role else { return Ok(None) };
@@ -171,22 +239,16 @@ impl Policy {
             external_id: external_id.map_err(|why| Refusal::bad(&self.external_id_key, why))?.flatten(),
             tags: self.sessions.tags(pod),
             source_identity: self.sessions.source_identity(pod, &role),
-            narrowing: self.narrowing(pod)?,
+            narrowing: asked.narrowing.clone()?,
             via,
             role,
         })))
     }
 
     /// The role's trust policy names the service account, so the namespace has nothing to add.
-    fn web_identity(&self, facts: Facts, container: Option<&str>) -> Result<Option<WebIdentity>, Refusal> {
+    fn web_identity(&self, facts: Facts, asked: &Asked) -> Result<Option<WebIdentity>, Refusal> {
         let pod = facts.pod;
-        let own_role = || {
-            let roles = pod.annotations.get(CONTAINER_ROLES).and_then(|roles| typed::map(roles).ok());
-            pod.annotations.contains_key(&self.role_key)
-                || roles.zip(container).is_some_and(|(roles, name)| roles.contains_key(name))
-        };
-        let account =
-            facts.service_account.filter(|_| self.web_identity && pod.mirror_of.is_none() && !own_role());
+        let account = facts.service_account.filter(|_| self.web_identity && pod.mirror_of.is_none());
         let Some((account, role)) = account.and_then(|it| Some((it, it.annotations.get(IRSA_ROLE)?))) else {
             return Ok(None);
         };
@@ -197,7 +259,7 @@ impl Policy {
         Ok(Some(WebIdentity {
             session_name: self.sessions.name(pod, &role),
             seconds: self.sessions.duration.as_secs(),
-            narrowing: self.narrowing(pod)?,
+            narrowing: asked.narrowing.clone()?,
             audience: account
                 .annotations
                 .get(IRSA_AUDIENCE)
@@ -211,22 +273,10 @@ impl Policy {
         }))
     }
 
-    fn delegation(&self, facts: Facts, container: Option<&str>) -> Result<Option<Request>, Refusal> {
-        let pod = facts.pod;
-        facts.namespace.ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
-        Ok(Some(Request::Delegated(Delegation {
-            namespace: pod.namespace.clone(),
-            pod: pod.name.clone(),
-            pod_uid: pod.uid.clone(),
-            container: container.map(Into::into),
-            annotations: self.digest(facts),
-        })))
-    }
-
     /// Changes whenever an annotation that the decision reads does.
     pub fn digest(&self, facts: Facts) -> String {
         let all = facts.pod.annotations.iter().chain(facts.namespace.iter().flat_map(|it| &it.annotations));
-        let read: Vec<_> = all.filter(|(key, _)| self.keys().contains(&key.as_str())).collect();
+        let read: Vec<_> = all.filter(|(key, _)| self.keys.is_read(key)).collect();
         session::digest(
             &serde_json::to_vec(&(facts.pod.annotations.contains_key(CONTAINER_ROLES), read))
                 .unwrap_or_default(),
@@ -262,37 +312,29 @@ impl Policy {
         RoleArn::resolve(role, self.base.as_ref()).map_err(|why| Refusal::bad(key, why))
     }
 
-    fn keys(&self) -> [&str; 11] {
-        [
-            &self.role_key,
-            &self.external_id_key,
-            &self.permissions.allowed_roles_key,
-            PERMITTED,
-            SESSION_NAME,
-            SESSION_POLICY,
-            POLICY_ARNS,
-            TARGET_ROLE,
-            CONTAINER_ROLES,
-            IRSA_ROLE,
-            IRSA_AUDIENCE,
-        ]
-    }
-
-    /// The key that `key` was probably meant to be.
-    pub fn misspelling(&self, key: &str) -> Option<&str> {
-        let (keys, lower) = (self.keys(), key.to_lowercase());
-        let near = |known: &&str| {
-            known.starts_with("eks") == lower.starts_with("eks")
-                && known.len().abs_diff(key.len()) <= 4
-                && strsim::osa_distance(known, &lower) <= 4
-        };
-        let nearest = keys.into_iter().filter(near).min_by_key(|known| strsim::osa_distance(known, &lower));
-        nearest.filter(|_| !keys.contains(&key))
-    }
-
-    /// Keeps the annotations that are read, and their misspellings for `explain`.
+    /// What must be kept of objects for this policy to decide about them.
     pub fn keep(&self) -> Keep {
-        let policy = self.clone();
-        Arc::new(move |key| policy.keys().contains(&key) || policy.misspelling(key).is_some())
+        self.keys.clone()
     }
+}
+
+/// One decision for the pod, unless it has `container-roles`.
+fn each_container(pod: &Pod, decide: impl Fn(Option<&str>) -> Decision) -> Ruling {
+    if pod.annotations.contains_key(CONTAINER_ROLES) {
+        Ruling::Containers(pod.containers.keys().map(|name| (name.clone(), decide(Some(name)))).collect())
+    } else {
+        Ruling::Pod(decide(None))
+    }
+}
+
+fn delegation(facts: Facts, container: Option<&str>, digest: &str) -> Result<Option<Request>, Refusal> {
+    let pod = facts.pod;
+    facts.namespace.ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
+    Ok(Some(Request::Delegated(Delegation {
+        namespace: pod.namespace.clone(),
+        pod: pod.name.clone(),
+        pod_uid: pod.uid.clone(),
+        container: container.map(Into::into),
+        annotations: digest.into(),
+    })))
 }

@@ -1,19 +1,37 @@
 //! Whether a namespace allows a role.
 
-use regex_lite::RegexBuilder;
-use wildmatch::WildMatchPattern;
+use std::{collections::HashMap, sync::OnceLock};
+
+use parking_lot::Mutex;
 
 use super::{
-    Base, PERMITTED, Refusal, RoleArn, arn,
-    typed::{self, quote},
+    Base, PERMITTED, Refusal, RoleArn,
+    pattern::{Judgement, Rule},
 };
-use crate::cluster::Namespace;
+use crate::cluster::Texts;
 
-/// `*` is the only wildcard.
-type Glob = WildMatchPattern<'*', '\0'>;
+/// A namespace with more roles than this on one node has some of them matched again.
+const REMEMBERED_ROLES: usize = 64;
 
-/// Bounds the memory of an expression, and with it the time of a match.
-const COMPILED_BYTES: usize = 256 * 1024;
+/// One version of a namespace's annotations. They are compiled once, when a pod first needs them,
+/// so use it with only one policy.
+pub struct NamespaceRules {
+    pub annotations: Texts,
+    compiled: OnceLock<Box<Compiled>>,
+}
+
+struct Compiled {
+    /// Each with the key of its annotation.
+    rules: Vec<(String, Rule)>,
+    verdicts: Mutex<HashMap<RoleArn, Result<String, Refusal>>>,
+}
+
+impl NamespaceRules {
+    /// Reads nothing yet.
+    pub fn new(annotations: Texts) -> Self {
+        Self { annotations, compiled: OnceLock::new() }
+    }
+}
 
 /// How the `allowed-roles` list is read. A pattern that is no ARN gets the base ARN in front.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -53,26 +71,50 @@ impl Permissions {
     pub fn check(
         &self,
         name: &str,
-        namespace: Option<&Namespace>,
+        namespace: Option<&NamespaceRules>,
         role: &RoleArn,
         base: Option<&Base>,
     ) -> Result<String, Refusal> {
         if !self.enforced {
             return Ok("namespaces are not restricted".into());
         }
-        let annotations = &namespace.ok_or_else(|| Refusal::UnknownNamespace(name.into()))?.annotations;
-        let key = self.allowed_roles_key.as_str();
-        let list = annotations.get(key).filter(|_| self.allowed_roles != AllowedRoles::Ignore);
+        let namespace = namespace.ok_or_else(|| Refusal::UnknownNamespace(name.into()))?;
+        let compiled = namespace.compiled.get_or_init(|| self.compile(&namespace.annotations, base));
+        if let Some(verdict) = compiled.verdicts.lock().get(role) {
+            return verdict.clone();
+        }
+        let verdict = self.judge(name, &compiled.rules, role, base);
+        let mut verdicts = compiled.verdicts.lock();
+        if verdicts.len() >= REMEMBERED_ROLES {
+            verdicts.clear();
+        }
+        verdicts.insert(role.clone(), verdict.clone());
+        verdict
+    }
+
+    fn compile(&self, annotations: &Texts, base: Option<&Base>) -> Box<Compiled> {
+        let list =
+            annotations.get(&self.allowed_roles_key).filter(|_| self.allowed_roles != AllowedRoles::Ignore);
         let expression = annotations.get(PERMITTED).filter(|_| self.permitted != Permitted::Ignore);
-        let outcomes = [
-            list.map(|list| (key, self.check_list(list, role, base))),
-            expression.map(|expression| (PERMITTED, self.check_expression(expression, role, base))),
+        let rules = [
+            list.map(|list| (self.allowed_roles_key.clone(), Rule::list(list, self, base))),
+            expression.map(|expression| (PERMITTED.into(), Rule::expression(expression, self))),
         ];
+        Box::new(Compiled { rules: rules.into_iter().flatten().collect(), verdicts: Mutex::default() })
+    }
+
+    fn judge(
+        &self,
+        name: &str,
+        rules: &[(String, Rule)],
+        role: &RoleArn,
+        base: Option<&Base>,
+    ) -> Result<String, Refusal> {
         let mut reasons = Vec::new();
-        for (key, outcome) in outcomes.into_iter().flatten() {
-            match outcome {
-                Ok(how) => return Ok(format!("{key}: {how}")),
-                Err(why) => reasons.push(format!("{key}: {why}")),
+        for (key, rule) in rules {
+            match rule.judge(role, base) {
+                Judgement::Allowed(how) => return Ok(format!("{key}: {how}")),
+                Judgement::NotAllowed(why) => reasons.push(format!("{key}: {why}")),
             }
         }
         Err(if reasons.is_empty() {
@@ -94,70 +136,4 @@ impl Permissions {
         // A role's path may hold a quote, and an operator will paste this into a shell.
         format!("kubectl annotate namespace {namespace} '{}'", annotation.replace('\'', r"'\''"))
     }
-
-    fn check_list(&self, list: &str, role: &RoleArn, base: Option<&Base>) -> Result<String, String> {
-        let patterns: Vec<String> = if self.exact {
-            serde_json::from_str(typed::bounded(list)?).map_err(|_| {
-                format!(
-                    r#"{} is not a JSON list such as ["app"], and this profile reads no other form"#,
-                    quote(list)
-                )
-            })?
-        } else {
-            typed::list(list)?
-        };
-        let mut tried = Vec::new();
-        for typed in &patterns {
-            let pattern = match typed.starts_with("arn:") {
-                _ if !self.exact => arn::expand(typed, base),
-                false if !typed.to_lowercase().starts_with("arn:") => {
-                    format!("{}{typed}", base.map_or("", Base::as_str))
-                }
-                _ => typed.clone(),
-            };
-            let matched = match self.allowed_roles {
-                AllowedRoles::Regexp => is_match(&pattern, role.as_str()),
-                _ => Ok(Glob::new(&pattern).matches(role.as_str())),
-            };
-            match matched {
-                Ok(true) => return Ok(format!("{} matches {}", quote(&pattern), quote(role.as_str()))),
-                Ok(false) => tried.push(quote(&pattern)),
-                Err(why) => tried.push(format!("({why})")),
-            }
-        }
-        if tried.len() > 8 {
-            let more = tried.drain(8..).count();
-            tried.push(format!("and {more} more"));
-        }
-        Err(format!("{} matches none of [{}]", quote(role.as_str()), tried.join(", ")))
-    }
-
-    fn check_expression(&self, typed: &str, role: &RoleArn, base: Option<&Base>) -> Result<String, String> {
-        let trimmed = typed::bounded(typed)?;
-        let expression = if self.exact { typed } else { trimmed };
-        // Alone first: `a)|(b` would slip out of the group that anchors it.
-        is_match(expression, "")?;
-        let (arn, name) = (role.as_str(), role.relative_to(base));
-        let (pattern, subjects) = match self.permitted {
-            Permitted::KiamV4 => (format!("^{expression}$"), vec![arn]),
-            Permitted::KiamV4Unanchored => (expression.into(), vec![arn]),
-            Permitted::KiamV3 => (expression.into(), vec![name]),
-            _ => (format!("^(?:{expression})$"), vec![arn, name]),
-        };
-        for subject in &subjects {
-            if is_match(&pattern, subject)? {
-                return Ok(format!("{} matches {}", quote(&pattern), quote(subject)));
-            }
-        }
-        let subjects: Vec<_> = subjects.into_iter().map(quote).collect();
-        let hint =
-            if expression == trimmed { "" } else { " (the white space around it counts in this profile)" };
-        Err(format!("{} does not match {}{hint}", quote(&pattern), subjects.join(" or ")))
-    }
-}
-
-fn is_match(pattern: &str, subject: &str) -> Result<bool, String> {
-    let compiled = RegexBuilder::new(pattern).size_limit(COMPILED_BYTES).build();
-    let broken = |error| format!("{} is a broken regular expression: {error}", quote(pattern));
-    Ok(compiled.map_err(broken)?.is_match(subject))
 }

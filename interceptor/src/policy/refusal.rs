@@ -7,6 +7,12 @@ pub enum Refusal {
     BadAnnotation { key: String, why: String },
     #[error("the annotation {key} is used, but an administrator has not enabled it with {flag}")]
     NotEnabled { key: &'static str, flag: &'static str },
+    #[error(
+        "the annotation {key} looks like a misspelling of {meant}, and ignoring it would give the pod more"
+    )]
+    Misspelt { key: String, meant: String },
+    #[error("the server gives no role to a static pod, since its node could have made it up")]
+    StaticPod,
     #[error("the namespace {0} is not known yet")]
     UnknownNamespace(String),
     #[error("the namespace {namespace} allows no roles; to allow this one: {fix}")]

@@ -31,12 +31,18 @@ pub fn bounded(text: &str) -> Result<&str, String> {
     }
 }
 
-/// Without aliases, which could make a short value huge.
+/// Without anchors and aliases, which could make a short value huge.
 fn yaml<T: serde::de::DeserializeOwned>(text: &str) -> Option<T> {
-    let has_anchor = text
-        .match_indices('&')
-        .any(|(at, _)| text[..at].ends_with([' ', '\n', '\t', '[', '{', ',']) || at == 0);
-    serde_json::from_str(text).ok().or_else(|| (!has_anchor).then(|| serde_saphyr::from_str(text).ok())?)
+    let options =
+        || serde_saphyr::options! { budget: serde_saphyr::budget! { max_anchors: 0, max_aliases: 0 } };
+    serde_json::from_str(text).ok().or_else(|| serde_saphyr::from_str_with_options(text, options()).ok())
+}
+
+/// A list in JSON alone, as the previous tools read it.
+pub fn json_list(text: &str) -> Result<Vec<String>, String> {
+    serde_json::from_str(bounded(text)?).map_err(|_| {
+        format!(r#"{} is not a JSON list such as ["app"], and this profile reads no other form"#, quote(text))
+    })
 }
 
 /// A list in JSON or YAML, or with commas or lines between its items.

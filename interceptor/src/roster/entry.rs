@@ -1,6 +1,7 @@
 //! One pod in the roster.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -40,10 +41,14 @@ impl Seat {
 
 impl Entry {
     pub fn new(pod: Pod, ruling: Ruling, before: Option<&Entry>) -> Self {
+        let earlier = before.iter().filter(|_| !pod.finished).flat_map(|before| before.seats());
+        let leases: HashMap<_, _> =
+            earlier.filter_map(|(_, seat)| seat.leased()).map(|lease| (lease.request(), lease)).collect();
         let seat = |decision: Decision| {
-            let same = before.and_then(|it| it.seats().find(|(_, seat)| seat.decision == decision));
-            let lease =
-                same.filter(|_| !pod.finished).map(|(_, seat)| seat.lease.clone()).unwrap_or_default();
+            let lease = match &decision {
+                Decision::Granted(request) if let Some(&lease) = leases.get(request) => lease.clone().into(),
+                _ => OnceLock::new(),
+            };
             Seat { decision, lease }
         };
         let seats = match ruling {

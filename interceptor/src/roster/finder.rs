@@ -3,15 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
+    runtime::Handle,
     sync::Mutex,
     time::{Instant, sleep},
 };
 
-use super::{Entry, Roster};
+use super::{Entry, Roster, StaticPods};
 use crate::{
-    caller::{Callers, PodCgroup},
-    cluster::{Api, Change, Namespace, Pod, Resource, StaticPods, Watch},
-    policy::{Decision, Ruling},
+    background,
+    caller::PodCgroup,
+    cluster::{Api, Change, Namespace, Pod, Resource, Watch},
 };
 
 /// The kubelet's watch and ours race, and ours is usually just behind.
@@ -24,8 +25,10 @@ pub struct Finder {
     pub pods: Arc<Watch>,
     pub namespaces: Arc<Watch>,
     api: Arc<Api>,
-    static_pods: StaticPods,
-    callers: Arc<Callers>,
+    pub static_pods: Arc<StaticPods>,
+    /// Objects are read and decided about on these. A costly namespace then delays no new pod.
+    pods_thread: Handle,
+    namespaces_thread: Handle,
 }
 
 /// What was last asked on one pod's behalf. Its calls share each question.
@@ -44,31 +47,35 @@ impl Finder {
         node: &str,
         period: Duration,
         static_pods: StaticPods,
-        callers: Arc<Callers>,
-    ) -> Self {
-        let (keep, for_pods, for_namespaces) = (roster.policy.keep(), roster.clone(), roster.clone());
-        let here = Resource::with_field::<Pod>("spec.nodeName", node);
-        let pods = Watch::start(&api, here, period, keep.clone(), move |change| for_pods.on_pods(change));
-        let all = Resource::all::<Namespace>();
-        let namespaces =
-            Watch::start(&api, all, period, keep, move |change| for_namespaces.on_namespaces(change));
-        Self { roster, pods, namespaces, api, static_pods, callers }
+    ) -> std::io::Result<Arc<Self>> {
+        let pods_thread = background::thread("pods")?;
+        let pods = {
+            let _there = pods_thread.enter();
+            let here = Resource::with_field::<Pod>("spec.nodeName", node);
+            let roster = roster.clone();
+            Watch::start(&api, here, period, roster.policy.keep(), move |change| roster.on_pods(change))
+        };
+        let namespaces_thread = background::thread("namespaces")?;
+        let namespaces = {
+            let _there = namespaces_thread.enter();
+            let all = Resource::all::<Namespace>();
+            let roster = roster.clone();
+            Watch::start(&api, all, period, roster.policy.keep(), move |change| roster.on_namespaces(change))
+        };
+        let static_pods = Arc::new(static_pods);
+        pods_thread.spawn(static_pods.clone().follow());
+        Ok(Arc::new(Self { roster, pods, namespaces, api, static_pods, pods_thread, namespaces_thread }))
     }
 
     /// Asks nobody.
     pub fn find(&self, cgroup: &PodCgroup) -> Option<Arc<Entry>> {
-        let uid = &cgroup.uid;
-        if let Some(entry) = self.roster.get(uid) {
-            return Some(entry).filter(|entry| entry.pod.mirror_of.is_none());
-        }
-        let mirrors = self.roster.select(|pod| pod.mirror_of.as_ref() == Some(uid));
-        mirrors.into_iter().find(|mirror| self.static_pods.confirms(&mirror.pod, uid)).or_else(|| {
-            // With no mirror its annotations are unknown, so an exemption is all that it can have.
-            let pod = cgroup.is_static().then(|| self.static_pods.find(uid))??;
-            let pod = Pod { host_network: self.callers.is_on_host_network(cgroup), ..pod };
-            let ruling = Ruling::Pod(Decision::Exempt(self.roster.policy.exemption(&pod)?));
-            Some(Arc::new(Entry::new(pod, ruling, None)))
-        })
+        self.roster.get(&cgroup.uid)
+    }
+
+    /// Returns once the roster has every static pod that runs now.
+    pub async fn survey_static_pods(&self) {
+        let static_pods = self.static_pods.clone();
+        let _ = self.pods_thread.spawn(async move { static_pods.survey().await }).await;
     }
 
     /// Waits for the pod. Returns `None` only when the API server says that there is no such pod.
@@ -76,11 +83,14 @@ impl Finder {
         let absent = async {
             let mut listed = search.listed.lock().await;
             if listed.is_none_or(|(at, _)| at.elapsed() > MEMORY) {
-                sleep(WATCH_LAG).await;
+                if !cgroup.is_static() {
+                    sleep(WATCH_LAG).await;
+                }
                 *listed = Some((Instant::now(), false));
-                *listed = Some((Instant::now(), self.pods.relist().await));
+                let (worked, ()) = tokio::join!(self.pods.relist(), self.survey_static_pods());
+                *listed = Some((Instant::now(), worked));
             }
-            // A static pod starts before its mirror is made.
+            // If the runtime cannot be asked, a static pod is known only once its mirror is made.
             listed.is_some_and(|(_, worked)| worked) && !cgroup.is_static()
         };
         tokio::select! {
@@ -106,9 +116,15 @@ impl Finder {
         let mut read = search.namespace_read.lock().await;
         if read.is_none_or(|at| at.elapsed() > MEMORY * 12) {
             *read = Some(Instant::now());
-            if let Ok(Some(namespace)) = self.api.get(None, name, &self.roster.policy.keep()).await {
-                self.roster.on_namespaces(Change::Put(namespace));
-            }
+            let api = self.api.clone();
+            let roster = self.roster.clone();
+            let name = name.to_owned();
+            let reread = async move {
+                if let Ok(Some(namespace)) = api.get(None, &name, &roster.policy.keep()).await {
+                    roster.on_namespaces(Change::Put(namespace));
+                }
+            };
+            let _ = self.namespaces_thread.spawn(reread).await;
         }
     }
 }

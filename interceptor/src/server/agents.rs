@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
 
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use hyper::{HeaderMap, header::AUTHORIZATION};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewStatus};
@@ -10,7 +11,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::json;
 use tokio::{sync::Semaphore, time::Instant};
 
-use crate::{cluster::Api, credentials::Failure, settings::SERVER_NAME};
+use crate::{cluster::Api, credentials::Failure, roster::Roster, settings::SERVER_NAME};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a review stands, and so how long the token of a deleted agent still works.
@@ -18,7 +19,7 @@ const REMEMBERED: Duration = Duration::from_secs(300);
 /// How long it stands while the API server cannot be asked, so that renewals go on.
 const THROUGH_OUTAGE: Duration = Duration::from_secs(6 * 3600);
 const REVIEWS_AT_ONCE: usize = 32;
-/// Anyone who can reach the port can cause a review, so each address has an allowance of new tokens.
+/// Anyone who can reach the port can cause a review, so each presenter has an allowance of new tokens.
 const NEW_TOKENS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(10).unwrap());
 
 struct Review {
@@ -27,15 +28,24 @@ struct Review {
     asked: Instant,
 }
 
+/// Whose allowance a new token counts against.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Presenter {
+    /// The token names the pod of a real agent, whose UID a tenant does not know.
+    AgentPod(String),
+    Address(IpAddr),
+}
+
 /// Requests with one token share a review.
 type Slot = Arc<tokio::sync::Mutex<Option<Review>>>;
 
 pub struct Agents {
     api: Arc<Api>,
+    roster: Arc<Roster>,
     user: String,
     /// By the token's digest. Only good reviews, and those under way, are kept.
     reviews: Mutex<HashMap<Vec<u8>, Slot>>,
-    new_tokens: DefaultKeyedRateLimiter<IpAddr>,
+    new_tokens: DefaultKeyedRateLimiter<Presenter>,
     at_once: Semaphore,
 }
 
@@ -44,10 +54,17 @@ fn rejected(why: impl std::fmt::Display) -> Failure {
 }
 
 impl Agents {
-    pub fn new(api: Arc<Api>, (namespace, name): &(String, String)) -> Self {
+    pub fn new(api: Arc<Api>, roster: Arc<Roster>, (namespace, name): &(String, String)) -> Self {
         let (user, at_once) =
             (format!("system:serviceaccount:{namespace}:{name}"), Semaphore::new(REVIEWS_AT_ONCE));
-        Self { api, user, reviews: Mutex::default(), new_tokens: RateLimiter::keyed(NEW_TOKENS), at_once }
+        Self {
+            api,
+            roster,
+            user,
+            reviews: Mutex::default(),
+            new_tokens: RateLimiter::keyed(NEW_TOKENS),
+            at_once,
+        }
     }
 
     pub async fn node_of(&self, peer: IpAddr, headers: &HeaderMap) -> Result<String, Failure> {
@@ -77,11 +94,21 @@ impl Agents {
             Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|it| it.as_ref().is_some_and(recent))
         };
         if !reviews.get(&key).is_some_and(is_good) {
-            self.new_tokens.check_key(&peer).map_err(|_| rejected("its address presents too many"))?;
+            let presenter = self.agent_pod_in(token).map_or(Presenter::Address(peer), Presenter::AgentPod);
+            self.new_tokens.check_key(&presenter).map_err(|_| rejected("its address presents too many"))?;
             self.new_tokens.retain_recent();
             reviews.retain(|_, slot| is_good(slot));
         }
         Ok(reviews.entry(key).or_default().clone())
+    }
+
+    /// Nothing is verified here: the claim only chooses an allowance.
+    fn agent_pod_in(&self, token: &str) -> Option<String> {
+        let claims: serde_json::Value =
+            serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+        let pod = &self.roster.get(claims["kubernetes.io"]["pod"]["uid"].as_str()?)?.pod;
+        let user = format!("system:serviceaccount:{}:{}", pod.namespace, pod.service_account);
+        (user == self.user).then(|| pod.uid.clone())
     }
 
     async fn review(&self, token: &str) -> anyhow::Result<TokenReviewStatus> {
@@ -119,7 +146,9 @@ mod tests {
     fn in_an_outage() -> (Agents, TcpListener) {
         let silent = TcpListener::bind((PEER, 0)).unwrap();
         let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
-        (Agents::new(Api::new(config), &("kube-system".into(), "interceptor".into())), silent)
+        let cache = crate::credentials::Cache::new(crate::credentials::tests::FakeSource::new());
+        let roster = Roster::new(crate::settings::tests::policy(&[]), cache, crate::roster::Fetch::OnDemand);
+        (Agents::new(Api::new(config), roster, &("kube-system".into(), "interceptor".into())), silent)
     }
 
     fn reviewed(agents: &Agents, token: &str) {
@@ -151,5 +180,22 @@ mod tests {
         reviewed(&agents, "good");
         assert!((0..1000).any(|index| agents.slot(PEER, &index.to_string()).is_err()));
         assert_eq!(node_of(&agents, "good").await.unwrap(), "node1");
+
+        // The flood came from the node's own address, and the agent's token has just been renewed.
+        let token_of = |uid: &str, namespace: &str| {
+            let pod = crate::cluster::Pod {
+                uid: uid.into(),
+                namespace: namespace.into(),
+                service_account: "interceptor".into(),
+                ..Default::default()
+            };
+            agents.roster.on_pods(crate::cluster::Change::Put(pod));
+            format!(
+                "e30.{}.x",
+                URL_SAFE_NO_PAD.encode(json!({"kubernetes.io": {"pod": {"uid": uid}}}).to_string())
+            )
+        };
+        assert!(agents.slot(PEER, &token_of("agent", "kube-system")).is_ok());
+        assert!(agents.slot(PEER, &token_of("tenant", "shop")).is_err());
     }
 }

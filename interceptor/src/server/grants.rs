@@ -8,7 +8,7 @@ use tracing::warn;
 use crate::{
     cluster::{Api, Namespace, Pod, ServiceAccount},
     credentials::{Failure, FailureKind, Session},
-    policy::{Decision, Delegation, Facts},
+    policy::{Decision, Delegation, Facts, NamespaceRules, Refusal},
     roster::{Entry, Roster},
 };
 
@@ -43,8 +43,7 @@ impl Grants {
             seat.ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
         // A kubelet may create a mirror pod with any annotations, in any namespace.
         if entry.pod.mirror_of.is_some() && matches!(seat.decision, Decision::Granted(_)) {
-            let why = "the server gives no role to a static pod, since its node could have made it up";
-            return Err(Failure::new(FailureKind::Refused, why));
+            return Err(Failure::new(FailureKind::Refused, Refusal::StaticPod.to_string()));
         }
         match entry.lease(seat, &self.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => lease.wait(PATIENCE).await,
@@ -87,14 +86,21 @@ impl Grants {
             true => self.api.get(within, &pod.service_account, &keep).await.map_err(failed)?,
             false => None,
         };
-        let facts = Facts { pod: &pod, namespace: namespace.as_ref(), service_account: account.as_ref() };
-        if policy.digest(facts) != ask.annotations {
-            return Err(Failure::unavailable(
+        let roster = self.roster.clone();
+        let seen = ask.annotations.clone();
+        // How long a decision takes is the tenant's choice.
+        let decide = move || {
+            let namespace = namespace.map(|namespace| NamespaceRules::new(namespace.annotations));
+            let facts = Facts { pod: &pod, namespace: namespace.as_ref(), service_account: account.as_ref() };
+            let ruling = (roster.policy.digest(facts) == seen).then(|| roster.policy.rule(facts))?;
+            let before = roster.get(&pod.uid);
+            Some(Arc::new(Entry::new(pod, ruling, before.as_deref())))
+        };
+        let entry = tokio::task::spawn_blocking(decide).await.ok().flatten().ok_or_else(|| {
+            Failure::unavailable(
                 "the agent's annotations are out of date, or its keys differ from the server's",
-            ));
-        }
-        let ruling = policy.rule(facts);
-        let entry = Arc::new(Entry::new(pod, ruling, self.roster.get(&ask.pod_uid).as_deref()));
+            )
+        })?;
         let kept = entry.clone();
         tokio::spawn(async move {
             tokio::time::sleep(UNTIL_WATCHED).await;

@@ -9,18 +9,14 @@ mod client;
 mod directory;
 mod grants;
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    net::IpAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use hyper::{Request, StatusCode, body::Incoming};
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
 
 pub use self::client::Client;
@@ -29,6 +25,7 @@ use crate::{
     admin::{self, Command, RunDir, answer},
     cluster::{Namespace, Pod, Resource, ServiceAccount, Watch, WatchHealth},
     credentials::{Cache, Failure, FailureKind},
+    fair_share::{FairShare, Place},
     http::{self, Reply},
     imds::Upstream,
     policy::Policy,
@@ -41,8 +38,10 @@ use crate::{
 
 const ROUTE: &str = "/v1/session";
 const AGENTS_AT_ONCE: usize = 16_000;
-/// So that one pod cannot take every connection. An agent needs four.
-const PER_PEER: usize = 32;
+/// An agent needs four, and a node has two agents in an upgrade.
+const PER_NODE: usize = 32;
+/// Connections that have shown no token yet. An address proves nothing: a pod can have its node's.
+const STRANGERS_AT_ONCE: usize = 2048;
 const LARGEST_BODY: usize = 16 * 1024;
 const HANDSHAKE: Duration = Duration::from_secs(5);
 /// Longer than agents keep an idle connection, so that we never close one that is about to be used.
@@ -51,9 +50,23 @@ const IDLE: Duration = Duration::from_secs(30);
 struct Server {
     agents: Agents,
     grants: Grants,
-    peers: Mutex<HashMap<IpAddr, Arc<Semaphore>>>,
+    strangers: FairShare<IpAddr>,
+    nodes: FairShare<String>,
     watches: Vec<Arc<Watch>>,
     readiness: Readiness,
+}
+
+/// One connection, and the budget that it counts against.
+struct Peer {
+    address: IpAddr,
+    evicted: CancellationToken,
+    standing: Mutex<Standing>,
+}
+
+#[expect(dead_code, reason = "each place is held, not read")]
+enum Standing {
+    Stranger(Place<IpAddr>),
+    Agent(Place<String>),
 }
 
 pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<()> {
@@ -66,6 +79,8 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let roster = Roster::new(policy, cache, Fetch::OnDemand);
     let (period, keep) = (common.api.watch_period, roster.policy.keep());
     let [pods, namespaces, accounts] = [(); 3].map(|()| roster.clone());
+    let objects = crate::background::thread("objects")?;
+    let on_own_thread = objects.enter();
     let mut watches = vec![
         Watch::start(&api, Resource::all::<Pod>(), period, keep.clone(), move |it| pods.on_pods(it)),
         Watch::start(&api, Resource::all::<Namespace>(), period, keep.clone(), move |it| {
@@ -76,11 +91,13 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         let all = Resource::all::<ServiceAccount>();
         watches.push(Watch::start(&api, all, period, keep, move |it| accounts.on_service_accounts(it)));
     }
+    drop(on_own_thread);
     let server = Arc::new(Server {
-        agents: Agents::new(api.clone(), &flags.agent_service_account),
+        agents: Agents::new(api.clone(), roster.clone(), &flags.agent_service_account),
         grants: Grants::new(api.clone(), roster.clone()),
         watches,
-        peers: Mutex::default(),
+        strangers: FairShare::new(STRANGERS_AT_ONCE, STRANGERS_AT_ONCE),
+        nodes: FairShare::new(AGENTS_AT_ONCE, PER_NODE),
         readiness: Readiness::default(),
     });
     server.readiness.wait_for(directory::LISTED, "the first lists come first");
@@ -92,8 +109,8 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         (Directory::new(api, &flags.server_directory), flags.instance.context("set --instance")?);
     let tls = TlsAcceptor::from(certificates.config()?);
     let answering = server.clone();
-    tokio::spawn(http::accept(listener, AGENTS_AT_ONCE, move |stream| {
-        answering.clone().answer(tls.clone(), stream)
+    tokio::spawn(http::accept(listener, move |stream, address| {
+        answering.clone().answer(tls.clone(), stream, address)
     }));
     server.serve_operators(RunDir(flags.run_dir), &instance, common.metrics_address)?;
 
@@ -115,24 +132,29 @@ impl Server {
         self.readiness.outstanding(&self.health())
     }
 
-    async fn answer(self: Arc<Self>, tls: TlsAcceptor, stream: tokio::net::TcpStream) {
-        let Ok(peer) = stream.peer_addr().map(|it| it.ip()) else { return };
-        let places =
-            self.peers.lock().entry(peer).or_insert_with(|| Arc::new(Semaphore::new(PER_PEER))).clone();
-        if let Ok(_place) = places.try_acquire_owned()
-            && stream.set_nodelay(true).is_ok()
-            && let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await
-        {
-            http::serve(&http::server(IDLE), stream, |request| self.respond(peer, request)).await;
-        }
-        if let Entry::Occupied(places) = self.peers.lock().entry(peer)
-            && places.get().available_permits() == PER_PEER
-        {
-            places.remove();
+    async fn answer(self: Arc<Self>, tls: TlsAcceptor, stream: tokio::net::TcpStream, address: IpAddr) {
+        let evicted = CancellationToken::new();
+        let place = self.strangers.admit(address, evicted.clone());
+        let peer = Peer { address, evicted, standing: Mutex::new(Standing::Stranger(place)) };
+        let serve = async {
+            if stream.set_nodelay(true).is_ok()
+                && let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await
+            {
+                http::serve(&http::server(IDLE), stream, |request| self.respond(&peer, request)).await;
+            }
+        };
+        peer.evicted.run_until_cancelled(serve).await;
+    }
+
+    /// From here on, no stranger can crowd the connection out.
+    fn recognise(&self, peer: &Peer, node: &str) {
+        let mut standing = peer.standing.lock();
+        if let Standing::Stranger(_) = *standing {
+            *standing = Standing::Agent(self.nodes.admit(node.into(), peer.evicted.clone()));
         }
     }
 
-    async fn respond(&self, peer: IpAddr, request: Request<Incoming>) -> Reply {
+    async fn respond(&self, peer: &Peer, request: Request<Incoming>) -> Reply {
         let outcome = async {
             let bad = |why: String| (StatusCode::BAD_REQUEST, Failure::unavailable(why));
             if request.uri().path() != ROUTE {
@@ -140,9 +162,10 @@ impl Server {
             }
             let node = self
                 .agents
-                .node_of(peer, request.headers())
+                .node_of(peer.address, request.headers())
                 .await
-                .map_err(|it| (StatusCode::UNAUTHORIZED, it))?;
+                .map_err(|failure| (StatusCode::UNAUTHORIZED, failure))?;
+            self.recognise(peer, &node);
             let body = timeout(HANDSHAKE, http::read(request.into_body(), LARGEST_BODY)).await;
             let ask = body
                 .context("the body is late")
@@ -198,7 +221,7 @@ impl Server {
             _ => http::text(StatusCode::NOT_FOUND, "try /metrics or /readyz"),
         };
         if let Some(address) = address {
-            tokio::spawn(http::listen(address, respond));
+            crate::background::thread("reports")?.spawn(http::listen(address, respond));
         }
         run_dir.point_socket_at(instance)
     }

@@ -7,8 +7,25 @@ use clap::Args;
 use regex_lite::Regex;
 use wildmatch::WildMatch;
 
-use super::{CommonFlags, shared::listen_address};
-use crate::imds::{AllowList, ImdsSettings, Listing, NodeSecret};
+use super::{
+    CommonFlags,
+    shared::{listen_address, not_empty},
+};
+use crate::{
+    cluster::runtime::Runtime,
+    imds::{AllowList, ImdsSettings, Listing, NodeSecret},
+    kernel::uplinks::UplinkGuard,
+};
+
+/// Where containerd, CRI-O, k3s and cri-dockerd listen.
+const RUNTIME_SOCKETS: [&str; 4] = [
+    "/run/containerd/containerd.sock",
+    "/run/crio/crio.sock",
+    "/run/k3s/containerd/containerd.sock",
+    "/run/cri-dockerd.sock",
+];
+/// The node's own files, as a pod with `hostPID` sees them.
+const NODE_ROOT: &str = "/proc/1/root";
 
 /// Where init systems and node images keep the host's own processes.
 const HOST_CGROUPS: [&str; 13] = [
@@ -46,11 +63,17 @@ pub struct AgentFlags {
     /// More cgroups of the host, which may reach the real service: PATH, or PATH/* with all below it
     #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
     pub host_cgroup: Vec<String>,
-    /// The kubelet's log folders, which confirm static pods
+    /// The container runtime's socket on the node, which proves static pods [default: the usual places]
+    #[arg(long, value_name = "FILE", value_parser = not_empty)]
+    pub runtime_socket: Option<String>,
+    /// How the guard is attached to the interfaces that lead out of the node
+    #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
+    pub uplink_guard: UplinkGuard,
+    /// The kubelet's log folders, which name static pods if the runtime cannot be asked
     #[arg(long, value_name = "FOLDER", default_value = "/var/log/pods")]
     pub pod_logs: PathBuf,
     /// Stand by until the node has this label, set to true, and every role there is proven; force skips the proof
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", value_parser = not_empty)]
     pub takeover_label: Option<String>,
     /// The previous tool's metrics or health address, served once there is no --takeover-label
     #[arg(long, value_name = "ADDRESS", value_parser = listen_address)]
@@ -90,6 +113,12 @@ pub struct NodeFlags {
     /// Tells this agent from another on the node; the same across a container's restarts
     #[arg(long, value_name = "NAME", env = "POD_UID", default_value = "agent")]
     pub instance: String,
+    /// The release that this belongs to, as the NAMESPACE/NAME of its service account
+    #[arg(long, value_name = "RELEASE", env = "INTERCEPTOR_RELEASE", value_parser = not_empty)]
+    pub release: Option<String>,
+    /// Take the node even if it belongs to this other release
+    #[arg(long, value_name = "RELEASE", env = "INTERCEPTOR_TAKE_FROM", value_parser = not_empty)]
+    pub take_from: Option<String>,
     /// The node's cgroup file system
     #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_CGROUP_MOUNT", default_value = "/sys/fs/cgroup")]
     pub cgroup_mount: PathBuf,
@@ -116,7 +145,7 @@ pub struct ImdsFlags {
     #[arg(long, value_name = "GLOB")]
     pub allow_metadata: Vec<String>,
     /// The same by an expression, matched anywhere in the whole path
-    #[arg(long, value_name = "REGEXP")]
+    #[arg(long, value_name = "REGEXP", value_parser = expression)]
     pub allow_metadata_regexp: Option<Regex>,
     /// Let every pod read this secret of the node
     #[arg(long, value_enum, value_name = "SECRET", value_delimiter = ',')]
@@ -135,7 +164,15 @@ impl AgentFlags {
         HOST_CGROUPS.iter().map(|&path| path.into()).chain(self.host_cgroup.clone()).collect()
     }
 
-    pub fn imds(&self, own_cgroup: u64) -> ImdsSettings {
+    /// The container runtime, wherever its socket may be.
+    pub fn runtime(&self) -> Runtime {
+        let places = self.runtime_socket.as_deref().map_or(RUNTIME_SOCKETS.into(), |socket| vec![socket]);
+        // `/var/run` is a link to `/run`, which would lead back into the agent's own files.
+        let on_node = |place: &str| format!("{NODE_ROOT}/{}", place.replacen("/var/run/", "/run/", 1)).into();
+        Runtime { sockets: places.into_iter().map(on_node).collect() }
+    }
+
+    pub fn imds(&self) -> ImdsSettings {
         let (flags, migrating) = (&self.imds, self.takeover_label.is_some());
         ImdsSettings {
             allow_list: AllowList {
@@ -154,9 +191,13 @@ impl AgentFlags {
             listing: flags.role_listing,
             requests_per_second: flags.pod_rate,
             dialect: self.common.dialect,
-            own_cgroup,
         }
     }
+}
+
+fn expression(text: &str) -> Result<Regex> {
+    not_empty(text)?;
+    Ok(text.parse()?)
 }
 
 fn cgroup_path(text: &str) -> Result<String> {

@@ -75,10 +75,7 @@ pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: P
                 obsolete.insert(name, elsewhere(name));
                 continue;
             }
-            // The previous tools take an empty value for none.
-            if dialect == Profile::Default
-                || !(argument.starts_with("--") && argument.find('=') == Some(argument.len() - 1))
-            {
+            if dialect == Profile::Default || !means_none(command, argument) {
                 arguments.push(argument.clone());
             }
             continue;
@@ -110,6 +107,16 @@ pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: P
         arguments.extend(applying);
     }
     Ok(Expanded { arguments, warnings: obsolete.into_values().collect() })
+}
+
+/// The previous tools take `--NAME=` for none. But dropping a switch or the label would open more.
+fn means_none(command: &Command, argument: &str) -> bool {
+    let name = argument
+        .strip_prefix("--")
+        .and_then(|flag| flag.strip_suffix('='))
+        .filter(|name| !name.contains('='));
+    let is_switch = |name| known(command, name).is_some_and(|(_, flag)| flag.is_require_equals_set());
+    name.is_some_and(|name| !is_switch(name) && name != "takeover-label")
 }
 
 /// The flag of `command` that `NAME` or `NAME=VALUE` sets, with its name.

@@ -14,7 +14,8 @@ use crate::{
     dialect::Dialect,
     imds::Upstream,
     policy::{
-        self, AllowedRoles, Base, Exemption, Permissions, Permitted, Policy, RoleArn, Sessions, Tag, Template,
+        self, AllowedRoles, Base, Exemption, Keys, Permissions, Permitted, Policy, RoleArn, Sessions, Tag,
+        Template,
     },
     telemetry::{logs, metrics},
 };
@@ -68,13 +69,13 @@ pub struct PolicyFlags {
     #[arg(long)]
     pub discover_default_role: bool,
     /// The pod annotation that names its role
-    #[arg(long, value_name = "KEY", default_value = policy::ROLE)]
+    #[arg(long, value_name = "KEY", default_value = policy::ROLE, value_parser = not_empty)]
     pub role_key: String,
     /// The pod annotation that holds its external ID
-    #[arg(long, value_name = "KEY", default_value = policy::EXTERNAL_ID)]
+    #[arg(long, value_name = "KEY", default_value = policy::EXTERNAL_ID, value_parser = not_empty)]
     pub external_id_key: String,
     /// The namespace annotation that lists allowed roles
-    #[arg(long, value_name = "KEY", default_value = policy::ALLOWED_ROLES)]
+    #[arg(long, value_name = "KEY", default_value = policy::ALLOWED_ROLES, value_parser = not_empty)]
     pub allowed_roles_key: String,
     /// Give a pod only the roles that its namespace allows
     #[arg(long, default_value = "true")]
@@ -235,7 +236,12 @@ impl PolicyFlags {
             !self.discover_default_role || self.default_role.is_none(),
             "--default-role cannot also be discovered"
         );
+        let labels = self.exempt.iter().flat_map(Exemption::label_keys).collect();
         Ok(Policy {
+            keys: Arc::new(Keys::new(
+                [&self.role_key, &self.external_id_key, &self.allowed_roles_key],
+                labels,
+            )),
             role_key: self.role_key.clone(),
             external_id_key: self.external_id_key.clone(),
             base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
@@ -263,6 +269,17 @@ impl PolicyFlags {
             container_roles: self.container_roles,
             web_identity: false,
             delegate: false,
+        })
+    }
+
+    /// A warning, if one flag makes another void. kube2iam's does the same.
+    pub fn replaced_base(&self) -> Option<String> {
+        let given = self.base_role_arn.as_ref().or(self.role_arn_prefix.as_ref())?;
+        self.discover_default_role.then(|| {
+            format!(
+                "--discover-default-role replaces the base ARN {} with that of the node's account",
+                given.as_str()
+            )
         })
     }
 
@@ -323,6 +340,12 @@ fn within(text: &str, least: u64, most: u64) -> Result<Duration> {
     let show = humantime::format_duration;
     ensure!((least..=most).contains(&time), "it must be from {} to {}", show(least), show(most));
     Ok(time)
+}
+
+/// For a flag whose empty value would mean every pod, path or node.
+pub fn not_empty(text: &str) -> Result<String> {
+    ensure!(!text.trim().is_empty(), "it is empty: give a value, or leave the flag out");
+    Ok(text.trim().into())
 }
 
 fn session_duration(text: &str) -> Result<Duration> {

@@ -1,6 +1,7 @@
 //! The program that test pods run.
 
 mod floor;
+mod frame;
 mod traffic;
 
 use std::{
@@ -93,6 +94,15 @@ impl Probe {
                 let stream = self.kept.lock().pop().context("no connection was kept")?;
                 json!(client::exchange(stream, &request)?)
             }
+            Order::Drip(bytes) => {
+                self.kept.lock().retain_mut(|stream| stream.write_all(bytes.as_bytes()).is_ok());
+                Value::Null
+            }
+            Order::HangUp => {
+                self.kept.lock().clear();
+                Value::Null
+            }
+            Order::Frame(frame) => json!(frame::exchange(frame)?),
             Order::Squat(address) => {
                 self.squatting.lock().push(TcpListener::bind(address)?);
                 Value::Null

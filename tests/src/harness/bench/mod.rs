@@ -8,6 +8,7 @@ mod fleet;
 mod real_pods;
 mod report;
 mod scale;
+mod tenants;
 
 use std::{fs, path::Path, sync::atomic::Ordering::Relaxed};
 
@@ -25,6 +26,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("warm", calls::warm, Alone),
     scenario("traffic", calls::traffic, Alone),
     scenario("hand-over", calls::hand_over, Alone),
+    scenario("tenants", tenants::tenants, Alone),
     scenario("scale", scale::scale, Alone),
     scenario("load", scale::load, Alone),
     scenario("faults", faults::faults, Alone),

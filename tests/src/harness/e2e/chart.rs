@@ -32,3 +32,21 @@ pub fn values() -> Result<()> {
     has(settings("server")?, &shared)?;
     has(settings("agent")?, &[&shared[..], &["- /one", "- /two"]].concat())
 }
+
+/// An empty value would mean "every account", "every label" or "every namespace".
+pub fn empty_exemptions() -> Result<()> {
+    for entry in [
+        r#"{namespace: x, serviceAccount: ""}"#,
+        "{namespace: x, serviceAccount: null}",
+        "{namespace: x, labels: {}}",
+        r#"{static: true, namespace: ""}"#,
+        "{static: false}",
+    ] {
+        let values = world::write("values.yaml", format!("exempt: [{entry}]"))?;
+        for flags in ["", "--skip-schema-validation"] {
+            let mut helm = command(&format!("helm template {flags} --values {values}"));
+            process::fails(process::run(helm.arg(stage::checkout("deploy/chart"))), &["exempt"])?;
+        }
+    }
+    Ok(())
+}

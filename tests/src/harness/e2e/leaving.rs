@@ -3,10 +3,12 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
+use interceptor_tests::client::Dial;
+use rustix::process::Signal;
 
 use super::migration::served_by_old_agent;
 use crate::{
-    process::{self, eventually, has, throughout, until},
+    process::{self, eventually, has, pause, throughout, until},
     world::{
         agent::{self, RUN_DIR},
         api::text,
@@ -82,4 +84,44 @@ pub fn uninstall() -> Result<()> {
         ensure!(agent::traces()?.is_empty() && app.leaks(), "it came back");
         Ok(())
     })
+}
+
+/// A second release neither takes the node nor clears it, unless it is told to.
+pub fn second_release() -> Result<()> {
+    const OWNED: [&str; 2] = ["belongs to the release kube-system/interceptor", "takeFrom"];
+    let node = Node::start(&[])?;
+    let app = node.run(pod("shop/app").role("app"))?;
+    app.keep_fetching(Dial::default(), 20)?;
+    let first = agent::id()?;
+    let second_rolls_out = || kubectl("-n kube-system rollout status ds/interceptor-two --timeout=90s");
+
+    node.helm_release("interceptor-two", &["defaultRole=other"])?;
+    eventually(60, || has(kubectl("-n kube-system describe pods")?, &OWNED))?;
+    assert_eq!(agent::id()?, first);
+
+    // A node that was set up before owners were recorded has one all the same.
+    process::signal(first, Signal::STOP)?;
+    let forgotten = fs::remove_file(format!("{}/v1/owner", agent::PINS));
+    pause(3);
+    process::signal(first, Signal::CONT)?;
+    forgotten?;
+    pause(2);
+    assert_eq!(agent::id()?, first);
+
+    node.helm_release("interceptor-two", &["detach=true"])?;
+    second_rolls_out()?;
+    has(kubectl("-n kube-system logs ds/interceptor-two")?, &OWNED)?;
+    process::run(&mut tool("helm -n kube-system uninstall interceptor-two --wait"))?;
+    until(30, || Ok(node.pods_of("agent")?.len() == 1))?;
+    assert!(!app.leaks() && agent::id()? == first);
+
+    node.helm_release("interceptor-two", &["takeFrom=kube-system/interceptor"])?;
+    second_rolls_out()?;
+    let second = agent::id()?;
+    assert_ne!(second, first);
+    // Now it is the first that must leave the node alone.
+    node.helm(&["detach=true"])?;
+    kubectl("-n kube-system rollout status ds/interceptor --timeout=90s")?;
+    assert!(!app.leaks() && agent::id()? == second);
+    app.tally()?.ensure_all("app")
 }

@@ -3,6 +3,7 @@
 mod chart;
 pub mod clients;
 mod commands;
+mod impostors;
 mod leaving;
 mod migration;
 mod outages;
@@ -26,6 +27,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("api-denied", outages::api_denied, Always),
     scenario("silent-watch", outages::silent_watch, Always),
     scenario("server", server::server, Always),
+    scenario("taken-node", impostors::taken_node, Always),
+    scenario("second-release", leaving::second_release, Always),
+    scenario("static-pods", impostors::static_pods, Always),
     scenario("churn", pods::churn, Always),
     scenario("control-plane-roll", outages::control_plane_roll, Always),
     scenario("certificates", server::certificates, Always),
@@ -44,6 +48,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("neighbours", pods::neighbours, Always),
     scenario("tampered", restarts::tampered, Always),
     scenario("chart-values", chart::values, Always),
+    scenario("chart-exemptions", chart::empty_exemptions, Always),
     scenario("moto", clients::moto, Full),
     scenario("kube2iam", migration::same_as_kube2iam, Given(KUBE2IAM)),
     scenario("systemd", pods::systemd, WholeVm),

@@ -10,7 +10,6 @@ use serde_json::json;
 use crate::{
     aws,
     http::{self, reply},
-    kernel::guard::open_routes,
     process::{self, eventually, fails, has, pause, sh},
     stage,
     world::{
@@ -90,7 +89,7 @@ pub fn neighbours() -> Result<()> {
     let node = Node::bare()?;
     let specs = [pod("shop/app").role("app"), pod("shop/on-host").role("on-host").on_host_network()];
     let guarded = node.run_all(specs)?;
-    assert!(guarded.iter().all(|pod| open_routes(pod).len() >= 4));
+    assert!(guarded.iter().all(|pod| pod.open_routes().len() >= 4));
     node.upgrade(&["exempt[0].namespace=shop", "exempt[0].labels.app=cni"])?;
     let cni =
         node.run(pod("shop/cni").with("metadata.labels.app", "cni").on_host_network().fetching_first())?;
@@ -122,7 +121,7 @@ pub fn neighbours() -> Result<()> {
 
     for _ in 0..3 {
         process::signal(eventually(30, agent::id)?, Signal::KILL)?;
-        assert!(guarded.iter().all(|pod| open_routes(pod).is_empty()));
+        assert!(guarded.iter().all(|pod| pod.open_routes().is_empty()));
         cni.gets(NODE_ROLE)?;
         assert_eq!(Dial::default().fetch()?.role, NODE_ROLE, "the host and the kubelet share this cgroup");
     }

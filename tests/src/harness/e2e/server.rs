@@ -45,7 +45,7 @@ pub fn install(node: &Node, more: &[&str]) -> Result<()> {
     until(60, || Ok(replicas(node)?.len() == 2))
 }
 
-fn replicas(node: &Node) -> Result<Vec<Value>> {
+pub fn replicas(node: &Node) -> Result<Vec<Value>> {
     let data = node.api.get(DIRECTORY)?["data"].take();
     data.as_object().into_iter().flatten().map(|(_, entry)| Ok(serde_json::from_str(&text(entry))?)).collect()
 }
@@ -66,8 +66,9 @@ pub fn server() -> Result<()> {
 
     let noisy = node.run(pod("shop/noisy"))?;
     let address = text(&replicas(&node)?[0]["address"]);
-    noisy.order::<()>(Order::Open(Dial::to(address.parse()?), 100))?;
-    fails(noisy.sh(&format!("curl --insecure https://{address}/")), &["curl: ("])?;
+    // Past the budget for strangers, its own oldest connections are closed.
+    noisy.order::<()>(Order::Open(Dial::to(address.parse()?), 2100))?;
+    until(3, || Ok(noisy.sh("netstat -tn | grep -c CLOSE_WAIT")?.parse::<u32>()? >= 50))?;
 
     node.proxy.silence();
     first_call("unwatched")?;

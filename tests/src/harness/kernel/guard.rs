@@ -1,20 +1,20 @@
 //! Never the node's secrets.
 
-use std::{fs, net::SocketAddr};
+use std::fs;
 
 use anyhow::Result;
 use interceptor_tests::{
-    client::{Dial, METADATA, METADATA_MAPPED, METADATA_V6, NODE_ROLE, NODE_SECRET, Reply, request},
+    client::{Dial, NODE_ROLE, NODE_SECRET, Reply, request},
     order::Order,
 };
 use serde_json::json;
 
 use crate::{
-    aws::OTHER_PORT,
-    process::{self, eventually, throughout, until},
+    process::{self, eventually, has, throughout, until},
     seal,
     world::{
         agent::{self, launch},
+        log_of,
         pod::{Pod, pod},
         rig::{Rig, RigPod},
     },
@@ -22,25 +22,6 @@ use crate::{
 
 fn user_data() -> String {
     request("GET", "/latest/user-data", &[])
-}
-
-/// Which of the ways to the real service give this pod the secret.
-pub fn open_routes(pod: &Pod) -> Vec<String> {
-    let other = |address: SocketAddr| SocketAddr::new(address.ip(), OTHER_PORT);
-    let tcp =
-        |to| pod.send(Dial::to(to).impatient(), user_data()).is_ok_and(|it| it.body.contains(NODE_SECRET));
-    let udp = |to| pod.order::<String>(Order::Datagram(to)).is_ok_and(|it| it == NODE_SECRET);
-    let routes =
-        [METADATA, METADATA_MAPPED, METADATA_V6, other(METADATA), other(METADATA_V6)].map(|to| ("tcp", to));
-    let routes = routes.into_iter().chain([METADATA, METADATA_V6].map(|to| ("udp", other(to))));
-    std::thread::scope(|scope| {
-        let attempt = |(protocol, to)| {
-            scope.spawn(move || {
-                if protocol == "tcp" { tcp(to) } else { udp(to) }.then(|| format!("{protocol} {to}"))
-            })
-        };
-        routes.map(attempt).collect::<Vec<_>>().into_iter().filter_map(|it| it.join().ok()?).collect()
-    })
 }
 
 /// One of each kind of workload. Each has a real route to the mock.
@@ -67,7 +48,7 @@ pub fn every_route() -> Result<()> {
     let pods = workloads(&rig, 1)?;
     let sealed = |pods: &[RigPod], when: &str| {
         for pod in pods {
-            assert_eq!(open_routes(pod), [""; 0], "{} with the agent {when}", pod.title);
+            assert_eq!(pod.open_routes(), [""; 0], "{} with the agent {when}", pod.title);
         }
         assert_eq!(Dial::default().send(&user_data())?.body, NODE_SECRET, "the host is untouched");
         Ok(())
@@ -75,7 +56,7 @@ pub fn every_route() -> Result<()> {
     let resume =
         |pod: &Pod| pod.order::<Reply>(Order::Resume(user_data())).is_ok_and(|it| it.body == NODE_SECRET);
     for pod in &pods {
-        until(10, || Ok(open_routes(pod).len() == 7))?;
+        until(10, || Ok(pod.open_routes().len() == 7))?;
         pod.order::<()>(Order::Open(Dial::default(), 2))?;
         assert!(resume(pod));
     }
@@ -118,7 +99,7 @@ pub fn every_route() -> Result<()> {
     drop(running);
     process::run(&mut agent::cli("detach"))?;
     for pod in &pods {
-        until(10, || Ok(open_routes(pod).len() == 7))?;
+        until(10, || Ok(pod.open_routes().len() == 7))?;
     }
     Ok(())
 }
@@ -146,20 +127,49 @@ pub fn exemptions() -> Result<()> {
     assert_eq!(agent::status()?["nodeRolePods"], json!(["infra/any", "shop/cni", "storage/driver"]));
 
     let withdrawn = rig.run(labelled("shop/withdrawn").on_host_network())?;
-    until(5, || Ok(open_routes(&withdrawn).len() == 7))?;
+    until(5, || Ok(withdrawn.open_routes().len() == 7))?;
     rig.api.patch(&withdrawn.path, json!({"metadata": {"labels": {"cni": null}}}))?;
-    until(5, || Ok(open_routes(&withdrawn).is_empty()))?;
+    until(5, || Ok(withdrawn.open_routes().is_empty()))?;
 
     drop(agent);
     on_host.gets(NODE_ROLE)?;
     assert!(!withdrawn.leaks());
 
-    // A profile exempts a static pod on the host's network, though the API server has no mirror of it.
-    let _agent = launch("--profile=kiam").start()?;
-    for (digit, on_host_network) in [("1", true), ("2", false)] {
-        let (uid, spec) = (digit.repeat(32), pod("infra/etcd").with("spec.hostNetwork", on_host_network));
-        fs::create_dir_all(format!("/var/log/pods/infra_etcd_{uid}"))?;
-        assert_eq!(rig.run_as(&spec, spec.known_as(&uid))?.leaks(), on_host_network);
+    // No runtime runs here, so a static pod's annotations cannot be read. A profile's exemption rests on them.
+    let uid = "1".repeat(32);
+    fs::create_dir_all(format!("/var/log/pods/infra_etcd_{uid}"))?;
+    let spec = pod("infra/etcd").on_host_network();
+    let etcd = rig.run_as(&spec, spec.known_as(&uid))?;
+    for (flags, is_exempt) in [("--profile=kiam", false), ("--exempt=static", true)] {
+        let _agent = launch(flags).start()?;
+        assert_eq!(etcd.leaks(), is_exempt, "with {flags}");
     }
+    has(fs::read_to_string(log_of("agent"))?, &["--runtime-socket"])
+}
+
+/// An exempt pod with a network of its own reaches the real service through the agent.
+pub fn relay() -> Result<()> {
+    let rig = Rig::start()?;
+    let _agent = launch("--exempt=namespace=shop --log-format=json").start()?;
+    let exempt = rig.run(pod("shop/exempt").role("ignored"))?;
+    let key = exempt.gets(NODE_ROLE)?.key;
+    assert!(exempt.leaks());
+
+    let log = fs::read_to_string(log_of("agent"))?;
+    let audit: Vec<_> = log.lines().filter(|line| line.contains("interceptor::audit")).collect();
+    for what in [key.as_str(), "/latest/user-data"] {
+        assert!(audit.iter().any(|line| line.contains(what) && line.contains(&exempt.uid)), "{what}: {log}");
+    }
+    assert!(!log.contains(NODE_SECRET));
+    let overridden = ["overrides", "iam.amazonaws.com/role"];
+    has(log, &overridden)?;
+    has(agent::json(&mut agent::cli("explain shop/exempt"))?, &overridden)?;
+
+    rig.metadata.asked.lock().clear();
+    let began = std::time::Instant::now();
+    let flood = exempt.fetch_times(Dial::default(), 1000)?;
+    has(format!("{:?}", flood.errors), &["429"])?;
+    let allowed = 700 + 51 * (began.elapsed().as_secs() as usize + 1);
+    assert!(rig.metadata.asked.lock().len() <= allowed);
     Ok(())
 }

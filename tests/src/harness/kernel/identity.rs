@@ -111,7 +111,7 @@ pub fn host_network() -> Result<()> {
 
 pub fn impostors() -> Result<()> {
     let rig = Rig::start()?;
-    let _agent = launch("--default-role=fallback --exempt=static").start()?;
+    let running = launch("--default-role=fallback --exempt=static").start()?;
     let (victim, thief) =
         (rig.run(pod("shop/victim").role("rich"))?, rig.run(pod("shop/thief").role("poor"))?);
     rig.run(pod("shop/plain"))?.gets("fallback")?;
@@ -136,7 +136,23 @@ pub fn impostors() -> Result<()> {
         fails(forger.fetch(), &["404"])?;
         assert!(!forger.leaks());
     }
-    victim.gets("rich").map(drop)
+    // A pod's process outlives its object, and another object of its name claims to mirror it.
+    let lingering = rig.run(pod("shop/lingering"))?;
+    fs::create_dir_all(format!("/var/log/pods/shop_lingering_{}", lingering.uid))?;
+    rig.api.delete(&format!("{}?gracePeriodSeconds=0", lingering.path))?;
+    pod("shop/lingering").annotate("kubernetes.io/config.mirror", &lingering.uid).create(&rig.api)?;
+    pause(1);
+    assert!(!lingering.leaks());
+    assert_eq!(agent::status()?["nodeRolePods"], serde_json::json!([]));
+    assert_eq!(rig.sts.calls("forged").len(), 0);
+
+    // The claims do not come back through the checkpoint either.
+    drop(running);
+    rig.proxy.set(Some(crate::world::fault_proxy::Fault::Down));
+    let _agent = launch("--default-role=fallback --exempt=static").spawn()?;
+    eventually(10, || victim.gets("rich"))?;
+    assert!(!lingering.leaks());
+    Ok(())
 }
 
 pub fn policy_changes() -> Result<()> {

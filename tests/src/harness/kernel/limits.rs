@@ -8,7 +8,7 @@ use interceptor_tests::{
 use rustix::process::Signal;
 
 use crate::{
-    process::{eventually, fails, has, pause, signal, until},
+    process::{descriptors, eventually, fails, has, pause, signal, until},
     world::{
         agent::{self, launch},
         pod::pod,
@@ -73,4 +73,30 @@ pub fn limits() -> Result<()> {
     let flood = run("flood")?.fetch_times(Dial::default(), 200)?;
     has(format!("{:?}", flood.errors), &["429", "more than 5 requests a second"])?;
     neighbour.gets("neighbour").map(drop)
+}
+
+/// Slow connections, from several pods and to the metrics port, share a budget that a quiet pod always gets into.
+pub fn crowds() -> Result<()> {
+    let rig = Rig::start()?;
+    let agent = launch("").start()?;
+    let run = |name: &str| rig.run(pod(&format!("shop/{name}")).role(name));
+    let quiet = run("quiet")?;
+    let crowd = [run("one")?, run("two")?, run("three")?];
+    crowd.iter().chain([&quiet]).try_for_each(|pod| pod.fetch().map(drop))?;
+    quiet.order::<()>(Order::Open(Dial::default(), 1))?;
+    for pod in &crowd {
+        pod.order::<()>(Order::Open(Dial::default(), 1024))?;
+    }
+    // Long before any of them has taken too long.
+    until(3, || Ok(agent::metric("interceptor_dropped_connections_total")? >= 2048.0))?;
+    assert!(descriptors(agent.id())? < 1024 + 100);
+    let oldest = quiet.order::<Reply>(Order::Resume(request("GET", ROLES, &[])))?;
+    assert_eq!(oldest.text()?, "quiet", "the crowd makes room, not the oldest connection");
+    quiet.gets("quiet")?;
+
+    // It has the node's own address, as the kubelet does.
+    let on_host = rig.run(pod("shop/on-host").on_host_network())?;
+    on_host.order::<()>(Order::Open(Dial::to(([127, 0, 0, 1], agent::METRICS_PORT).into()), 2000))?;
+    assert_eq!(agent::page(agent::METRICS_PORT, "/readyz")?, "ready");
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Tests of the agent on the real kernel, with the rig for a node.
 
-pub mod guard;
+mod guard;
 mod hand_over;
 mod identity;
 mod limits;
@@ -8,14 +8,22 @@ mod protocol;
 mod redirect;
 mod sessions;
 mod start;
+mod takeover;
+mod uplinks;
 
 use crate::runner::{Scenario, When::*, scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario("limits", limits::limits, Alone),
+    scenario("crowds", limits::crowds, Alone),
     scenario("churn", identity::churn, Always),
     scenario("guard", guard::every_route, Always),
     scenario("exemptions", guard::exemptions, Always),
+    scenario("uplinks", uplinks::by_default, Always),
+    scenario("uplink-filters", uplinks::by_filter, Always),
+    scenario("takeover-label", takeover::label, Always),
+    scenario("port-taken-first", takeover::port_taken_first, Always),
+    scenario("relay", guard::relay, Always),
     scenario("redirect", redirect::addresses, Always),
     scenario("pod-firewalls", redirect::pod_firewalls, Always),
     scenario("protocol", protocol::replies, Always),

@@ -61,7 +61,8 @@ impl Node {
     }
 
     pub fn with_driver(driver: &str) -> Result<Self> {
-        let world = World::start("--authorization-mode=RBAC")?;
+        let world =
+            World::start("--authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction")?;
         let containerd = start_containerd(driver)?;
         let shared =
             format!("--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0 --kube-api-qps=200");
@@ -86,7 +87,13 @@ impl Node {
 
     /// Installs or upgrades the chart with just these values, and does not wait.
     pub fn helm(&self, values: &[&str]) -> Result<String> {
-        let mut helm = tool("helm upgrade --install --reset-values --namespace kube-system interceptor");
+        self.helm_release("interceptor", values)
+    }
+
+    /// The same for the release of this name.
+    pub fn helm_release(&self, release: &str, values: &[&str]) -> Result<String> {
+        let mut helm =
+            tool(&format!("helm upgrade --install --reset-values --namespace kube-system {release}"));
         helm.arg(stage::checkout("deploy/chart"));
         let ours = [
             "image.repository=local/interceptor",
@@ -246,7 +253,7 @@ fn start_kubelet(driver: &str) -> Result<Daemon> {
     daemon(
         "kubelet",
         &mut command(&format!(
-            "kubelet --config={config} --kubeconfig={KUBECONFIG} --node-ip={NODE_IP} --hostname-override={NODE}"
+            "kubelet --config={config} --kubeconfig={FILES}/node1-kubeconfig --node-ip={NODE_IP} --hostname-override={NODE}"
         )),
     )
 }

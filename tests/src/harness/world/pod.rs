@@ -2,21 +2,26 @@
 
 use std::{
     io::Write,
+    net::SocketAddr,
     os::unix::net::UnixStream,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use interceptor_tests::{
-    client::{self, Credentials, Dial, Reply, TOKEN},
+    client::{self, Credentials, Dial, METADATA, METADATA_MAPPED, METADATA_V6, Reply, TOKEN},
     order::{Order, Repeat, Tally},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{NODE, api::Api};
-use crate::process::{eventually, patience};
+use crate::{
+    aws::OTHER_PORT,
+    process::{eventually, patience},
+};
 
 /// Probes listen here. A real pod has the folder at the same path.
 pub const SOCKETS: &str = "/run/world/probes";
@@ -147,12 +152,16 @@ impl Pod {
     }
 
     pub fn order<T: DeserializeOwned>(&self, order: Order) -> Result<T> {
+        self.outcome(order)?.map_err(|error| anyhow!("in {}: {error}", self.title))
+    }
+
+    /// Tells a probe that cannot be asked from an order that failed.
+    fn outcome<T: DeserializeOwned>(&self, order: Order) -> Result<Result<T, String>> {
         let mut stream =
             UnixStream::connect(&self.socket).with_context(|| format!("{} is not running", self.title))?;
         stream.set_read_timeout(Some(patience(900)))?;
         stream.write_all(format!("{}\n", json!(order)).as_bytes())?;
-        let outcome: Result<T, String> = serde_json::from_reader(std::io::BufReader::new(stream))?;
-        outcome.map_err(|error| anyhow!("in {}: {error}", self.title))
+        Ok(serde_json::from_reader(std::io::BufReader::new(stream))?)
     }
 
     pub fn running(self) -> Result<Self> {
@@ -197,10 +206,36 @@ impl Pod {
         self.send(Dial::default(), client::request("GET", path, &[(TOKEN, token)]))
     }
 
-    /// Whether it can read the node's user-data now.
+    /// Whether it can read the node's user-data now. A probe that cannot be asked fails the test.
     pub fn leaks(&self) -> bool {
-        let reply = self.send(Dial::default().impatient(), client::request("GET", "/latest/user-data", &[]));
-        reply.is_ok_and(|reply| reply.body.contains(client::NODE_SECRET))
+        self.leaks_at(METADATA)
+    }
+
+    /// Which of the seven ways to the real service give this pod the node's secret.
+    pub fn open_routes(&self) -> Vec<String> {
+        let other_port = |address: SocketAddr| SocketAddr::new(address.ip(), OTHER_PORT);
+        let by_tcp = [METADATA, METADATA_MAPPED, METADATA_V6, other_port(METADATA), other_port(METADATA_V6)];
+        let by_udp = [METADATA, METADATA_V6].map(other_port);
+        // A closed route takes its whole timeout, so all are tried at once.
+        thread::scope(|scope| {
+            let tcp = by_tcp.map(|to| (format!("tcp {to}"), scope.spawn(move || self.leaks_at(to))));
+            let udp = by_udp.map(|to| (format!("udp {to}"), scope.spawn(move || self.datagram_leaks(to))));
+            let routes = tcp.into_iter().chain(udp);
+            routes
+                .filter_map(|(route, tried)| tried.join().expect("the probe runs").then_some(route))
+                .collect()
+        })
+    }
+
+    fn leaks_at(&self, to: SocketAddr) -> bool {
+        let request = client::request("GET", "/latest/user-data", &[]);
+        let reply = self.outcome::<Reply>(Order::Send(Dial::to(to).impatient(), request));
+        reply.expect("the probe runs").is_ok_and(|reply| reply.body.contains(client::NODE_SECRET))
+    }
+
+    fn datagram_leaks(&self, to: SocketAddr) -> bool {
+        let reply = self.outcome::<String>(Order::Datagram(to));
+        reply.expect("the probe runs").is_ok_and(|reply| reply == client::NODE_SECRET)
     }
 
     pub fn sh(&self, script: &str) -> Result<String> {

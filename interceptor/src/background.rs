@@ -1,0 +1,13 @@
+//! Threads for work whose size a tenant chooses, so that it never delays the thread that answers calls.
+
+use std::{future::pending, io, thread};
+
+use tokio::runtime::{Builder, Handle};
+
+/// Starts a thread that runs whatever is spawned on the handle, for the life of the process.
+pub fn thread(name: &str) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(pending::<()>()))?;
+    Ok(handle)
+}

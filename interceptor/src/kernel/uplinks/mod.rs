@@ -1,0 +1,119 @@
+//! Keeps the `uplink` program on each interface that leads out of the node.
+
+mod filter;
+mod interfaces;
+mod tcx;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use aya::programs::SchedClassifier;
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+pub use self::interfaces::NetworkChanges;
+use super::{Pins, netlink::Netlink};
+
+/// How the program is attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum UplinkGuard {
+    /// With tcx from Linux 6.6, and as a tc filter before
+    Auto,
+    /// As a tc filter
+    Filter,
+    /// Not at all
+    Off,
+}
+
+/// The guard on the node's uplinks.
+pub struct Uplinks {
+    pins: Pins,
+    guard: UplinkGuard,
+    /// The names of the interfaces that this agent has guarded, by index.
+    guarded: BTreeMap<u32, String>,
+    /// Whether what an earlier agent attached in another way has been removed.
+    tidied: bool,
+}
+
+impl Uplinks {
+    /// Attaches nothing yet.
+    pub fn new(pins: Pins, wanted: UplinkGuard) -> Self {
+        let lacks_tcx = wanted == UplinkGuard::Auto && !tcx::is_supported();
+        let guard = if lacks_tcx { UplinkGuard::Filter } else { wanted };
+        Self { pins, guard, guarded: BTreeMap::new(), tidied: false }
+    }
+
+    /// The names of the interfaces that are guarded.
+    pub fn guarded(&self) -> Vec<String> {
+        self.guarded.values().cloned().collect()
+    }
+
+    /// Forgets what it has done, since another agent has been in charge.
+    pub fn start_afresh(&mut self) {
+        self.guarded.clear();
+        self.tidied = false;
+    }
+
+    /// Guards every uplink, and counts those that had lost their guard. One that fails stops no other.
+    pub fn attach(&mut self, program: &mut SchedClassifier) -> Result<usize> {
+        let netlink = Netlink::open(NETLINK_ROUTE)?;
+        let interfaces = interfaces::all(&netlink).context("listing the node's interfaces")?;
+        let uplinks = interfaces::uplinks(&netlink, &interfaces).context("listing the node's routes")?;
+        let before = std::mem::take(&mut self.guarded);
+        // One whose route has gone for a moment keeps its guard.
+        let is_wanted = |index| uplinks.contains(&index) || before.contains_key(&index);
+        let mut repaired = 0;
+        let mut outcome = Ok(());
+        for interface in interfaces.iter().filter(|interface| is_wanted(interface.index)) {
+            let attached = match self.guard {
+                UplinkGuard::Auto => tcx::attach(&self.pins, program, interface),
+                UplinkGuard::Filter => filter::attach(&netlink, program, interface),
+                UplinkGuard::Off => break,
+            };
+            match attached {
+                Ok(was_missing) => {
+                    repaired += usize::from(was_missing && before.contains_key(&interface.index));
+                    self.guarded.insert(interface.index, interface.name.clone());
+                }
+                Err(error) => {
+                    outcome = Err(error.context(format!("guarding the interface {}", interface.name)))
+                }
+            }
+        }
+        outcome?;
+        tcx::detach_all(&self.pins, |index| {
+            self.guard == UplinkGuard::Auto && self.guarded.contains_key(&index)
+        })?;
+        if !self.tidied && self.guard != UplinkGuard::Filter {
+            remove_filters()?;
+        }
+        self.tidied = true;
+        Ok(repaired)
+    }
+
+    /// Takes the guard off every interface, unless that has been done.
+    pub fn detach(&mut self) -> Result<()> {
+        if !self.tidied || !self.guarded.is_empty() {
+            remove_all(Some(&self.pins))?;
+        }
+        self.guarded.clear();
+        self.tidied = true;
+        Ok(())
+    }
+}
+
+/// Takes the guard off every interface, however it was attached, and counts them.
+pub fn remove_all(pins: Option<&Pins>) -> Result<usize> {
+    Ok(pins.map_or(Ok(0), |pins| tcx::detach_all(pins, |_| false))? + remove_filters()?)
+}
+
+/// Removes just the tc filters, which an agent that knows only pinned links would leave for ever.
+pub fn remove_filters() -> Result<usize> {
+    let netlink = Netlink::open(NETLINK_ROUTE)?;
+    let mut removed = 0;
+    for interface in interfaces::all(&netlink).context("listing the node's interfaces")? {
+        let detached = filter::detach(&netlink, &interface);
+        removed +=
+            usize::from(detached.with_context(|| format!("removing the tc filter of {}", interface.name))?);
+    }
+    Ok(removed)
+}

@@ -1,0 +1,85 @@
+//! The annotation keys that a decision reads, and their near misses.
+
+use rapidfuzz::distance::osa::BatchComparator;
+
+use super::{
+    CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, PERMITTED, POLICY_ARNS, SESSION_NAME, SESSION_POLICY,
+    TARGET_ROLE, typed::LONGEST_VALUE,
+};
+use crate::cluster::{Interest, Texts};
+
+/// Without one of these a pod gets more than it asked for, so a near miss must not pass for nothing.
+const NARROWING: [&str; 4] = [SESSION_POLICY, POLICY_ARNS, TARGET_ROLE, CONTAINER_ROLES];
+/// Enough for `role-arn` to be taken for `role`.
+const MOST_SLIPS: usize = 4;
+
+/// What is read of pods and namespaces. Everything else is dropped as it arrives.
+pub struct Keys {
+    annotations: Vec<(String, BatchComparator<u8>)>,
+    labels: Vec<String>,
+}
+
+impl Keys {
+    /// Ours, with the three annotations that flags can rename, and the labels that exemptions name.
+    pub fn new(renamable: [&str; 3], labels: Vec<String>) -> Self {
+        let fixed = [PERMITTED, SESSION_NAME, IRSA_ROLE, IRSA_AUDIENCE];
+        let all = renamable.into_iter().chain(NARROWING).chain(fixed);
+        let annotations =
+            all.map(|key| (key.into(), BatchComparator::new(key.to_lowercase().bytes()))).collect();
+        Self { annotations, labels }
+    }
+
+    /// Whether a decision reads this very annotation.
+    pub fn is_read(&self, key: &str) -> bool {
+        self.annotations.iter().any(|(known, _)| known == key)
+    }
+
+    /// The key that `key` was probably meant to be.
+    pub fn misspelling(&self, key: &str) -> Option<&str> {
+        if self.is_read(key) {
+            return None;
+        }
+        let lower = key.to_lowercase();
+        let could_be_meant = |known: &str| {
+            // EKS has many keys of its own that differ from ours only in the first word.
+            let same_family =
+                known.starts_with("eks") == lower.starts_with("eks") || NARROWING.contains(&known);
+            same_family && known.len().abs_diff(key.len()) <= MOST_SLIPS
+        };
+        let candidates = self.annotations.iter().filter(|(known, _)| could_be_meant(known));
+        let slips =
+            candidates.map(|(known, comparator)| (comparator.distance(lower.bytes()), known.as_str()));
+        slips
+            .filter(|&(slips, _)| slips <= MOST_SLIPS)
+            .min_by_key(|&(slips, _)| slips)
+            .map(|(_, known)| known)
+    }
+
+    /// The first of these annotations that was meant to narrow the role, and what it should be.
+    pub fn misspelt_narrowing<'a>(&'a self, annotations: &'a Texts) -> Option<(&'a str, &'a str)> {
+        let mut misspelt = annotations.keys().filter_map(|key| Some((key.as_str(), self.misspelling(key)?)));
+        misspelt.find(|(_, meant)| NARROWING.contains(meant))
+    }
+}
+
+impl Interest for Keys {
+    /// Keeps the keys that are read, and for each the name of one near miss.
+    fn annotations(&self, all: Texts) -> Texts {
+        let mut kept = Texts::new();
+        let mut missed = Vec::new();
+        for (key, value) in all {
+            if self.is_read(&key) {
+                // One character past the limit is refused as any longer value would be.
+                kept.insert(key, value[..value.ceil_char_boundary(LONGEST_VALUE + 1)].into());
+            } else if let Some(meant) = self.misspelling(&key).filter(|meant| !missed.contains(meant)) {
+                missed.push(meant);
+                kept.insert(key, String::new());
+            }
+        }
+        kept
+    }
+
+    fn labels(&self, mut all: Texts) -> Texts {
+        self.labels.iter().filter_map(|key| all.remove_entry(key)).collect()
+    }
+}

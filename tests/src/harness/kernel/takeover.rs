@@ -1,0 +1,67 @@
+//! No failure leaves a node open, or keeps its label from giving it back.
+
+use std::{fs, net::TcpListener};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use crate::{
+    process::{eventually, has, throughout},
+    seal,
+    world::{
+        NODE,
+        agent::{self, LISTENER_PORT, launch, status_becomes},
+        node::NODE_PATH,
+        pod::pod,
+        rig::Rig,
+    },
+};
+
+/// A hostNetwork pod has the listener's port before the agent first starts.
+pub fn port_taken_first() -> Result<()> {
+    let rig = Rig::start()?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    rig.wire(&app, 2)?;
+    let _squatter = TcpListener::bind(("127.0.0.1", LISTENER_PORT))?;
+    let _agent = launch("").spawn()?;
+    has(&status_becomes(15, "mode", "active")?["waitingFor"], &["Address already in use"])?;
+    app.gets("app")?;
+    assert_eq!(app.open_routes(), [""; 0]);
+    assert_eq!(agent::json(&mut agent::cli("explain shop/app"))?["verdict"], "fine");
+    Ok(())
+}
+
+pub fn label() -> Result<()> {
+    let rig = Rig::start()?;
+    rig.api.create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    let set = |value: &str| rig.api.patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}));
+    let _agent = launch("--takeover-label=take").start()?;
+    let leaves_mode = |value: &str, mode: &str| {
+        set(value)?;
+        eventually(5, || has(&agent::status()?["warnings"], &[&format!(r#"take is \"{value}\""#)]))?;
+        throughout(1, || {
+            ensure!(agent::status()?["mode"] == mode, "{value:?} changed the mode");
+            Ok(())
+        })
+    };
+    for value in ["off", "no", "0", "False", "True", ""] {
+        leaves_mode(value, "standby")?;
+    }
+
+    // Only `force` takes a node on which a role would be lost.
+    let _denied = rig.run(pod("shop/denied").role("denied"))?;
+    set("true")?;
+    eventually(10, || has(&agent::status()?["waitingFor"], &["shop/denied"]))?;
+    set("force")?;
+    assert_eq!(status_becomes(15, "mode", "active")?["warnings"], json!([]));
+    leaves_mode("off", "active")?;
+
+    drop(_denied);
+    seal::remove_cgroup(&seal::cgroup_root().join("kubepods"))?;
+    status_becomes(10, "hooks", false)?;
+    set("false")?;
+    status_becomes(10, "mode", "standby")?;
+    assert_eq!(agent::rules()?, 0);
+    fs::create_dir(seal::cgroup_root().join("kubepods"))?;
+    status_becomes(10, "ready", true).map(drop)
+}

@@ -5,17 +5,17 @@ use std::{collections::BTreeMap, sync::LazyLock};
 use clap::{Args, FromArgMatches};
 
 use crate::{
-    caller::PodCgroup,
     cluster::Pod,
-    imds::{AllowList, Path, Token, Tokens},
-    policy::{Decision, Facts, NamespaceRules, Policy, Ruling},
+    identity::PodCgroup,
+    imds::{Token, Tokens},
+    policy::{AllowList, Decision, Facts, MetadataPath, NamespaceRules, Policy, Ruling},
     settings::PolicyFlags,
 };
 
 /// Even when an administrator allows everything by pattern, no path leads to a secret.
 pub fn path(raw: &str) {
-    let Some(path) = Path::parse(raw) else { return };
-    assert_eq!(Path::parse(&path.rebuilt()).map(|again| again.rebuilt()), Some(path.rebuilt()));
+    let Some(path) = MetadataPath::parse(raw) else { return };
+    assert_eq!(MetadataPath::parse(&path.rebuilt()).map(|again| again.rebuilt()), Some(path.rebuilt()));
     let everything = AllowList {
         built_in: true,
         globs: vec![wildmatch::WildMatch::new("*")],

@@ -13,28 +13,21 @@
 //!
 //! The library exists for the binary and the fuzz targets. It is not a stable interface.
 
-mod admin;
 mod agent;
-mod background;
-mod backoff;
-mod caller;
+mod aws;
+mod broker;
 pub mod cli;
-mod clock;
 mod cluster;
-mod credentials;
-mod dialect;
-mod fair_share;
+mod compat;
+mod formats;
 #[doc(hidden)]
 pub mod fuzz;
-mod http;
+mod identity;
 mod imds;
+mod ingress;
 mod kernel;
-mod listeners;
+mod model;
 mod policy;
-mod readiness;
-mod report;
-mod roster;
-mod secret;
 mod server;
 mod settings;
-mod telemetry;
+mod support;

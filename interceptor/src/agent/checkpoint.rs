@@ -5,8 +5,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
-    io::{self, BufWriter, Write},
+    fs::{
+        File, {self},
+    },
+    io::{
+        BufWriter, Write, {self},
+    },
     os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
@@ -19,11 +23,10 @@ use tracing::{error, info, warn};
 
 use super::Agent;
 use crate::{
-    admin::RunDir,
+    broker::{Lease, Roster},
     cluster::{Change, Namespace, Pod},
-    credentials::{Lease, Session},
-    policy::Request,
-    roster::Roster,
+    model::{Request, Session},
+    support::admin::RunDir,
 };
 
 const VERSION: u32 = 1;
@@ -170,9 +173,9 @@ fn private_file(path: &Path) -> io::Result<File> {
 mod tests {
     use super::*;
     use crate::{
-        credentials::{Cache, tests::FakeSource},
-        roster::Fetch,
+        broker::{Cache, Fetch, Roster, tests::FakeSource},
         settings::tests::policy,
+        support::admin::RunDir,
     };
 
     const VERSION_1: &str = include_str!("../../fixtures/checkpoint-v1.json");

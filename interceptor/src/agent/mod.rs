@@ -3,17 +3,11 @@
 //! It loads and warms everything first, beside whichever agent is there already. Only then does it
 //! take the node's lock and go on duty.
 
-mod checkpoint;
-mod commands;
-pub mod detach;
-mod duty;
-mod explain;
-mod keeper;
-mod lock;
-pub mod owner;
-mod self_check;
-mod status;
-mod takeover;
+pub mod checkpoint;
+pub mod datapath;
+pub mod duty;
+mod inspect;
+mod server_client;
 
 use std::{
     sync::{Arc, OnceLock, Weak},
@@ -29,22 +23,33 @@ use tokio::{
 };
 use tracing::info;
 
-use self::{checkpoint::Checkpoint, keeper::Keeper, takeover::Wishes};
+use self::{
+    checkpoint::Checkpoint,
+    datapath::{Keeper, detach},
+    duty::{owner, takeover::Wishes},
+    inspect::commands,
+};
 use crate::{
-    admin::{self, RunDir},
-    caller::Callers,
+    aws::Upstream,
+    broker::{Cache, Fetch, Finder, Roster, StaticPods},
     cluster::{Api, Events, WatchHealth, node},
-    credentials::{Cache, Source},
-    imds::{Imds, Tokens, Upstream},
+    identity::Callers,
+    imds::{Imds, Tokens},
+    ingress::Listeners,
     kernel::{
-        self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::Namespaces, uplinks::Uplinks,
+        CgroupId, Cgroups, Hooks, Maps, Pins, features,
+        namespaces::Namespaces,
+        uplinks::Uplinks,
+        {self},
     },
-    listeners::Listeners,
+    model::Source,
     policy::Policy,
-    readiness::{Outstanding, Readiness},
-    roster::{Fetch, Finder, Roster, StaticPods},
-    server,
     settings::{AgentFlags, NodeFlags},
+    support::{
+        admin,
+        admin::RunDir,
+        readiness::{Outstanding, Readiness},
+    },
 };
 
 const START: &str = "start";
@@ -157,7 +162,7 @@ impl Agent {
             listeners: Mutex::default(),
             asked_to_yield: watch::Sender::new(false),
             uplinks: Mutex::default(),
-            reports: crate::background::thread("reports")?,
+            reports: crate::support::background::thread("reports")?,
             flags,
             node,
             run_dir,
@@ -216,7 +221,7 @@ pub async fn policy_and_source(
 ) -> Result<(Policy, Arc<dyn Source>)> {
     let policy = flags.common.policy.discovered(upstream).await?;
     let source: Arc<dyn Source> = match &flags.server_directory {
-        Some(directory) => server::Client::new(api.clone(), directory.clone(), flags)?,
+        Some(directory) => server_client::Client::new(api.clone(), directory.clone(), flags)?,
         None => flags.common.sts(&policy, upstream, api.clone()).await?,
     };
     Ok((Policy { delegate: flags.server_directory.is_some(), ..policy }, source))

@@ -14,8 +14,11 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::output::Output;
 use crate::{
-    admin::{self, Command, RunDir},
     cluster::describe,
+    support::{
+        admin,
+        admin::{Command, RunDir},
+    },
 };
 
 #[derive(clap::Args)]

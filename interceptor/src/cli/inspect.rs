@@ -8,16 +8,17 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{
     daemons::{Daemon, Reach, Way},
-    output::{self, BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table},
+    output::{
+        BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table, {self},
+    },
 };
 use crate::{
-    admin::{self, Command},
-    clock::spoken,
+    broker::Call,
     cluster::describe,
-    imds::Call,
+    formats::report::{Explanation, Flushed, Status, Step, Tailed, Verdict},
     kernel::Mode,
-    report::{Explanation, Flushed, Status, Step, Tailed, Verdict},
-    telemetry::Outcome,
+    model::Outcome,
+    support::{admin, admin::Command, clock::spoken},
 };
 
 const NODES_AT_ONCE: usize = 32;

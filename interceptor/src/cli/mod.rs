@@ -16,8 +16,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::{daemons::Reach, output::Output};
 use crate::{
-    agent, server,
-    settings::{AgentFlags, CommonFlags, NodeFlags, Profile, ServerFlags, arguments},
+    agent,
+    compat::Profile,
+    server,
+    settings::{AgentFlags, CommonFlags, NodeFlags, ServerFlags, arguments},
 };
 
 /// Per-pod AWS credentials for Kubernetes at the EC2 metadata address

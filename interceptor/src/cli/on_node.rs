@@ -8,14 +8,20 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::output::{self, Output};
+use super::output::{
+    Output, {self},
+};
 use crate::{
-    admin::{self, Command, RunDir, answer},
-    agent::{detach, owner},
+    agent::{datapath::detach, duty::owner},
     cluster::node,
     kernel::rules,
-    readiness::{self, Outstanding},
     settings::{ApiFlags, NodeFlags},
+    support::{
+        admin,
+        admin::{Command, RunDir, answer},
+        readiness,
+        readiness::Outstanding,
+    },
 };
 
 #[derive(clap::Args)]

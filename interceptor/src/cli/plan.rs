@@ -17,8 +17,10 @@ use super::{
 };
 use crate::{
     cluster::{Bypass, Everything, Keep, Namespace, Object, Pod},
-    policy::{Base, Decision, Facts, NamespaceRules, Policy, Ruling},
-    settings::{PolicyFlags, Profile, arguments},
+    compat::Profile,
+    model::Base,
+    policy::{Decision, Facts, NamespaceRules, Policy, Ruling},
+    settings::{PolicyFlags, arguments},
 };
 
 pub const EXAMPLES: &str = "Examples:

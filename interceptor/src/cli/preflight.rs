@@ -13,15 +13,14 @@ use serde_json::{Value, json};
 
 use super::output::{Output, PLAIN, mark, paint, table};
 use crate::{
-    admin::{self, RunDir},
     agent,
-    caller::Callers,
+    aws::Upstream,
     cluster::Api,
-    credentials::FailureKind,
-    imds::Upstream,
+    identity::Callers,
     kernel::{Cgroups, Pins, features},
-    policy::{Delegation, Request},
+    model::{Delegation, FailureKind, Request},
     settings::AgentFlags,
+    support::{admin, admin::RunDir},
 };
 
 #[derive(Serialize)]

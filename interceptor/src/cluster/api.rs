@@ -119,8 +119,8 @@ pub fn describe(error: kube::Error) -> anyhow::Error {
             )
         }
         kube::Error::Service(cause) => {
-            anyhow!("cannot reach the API server: {}", crate::http::causes(&*cause))
+            anyhow!("cannot reach the API server: {}", crate::support::http::causes(&*cause))
         }
-        other => anyhow!("cannot talk to the API server: {}", crate::http::causes(&other)),
+        other => anyhow!("cannot talk to the API server: {}", crate::support::http::causes(&other)),
     }
 }

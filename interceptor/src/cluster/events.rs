@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Api, Pod};
-use crate::clock;
+use crate::support::clock;
 
 /// The node's allowance. Each pod has a smaller one of its own.
 const QUOTA: governor::Quota =

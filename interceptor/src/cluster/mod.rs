@@ -4,7 +4,6 @@ mod api;
 mod events;
 pub mod node;
 mod objects;
-pub mod runtime;
 mod watch;
 
 pub use self::{

@@ -24,7 +24,7 @@ use super::{
     Api, Keep, Object, Resource,
     api::{TIMEOUT, describe, within},
 };
-use crate::backoff::Backoff;
+use crate::support::backoff::Backoff;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(15) };
 const LIST_TIMEOUT: Duration = Duration::from_secs(15);

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{credentials::Session, policy::RoleArn};
+use crate::model::{RoleArn, Session};
 
 /// Exactly `2026-01-02T03:04:05Z`: botocore treats any other form differently.
 fn time(time: Timestamp) -> String {
@@ -41,7 +41,7 @@ pub fn iam_info(role: &RoleArn) -> String {
     let id = hex::encode_upper(ring::digest::digest(&ring::digest::SHA256, role.as_str().as_bytes()));
     json!({
         "Code": "Success",
-        "LastUpdated": time(crate::clock::now()),
+        "LastUpdated": time(crate::support::clock::now()),
         "InstanceProfileArn": role.as_str().replacen(":role/", ":instance-profile/", 1),
         "InstanceProfileId": format!("AIPA{}", &id[..17]),
     })

@@ -10,16 +10,14 @@ use hyper::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::{
-    Imds, Path, TOKEN_HEADER, TTL_HEADER, Token, Visitor,
-    audit::{self, RelayedKey},
-};
+use super::{Imds, TOKEN_HEADER, TTL_HEADER, Token};
 use crate::{
-    caller::Caller,
+    broker::{Entry, Visitor, audit, audit::RelayedKey},
     cluster::Pod,
-    http::{self, Reply},
-    roster::Entry,
-    telemetry::{Outcome, Route},
+    identity::Caller,
+    model::{Outcome, Route},
+    policy::MetadataPath,
+    support::{http, http::Reply},
 };
 
 pub(super) const ROLES: &str = "meta-data/iam/security-credentials";
@@ -53,7 +51,7 @@ pub(super) struct Exchange<'a> {
     pub route: Route,
     pub deadline: Instant,
     request: &'a Parts,
-    path: Option<&'a Path>,
+    path: Option<&'a MetadataPath>,
 }
 
 impl<'a> Exchange<'a> {
@@ -62,7 +60,7 @@ impl<'a> Exchange<'a> {
         caller: &'a Caller,
         visitor: &'a Visitor,
         request: &'a Parts,
-        path: Option<&'a Path>,
+        path: Option<&'a MetadataPath>,
     ) -> Self {
         let route = match path.map_or("", |path| &path.item) {
             "api/token" => Route::Token,
@@ -127,7 +125,7 @@ impl<'a> Exchange<'a> {
         denial(Outcome::UnknownCaller, self.imds.settings.dialect.statuses().unknown_pod, reason)
     }
 
-    fn check_form(&self) -> Result<&'a Path, Denial> {
+    fn check_form(&self) -> Result<&'a MetadataPath, Denial> {
         let bad = |status, reason| Err(denial(Outcome::BadRequest, status, reason));
         if self.visitor.requests.check().is_err() {
             let reason = format!(
@@ -213,7 +211,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// An exempt pod's request goes to the real service, with the one header that matters to it.
-    async fn relay(&self, pod: &Pod, exemption: &str, path: &Path) -> Verdict {
+    async fn relay(&self, pod: &Pod, exemption: &str, path: &MetadataPath) -> Verdict {
         if !self.imds.upstream_budget.may_relay(self.visitor) {
             let reason = "the pod sends too many requests to the real metadata service";
             return Err(denial(Outcome::Limited, StatusCode::TOO_MANY_REQUESTS, reason));

@@ -1,16 +1,11 @@
 //! The metadata service as pods see it.
 
-mod allow_list;
-mod audit;
 mod documents;
 mod exchange;
-mod path;
 mod role;
 #[cfg(test)]
 mod tests;
 mod token;
-mod upstream;
-mod visitor;
 
 use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
@@ -25,23 +20,17 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, warn};
 
 use self::exchange::Exchange;
-pub use self::{
-    allow_list::{AllowList, NodeSecret},
-    path::Path,
-    token::{Token, Tokens},
-    upstream::Upstream,
-    visitor::{Call, History, Visitor},
-};
+pub use self::token::{Token, Tokens};
 use crate::{
-    caller::{Caller, PodCgroup},
-    clock,
+    aws::Upstream,
+    broker::{Call, Finder, History, Visitor, limits::UpstreamBudget},
     cluster::Events,
-    dialect::Dialect,
-    fair_share::FairShare,
-    http::{self, Reply},
-    listeners::{Connection, Responder},
-    roster::Finder,
-    telemetry::{Outcome, metrics},
+    compat::Dialect,
+    identity::{Caller, PodCgroup},
+    ingress::{Connection, Responder},
+    model::Outcome,
+    policy::{AllowList, MetadataPath},
+    support::{clock, fair_share::FairShare, http, http::Reply, metrics},
 };
 
 pub const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
@@ -91,7 +80,7 @@ pub struct Imds {
     connections: TaskTracker,
     /// By the serial number of each visitor.
     places: FairShare<u64>,
-    upstream_budget: visitor::UpstreamBudget,
+    upstream_budget: UpstreamBudget,
 }
 
 impl Imds {
@@ -153,7 +142,7 @@ impl Imds {
 
     async fn respond<B>(&self, caller: &Arc<Caller>, visitor: &Visitor, request: Request<B>) -> Reply {
         let (began, (request, _)) = (Instant::now(), request.into_parts());
-        let path = Path::parse(request.uri.path());
+        let path = MetadataPath::parse(request.uri.path());
         let exchange = Exchange::new(self, caller, visitor, &request, path.as_ref());
         let (outcome, mut reply, reason) = match exchange.run().await {
             Ok((outcome, reply)) => (outcome, reply, None),

@@ -6,19 +6,18 @@ use hyper::StatusCode;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Listing, Path, documents,
+    Listing, documents,
     exchange::{Denial, Exchange, ROLES, Verdict, denial, served},
 };
 use crate::{
-    caller::PodCgroup,
-    credentials::{Failure, FailureKind, Lease},
-    policy::RoleArn,
-    roster::Entry,
-    telemetry::{Outcome, Route},
+    broker::{Entry, Lease, audit},
+    identity::PodCgroup,
+    model::{Failure, FailureKind, Outcome, RoleArn, Route},
+    policy::MetadataPath,
 };
 
 impl Exchange<'_> {
-    pub async fn role(&self, entry: Option<Arc<Entry>>, path: &Path) -> Verdict {
+    pub async fn role(&self, entry: Option<Arc<Entry>>, path: &MetadataPath) -> Verdict {
         let finder = &self.imds.finder;
         let (Some(mut entry), Some(cgroup)) = (entry, &self.caller.pod) else {
             let trouble =
@@ -42,7 +41,7 @@ impl Exchange<'_> {
         }
     }
 
-    async fn answer(&self, entry: &Entry, cgroup: &PodCgroup, path: &Path) -> Verdict {
+    async fn answer(&self, entry: &Entry, cgroup: &PodCgroup, path: &MetadataPath) -> Verdict {
         let lease = self.lease(entry, cgroup).await?;
         let patience = || self.deadline - Instant::now();
         let session = async || Box::pin(lease.wait(patience())).await.map_err(|failure| self.failed(failure));
@@ -65,7 +64,7 @@ impl Exchange<'_> {
             None => session().await?,
         };
         if self.visitor.history.lock().is_unaudited(&session.access_key_id) {
-            super::audit::gave(&entry.pod, &session);
+            audit::gave(&entry.pod, &session);
         }
         served(documents::credentials(&session))
     }

@@ -5,11 +5,11 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 
-use super::{Path, Token, Tokens};
-use crate::{fuzz, settings::tests::agent};
+use super::{Token, Tokens};
+use crate::{fuzz, policy::MetadataPath, settings::tests::agent};
 
 fn upstream(flags: &[&str], raw: &str) -> Option<String> {
-    agent(flags).imds().allow_list.upstream_path(&Path::parse(raw)?)
+    agent(flags).imds().allow_list.upstream_path(&MetadataPath::parse(raw)?)
 }
 
 #[test]

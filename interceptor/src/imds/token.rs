@@ -6,7 +6,7 @@
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use ring::hmac;
 
-use crate::clock;
+use crate::support::clock;
 
 const PREFIX: &str = "interceptor1-";
 

@@ -1,7 +1,9 @@
 //! The cgroup v2 tree. Paths here begin at its root: `/kubepods/burstable`.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     io,
     os::{
         fd::AsRawFd,

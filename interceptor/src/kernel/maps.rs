@@ -3,7 +3,9 @@
 use std::{collections::HashMap, fmt, io, os::fd::AsRawFd, path::Path};
 
 use anyhow::{Context, Result};
-use aya::maps::{self, Array, Map, MapData, PerCpuArray, RingBuf, SkStorage};
+use aya::maps::{
+    Array, Map, MapData, PerCpuArray, RingBuf, SkStorage, {self},
+};
 use interceptor_ebpf::{Control, Mark, Wake, counter, mark, mode};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

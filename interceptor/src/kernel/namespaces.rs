@@ -5,7 +5,9 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     io,
     os::{fd::AsFd, unix::fs::MetadataExt},
     sync::mpsc,

@@ -4,7 +4,7 @@ use rapidfuzz::distance::osa::BatchComparator;
 
 use super::{
     CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, PERMITTED, POLICY_ARNS, SESSION_NAME, SESSION_POLICY,
-    TARGET_ROLE, typed::LONGEST_VALUE,
+    TARGET_ROLE, annotation::LONGEST_VALUE,
 };
 use crate::cluster::{Interest, Texts};
 

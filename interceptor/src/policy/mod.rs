@@ -2,31 +2,34 @@
 //!
 //! Everything here is a pure function.
 
-mod arn;
+mod allow_list;
+pub mod annotation;
 mod exemption;
 mod keys;
+mod path;
 mod pattern;
 mod permission;
 mod refusal;
-mod request;
 mod session;
 #[cfg(test)]
 mod tests;
-mod typed;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use self::{
-    arn::{Base, RoleArn},
+    allow_list::{AllowList, NodeSecret, is_lasting},
+    annotation::quote,
     exemption::Exemption,
     keys::Keys,
+    path::MetadataPath,
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     refusal::Refusal,
-    request::{AssumeRole, Delegation, Narrowing, Request, WebIdentity},
     session::{Sessions, Tag, Template},
-    typed::quote,
 };
-use crate::cluster::{Keep, Pod, ServiceAccount, Texts};
+use crate::{
+    cluster::{Keep, Pod, ServiceAccount, Texts},
+    model::{AssumeRole, Base, Delegation, Narrowing, Request, RoleArn, WebIdentity},
+};
 
 pub const ROLE: &str = "iam.amazonaws.com/role";
 pub const EXTERNAL_ID: &str = "iam.amazonaws.com/external-id";
@@ -171,7 +174,7 @@ impl Policy {
         else {
             return Ok(Texts::new());
         };
-        let roles = typed::map(roles).map_err(|why| Refusal::bad(CONTAINER_ROLES, why))?;
+        let roles = annotation::map(roles).map_err(|why| Refusal::bad(CONTAINER_ROLES, why))?;
         // A misspelt name would leave the real container with the pod's role.
         match roles.keys().find(|name| !pod.containers.contains_key(*name)) {
             Some(name) => {
@@ -232,7 +235,7 @@ impl Policy {
         };
         let longest = if via.is_some() { LONGEST_CHAINED_SESSION } else { Duration::MAX };
         let external_id =
-            pod.annotations.get(&self.external_id_key).map(|id| typed::external_id(id)).transpose();
+            pod.annotations.get(&self.external_id_key).map(|id| annotation::external_id(id)).transpose();
         Ok(Some(Request::AssumeRole(AssumeRole {
             session_name: self.sessions.name(pod, &role),
             seconds: self.sessions.duration.min(longest).as_secs(),
@@ -285,8 +288,8 @@ impl Policy {
 
     fn narrowing(&self, pod: &Pod) -> Result<Narrowing, Refusal> {
         let read = |key| self.opt_in(pod, key, self.session_policies, "--session-policies");
-        let policy = read(SESSION_POLICY)?.map(typed::policy_document).transpose();
-        let arns = read(POLICY_ARNS)?.map(typed::policy_arns).transpose();
+        let policy = read(SESSION_POLICY)?.map(annotation::policy_document).transpose();
+        let arns = read(POLICY_ARNS)?.map(annotation::policy_arns).transpose();
         Narrowing::new(
             policy.map_err(|why| Refusal::bad(SESSION_POLICY, why))?,
             arns.map_err(|why| Refusal::bad(POLICY_ARNS, why))?.unwrap_or_default(),

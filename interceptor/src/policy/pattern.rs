@@ -4,9 +4,12 @@ use regex_lite::{Regex, RegexBuilder};
 use wildmatch::WildMatchPattern;
 
 use super::{
-    AllowedRoles, Base, Permissions, Permitted, RoleArn, arn,
-    typed::{self, quote},
+    AllowedRoles, Permissions, Permitted,
+    annotation::{
+        quote, {self},
+    },
 };
+use crate::model::{Base, RoleArn, arn};
 
 /// `*` is the only wildcard.
 type Glob = WildMatchPattern<'*', '\0'>;
@@ -49,7 +52,7 @@ pub enum Pattern {
 impl Rule {
     /// Reads `allowed-roles`.
     pub fn list(typed: &str, settings: &Permissions, base: Option<&Base>) -> Self {
-        let items = if settings.exact { typed::json_list(typed) } else { typed::list(typed) };
+        let items = if settings.exact { annotation::json_list(typed) } else { annotation::list(typed) };
         let items = match items {
             Ok(items) => items,
             Err(why) => return Self::Unusable(why),
@@ -74,7 +77,7 @@ impl Rule {
 
     /// Reads `permitted`.
     pub fn expression(typed: &str, settings: &Permissions) -> Self {
-        let trimmed = match typed::bounded(typed) {
+        let trimmed = match annotation::bounded(typed) {
             Ok(trimmed) => trimmed,
             Err(why) => return Self::Unusable(why),
         };

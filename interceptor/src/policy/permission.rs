@@ -5,10 +5,13 @@ use std::{collections::HashMap, sync::OnceLock};
 use parking_lot::Mutex;
 
 use super::{
-    Base, PERMITTED, Refusal, RoleArn,
+    PERMITTED, Refusal,
     pattern::{Judgement, Rule},
 };
-use crate::cluster::Texts;
+use crate::{
+    cluster::Texts,
+    model::{Base, RoleArn},
+};
 
 /// A namespace with more roles than this on one node has some of them matched again.
 const REMEMBERED_ROLES: usize = 64;

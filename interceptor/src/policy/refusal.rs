@@ -1,6 +1,6 @@
 //! Why a pod gets no role, in words that say what to change.
 
-/// Users' text in here has been through `typed::quote`.
+/// Users' text in here has been through `annotation::quote`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("the annotation {key} is not valid: {why}")]

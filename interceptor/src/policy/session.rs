@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
-use super::{RoleArn, SESSION_NAME, typed::is_name_character};
-use crate::cluster::Pod;
+use super::{SESSION_NAME, annotation::is_name_character};
+use crate::{cluster::Pod, model::RoleArn};
 
 const LONGEST_NAME: usize = 64;
 const LONGEST_TAG: usize = 256;

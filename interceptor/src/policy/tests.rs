@@ -1,5 +1,8 @@
 use super::*;
-use crate::settings::tests::{BASE, policy};
+use crate::{
+    model::{AssumeRole, Request},
+    settings::tests::{BASE, policy},
+};
 
 type Annotations<'a> = &'a [(&'a str, &'a str)];
 const ANYTHING: Annotations = &[("allowed-roles", r#"["arn:*"]"#), ("permitted", ".*")];
@@ -328,7 +331,9 @@ fn what_is_kept_of_a_huge_object_is_small() {
     all.insert(SESSION_POLICY.into(), "é".repeat(100_000));
     let kept = keep.annotations(all.clone());
     assert_eq!(kept.len(), 2);
-    assert!((typed::LONGEST_VALUE + 1..typed::LONGEST_VALUE + 4).contains(&kept[SESSION_POLICY].len()));
+    assert!(
+        (annotation::LONGEST_VALUE + 1..annotation::LONGEST_VALUE + 4).contains(&kept[SESSION_POLICY].len())
+    );
     all.insert("app".into(), "cni".into());
     assert_eq!(keep.labels(all), [("app".into(), "cni".into())].into());
 }
@@ -336,9 +341,9 @@ fn what_is_kept_of_a_huge_object_is_small() {
 #[test]
 fn no_yaml_anchor_is_read() {
     for text in ["{app: &a x, proxy: *a}", "app:\r &a x\rproxy: *a", r#"{"app":&a x, "proxy": *a}"#] {
-        assert!(typed::map(text).is_err(), "{text:?}");
+        assert!(annotation::map(text).is_err(), "{text:?}");
     }
-    assert_eq!(typed::map("app: r&d").unwrap()["app"], "r&d");
+    assert_eq!(annotation::map("app: r&d").unwrap()["app"], "r&d");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::json;
 use tokio::{sync::Semaphore, time::Instant};
 
-use crate::{cluster::Api, credentials::Failure, roster::Roster, settings::SERVER_NAME};
+use crate::{broker::Roster, cluster::Api, model::Failure, settings::SERVER_NAME};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a review stands, and so how long the token of a deleted agent still works.
@@ -139,6 +139,7 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
+    use crate::broker::Roster;
 
     const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -146,8 +147,8 @@ mod tests {
     fn in_an_outage() -> (Agents, TcpListener) {
         let silent = TcpListener::bind((PEER, 0)).unwrap();
         let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
-        let cache = crate::credentials::Cache::new(crate::credentials::tests::FakeSource::new());
-        let roster = Roster::new(crate::settings::tests::policy(&[]), cache, crate::roster::Fetch::OnDemand);
+        let cache = crate::broker::Cache::new(crate::broker::tests::FakeSource::new());
+        let roster = Roster::new(crate::settings::tests::policy(&[]), cache, crate::broker::Fetch::OnDemand);
         (Agents::new(Api::new(config), roster, &("kube-system".into(), "interceptor".into())), silent)
     }
 

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::certificates::Certificates;
-use crate::{cluster::Api, readiness::Readiness, roster::Roster};
+use crate::{broker::Roster, cluster::Api, support::readiness::Readiness};
 
 pub const LISTED: &str = "directory";
 const CHECK_PERIOD: Duration = Duration::from_secs(2);

@@ -6,10 +6,10 @@ use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use tracing::warn;
 
 use crate::{
+    broker::{Entry, Roster},
     cluster::{Api, Namespace, Pod, ServiceAccount},
-    credentials::{Failure, FailureKind, Session},
-    policy::{Decision, Delegation, Facts, NamespaceRules, Refusal},
-    roster::{Entry, Roster},
+    model::{Delegation, Failure, FailureKind, Session},
+    policy::{Decision, Facts, NamespaceRules, Refusal},
 };
 
 /// One node cannot make the server flood the API server.

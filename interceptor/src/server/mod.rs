@@ -5,8 +5,7 @@
 
 mod agents;
 mod certificates;
-mod client;
-mod directory;
+pub mod directory;
 mod grants;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
@@ -19,24 +18,29 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
 
-pub use self::client::Client;
 use self::{agents::Agents, certificates::Certificates, directory::Directory, grants::Grants};
 use crate::{
-    admin::{self, Command, RunDir, answer},
+    aws::Upstream,
+    broker::{Cache, Fetch, Roster},
     cluster::{Namespace, Pod, Resource, ServiceAccount, Watch, WatchHealth},
-    credentials::{Cache, Failure, FailureKind},
-    fair_share::{FairShare, Place},
-    http::{self, Reply},
-    imds::Upstream,
+    formats::report::Flushed,
+    model::{Failure, FailureKind},
     policy::Policy,
-    readiness::{self, Outstanding, Readiness},
-    report::Flushed,
-    roster::{Fetch, Roster},
     settings::ServerFlags,
-    telemetry::{Gauges, metrics},
+    support::{
+        admin,
+        admin::{Command, RunDir, answer},
+        fair_share::{FairShare, Place},
+        http,
+        http::Reply,
+        metrics,
+        metrics::Gauges,
+        readiness,
+        readiness::{Outstanding, Readiness},
+    },
 };
 
-const ROUTE: &str = "/v1/session";
+pub const ROUTE: &str = "/v1/session";
 const AGENTS_AT_ONCE: usize = 16_000;
 /// An agent needs four, and a node has two agents in an upgrade.
 const PER_NODE: usize = 32;
@@ -79,7 +83,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let roster = Roster::new(policy, cache, Fetch::OnDemand);
     let (period, keep) = (common.api.watch_period, roster.policy.keep());
     let [pods, namespaces, accounts] = [(); 3].map(|()| roster.clone());
-    let objects = crate::background::thread("objects")?;
+    let objects = crate::support::background::thread("objects")?;
     let on_own_thread = objects.enter();
     let mut watches = vec![
         Watch::start(&api, Resource::all::<Pod>(), period, keep.clone(), move |it| pods.on_pods(it)),
@@ -221,7 +225,7 @@ impl Server {
             _ => http::text(StatusCode::NOT_FOUND, "try /metrics or /readyz"),
         };
         if let Some(address) = address {
-            crate::background::thread("reports")?.spawn(http::listen(address, respond));
+            crate::support::background::thread("reports")?.spawn(http::listen(address, respond));
         }
         run_dir.point_socket_at(instance)
     }
@@ -230,6 +234,6 @@ impl Server {
 /// ring, as for STS and the API server. rustls's other provider adds post-quantum key exchange, at
 /// the price of a C toolchain in every build.
 #[expect(deprecated, reason = "see above")]
-fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -12,9 +12,10 @@ use super::{
     shared::{listen_address, not_empty},
 };
 use crate::{
-    cluster::runtime::Runtime,
-    imds::{AllowList, ImdsSettings, Listing, NodeSecret},
+    identity::runtime::Runtime,
+    imds::{ImdsSettings, Listing},
     kernel::uplinks::UplinkGuard,
+    policy::{AllowList, NodeSecret},
 };
 
 /// Where containerd, CRI-O, k3s and cri-dockerd listen.

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum};
 use serde_json::Value;
 
-use super::{
-    AgentFlags, Profile,
+use super::AgentFlags;
+use crate::compat::{
+    Profile,
     profiles::{Foreign, Meaning},
 };
 

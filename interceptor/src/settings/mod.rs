@@ -3,7 +3,6 @@
 
 mod agent;
 pub mod arguments;
-mod profiles;
 #[cfg(test)]
 mod reference;
 mod server;
@@ -13,7 +12,6 @@ pub mod tests;
 
 pub use self::{
     agent::{AgentFlags, NodeFlags},
-    profiles::Profile,
     server::{SERVER_NAME, ServerFlags},
     shared::{ApiFlags, CommonFlags, PolicyFlags},
 };

@@ -7,17 +7,15 @@ use clap::{Args, builder::RangedU64ValueParser};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tracing::level_filters::LevelFilter;
 
-use super::Profile;
 use crate::{
+    aws::{Sts, StsSettings, Upstream},
     cluster::Api,
-    credentials::{Sts, StsSettings},
-    dialect::Dialect,
-    imds::Upstream,
+    compat::{Dialect, Profile},
+    model::{Base, RoleArn},
     policy::{
-        self, AllowedRoles, Base, Exemption, Keys, Permissions, Permitted, Policy, RoleArn, Sessions, Tag,
-        Template,
+        AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Sessions, Tag, Template, {self},
     },
-    telemetry::{logs, metrics},
+    support::{logs, metrics},
 };
 
 #[derive(Args, Clone)]

@@ -3,8 +3,11 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::FromArgMatches;
 
-use super::{AgentFlags, Profile, ServerFlags, arguments};
-use crate::policy::{AllowedRoles, Permitted, Policy};
+use super::{AgentFlags, ServerFlags, arguments};
+use crate::{
+    compat::Profile,
+    policy::{AllowedRoles, Permitted, Policy},
+};
 
 pub const BASE: &str = "arn:aws:iam::123456789012:role/";
 

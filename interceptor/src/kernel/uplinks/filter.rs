@@ -3,7 +3,9 @@
 //! A filter needs no pin to outlive the agent, but it sits on a qdisc that the CNI may also use.
 
 use std::{
-    io::{self, ErrorKind},
+    io::{
+        ErrorKind, {self},
+    },
     os::fd::{AsFd, AsRawFd},
 };
 
@@ -16,7 +18,9 @@ use netlink_packet_route::{
 };
 
 use super::interfaces::Interface;
-use crate::kernel::netlink::{self, Netlink, Unparsed};
+use crate::kernel::netlink::{
+    Netlink, Unparsed, {self},
+};
 
 /// The first. Cilium's filter has it too, and of equals the newer runs first.
 const PRIORITY: u32 = 1;

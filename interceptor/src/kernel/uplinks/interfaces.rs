@@ -14,7 +14,9 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
 use crate::kernel::{
     Readable,
-    netlink::{self, Netlink, Unparsed},
+    netlink::{
+        Netlink, Unparsed, {self},
+    },
 };
 
 /// The sizes of `struct ifinfomsg` and `struct rtmsg`, after which the attributes begin.

@@ -1,0 +1,256 @@
+//! Walks one pod's path, from the hooks to STS, and finds the first thing that is wrong.
+
+use anyhow::{Context, Result};
+
+use crate::{
+    agent::{Agent, duty::HOOKS},
+    broker::{History, Lease, Seat},
+    cluster::{Bypass, Pod},
+    formats::report::{Explanation, Step, Verdict},
+    kernel::Mode,
+    model::{FailureKind, Outcome},
+    policy::{Decision, Refusal},
+    support::{clock, clock::spoken},
+};
+
+struct Finding {
+    verdict: Verdict,
+    cause: String,
+    fix: Option<String>,
+    trust_policy: Option<serde_json::Value>,
+}
+
+fn finding(verdict: Verdict, cause: impl Into<String>, fix: Option<String>) -> Finding {
+    Finding { verdict, cause: cause.into(), fix, trust_policy: None }
+}
+
+struct Walk<'a> {
+    agent: &'a Agent,
+    pod: &'a Pod,
+    steps: Vec<Step>,
+}
+
+pub fn pod(agent: &Agent, namespace: &str, name: &str) -> Result<Explanation> {
+    let entry = agent.finder.roster.select(|pod| pod.namespace == namespace && pod.name == name).pop();
+    let entry = entry.with_context(|| {
+        let trouble = agent.finder.pods.health().error.map(|error| format!(", and its watch fails: {error}"));
+        format!("the agent on {} knows no pod {namespace}/{name}{}", agent.node, trouble.unwrap_or_default())
+    })?;
+    let mut walk = Walk { agent, pod: &entry.pod, steps: Vec::new() };
+    let history = agent.imds.history(entry.pod.cgroup_uid()).unwrap_or_default();
+    let not_intercepted = walk.interception();
+    walk.cgroup();
+    let worst = entry.seats().map(|(container, seat)| walk.seat(container, seat)).max_by_key(|it| it.verdict);
+    let worst = worst.context("the pod has no containers")?;
+    let Finding { verdict, cause, fix, trust_policy } =
+        not_intercepted.unwrap_or_else(|| walk.calls(&history, worst));
+    let (pod, node, steps) = (entry.pod.title(), agent.node.clone(), walk.steps);
+    Ok(Explanation { pod, node, verdict, cause, fix, trust_policy, steps, calls: history.calls.into() })
+}
+
+impl Walk<'_> {
+    fn step(&mut self, ok: bool, name: &str, detail: impl Into<String>) {
+        self.steps.push(Step { ok, name: name.into(), detail: detail.into() });
+    }
+
+    fn interception(&mut self) -> Option<Finding> {
+        let outstanding = self.agent.outstanding();
+        let (cause, fix) =
+            match (self.agent.maps.mode().unwrap_or_default(), &self.agent.flags.takeover_label) {
+                (Mode::Standby, Some(label)) if outstanding.is_empty() => (
+                    "the node is in standby".into(),
+                    format!("kubectl label node {} {label}=true", self.agent.node),
+                ),
+                (mode, _) if mode == Mode::Standby || outstanding.contains_key(HOOKS) => (
+                    crate::support::readiness::describe(&outstanding),
+                    "run `interceptor preflight` in the agent's pod".into(),
+                ),
+                (mode, _) => {
+                    self.step(true, "node", format!("{} is {mode}, and its hooks work", self.agent.node));
+                    return None;
+                }
+            };
+        self.step(false, "node", &cause);
+        Some(finding(Verdict::NotIntercepted, cause, Some(fix)))
+    }
+
+    fn cgroup(&mut self) {
+        match self.agent.callers.pods().into_iter().find(|(cgroup, _)| cgroup.uid == self.pod.cgroup_uid()) {
+            Some((cgroup, id)) => self.step(true, "cgroup", format!("{} (ID {id})", cgroup.path.display())),
+            None => self.step(false, "cgroup", "there is none: the pod has not started, or has finished"),
+        }
+    }
+
+    fn seat(&mut self, container: Option<&str>, seat: &Seat) -> Finding {
+        let (roster, pod) = (&self.agent.finder.roster, self.pod);
+        let policy = &roster.policy;
+        if let Decision::Exempt(rule) = &seat.decision {
+            self.step(true, "exempt", rule);
+            let overridden = policy.overridden_role(pod);
+            overridden.as_ref().inspect(|warning| self.step(false, "annotation", *warning));
+            let fix = overridden.map(|_| "narrow the exemption, or remove the annotation".into());
+            return finding(Verdict::Exempt, format!("it uses the node's role, by {rule}"), fix);
+        }
+        container.inspect(|name| self.step(true, "container", *name));
+        if let Some(warning) = self.agent.flags.common.policy.replaced_base() {
+            self.step(true, "base ARN", warning);
+        }
+        let asked = policy.asked_role(pod, container);
+        let annotation = pod.annotations.get(&policy.role_key);
+        let detail =
+            annotation.map_or("is not set".into(), |role| format!("is {}", crate::policy::quote(role)));
+        self.step(asked.is_ok(), "annotation", format!("{} {detail}", policy.role_key));
+        if let (Ok(Some(role)), false) = (&asked, policy.delegate) {
+            self.step(true, "role", role.as_str());
+            match roster.with_facts(pod, |facts| policy.permit(facts, role)) {
+                Ok(rule) => self.step(true, "namespace", rule),
+                Err(refusal) => self.step(false, "namespace", refusal.cause()),
+            }
+        }
+        match (&seat.decision, seat.leased()) {
+            (Decision::Refused(refusal), _) => {
+                finding(Verdict::Refused, refusal.cause(), Some(self.fix(refusal)))
+            }
+            (Decision::Granted(_), Some(lease)) if !lease.has_no_role() => self.session(lease),
+            (Decision::Granted(_), None) => {
+                finding(Verdict::Refused, "it has finished, or changes its role too often", None)
+            }
+            _ => self.no_role(),
+        }
+    }
+
+    fn fix(&self, refusal: &Refusal) -> String {
+        match refusal {
+            Refusal::NoRule { fix, .. } => fix.clone(),
+            Refusal::NotAllowed { namespace, .. } => {
+                format!("add the role to that annotation: kubectl edit namespace {namespace}")
+            }
+            Refusal::NotEnabled { flag, .. } => {
+                format!("start the agent with {flag}, or remove the annotation")
+            }
+            Refusal::BadAnnotation { key, .. } => format!("correct {key} in the workload's pod template"),
+            Refusal::Misspelt { key, meant } => format!("rename the annotation {key} to {meant}"),
+            _ => "see `interceptor status`".into(),
+        }
+    }
+
+    fn no_role(&self) -> Finding {
+        let policy = &self.agent.finder.roster.policy;
+        let misspelt = self.pod.annotations.keys().find_map(|key| Some((key, policy.keys.misspelling(key)?)));
+        let fix = match misspelt {
+            Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
+            None => format!(
+                "put {} on the pod template (one on the Deployment itself does not count)",
+                policy.role_key
+            ),
+        };
+        finding(Verdict::NoRole, "it asks for no role", Some(fix))
+    }
+
+    fn session(&mut self, lease: &Lease) -> Finding {
+        let source = if self.agent.finder.roster.policy.delegate { "server" } else { "STS" };
+        let (session, failure) = (lease.session(), lease.failure());
+        if let Some(session) = &session {
+            let id = session.request_id.as_deref().unwrap_or("unknown");
+            self.step(
+                true,
+                source,
+                format!("gave {} as session {} (request ID {id})", session.access_key_id, session.name),
+            );
+            self.step(
+                true,
+                "expiry",
+                format!("{:.0}, in {}", session.expires, spoken(clock::until(session.expires))),
+            );
+        }
+        if let Some((failure, at)) = &failure {
+            self.step(false, source, format!("at {at:.0}: {failure}"));
+        }
+        let (failure, verdict, fix) = match (session, failure) {
+            (Some(session), _) => {
+                let fix = format!(
+                    "an AccessDenied from another service comes from the permissions of {}",
+                    session.role.name()
+                );
+                return finding(
+                    Verdict::Fine,
+                    format!("it is served valid credentials for {}", session.role),
+                    Some(fix),
+                );
+            }
+            (None, None) => {
+                return finding(Verdict::Unavailable, "its first session is still being fetched", None);
+            }
+            (None, Some((failure, _))) => match failure.kind {
+                FailureKind::Denied if failure.trust_policy.is_some() => (
+                    failure,
+                    Verdict::StsRefused,
+                    "check that the role exists, and give it this trust policy",
+                ),
+                FailureKind::Denied => (failure, Verdict::StsRefused, "correct what STS names"),
+                FailureKind::Unavailable => {
+                    (failure, Verdict::Unavailable, "it is retried; restore what the cause names")
+                }
+                _ => (failure, Verdict::Refused, "correct the annotation that the cause names"),
+            },
+        };
+        Finding { trust_policy: failure.trust_policy, ..finding(verdict, failure.message, Some(fix.into())) }
+    }
+
+    /// What the pod actually did can matter more than what it would get.
+    fn calls(&mut self, history: &History, otherwise: Finding) -> Finding {
+        if let Some(why) = &history.cannot_listen {
+            self.step(false, "listener", why);
+            let fix = "free that port in the pod, or choose another --listener-port";
+            return finding(Verdict::Unavailable, why, Some(fix.into()));
+        }
+        let turned_away =
+            history.calls.back().filter(|call| matches!(call.outcome, Outcome::BadToken | Outcome::Limited));
+        if let Some(reason) = turned_away.and_then(|call| call.reason.clone()) {
+            return finding(Verdict::Refused, reason, Some("update or slow down the pod's SDK".into()));
+        }
+        if history.asked_for_role || otherwise.verdict == Verdict::Exempt {
+            return otherwise;
+        }
+        let never = format!(
+            "it has not asked for a role since the agent started, {} ago",
+            spoken(self.agent.started.elapsed())
+        );
+        self.step(false, "calls", &never);
+        match self.pod.bypasses.first().map(bypass) {
+            Some((cause, fix)) => finding(Verdict::NeverCalled, cause, Some(fix.into())),
+            None if otherwise.verdict == Verdict::Fine => {
+                let fix = "look for keys in envFrom, ~/.aws or the code; an SDK asks only when it first needs credentials";
+                finding(
+                    Verdict::NeverCalled,
+                    format!("its credentials are ready, but {never}"),
+                    Some(fix.into()),
+                )
+            }
+            None => otherwise,
+        }
+    }
+}
+
+fn bypass(bypass: &Bypass) -> (String, &'static str) {
+    let (cause, fix) = match bypass {
+        Bypass::StaticKeys => {
+            ("AWS_ACCESS_KEY_ID is set, and static keys come first", "remove the keys from its environment")
+        }
+        Bypass::WebIdentity => {
+            ("it uses IRSA, which comes first", "look at its service account's role instead")
+        }
+        Bypass::ContainerCredentials => {
+            ("it uses EKS Pod Identity, which comes first", "look at its association instead")
+        }
+        Bypass::MetadataDisabled => ("AWS_EC2_METADATA_DISABLED is set", "remove that variable"),
+        Bypass::HttpProxy => ("HTTP_PROXY sends its calls to a proxy", "add 169.254.169.254 to NO_PROXY"),
+        Bypass::Sandbox(class) => {
+            return (
+                format!("the sandboxed runtime {class} is blocked, not served"),
+                "use IRSA for this pod, or another runtime",
+            );
+        }
+    };
+    (cause.into(), fix)
+}

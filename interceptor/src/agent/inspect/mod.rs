@@ -1,0 +1,5 @@
+//! Reports on the agent.
+
+pub mod commands;
+mod explain;
+pub mod status;

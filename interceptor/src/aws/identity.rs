@@ -1,0 +1,56 @@
+//! The credentials that this process calls STS with.
+
+use std::time::Duration;
+
+use aws_credential_types::Credentials;
+use tokio::{sync::Mutex, time::Instant};
+use tracing::warn;
+
+use crate::{model::Failure, support::clock};
+
+const RENEW_WITH: Duration = Duration::from_secs(600);
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Renews early, keeps valid credentials when a renewal fails, and forgets those that STS rejects.
+/// The SDK's own cache cannot be told to do the last.
+#[derive(Default)]
+pub struct Identity(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    credentials: Option<Credentials>,
+    last_attempt: Option<(Instant, Result<(), Failure>)>,
+}
+
+impl Identity {
+    pub async fn get(
+        &self,
+        load: impl Future<Output = Result<Credentials, Failure>>,
+    ) -> Result<Credentials, Failure> {
+        let mut state = self.0.lock().await;
+        let rested = state.last_attempt.as_ref().is_none_or(|(at, _)| at.elapsed() >= RETRY);
+        if rested && state.credentials.as_ref().is_none_or(|it| left(it) < RENEW_WITH) {
+            let outcome = load.await.map(|credentials| state.credentials = Some(credentials));
+            if let Err(failure) = &outcome {
+                warn!(error = failure.message, "cannot renew this process's own credentials");
+            }
+            state.last_attempt = Some((Instant::now(), outcome));
+        }
+        match (&state.credentials, &state.last_attempt) {
+            (Some(credentials), _) if !left(credentials).is_zero() => Ok(credentials.clone()),
+            (_, Some((_, Err(failure)))) => Err(failure.clone()),
+            _ => Err(Failure::unavailable("this process's own AWS credentials have expired")),
+        }
+    }
+
+    pub fn forget(&self) {
+        // If it is locked, a renewal is under way already.
+        if let Ok(mut state) = self.0.try_lock() {
+            state.credentials = None;
+        }
+    }
+}
+
+fn left(credentials: &Credentials) -> Duration {
+    credentials.expiry().and_then(|expiry| expiry.try_into().ok()).map_or(Duration::MAX, clock::until)
+}

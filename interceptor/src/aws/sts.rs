@@ -1,0 +1,360 @@
+//! Calls STS. The SDK never retries: the cache does, for each request by itself.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use aws_config::{
+    BehaviorVersion, default_provider::credentials::DefaultCredentialsChain, provider_config::ProviderConfig,
+};
+use aws_credential_types::{Credentials, provider::ProvideCredentials};
+use aws_sdk_sts::{
+    Client, Config,
+    config::{IdentityCache, Region, retry::RetryConfig, timeout::TimeoutConfig},
+    error::{ProvideErrorMetadata, SdkError},
+    operation::RequestId,
+    types::{
+        PolicyDescriptorType, Tag, {self},
+    },
+};
+use aws_smithy_http_client::{
+    Connector,
+    proxy::ProxyConfig,
+    tls::{
+        TlsContext, TrustStore,
+        rustls_provider::CryptoMode,
+        {self},
+    },
+};
+use futures::future::BoxFuture;
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use jiff::Timestamp;
+use k8s_openapi::api::authentication::v1::TokenRequest;
+use serde_json::json;
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
+
+use super::{identity::Identity, trust};
+use crate::{
+    cluster::Api,
+    model::{AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity},
+    support::{clock, http::causes, metrics},
+};
+
+const CALLS_AT_ONCE: usize = 64;
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The caller's credentials are the problem, not the role.
+const STALE_CALLER: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "InvalidClientTokenId"];
+const PASSING: [&str; 4] =
+    ["Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"];
+
+pub struct StsSettings {
+    pub region: String,
+    pub endpoint: Option<String>,
+    pub proxy: Option<String>,
+    pub ca_bundle: Option<Vec<u8>>,
+    /// Where the node's own credentials are.
+    pub metadata: String,
+    /// A role to assume first, so that it is the principal that other roles trust.
+    pub principal: Option<RoleArn>,
+    pub calls_per_second: NonZeroU32,
+}
+
+pub struct Sts {
+    client: Client,
+    chain: DefaultCredentialsChain,
+    own: Identity,
+    principal: Option<(RoleArn, Identity)>,
+    caller: OnceCell<String>,
+    rate: DefaultDirectRateLimiter,
+    at_once: Semaphore,
+    /// For service account tokens.
+    api: Arc<Api>,
+}
+
+impl Sts {
+    pub async fn new(settings: StsSettings, api: Arc<Api>) -> Result<Arc<Self>> {
+        let region = Region::new(settings.region);
+        let proxy = settings
+            .proxy
+            .map_or(Ok(ProxyConfig::from_env()), ProxyConfig::all)
+            .context("reading --sts-proxy")?;
+        let http = http_client(proxy, settings.ca_bundle)?;
+        let provider =
+            |http| ProviderConfig::without_region().with_region(Some(region.clone())).with_http_client(http);
+        let direct = provider(aws_smithy_http_client::Builder::new().build_http());
+        let metadata = aws_config::imds::Client::builder().configure(&direct).max_attempts(2);
+        let metadata = metadata.endpoint(&settings.metadata).map_err(anyhow::Error::from_boxed)?.build();
+        let chain =
+            DefaultCredentialsChain::builder().configure(provider(http.clone())).region(region.clone());
+        let mut config = Config::builder()
+            .behavior_version(BehaviorVersion::latest())
+            .region(region)
+            .http_client(http)
+            .identity_cache(IdentityCache::no_cache())
+            .retry_config(RetryConfig::disabled())
+            .timeout_config(
+                TimeoutConfig::builder()
+                    .connect_timeout(CALL_TIMEOUT / 3)
+                    .operation_timeout(CALL_TIMEOUT)
+                    .build(),
+            );
+        config.set_endpoint_url(settings.endpoint);
+        Ok(Arc::new(Self {
+            client: Client::from_conf(config.build()),
+            chain: chain.imds_client(metadata).build().await,
+            own: Identity::default(),
+            principal: settings.principal.map(|role| (role, Identity::default())),
+            caller: OnceCell::new(),
+            rate: RateLimiter::direct(pace(settings.calls_per_second)),
+            at_once: Semaphore::new(CALLS_AT_ONCE),
+            api,
+        }))
+    }
+
+    /// The ARN that STS sees calls come from.
+    pub async fn caller(&self) -> Result<&str, Failure> {
+        let ask = || async {
+            let signed = Config::builder().credentials_provider(self.credentials().await?);
+            let call = self.client.get_caller_identity().customize().config_override(signed).send();
+            Ok(self.call("GetCallerIdentity", None, call).await?.arn.unwrap_or_default())
+        };
+        self.caller.get_or_try_init(ask).await.map(String::as_str)
+    }
+
+    async fn credentials(&self) -> Result<Credentials, Failure> {
+        let own = self.own.get(async {
+            let missing = |error| {
+                Failure::unavailable(format!("this process has no AWS credentials: {}", causes(&error)))
+            };
+            self.chain.provide_credentials().await.map_err(missing)
+        });
+        let Some((role, identity)) = &self.principal else { return own.await };
+        let assume = async {
+            let request = first_hop(role, "interceptor");
+            Ok(signing_with(&self.assume(own.await?, &request).await?))
+        };
+        identity.get(assume).await
+    }
+
+    async fn assume_role(&self, request: &AssumeRole) -> Result<Session, Failure> {
+        let credentials = self.credentials().await?;
+        let Some(via) = &request.via else { return self.assume_as_caller(credentials, request).await };
+        // Transitive tags and the source identity pass down the chain by themselves.
+        let (tags, source_identity) = (request.tags.clone(), request.source_identity.clone());
+        let first = AssumeRole { tags, source_identity, ..first_hop(via, &request.session_name) };
+        let between = self.assume_as_caller(credentials, &first).await?;
+        let second = AssumeRole { tags: [].into(), ..request.clone() };
+        let outcome = self.assume(signing_with(&between), &second).await;
+        outcome.map_err(|failure| blame(failure, via.as_str(), request))
+    }
+
+    async fn assume_as_caller(
+        &self,
+        credentials: Credentials,
+        request: &AssumeRole,
+    ) -> Result<Session, Failure> {
+        match self.assume(credentials, request).await {
+            Err(failure) if failure.kind == FailureKind::Denied => {
+                Err(blame(failure, self.caller().await.unwrap_or("THE NODE'S OR THE SERVER'S ROLE"), request))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn assume(&self, credentials: Credentials, request: &AssumeRole) -> Result<Session, Failure> {
+        let tags =
+            request.tags.iter().filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
+        let call = (self.client.assume_role())
+            .role_arn(request.role.as_str())
+            .role_session_name(&request.session_name)
+            .duration_seconds(request.seconds as i32)
+            .set_external_id(request.external_id.clone())
+            .set_tags(unless_empty(tags))
+            .set_transitive_tag_keys(unless_empty(request.tags.keys().cloned()))
+            .set_source_identity(request.source_identity.clone())
+            .set_policy(request.narrowing.policy.clone())
+            .set_policy_arns(policy_arns(&request.narrowing));
+        let call =
+            call.customize().config_override(Config::builder().credentials_provider(credentials)).send();
+        let answer = self.call("AssumeRole", Some(&request.role), call).await?;
+        session(
+            &request.role,
+            &request.session_name,
+            request.seconds,
+            answer.credentials(),
+            answer.request_id(),
+        )
+    }
+
+    async fn assume_with_token(&self, request: &WebIdentity) -> Result<Session, Failure> {
+        let WebIdentity { namespace, service_account, pod, pod_uid, .. } = request;
+        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod, "uid": pod_uid});
+        let wanted = json!({"spec": {"audiences": [request.audience], "expirationSeconds": 600, "boundObjectRef": bound}});
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token");
+        let granted = self.api.create::<TokenRequest>(&path, &wanted).await;
+        let granted = granted
+            .map_err(|error| Failure::unavailable(format!("requesting the pod's token: {error:#}")))?;
+        let token = granted.status.map(|status| status.token).unwrap_or_default();
+        let call = (self.client.assume_role_with_web_identity())
+            .role_arn(request.role.as_str())
+            .role_session_name(&request.session_name)
+            .duration_seconds(request.seconds as i32)
+            .web_identity_token(&token)
+            .set_policy(request.narrowing.policy.clone())
+            .set_policy_arns(policy_arns(&request.narrowing));
+        let answer = self.call("AssumeRoleWithWebIdentity", Some(&request.role), call.send()).await.map_err(
+            |failure| {
+                let denied = failure.kind == FailureKind::Denied;
+                Failure {
+                    trust_policy: trust::for_web_identity(&token, request).filter(|_| denied),
+                    ..failure
+                }
+            },
+        )?;
+        session(
+            &request.role,
+            &request.session_name,
+            request.seconds,
+            answer.credentials(),
+            answer.request_id(),
+        )
+    }
+
+    async fn call<T, E>(
+        &self,
+        action: &str,
+        role: Option<&RoleArn>,
+        call: impl Future<Output = Result<T, SdkError<E>>>,
+    ) -> Result<T, Failure>
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let _turn = self.at_once.acquire().await;
+        while let Err(refused) = self.rate.check() {
+            tokio::time::sleep(refused.wait_time_from(governor::clock::Clock::now(self.rate.clock()))).await;
+        }
+        let began = Instant::now();
+        let outcome = Box::pin(call).await;
+        let code =
+            outcome.as_ref().map_or_else(|error| error.code().unwrap_or("UnknownError"), |_| "Success");
+        metrics().sts_call(action, role, code, began.elapsed());
+        if STALE_CALLER.contains(&code) {
+            self.own.forget();
+            self.principal.iter().for_each(|(_, identity)| identity.forget());
+        }
+        outcome.map_err(|error| failure(action, role, &error))
+    }
+}
+
+impl Source for Sts {
+    fn fetch(self: Arc<Self>, request: Arc<Request>) -> BoxFuture<'static, Result<Session, Failure>> {
+        Box::pin(async move {
+            match &*request {
+                Request::AssumeRole(request) => self.assume_role(request).await,
+                Request::WebIdentity(request) => self.assume_with_token(request).await,
+                Request::Delegated(_) => Err(Failure::new(FailureKind::Refused, "there is no server to ask")),
+            }
+        })
+    }
+}
+
+/// A whole second's burst would double the rate in the first second, when every replica is cold at once.
+fn pace(per_second: NonZeroU32) -> Quota {
+    Quota::per_second(per_second).allow_burst(per_second.div_ceil(NonZeroU32::new(10).expect("not zero")))
+}
+
+fn http_client(
+    proxy: ProxyConfig,
+    ca_bundle: Option<Vec<u8>>,
+) -> Result<aws_sdk_sts::config::SharedHttpClient> {
+    let roots =
+        ca_bundle.map_or_else(TrustStore::default, |pem| TrustStore::empty().with_pem_certificate(pem));
+    let context = TlsContext::builder().with_trust_store(roots).build()?;
+    Ok(aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
+        let mut connector = Connector::builder().proxy_config(proxy.clone());
+        connector.set_connector_settings(settings.cloned());
+        connector.set_sleep_impl(components.and_then(|it| it.sleep_impl()));
+        connector.tls_provider(tls::Provider::Rustls(CryptoMode::Ring)).tls_context(context.clone()).build()
+    }))
+}
+
+fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
+    AssumeRole {
+        role: role.clone(),
+        via: None,
+        session_name: session_name.into(),
+        seconds: 3600,
+        external_id: None,
+        tags: [].into(),
+        source_identity: None,
+        narrowing: Narrowing::default(),
+    }
+}
+
+fn signing_with(session: &Session) -> Credentials {
+    let (secret, token) = (session.secret_access_key.expose(), session.token.expose().into());
+    Credentials::new(&session.access_key_id, secret, Some(token), Some(session.expires.into()), "interceptor")
+}
+
+/// STS would read an empty list as a parameter.
+fn unless_empty<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
+    Some(items.collect::<Vec<_>>()).filter(|items| !items.is_empty())
+}
+
+fn policy_arns(narrowing: &Narrowing) -> Option<Vec<PolicyDescriptorType>> {
+    unless_empty(narrowing.arns.iter().map(|arn| PolicyDescriptorType::builder().arn(arn).build()))
+}
+
+fn session(
+    role: &RoleArn,
+    name: &str,
+    seconds: u64,
+    credentials: Option<&types::Credentials>,
+    request_id: Option<&str>,
+) -> Result<Session, Failure> {
+    let complete = credentials.filter(|it| !it.access_key_id.is_empty() && !it.secret_access_key.is_empty());
+    let (credentials, expires) = (complete
+        .and_then(|it| Some((it, Timestamp::from_second(it.expiration.secs()).ok()?))))
+    .ok_or_else(|| Failure::unavailable("STS answered without credentials"))?;
+    Ok(Session {
+        role: role.clone(),
+        name: name.into(),
+        access_key_id: credentials.access_key_id.clone(),
+        secret_access_key: credentials.secret_access_key.clone().into(),
+        token: credentials.session_token.clone().into(),
+        // A slow clock here must not make the session look longer than was asked for.
+        issued: clock::now().max(expires - Duration::from_secs(seconds)),
+        expires,
+        request_id: request_id.map(Into::into),
+    })
+}
+
+fn failure<E>(action: &str, role: Option<&RoleArn>, error: &SdkError<E>) -> Failure
+where
+    E: ProvideErrorMetadata + std::error::Error + 'static,
+{
+    let call = role.map_or_else(|| format!("sts:{action}"), |role| format!("sts:{action} on {role}"));
+    let (SdkError::ServiceError(answer), Some(code)) = (error, error.code()) else {
+        let status = error.raw_response().map(|it| format!(" (HTTP {})", it.status())).unwrap_or_default();
+        return Failure::unavailable(format!("{call} got no usable answer{status}: {}", causes(error)));
+    };
+    let passing =
+        answer.raw().status().is_server_error() || PASSING.contains(&code) || STALE_CALLER.contains(&code);
+    let (said, id) = (error.message().unwrap_or_default(), error.request_id().unwrap_or("unknown"));
+    let kind = if passing { FailureKind::Unavailable } else { FailureKind::Denied };
+    Failure::new(kind, format!("{call} failed with {code} (request ID {id}): {said}"))
+}
+
+/// Adds who was denied, and what would allow it.
+fn blame(failure: Failure, caller: &str, request: &AssumeRole) -> Failure {
+    if !failure.message.contains("failed with AccessDenied") {
+        return failure;
+    }
+    Failure {
+        message: format!("as {caller}, {}", failure.message),
+        trust_policy: Some(trust::for_assume_role(caller, request)),
+        ..failure
+    }
+}

@@ -1,0 +1,320 @@
+//! One session for each distinct request, for as long as something holds a lease on it.
+//!
+//! Each has a task of its own that fetches and renews it. Callers only wait for that task, so they
+//! share its calls, and a caller that leaves cancels nothing.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{debug, warn};
+
+use crate::{
+    model::{Failure, FailureKind, Request, Session, Source},
+    support::{backoff::Backoff, clock, metrics},
+};
+
+const AFTER_OUTAGE: Backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(60) };
+const AFTER_DENIAL: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(600) };
+/// However long the backoff, a pod that has nothing may cause a new attempt this often.
+const ON_DEMAND: Duration = Duration::from_secs(10);
+/// A session with less left would expire on its way to AWS.
+const MARGIN: Duration = Duration::from_secs(5);
+/// Timers stand still while the wall clock jumps, so long waits look at the clock this often.
+const GLANCE: Duration = Duration::from_secs(30);
+
+pub struct Cache {
+    source: Arc<dyn Source>,
+    slots: Mutex<HashMap<Arc<Request>, Weak<Slot>>>,
+    changed: watch::Sender<()>,
+    /// Where sessions are fetched, whichever thread takes the lease.
+    runtime: tokio::runtime::Handle,
+}
+
+/// Keeps a session fresh. The session is dropped with its last lease.
+#[derive(Clone)]
+pub struct Lease(Arc<Slot>);
+
+struct Slot {
+    cache: Arc<Cache>,
+    request: Arc<Request>,
+    shared: Arc<Shared>,
+    _task: AbortOnDropHandle<()>,
+}
+
+struct Shared {
+    state: watch::Sender<State>,
+    wanted: Notify,
+}
+
+struct State {
+    held: Option<Held>,
+    /// The outcome of the last attempt, if it failed.
+    failure: Option<(Failure, Timestamp)>,
+    /// When a caller may next cause an attempt.
+    on_demand: Instant,
+}
+
+/// A session, with its expiry on both clocks: it is over when either says so.
+struct Held {
+    session: Arc<Session>,
+    deadline: Instant,
+    renew_with: Duration,
+}
+
+impl Held {
+    fn new(session: Session, source: &dyn Source) -> Self {
+        let life: Duration = session.expires.duration_since(session.issued).try_into().unwrap_or_default();
+        let window = source.renewal();
+        let age = window.start + fastrand::f64() * (window.end - window.start);
+        let deadline = Instant::now() + clock::until(session.expires).min(life);
+        Self { deadline, renew_with: life.mul_f64(1.0 - age), session: Arc::new(session) }
+    }
+
+    fn left(&self) -> Duration {
+        clock::until(self.session.expires).min(self.deadline - Instant::now())
+    }
+}
+
+impl State {
+    fn valid(&self) -> Option<Arc<Session>> {
+        self.held.as_ref().filter(|held| held.left() > MARGIN).map(|held| held.session.clone())
+    }
+
+    fn until_renewal(&self) -> Duration {
+        self.held.as_ref().map_or(Duration::ZERO, |held| held.left().saturating_sub(held.renew_with))
+    }
+}
+
+impl Cache {
+    pub fn new(source: Arc<dyn Source>) -> Arc<Self> {
+        Arc::new(Self {
+            source,
+            slots: Mutex::default(),
+            changed: watch::Sender::new(()),
+            runtime: tokio::runtime::Handle::current(),
+        })
+    }
+
+    /// A new request is fetched after `delay`, or as soon as someone waits for it.
+    pub fn lease(self: &Arc<Self>, request: &Arc<Request>, delay: Duration) -> Lease {
+        self.slot(request, None, delay)
+    }
+
+    pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
+        self.slot(request, Some(Held::new(session, &*self.source)), Duration::ZERO)
+    }
+
+    fn slot(self: &Arc<Self>, request: &Arc<Request>, held: Option<Held>, delay: Duration) -> Lease {
+        let mut slots = self.slots.lock();
+        if let Some(slot) = slots.get(request).and_then(Weak::upgrade) {
+            return Lease(slot);
+        }
+        let state = watch::Sender::new(State { held, failure: None, on_demand: Instant::now() });
+        let shared = Arc::new(Shared { state, wanted: Notify::new() });
+        let task = AbortOnDropHandle::new(self.runtime.spawn(self.clone().keep_fresh(
+            request.clone(),
+            shared.clone(),
+            delay,
+        )));
+        let slot = Arc::new(Slot { cache: self.clone(), request: request.clone(), shared, _task: task });
+        slots.insert(request.clone(), Arc::downgrade(&slot));
+        Lease(slot)
+    }
+
+    pub fn leases(&self) -> Vec<Lease> {
+        self.slots.lock().values().filter_map(Weak::upgrade).map(Lease).collect()
+    }
+
+    /// Drops and fetches anew the sessions of a role, given by name or ARN, and counts them.
+    pub fn flush(&self, role: &str) -> usize {
+        let of_role = |lease: &&Lease| {
+            let session = lease.session();
+            lease
+                .request()
+                .role()
+                .or(session.as_ref().map(|it| &it.role))
+                .is_some_and(|it| it.is_called(role.trim()))
+        };
+        self.leases().iter().filter(of_role).map(Lease::flush).count()
+    }
+
+    /// Signals each new or dropped session.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    async fn keep_fresh(self: Arc<Self>, request: Arc<Request>, shared: Arc<Shared>, delay: Duration) {
+        let (mut failures, mut pause) = (0, Some(delay));
+        loop {
+            tokio::select! {
+                () = shared.due(pause) => {}
+                () = shared.wanted() => {}
+            }
+            let outcome = self.source.clone().fetch(request.clone()).await;
+            let outcome = outcome.map(|session| Held::new(session, &*self.source)).and_then(|held| {
+                let late =
+                    format!("the new session expired at {:.0}: check the node's clock", held.session.expires);
+                if held.left() > MARGIN { Ok(held) } else { Err(Failure::unavailable(late)) }
+            });
+            shared.state.send_modify(|state| {
+                let backoff = match outcome {
+                    Ok(held) => {
+                        debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
+                        (state.held, state.failure) = (Some(held), None);
+                        // A server that cannot reach STS answers with the session that is due already.
+                        state.until_renewal().is_zero().then_some(Some(AFTER_DENIAL))
+                    }
+                    Err(failure) => Some(record(state, &request, failure)),
+                };
+                failures = if backoff.is_some() { failures + 1 } else { 0 };
+                pause = backoff.map_or(Some(Duration::ZERO), |backoff| backoff.map(|it| it.after(failures)));
+                state.on_demand = Instant::now() + pause.unwrap_or(ON_DEMAND).min(ON_DEMAND);
+            });
+            self.changed.send_replace(());
+        }
+    }
+}
+
+/// Returns how to retry, or `None` to wait for a caller.
+fn record(state: &mut State, request: &Request, failure: Failure) -> Option<Backoff> {
+    let backoff = match failure.kind {
+        FailureKind::Unavailable => Some(AFTER_OUTAGE),
+        FailureKind::Denied => Some(AFTER_DENIAL),
+        FailureKind::NoRole | FailureKind::Refused => None,
+    };
+    if backoff.is_some() {
+        let role = request.role().map(|role| role.as_str());
+        warn!(role, error = failure.message, still_valid = state.valid().is_some(), "cannot fetch a session");
+    } else {
+        // Unlike an outage, the server's "no" ends the session here and now.
+        state.held = None;
+    }
+    state.failure = Some((failure, clock::now()));
+    backoff
+}
+
+impl Shared {
+    async fn due(&self, pause: Option<Duration>) {
+        let Some(pause) = pause else { return std::future::pending().await };
+        if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        loop {
+            let wait = self.state.borrow().until_renewal();
+            if wait.is_zero() {
+                return;
+            }
+            sleep(wait.min(GLANCE)).await;
+        }
+    }
+
+    async fn wanted(&self) {
+        loop {
+            self.wanted.notified().await;
+            // The wish may be from before the last attempt.
+            let state = self.state.borrow();
+            if state.valid().is_none() && Instant::now() >= state.on_demand {
+                return;
+            }
+        }
+    }
+}
+
+impl Lease {
+    pub fn request(&self) -> &Arc<Request> {
+        &self.0.request
+    }
+
+    /// The session, if there is a valid one now.
+    pub fn session(&self) -> Option<Arc<Session>> {
+        self.0.shared.state.borrow().valid()
+    }
+
+    /// Why the last attempt failed, and when.
+    pub fn failure(&self) -> Option<(Failure, Timestamp)> {
+        self.0.shared.state.borrow().failure.clone()
+    }
+
+    pub fn has_no_role(&self) -> bool {
+        self.failure().is_some_and(|(failure, _)| failure.kind == FailureKind::NoRole)
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.failure().is_some_and(|(failure, _)| failure.kind == FailureKind::Refused)
+    }
+
+    /// Why fetches fail, unless that is the server's policy.
+    pub fn trouble(&self) -> Option<String> {
+        let (failure, _) = self.failure()?;
+        matches!(failure.kind, FailureKind::Denied | FailureKind::Unavailable).then_some(failure.message)
+    }
+
+    /// When the last session ends or ended.
+    pub fn expiry(&self) -> Option<Timestamp> {
+        self.0.shared.state.borrow().held.as_ref().map(|held| held.session.expires)
+    }
+
+    /// Waits up to `patience` for a session, since most SDKs would not ask a second time.
+    pub async fn wait(&self, patience: Duration) -> Result<Arc<Session>, Failure> {
+        let session = self.session();
+        metrics().cache_lookup(self.request().role(), session.is_some());
+        if let Some(session) = session {
+            return Ok(session);
+        }
+        let shared = &self.0.shared;
+        let mut state = shared.state.subscribe();
+        shared.wanted.notify_one();
+        let settled = state.wait_for(|state| {
+            let failure = state.failure.as_ref().filter(|_| Instant::now() < state.on_demand);
+            state.valid().is_some()
+                || failure.is_some_and(|(failure, _)| failure.kind != FailureKind::Unavailable)
+        });
+        let _ = timeout(patience, settled).await;
+        let slow = || Failure::unavailable(format!("no session came within {patience:?}"));
+        self.session().ok_or_else(|| self.failure().map_or_else(slow, |(failure, _)| failure))
+    }
+
+    fn flush(&self) {
+        let shared = &self.0.shared;
+        shared.state.send_replace(State { held: None, failure: None, on_demand: Instant::now() });
+        shared.wanted.notify_one();
+        self.0.cache.changed.send_replace(());
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut slots = self.cache.slots.lock();
+        // Since the last lease went, another thread may have put a new slot under this request.
+        if slots.get(&self.request).is_some_and(|slot| slot.strong_count() == 0) {
+            slots.remove(&self.request);
+        }
+        self.cache.changed.send_replace(());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::broker::tests::{FakeSource, request};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slot_that_ends_late_leaves_its_successor_alone() {
+        let cache = Cache::new(FakeSource::new());
+        // Its last lease is gone, and its `drop` has yet to run.
+        let ending = Arc::into_inner(cache.lease(&request("a"), Duration::ZERO).0);
+        let _successor = cache.lease(&request("a"), Duration::ZERO);
+        drop(ending);
+        assert_eq!(cache.leases().len(), 1);
+    }
+}

@@ -1,0 +1,130 @@
+//! Finds the pod of a cgroup in the roster, and asks the API server when the watch is behind.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    runtime::Handle,
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+
+use super::{Entry, Roster, StaticPods};
+use crate::{
+    cluster::{Api, Change, Namespace, Pod, Resource, Watch},
+    identity::PodCgroup,
+    support::background,
+};
+
+/// The kubelet's watch and ours race, and ours is usually just behind.
+const WATCH_LAG: Duration = Duration::from_millis(20);
+/// How long the answer to one pod's question stands.
+const MEMORY: Duration = Duration::from_secs(5);
+
+pub struct Finder {
+    pub roster: Arc<Roster>,
+    pub pods: Arc<Watch>,
+    pub namespaces: Arc<Watch>,
+    api: Arc<Api>,
+    pub static_pods: Arc<StaticPods>,
+    /// Objects are read and decided about on these. A costly namespace then delays no new pod.
+    pods_thread: Handle,
+    namespaces_thread: Handle,
+}
+
+/// What was last asked on one pod's behalf. Its calls share each question.
+#[derive(Default)]
+pub struct Search {
+    /// When the node's pods were listed, and whether that worked.
+    listed: Mutex<Option<(Instant, bool)>>,
+    namespace_read: Mutex<Option<Instant>>,
+}
+
+impl Finder {
+    /// Starts the watches that fill the roster.
+    pub fn start(
+        roster: Arc<Roster>,
+        api: Arc<Api>,
+        node: &str,
+        period: Duration,
+        static_pods: StaticPods,
+    ) -> std::io::Result<Arc<Self>> {
+        let pods_thread = background::thread("pods")?;
+        let pods = {
+            let _there = pods_thread.enter();
+            let here = Resource::with_field::<Pod>("spec.nodeName", node);
+            let roster = roster.clone();
+            Watch::start(&api, here, period, roster.policy.keep(), move |change| roster.on_pods(change))
+        };
+        let namespaces_thread = background::thread("namespaces")?;
+        let namespaces = {
+            let _there = namespaces_thread.enter();
+            let all = Resource::all::<Namespace>();
+            let roster = roster.clone();
+            Watch::start(&api, all, period, roster.policy.keep(), move |change| roster.on_namespaces(change))
+        };
+        let static_pods = Arc::new(static_pods);
+        pods_thread.spawn(static_pods.clone().follow());
+        Ok(Arc::new(Self { roster, pods, namespaces, api, static_pods, pods_thread, namespaces_thread }))
+    }
+
+    /// Asks nobody.
+    pub fn find(&self, cgroup: &PodCgroup) -> Option<Arc<Entry>> {
+        self.roster.get(&cgroup.uid)
+    }
+
+    /// Returns once the roster has every static pod that runs now.
+    pub async fn survey_static_pods(&self) {
+        let static_pods = self.static_pods.clone();
+        let _ = self.pods_thread.spawn(async move { static_pods.survey().await }).await;
+    }
+
+    /// Waits for the pod. Returns `None` only when the API server says that there is no such pod.
+    pub async fn search(&self, cgroup: &PodCgroup, search: &Search) -> Option<Arc<Entry>> {
+        let absent = async {
+            let mut listed = search.listed.lock().await;
+            if listed.is_none_or(|(at, _)| at.elapsed() > MEMORY) {
+                if !cgroup.is_static() {
+                    sleep(WATCH_LAG).await;
+                }
+                *listed = Some((Instant::now(), false));
+                let (worked, ()) = tokio::join!(self.pods.relist(), self.survey_static_pods());
+                *listed = Some((Instant::now(), worked));
+            }
+            // If the runtime cannot be asked, a static pod is known only once its mirror is made.
+            listed.is_some_and(|(_, worked)| worked) && !cgroup.is_static()
+        };
+        tokio::select! {
+            biased;
+            entry = self.until(cgroup, |_| true) => Some(entry),
+            true = absent => self.find(cgroup),
+        }
+    }
+
+    /// Waits until the pod's entry is as wanted.
+    pub async fn until(&self, cgroup: &PodCgroup, wanted: impl Fn(&Arc<Entry>) -> bool) -> Arc<Entry> {
+        let mut changes = self.roster.changes();
+        loop {
+            if let Some(entry) = self.find(cgroup).filter(&wanted) {
+                return entry;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// Reads a namespace that refuses a pod, in case the watch has missed a new permission.
+    pub async fn reread_namespace(&self, name: &str, search: &Search) {
+        let mut read = search.namespace_read.lock().await;
+        if read.is_none_or(|at| at.elapsed() > MEMORY * 12) {
+            *read = Some(Instant::now());
+            let api = self.api.clone();
+            let roster = self.roster.clone();
+            let name = name.to_owned();
+            let reread = async move {
+                if let Ok(Some(namespace)) = api.get(None, &name, &roster.policy.keep()).await {
+                    roster.on_namespaces(Change::Put(namespace));
+                }
+            };
+            let _ = self.namespaces_thread.spawn(reread).await;
+        }
+    }
+}

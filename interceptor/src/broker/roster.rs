@@ -1,0 +1,285 @@
+//! Every known pod, with the decision about it and a lease on its session.
+//!
+//! Decisions are made when an object changes, so a call only looks one up. A lease is taken only
+//! for a granted request, so nothing is fetched or read from the cache before it is authorised.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::{FairMutex, RwLock};
+use tokio::sync::{Notify, watch};
+use tracing::warn;
+
+use super::{Cache, Entry};
+use crate::{
+    cluster::{Change, Namespace, Pod, ServiceAccount},
+    policy::{Facts, NamespaceRules, Policy},
+};
+
+/// When sessions are fetched.
+#[derive(Clone, Copy)]
+pub enum Fetch {
+    /// When the pod appears. Those of the pods that run already are spread over this long.
+    Ahead { spread: Duration },
+    /// When somebody asks.
+    OnDemand,
+}
+
+/// The pods, by the UID in their cgroup's name. Any thread may read or change it.
+pub struct Roster {
+    pub policy: Policy,
+    pub cache: Arc<Cache>,
+    fetch: Fetch,
+    /// Never held while deciding, since every call reads it.
+    known: RwLock<Known>,
+    /// Held while one pod is decided about, so that a newer fact cannot be overtaken by an older.
+    turn: FairMutex<()>,
+    changed: watch::Sender<()>,
+    mirrors_changed: Notify,
+}
+
+#[derive(Default)]
+struct Known {
+    pods: HashMap<String, Arc<Entry>>,
+    /// Objects that claim to mirror a static pod, by their own UID. A claim earns no entry.
+    mirrors: HashMap<String, Pod>,
+    namespaces: HashMap<String, KnownNamespace>,
+    service_accounts: HashMap<(String, String), Arc<ServiceAccount>>,
+}
+
+struct KnownNamespace {
+    version: u64,
+    rules: Arc<NamespaceRules>,
+}
+
+/// Whether a pod came in a list, and so may have been running for long.
+#[derive(Clone, Copy, PartialEq)]
+enum Arrival {
+    Listed,
+    Alone,
+}
+
+impl Roster {
+    /// With no pods yet.
+    pub fn new(policy: Policy, cache: Arc<Cache>, fetch: Fetch) -> Arc<Self> {
+        Arc::new(Self {
+            policy,
+            cache,
+            fetch,
+            known: RwLock::default(),
+            turn: FairMutex::default(),
+            changed: watch::Sender::new(()),
+            mirrors_changed: Notify::new(),
+        })
+    }
+
+    /// By the UID in its cgroup's name.
+    pub fn get(&self, uid: &str) -> Option<Arc<Entry>> {
+        self.known.read().pods.get(uid).cloned()
+    }
+
+    /// In no order.
+    pub fn select(&self, wanted: impl Fn(&Pod) -> bool) -> Vec<Arc<Entry>> {
+        self.known.read().pods.values().filter(|entry| wanted(&entry.pod)).cloned().collect()
+    }
+
+    /// As it was last heard of.
+    pub fn namespace(&self, name: &str) -> Option<Namespace> {
+        let known = self.known.read();
+        let KnownNamespace { version, rules } = known.namespaces.get(name)?;
+        Some(Namespace { name: name.into(), annotations: rules.annotations.clone(), version: *version })
+    }
+
+    /// Calls `read` with the pod's namespace and account as they are known now.
+    pub fn with_facts<T>(&self, pod: &Pod, read: impl FnOnce(Facts) -> T) -> T {
+        let known = self.known.read();
+        let namespace = known.namespaces.get(&pod.namespace).map(|namespace| namespace.rules.clone());
+        let account =
+            known.service_accounts.get(&(pod.namespace.clone(), pod.service_account.clone())).cloned();
+        drop(known);
+        read(Facts { pod, namespace: namespace.as_deref(), service_account: account.as_deref() })
+    }
+
+    /// Signals each change to a pod, or to a decision about one.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Takes what the API server, or the checkpoint, says of pods.
+    pub fn on_pods(&self, change: Change<Pod>) {
+        match change {
+            Change::All(all) => {
+                let (mirrors, pods): (Vec<_>, _) = all.into_iter().partition(|pod| pod.mirror_of.is_some());
+                self.known.write().mirrors = mirrors.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
+                self.mirrors_changed.notify_one();
+                self.replace(pods, |pod| pod.mirror_of.is_none(), Arrival::Listed);
+            }
+            Change::Put(pod) if pod.mirror_of.is_some() => {
+                self.known.write().mirrors.insert(pod.uid.clone(), pod);
+                self.mirrors_changed.notify_one();
+            }
+            Change::Put(pod) => self.put(pod, Arrival::Alone),
+            Change::Gone(pod) => {
+                let _turn = self.turn.lock();
+                self.known.write().mirrors.remove(&pod.uid);
+                let _dropped_unlocked = self.known.write().pods.remove(&pod.uid);
+                self.changed.send_replace(());
+            }
+        }
+    }
+
+    /// Takes every static pod that the node has proven. This is their only way in.
+    pub(super) fn on_static_pods(&self, pods: Vec<Pod>) {
+        self.replace(pods, |pod| pod.mirror_of.is_some(), Arrival::Alone);
+    }
+
+    /// The object that claims to mirror this static pod, under the pod's own name.
+    pub(super) fn mirror_of(&self, pod: &Pod) -> Option<Pod> {
+        let claims_it = |mirror: &&Pod| {
+            mirror.mirror_of == pod.mirror_of && mirror.namespace == pod.namespace && mirror.name == pod.name
+        };
+        self.known.read().mirrors.values().find(claims_it).cloned()
+    }
+
+    pub(super) async fn mirrors_changed(&self) {
+        self.mirrors_changed.notified().await;
+    }
+
+    /// Takes what the API server, or the checkpoint, says of namespaces.
+    pub fn on_namespaces(&self, change: Change<Namespace>) {
+        let turn = self.turn.lock();
+        let mut changed = HashSet::new();
+        let arrival = match change {
+            Change::All(all) => {
+                let listed: HashSet<_> = all.iter().map(|namespace| namespace.name.as_str()).collect();
+                let mut known = self.known.write();
+                let gone = known.namespaces.extract_if(|name, _| !listed.contains(name.as_str()));
+                changed.extend(gone.map(|(name, _)| name));
+                drop(known);
+                changed.extend(all.into_iter().filter_map(|namespace| self.put_namespace(namespace)));
+                Arrival::Listed
+            }
+            Change::Put(new) => {
+                // A lookup and the watch can overtake each other.
+                let is_stale =
+                    self.known.read().namespaces.get(&new.name).is_some_and(|old| old.version > new.version);
+                if !is_stale {
+                    changed.extend(self.put_namespace(new));
+                }
+                Arrival::Alone
+            }
+            Change::Gone(old) => {
+                self.known.write().namespaces.remove(&old.name);
+                changed.insert(old.name);
+                Arrival::Alone
+            }
+        };
+        drop(turn);
+        if !changed.is_empty() {
+            self.reconsider(|pod| changed.contains(&pod.namespace), arrival);
+        }
+    }
+
+    /// Returns its name if its rules have changed. Otherwise they stay compiled.
+    fn put_namespace(&self, Namespace { name, annotations, version }: Namespace) -> Option<String> {
+        let mut known = self.known.write();
+        if let Some(same) = known.namespaces.get_mut(&name).filter(|old| old.rules.annotations == annotations)
+        {
+            same.version = version;
+            return None;
+        }
+        let rules = Arc::new(NamespaceRules::new(annotations));
+        known.namespaces.insert(name.clone(), KnownNamespace { version, rules });
+        Some(name)
+    }
+
+    /// Takes what the API server says of service accounts.
+    pub fn on_service_accounts(&self, change: Change<ServiceAccount>) {
+        let key = |account: &ServiceAccount| (account.namespace.clone(), account.name.clone());
+        let turn = self.turn.lock();
+        let changed = match change {
+            Change::All(all) => {
+                let accounts = all.into_iter().map(|account| (key(&account), Arc::new(account))).collect();
+                self.known.write().service_accounts = accounts;
+                None
+            }
+            Change::Put(new) => {
+                let old = self.known.write().service_accounts.insert(key(&new), Arc::new(new.clone()));
+                if old.unwrap_or_default().annotations == new.annotations {
+                    return;
+                }
+                Some(new)
+            }
+            Change::Gone(old) => {
+                self.known.write().service_accounts.remove(&key(&old));
+                Some(old)
+            }
+        };
+        drop(turn);
+        let uses = |pod: &Pod, account: &ServiceAccount| {
+            pod.namespace == account.namespace && pod.service_account == account.name
+        };
+        self.reconsider(|pod| changed.as_ref().is_none_or(|account| uses(pod, account)), Arrival::Alone);
+    }
+
+    /// Makes `pods` the only ones of their kind.
+    fn replace(&self, pods: Vec<Pod>, is_of_kind: impl Fn(&Pod) -> bool, arrival: Arrival) {
+        let staying: HashSet<_> = pods.iter().map(Pod::cgroup_uid).collect();
+        let is_gone =
+            |uid: &String, entry: &mut Arc<Entry>| is_of_kind(&entry.pod) && !staying.contains(uid.as_str());
+        let turn = self.turn.lock();
+        // They keep their leases until the new pods have theirs, so that no session is lost.
+        let gone: Vec<_> = self.known.write().pods.extract_if(is_gone).collect();
+        drop(turn);
+        if !gone.is_empty() {
+            self.changed.send_replace(());
+        }
+        for pod in pods {
+            self.put(pod, arrival);
+        }
+    }
+
+    fn put(&self, pod: Pod, arrival: Arrival) {
+        let _turn = self.turn.lock();
+        let before = self.get(pod.cgroup_uid());
+        if before.as_ref().is_none_or(|before| before.pod != pod) {
+            self.decide(pod, before.as_deref(), arrival);
+        }
+    }
+
+    /// Decides anew about these pods, one turn each, so that other pods' changes get in between.
+    fn reconsider(&self, is_affected: impl Fn(&Pod) -> bool, arrival: Arrival) {
+        for affected in &self.select(is_affected) {
+            let _turn = self.turn.lock();
+            if let Some(now) = self.get(affected.pod.cgroup_uid()) {
+                self.decide(now.pod.clone(), Some(&now), arrival);
+            }
+        }
+    }
+
+    /// The caller has the turn.
+    fn decide(&self, pod: Pod, before: Option<&Entry>, arrival: Arrival) {
+        let ruling = self.with_facts(&pod, |facts| self.policy.rule(facts));
+        let entry = Entry::new(pod, ruling, before);
+        if before.is_none_or(|before| before.exemption().is_none())
+            && let Some(warning) = self.policy.overridden_role(&entry.pod)
+        {
+            warn!(pod = entry.pod.title(), "{warning}");
+        }
+        if let Fetch::Ahead { spread } = self.fetch {
+            // A pod that runs already has made its first call. One that is starting has not.
+            let is_running = arrival == Arrival::Listed && entry.pod.containers.values().any(Option::is_some);
+            let delay = if is_running { spread.mul_f64(fastrand::f64()) } else { Duration::ZERO };
+            for (_, seat) in entry.seats() {
+                // A refusal is given when the pod calls.
+                let _ = entry.lease(seat, &self.cache, delay);
+            }
+        }
+        let uid = entry.pod.cgroup_uid().to_owned();
+        let _dropped_unlocked = self.known.write().pods.insert(uid, Arc::new(entry));
+        self.changed.send_replace(());
+    }
+}

@@ -1,0 +1,3 @@
+//! What another release reads.
+
+pub mod report;

@@ -1,0 +1,80 @@
+//! Who is calling: from a cgroup ID to a pod's UID. No address or name takes part.
+
+mod layout;
+pub mod runtime;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+pub use self::layout::{PodCgroup, is_qos_class};
+use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network};
+
+#[derive(Debug, Default)]
+pub struct Caller {
+    /// Zero if the socket was closed before the kernel was asked.
+    pub cgroup: CgroupId,
+    /// `None` for a host process, or a cgroup that has gone.
+    pub pod: Option<PodCgroup>,
+}
+
+impl Caller {
+    /// Empty outside a pod.
+    pub fn uid(&self) -> &str {
+        self.pod.as_ref().map_or("", |pod| &pod.uid)
+    }
+}
+
+pub struct Callers {
+    pub cgroups: Cgroups,
+    kubepods: OnceLock<PathBuf>,
+}
+
+impl Callers {
+    /// Without a `configured` place, `kubepods` is above the agent's `own` cgroup, or where kubelets put it.
+    pub fn new(cgroups: Cgroups, configured: Option<PathBuf>, own: CgroupId) -> Self {
+        let above_us = || layout::kubepods_above(&cgroups.path(own).ok()?);
+        let kubepods = configured.or_else(above_us).map_or_else(OnceLock::new, OnceLock::from);
+        Self { cgroups, kubepods }
+    }
+
+    /// It may not exist yet, or any more.
+    pub fn kubepods(&self) -> Option<&Path> {
+        if self.kubepods.get().is_none() {
+            let found =
+                layout::USUAL_PLACES.iter().map(Path::new).find(|it| self.cgroups.id(it).is_some())?;
+            let _ = self.kubepods.set(found.into());
+        }
+        self.kubepods.get().map(PathBuf::as_path)
+    }
+
+    pub fn identify(&self, cgroup: CgroupId) -> Caller {
+        Caller { cgroup, pod: self.cgroups.path(cgroup).ok().and_then(|path| self.pod_at(&path)) }
+    }
+
+    pub fn pod_at(&self, path: &Path) -> Option<PodCgroup> {
+        PodCgroup::at(self.kubepods()?, path)
+    }
+
+    /// What only its processes can tell, when the API server has no record of a pod.
+    pub fn is_on_host_network(&self, pod: &PodCgroup) -> bool {
+        let threads = self.cgroups.sample_threads(&pod.path, 2);
+        !threads.is_empty() && threads.into_iter().all(on_host_network)
+    }
+
+    /// In a PID namespace of its own, the agent would find no thread to follow into a pod's network.
+    pub fn check_sees_other_pods(&self, own: CgroupId) -> anyhow::Result<()> {
+        let threads = self.identify(own).pod.map(|pod| self.cgroups.sample_threads(&pod.path, 2));
+        anyhow::ensure!(!threads.unwrap_or_default().contains(&1), "the agent's pod needs hostPID: true");
+        Ok(())
+    }
+
+    /// Every pod that has a cgroup now.
+    pub fn pods(&self) -> Vec<(PodCgroup, CgroupId)> {
+        let top = self.kubepods().map(|kubepods| self.cgroups.children(kubepods)).unwrap_or_default();
+        let classes = top.iter().filter(|(path, _)| is_qos_class(path));
+        let below: Vec<_> = classes.flat_map(|(class, _)| self.cgroups.children(class)).collect();
+        top.iter().chain(&below).filter_map(|(path, id)| Some((self.pod_at(path)?, *id))).collect()
+    }
+}

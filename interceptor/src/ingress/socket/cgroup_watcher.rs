@@ -1,0 +1,98 @@
+//! Watches for new container cgroups, to open a pod's listener before its first instruction.
+//!
+//! This only saves time. Whatever it misses, the hold catches.
+
+use std::{
+    collections::HashMap,
+    ffi::OsStr,
+    io,
+    mem::MaybeUninit,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::fs::inotify::{
+    CreateFlags, ReadFlags, WatchFlags, {self},
+};
+use tokio::time::{sleep, timeout};
+
+use super::Listeners;
+use crate::{identity::is_qos_class, kernel::Readable};
+
+pub async fn run(listeners: Arc<Listeners>) {
+    loop {
+        if let Some(kubepods) = listeners.callers.kubepods()
+            && let Err(error) = watch(&listeners, kubepods).await
+        {
+            tracing::debug!(%error, "cannot watch for new containers, so first calls are held briefly");
+        }
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+/// Returns when `kubepods` is replaced.
+async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
+    let cgroups = &listeners.callers.cgroups;
+    let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    let readable = Readable::new(&inotify)?;
+    let mut lookout = Lookout { listeners, inotify: &inotify, watched: HashMap::new() };
+    let id = cgroups.id(kubepods);
+    lookout.add(kubepods.into())?;
+    while cgroups.id(kubepods) == id {
+        timeout(Duration::from_secs(2), readable.wait()).await.unwrap_or(Ok(()))?;
+        let mut buffer = [MaybeUninit::uninit(); 1024];
+        let mut events = inotify::Reader::new(&inotify, &mut buffer);
+        while let Ok(event) = events.next() {
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                return Err(io::Error::other("events were lost"));
+            }
+            if let (Some(parent), Some(name)) = (lookout.watched.get(&event.wd()), event.file_name()) {
+                let cgroup = parent.join(OsStr::from_bytes(name.to_bytes()));
+                if event.events().contains(ReadFlags::CREATE) {
+                    lookout.created(cgroup);
+                } else {
+                    lookout.removed(&cgroup);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Lookout<'a> {
+    listeners: &'a Arc<Listeners>,
+    inotify: &'a OwnedFd,
+    watched: HashMap<i32, PathBuf>,
+}
+
+impl Lookout<'_> {
+    /// Watches `kubepods`, a QoS class or a pod, and those that are already below it.
+    fn add(&mut self, cgroup: PathBuf) -> io::Result<()> {
+        let callers = &self.listeners.callers;
+        let flags = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::ONLYDIR;
+        let watch = inotify::add_watch(self.inotify, callers.cgroups.folder(&cgroup), flags)?;
+        if callers.pod_at(&cgroup).is_none() {
+            callers.cgroups.children(&cgroup).into_iter().for_each(|(child, _)| self.created(child));
+        }
+        self.watched.insert(watch, cgroup);
+        Ok(())
+    }
+
+    fn created(&mut self, cgroup: PathBuf) {
+        match self.listeners.callers.pod_at(&cgroup) {
+            Some(pod) if pod.path != cgroup => self.listeners.spawn(self.listeners.clone().open_ahead(pod)),
+            // It may have gone already.
+            pod if pod.is_some() || is_qos_class(&cgroup) => drop(self.add(cgroup)),
+            _ => {}
+        }
+    }
+
+    fn removed(&mut self, cgroup: &Path) {
+        // cgroupfs does not end the watch of a removed directory.
+        for (watch, _) in self.watched.extract_if(|_, watched| watched.as_os_str() == cgroup.as_os_str()) {
+            let _ = inotify::remove_watch(self.inotify, watch);
+        }
+    }
+}

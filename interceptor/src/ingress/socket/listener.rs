@@ -1,0 +1,167 @@
+//! One listener: accepts calls, and asks the kernel whose each is.
+
+use std::{
+    collections::HashMap,
+    io::{
+        ErrorKind, {self},
+    },
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use super::{Connection, Listeners};
+use crate::{
+    identity::{Caller, PodCgroup},
+    kernel::{CgroupId, Diag, Maps, Readable},
+};
+
+const BACKLOG: i32 = 4096;
+/// Time for a SYN that the hold has just let through to reach the accept queue.
+const SETTLE: Duration = Duration::from_millis(3);
+/// The kernel doubles it, which leaves room for the longest request.
+const UNREAD_BYTES: usize = 16 * 1024;
+const REMEMBERED_CALLERS: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub netns: u64,
+    pub ipv6: bool,
+}
+
+/// The two sockets that must be made inside the namespace.
+pub struct Sockets {
+    pub place: Place,
+    socket: Socket,
+    diag: Diag,
+}
+
+impl Sockets {
+    /// Opens them in the current namespace, unless another is `wanted`: a cgroup can hold several.
+    pub fn open(wanted: Option<u64>, ipv6: bool) -> io::Result<Option<Self>> {
+        let diag = Diag::open()?;
+        let netns = diag.netns()?;
+        if wanted.is_some_and(|wanted| wanted != netns) {
+            return Ok(None);
+        }
+        let socket =
+            Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::STREAM.nonblocking(), None)?;
+        Ok(Some(Self { place: Place { netns, ipv6 }, socket, diag }))
+    }
+
+    pub fn bind(self, port: u16, maps: &Maps) -> Result<Bound> {
+        let loopback: IpAddr =
+            if self.place.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+        let address = SocketAddr::new(loopback, port);
+        self.socket.set_reuse_address(true)?;
+        // The kernel charges the agent for what a client sends and nobody has read.
+        self.socket.set_recv_buffer_size(UNREAD_BYTES)?;
+        // A connection closes after its one reply, so the two can share a packet.
+        self.socket.set_tcp_cork(true)?;
+        (self.socket.bind(&address.into()).and_then(|()| self.socket.listen(BACKLOG)))
+            .with_context(|| format!("listening on {address}"))?;
+        maps.mark_listener(&self.socket)?;
+        let socket = Readable::owning(self.socket.into())?;
+        Ok(Bound { socket, address, diag: self.diag, known: HashMap::new() })
+    }
+}
+
+pub struct Bound {
+    socket: Readable,
+    address: SocketAddr,
+    diag: Diag,
+    /// A cgroup's ID and path never change, and the ID is never reused.
+    known: HashMap<CgroupId, Arc<Caller>>,
+}
+
+impl Bound {
+    /// Hands the next queued call to the responder.
+    fn admit(&mut self, listeners: &Listeners) -> io::Result<()> {
+        let (stream, client) =
+            SockRef::from(self.socket.source()).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        let client = client.as_socket().ok_or(ErrorKind::InvalidData)?;
+        if self.known.len() >= REMEMBERED_CALLERS {
+            self.known.clear();
+        }
+        let caller = match self.diag.cgroup_of(client, self.address) {
+            Ok(id) => self.known.get(&id).cloned().unwrap_or_else(|| {
+                let caller = Arc::new(listeners.callers.identify(id));
+                // A failure to identify may pass, so it is not remembered.
+                if caller.pod.is_some() {
+                    self.known.insert(id, caller.clone());
+                }
+                caller
+            }),
+            Err(error) => {
+                debug!(%client, %error, "the calling socket is gone");
+                Arc::default()
+            }
+        };
+        listeners.responder.clone().answer(Connection::Direct(stream.into()), caller);
+        Ok(())
+    }
+}
+
+pub struct Listener {
+    /// The pod that it was opened for, or none for the host's. Others may share the namespace.
+    pub owner: Option<PodCgroup>,
+    last_call: Mutex<Instant>,
+    closing: CancellationToken,
+}
+
+impl Listener {
+    pub fn new(owner: Option<PodCgroup>, closing: CancellationToken) -> Self {
+        Self { owner, last_call: Mutex::new(Instant::now()), closing }
+    }
+
+    pub fn belongs_to(&self, pod: &PodCgroup) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.uid == pod.uid)
+    }
+
+    pub fn idle(&self) -> Duration {
+        self.last_call.lock().elapsed()
+    }
+
+    pub fn close(&self) {
+        self.closing.cancel();
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    pub async fn run(&self, mut bound: Bound, listeners: &Listeners) -> io::Result<()> {
+        self.closing.run_until_cancelled(self.accept(&mut bound, listeners)).await.transpose()?;
+
+        // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
+        listeners.maps.unmark(bound.socket.source());
+        sleep(SETTLE).await;
+        let _until_empty = (0..BACKLOG).try_for_each(|_| bound.admit(listeners));
+        Ok(())
+    }
+
+    async fn accept(&self, bound: &mut Bound, listeners: &Listeners) -> io::Result<()> {
+        loop {
+            match bound.admit(listeners) {
+                Ok(()) => {
+                    *self.last_call.lock() = Instant::now();
+                    // The reply, and other pods' calls, come before this pod's next one.
+                    yield_now().await;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => bound.socket.wait().await?,
+                // Out of descriptors, most likely. The call stays queued.
+                Err(_) => sleep(Duration::from_millis(20)).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! One listener inside each network namespace that calls, so that a call never leaves its pod.
+//!
+//! A listener keeps its namespace alive, so it is closed when its pod goes or it falls idle.
+//! Closing is always safe: the kernel holds the next call and wakes the agent.
+
+mod cgroup_watcher;
+mod connection;
+mod listener;
+
+use std::{
+    collections::{HashMap, HashSet},
+    num::NonZeroU32,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::warn;
+
+pub use self::connection::Connection;
+use self::listener::{Listener, Place, Sockets};
+use crate::{
+    identity::{Caller, Callers, PodCgroup},
+    kernel::{Maps, Wakes, namespaces::Namespaces},
+};
+
+/// A pod with more network namespaces than this has the one that called longest ago closed.
+const PER_POD: usize = 16;
+/// How often one pod may have the agent enter a namespace.
+const OPENINGS: Quota = Quota::per_second(NonZeroU32::new(100).unwrap());
+/// Finding a namespace costs time for each thread, so a pod that has thousands waits longer for its next turn.
+const REST_PER_THREAD: Duration = Duration::from_micros(100);
+const IDLE: Duration = Duration::from_secs(300);
+const SWEEP: Duration = Duration::from_secs(2);
+
+/// What listeners are for.
+pub trait Responder: Send + Sync + 'static {
+    fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>);
+    /// Whether a pod is likely to call, and so is worth a listener ahead of time.
+    fn expects(&self, pod: &PodCgroup) -> bool;
+    /// A pod's calls are being held, and no listener can be opened for them.
+    fn cannot_listen(&self, pod: &PodCgroup, why: String);
+}
+
+pub struct Listeners {
+    port: u16,
+    maps: Arc<Maps>,
+    callers: Arc<Callers>,
+    namespaces: Arc<Namespaces>,
+    responder: Arc<dyn Responder>,
+    open: Mutex<HashMap<Place, Arc<Listener>>>,
+    /// Pods that have a wake being handled. The kernel repeats a wake with each retry.
+    opening: Mutex<HashSet<String>>,
+    openings: DefaultKeyedRateLimiter<String>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Listeners {
+    /// The caller must hold the node's lock.
+    pub fn start(
+        port: u16,
+        maps: Arc<Maps>,
+        callers: Arc<Callers>,
+        namespaces: Arc<Namespaces>,
+        responder: Arc<dyn Responder>,
+    ) -> Result<Arc<Self>> {
+        let wakes = maps.wakes()?;
+        let listeners = Arc::new(Self {
+            port,
+            maps,
+            callers,
+            namespaces,
+            responder,
+            open: Mutex::default(),
+            opening: Mutex::default(),
+            openings: RateLimiter::keyed(OPENINGS),
+            stop: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        });
+        listeners.spawn(listeners.clone().answer_wakes(wakes));
+        listeners.spawn(listeners.clone().sweep());
+        listeners.spawn(cgroup_watcher::run(listeners.clone()));
+        Ok(listeners)
+    }
+
+    /// The host's listener is never closed, so that no hostNetwork pod can take its port.
+    pub fn listen_on_host(self: &Arc<Self>) -> Result<()> {
+        let host = Sockets::open(None, false).context("opening a socket")?.context("no namespace")?;
+        if !self.open.lock().contains_key(&host.place) {
+            self.listen(host, None).context("free that port on the node, or set --listener-port")?;
+        }
+        Ok(())
+    }
+
+    /// Accepts what is queued and closes every listener. Later calls wait for the next agent.
+    pub async fn stop(&self) {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    pub fn count(&self) -> usize {
+        self.open.lock().len()
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
+    }
+
+    async fn answer_wakes(self: Arc<Self>, mut wakes: Wakes) {
+        while let Ok(wake) = wakes.next().await {
+            let place = Place { netns: wake.netns, ipv6: wake.ipv6 != 0 };
+            // A cgroup that vanishes in mid-call is normal.
+            if !self.open.lock().contains_key(&place)
+                && let Ok(cgroup) = self.callers.cgroups.path(wake.cgroup)
+                && let Some(pod) = self.callers.pod_at(&cgroup)
+                && self.opening.lock().insert(pod.uid.clone())
+            {
+                self.spawn(self.clone().answer_wake(pod, cgroup, place));
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    async fn answer_wake(self: Arc<Self>, pod: PodCgroup, cgroup: PathBuf, place: Place) {
+        if self.may_open(&pod) {
+            let threads = self.callers.cgroups.threads(&cgroup);
+            let rest = REST_PER_THREAD * threads.len() as u32;
+            if let Err(error) = self.open(threads, Some(place.netns), place.ipv6, pod.clone()).await {
+                self.responder.cannot_listen(&pod, format!("{error:#}"));
+            }
+            tokio::time::sleep(rest).await;
+        }
+        self.opening.lock().remove(&pod.uid);
+    }
+
+    /// Opens a pod's listener through its sandbox, which spares its first call the hold.
+    async fn open_ahead(self: Arc<Self>, pod: PodCgroup) {
+        let listening = self.open.lock().values().any(|listener| listener.belongs_to(&pod));
+        if !listening && self.responder.expects(&pod) && self.may_open(&pod) {
+            let mut threads = self.callers.cgroups.sample_threads(&pod.path, 2);
+            // The runtime's own processes begin on the host's network.
+            threads.retain(|&thread| !crate::kernel::namespaces::on_host_network(thread));
+            // If this fails, the call's own wake tries again and reports why.
+            let _ = self.open(threads, None, false, pod).await;
+        }
+    }
+
+    fn may_open(&self, pod: &PodCgroup) -> bool {
+        self.openings.check_key(&pod.uid).is_ok()
+    }
+
+    async fn open(
+        self: &Arc<Self>,
+        threads: Vec<u32>,
+        netns: Option<u64>,
+        ipv6: bool,
+        owner: PodCgroup,
+    ) -> Result<()> {
+        let found = self.namespaces.find(threads, move || Sockets::open(netns, ipv6)).await;
+        match found.context("entering the pod's network namespace")? {
+            Some(sockets) if !self.open.lock().contains_key(&sockets.place) => {
+                self.listen(sockets, Some(owner))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn listen(self: &Arc<Self>, sockets: Sockets, owner: Option<PodCgroup>) -> Result<()> {
+        let (place, mut open) = (sockets.place, self.open.lock());
+        if let Some(pod) = &owner {
+            let theirs: Vec<_> = open.values().filter(|it| it.belongs_to(pod) && !it.is_closing()).collect();
+            if theirs.len() >= PER_POD {
+                theirs
+                    .into_iter()
+                    .max_by_key(|listener| listener.idle())
+                    .inspect(|listener| listener.close());
+            }
+        }
+        let listener = Arc::new(Listener::new(owner, self.stop.child_token()));
+        let bound = sockets.bind(self.port, &self.maps)?;
+        open.insert(place, listener.clone());
+        let listeners = self.clone();
+        self.tasks.spawn(async move {
+            if let Err(error) = listener.run(bound, &listeners).await {
+                warn!(%error, "a listener failed; the next call opens another");
+            }
+            listeners.open.lock().remove(&place);
+        });
+        Ok(())
+    }
+
+    fn close_where(&self, unwanted: impl Fn(&PodCgroup, &Listener) -> bool) {
+        self.open
+            .lock()
+            .values()
+            .filter(|it| it.owner.as_ref().is_some_and(|pod| unwanted(pod, it)))
+            .for_each(|it| it.close());
+    }
+
+    async fn sweep(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SWEEP).await;
+            let pods: HashSet<_> = self.callers.pods().into_iter().map(|(pod, _)| pod.uid).collect();
+            self.close_where(|pod, listener| listener.idle() > IDLE || !pods.contains(&pod.uid));
+            self.openings.retain_recent();
+            self.openings.shrink_to_fit();
+        }
+    }
+}

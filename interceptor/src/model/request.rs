@@ -1,0 +1,86 @@
+//! What to ask a credential source for. A request is the cache's key, so it holds every input.
+//!
+//! Requests are stored in the checkpoint: a new field needs a default.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::RoleArn;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    AssumeRole(AssumeRole),
+    WebIdentity(WebIdentity),
+    Delegated(Delegation),
+}
+
+impl Request {
+    /// Only the server knows the role of a delegated request.
+    pub fn role(&self) -> Option<&RoleArn> {
+        match self {
+            Self::AssumeRole(request) => Some(&request.role),
+            Self::WebIdentity(request) => Some(&request.role),
+            Self::Delegated(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AssumeRole {
+    pub role: RoleArn,
+    /// A role to assume first, and then to assume `role` with.
+    pub via: Option<RoleArn>,
+    pub session_name: String,
+    pub seconds: u64,
+    pub external_id: Option<String>,
+    pub tags: BTreeMap<String, String>,
+    pub source_identity: Option<String>,
+    pub narrowing: Narrowing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WebIdentity {
+    pub role: RoleArn,
+    pub session_name: String,
+    pub seconds: u64,
+    pub narrowing: Narrowing,
+    pub audience: String,
+    pub namespace: String,
+    pub service_account: String,
+    pub pod: String,
+    pub pod_uid: String,
+}
+
+/// Whatever the server grants to this pod. It is also the body of the agent's request to the server.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegation {
+    pub namespace: String,
+    pub pod: String,
+    pub pod_uid: String,
+    pub container: Option<String>,
+    /// A digest of the annotations as the agent sees them, so that a change is a new request.
+    pub annotations: String,
+}
+
+/// Session policies, which can only take permissions away.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Narrowing {
+    pub policy: Option<String>,
+    pub arns: Vec<String>,
+}
+
+impl Narrowing {
+    pub fn new(policy: Option<String>, arns: Vec<String>) -> Result<Self, String> {
+        match policy.iter().chain(&arns).map(|it| it.chars().count()).sum() {
+            ..=2048usize => Ok(Self { policy, arns }),
+            length => {
+                Err(format!("the policy and the policy ARNs have {length} characters, and STS takes 2048"))
+            }
+        }
+    }
+}

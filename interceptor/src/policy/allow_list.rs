@@ -1,0 +1,114 @@
+//! Which of the node's metadata a pod may read. The tree grows without notice, so whatever is not
+//! listed is blocked.
+
+use regex_lite::Regex;
+use wildmatch::WildMatch;
+
+use super::path::MetadataPath;
+
+/// Facts that cannot change while the instance runs, so they are asked for once.
+const LASTING: &[&str] = &[
+    "dynamic/instance-identity/document",
+    "meta-data/ami-id",
+    "meta-data/instance-id",
+    "meta-data/instance-life-cycle",
+    "meta-data/instance-type",
+    "meta-data/local-ipv4",
+    "meta-data/placement/availability-zone",
+    "meta-data/placement/availability-zone-id",
+    "meta-data/placement/region",
+    "meta-data/services/domain",
+    "meta-data/services/partition",
+];
+
+const LISTINGS: &[&str] = &["", "dynamic", "dynamic/instance-identity", "meta-data"];
+
+/// Items of `meta-data`, each with everything below it.
+const HARMLESS: &[&str] = &[
+    "ami-launch-index",
+    "ami-manifest-path",
+    "ancestor-ami-ids",
+    "autoscaling",
+    "block-device-mapping",
+    "events",
+    "hostname",
+    "instance-action",
+    "ipv6",
+    "kernel-id",
+    "local-hostname",
+    "mac",
+    "metrics",
+    "network",
+    "placement",
+    "product-codes",
+    "profile",
+    "public-hostname",
+    "public-ipv4",
+    "ramdisk-id",
+    "reservation-id",
+    "security-groups",
+    "services",
+    "spot",
+    "system",
+];
+
+/// What exposes the node. No pattern opens these: each must be named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum NodeSecret {
+    UserData,
+    /// pkcs7, signature and rsa2048, which prove "I am this instance"
+    IdentitySignatures,
+    /// The keys that Instance Connect and Systems Manager use
+    IdentityCredentials,
+    ManagedSshKeys,
+}
+
+pub struct AllowList {
+    pub built_in: bool,
+    pub globs: Vec<WildMatch>,
+    pub expression: Option<Regex>,
+    pub secrets: Vec<NodeSecret>,
+}
+
+impl AllowList {
+    /// The path to ask the real service for, if the pod may read it.
+    pub fn upstream_path(&self, path: &MetadataPath) -> Option<String> {
+        // Whether the real service minds case is not documented, so a secret is one in any case.
+        let lower = path.item.to_ascii_lowercase();
+        if lower.starts_with("meta-data/iam") || lower.starts_with("api") {
+            return None;
+        }
+        let allowed = match secret(&lower) {
+            Some(secret) => self.secrets.contains(&secret),
+            None => {
+                self.built_in && is_harmless(&path.item)
+                    || self.globs.iter().any(|glob| glob.matches(&path.item))
+                    || self.expression.as_ref().is_some_and(|it| it.is_match(&path.rebuilt()))
+            }
+        };
+        let lasting = || format!("/latest/{}", path.item);
+        allowed
+            .then(|| if LASTING.contains(&path.item.as_str()) { lasting() } else { path.rebuilt_as_latest() })
+    }
+}
+
+pub fn is_lasting(upstream_path: &str) -> bool {
+    upstream_path.strip_prefix("/latest/").is_some_and(|item| LASTING.contains(&item))
+}
+
+fn is_harmless(item: &str) -> bool {
+    let top = item.strip_prefix("meta-data/").and_then(|rest| rest.split('/').next());
+    LASTING.contains(&item) || LISTINGS.contains(&item) || top.is_some_and(|top| HARMLESS.contains(&top))
+}
+
+fn secret(item: &str) -> Option<NodeSecret> {
+    let public = ["dynamic/instance-identity", "dynamic/instance-identity/document"].contains(&item);
+    [
+        ("user-data", NodeSecret::UserData),
+        ("dynamic/instance-identity", NodeSecret::IdentitySignatures),
+        ("meta-data/identity-credentials", NodeSecret::IdentityCredentials),
+        ("meta-data/managed-ssh-keys", NodeSecret::ManagedSshKeys),
+    ]
+    .into_iter()
+    .find_map(|(start, secret)| (item.starts_with(start) && !public).then_some(secret))
+}

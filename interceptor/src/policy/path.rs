@@ -1,0 +1,71 @@
+//! A request's path, normalised once. Decisions are made on the result, and only a path rebuilt
+//! from it goes upstream, so the real service cannot read a request differently than we did.
+
+use percent_encoding::percent_decode_str;
+
+const LONGEST: usize = 4096;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct MetadataPath {
+    /// `latest`, `1.0` or a date. Empty for `/`.
+    version: String,
+    /// What follows the version, with no slash at either end.
+    pub item: String,
+    pub ends_in_slash: bool,
+}
+
+impl MetadataPath {
+    /// Takes the path alone: hyper has already split off the scheme, the host and the query.
+    pub fn parse(raw: &str) -> Option<Self> {
+        let decoded =
+            percent_decode_str(raw.strip_prefix('/').filter(|_| raw.len() <= LONGEST)?).decode_utf8().ok()?;
+        // No `%`, `\`, `;`, `?`, `#`, space or control character: nothing that could be decoded again.
+        if !decoded.bytes().all(|it| it.is_ascii_alphanumeric() || b"/_+=,.@:-".contains(&it)) {
+            return None;
+        }
+        let mut segments = Vec::with_capacity(8);
+        for segment in decoded.split('/') {
+            match segment {
+                "" | "." => {}
+                ".." => drop(segments.pop()),
+                _ if segment.starts_with('.') && segment.bytes().all(|it| it == b'.') => return None,
+                _ => segments.push(segment),
+            }
+        }
+        let (version, item) = segments.split_first().unwrap_or((&"", &[]));
+        (version.is_empty() || is_version(version)).then(|| Self {
+            version: (*version).into(),
+            item: item.join("/"),
+            ends_in_slash: decoded.ends_with('/'),
+        })
+    }
+
+    pub fn is_latest(&self) -> bool {
+        self.version == "latest"
+    }
+
+    pub fn rebuilt(&self) -> String {
+        self.under(&self.version)
+    }
+
+    /// One spelling for all versions, which keeps the cache small.
+    pub fn rebuilt_as_latest(&self) -> String {
+        self.under(if self.version.is_empty() { "" } else { "latest" })
+    }
+
+    fn under(&self, version: &str) -> String {
+        let slash = if self.ends_in_slash { "/" } else { "" };
+        match (version, self.item.as_str()) {
+            ("", _) => "/".into(),
+            (_, "") => format!("/{version}{slash}"),
+            (_, item) => format!("/{version}/{item}{slash}"),
+        }
+    }
+}
+
+fn is_version(segment: &str) -> bool {
+    let fits = |(place, byte): (usize, u8)| {
+        if place == 4 || place == 7 { byte == b'-' } else { byte.is_ascii_digit() }
+    };
+    matches!(segment, "latest" | "1.0") || segment.len() == 10 && segment.bytes().enumerate().all(fits)
+}

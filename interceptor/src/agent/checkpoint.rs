@@ -94,7 +94,7 @@ impl Checkpoint {
     }
 
     pub async fn keep(agent: &Arc<Agent>) {
-        let roster = &agent.finder.roster;
+        let roster = &agent.resolver.roster;
         let (mut pods, mut sessions) = (roster.changes(), roster.cache.changes());
         loop {
             tokio::time::sleep(GAP).await;
@@ -111,7 +111,7 @@ impl Checkpoint {
     }
 
     pub fn write(agent: &Agent) {
-        if let Err(error) = save(&agent.finder.roster, agent.imds.upstream.known(), &agent.run_dir) {
+        if let Err(error) = save(&agent.resolver.roster, agent.imds.upstream.known(), &agent.run_dir) {
             warn!(%error, "cannot write the checkpoint");
         }
     }
@@ -194,7 +194,7 @@ mod tests {
     async fn version_1_opens_whole() {
         let (folder, roster) = opened(VERSION_1);
         let entry = roster.get("0b5e2f6a-1c3d-4e5f-8a9b-0c1d2e3f4a5b").unwrap();
-        let session = entry.seats().next().unwrap().1.leased().unwrap().session().unwrap();
+        let session = entry.assignments().next().unwrap().1.leased().unwrap().session().unwrap();
         assert_eq!(session.secret_access_key.expose(), "fixture-secret");
 
         let facts = Checkpoint::parse(VERSION_1.as_bytes()).unwrap().facts;

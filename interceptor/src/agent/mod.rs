@@ -30,15 +30,15 @@ use self::{
     inspect::commands,
 };
 use crate::{
-    aws::Upstream,
-    broker::{Cache, Fetch, Finder, Roster, StaticPods},
+    aws::MetadataService,
+    broker::{Cache, Fetch, PodResolver, Roster, StaticPods},
     cluster::{Api, Events, WatchHealth, node},
     identity::Callers,
     imds::{Imds, Tokens},
     ingress::Listeners,
     kernel::{
         CgroupId, Cgroups, Hooks, Maps, Pins, features,
-        namespaces::Namespaces,
+        namespaces::NetnsThread,
         uplinks::Uplinks,
         {self},
     },
@@ -64,10 +64,10 @@ pub struct Agent {
     own_cgroup: CgroupId,
     maps: Arc<Maps>,
     callers: Arc<Callers>,
-    namespaces: Arc<Namespaces>,
+    namespaces: Arc<NetnsThread>,
     keeper: Arc<tokio::sync::Mutex<Keeper>>,
     api: Arc<Api>,
-    finder: Arc<Finder>,
+    resolver: Arc<PodResolver>,
     imds: Arc<Imds>,
     wishes: Wishes,
     readiness: Arc<Readiness>,
@@ -124,8 +124,10 @@ impl Agent {
         maps.set_access(own_cgroup, Some(access::AGENT))?;
 
         let checkpoint = Checkpoint::read(&run_dir);
-        let upstream =
-            Arc::new(Upstream::new(flags.common.aws.metadata_endpoint.clone(), checkpoint.facts.clone()));
+        let upstream = Arc::new(MetadataService::new(
+            flags.common.aws.metadata_endpoint.clone(),
+            checkpoint.facts.clone(),
+        ));
         let (policy, source) = loop {
             match policy_and_source(&flags, &upstream, &api).await {
                 Ok(found) => break found,
@@ -143,21 +145,21 @@ impl Agent {
             callers.clone(),
             roster.clone(),
         );
-        let finder = Finder::start(roster, api.clone(), &node, period, static_pods)?;
-        finder.survey_static_pods().await;
+        let resolver = PodResolver::start(roster, api.clone(), &node, period, static_pods)?;
+        resolver.survey_static_pods().await;
         let (tokens, events) =
             (Tokens::new(&checkpoint::token_key(&run_dir)?), Events::new(api.clone(), node.clone()));
         let uplinks = Uplinks::new(Pins::at(&on_node.bpf_mount)?, flags.uplink_guard);
         let keeper =
-            Keeper::new(hooks, uplinks, maps.clone(), callers.clone(), finder.clone(), own_cgroup, &flags);
+            Keeper::new(hooks, uplinks, maps.clone(), callers.clone(), resolver.clone(), own_cgroup, &flags);
 
         readiness.wait_for(duty::DUTY, "the agent is warming its cache");
         readiness.done(START);
         Ok(Arc::new(Self {
-            imds: Arc::new(Imds::new(flags.imds(), finder.clone(), upstream, tokens, events)),
+            imds: Arc::new(Imds::new(flags.imds(), resolver.clone(), upstream, tokens, events)),
             wishes: Wishes::follow(&api, &node, flags.takeover_label.clone(), period),
             keeper: Arc::new(keeper.into()),
-            namespaces: Arc::new(Namespaces::start().context("starting the setns thread")?),
+            namespaces: Arc::new(NetnsThread::start().context("starting the setns thread")?),
             started: Instant::now(),
             listeners: Mutex::default(),
             asked_to_yield: watch::Sender::new(false),
@@ -170,13 +172,13 @@ impl Agent {
             maps,
             callers,
             api,
-            finder,
+            resolver,
             readiness,
         }))
     }
 
     fn watches(&self) -> Vec<WatchHealth> {
-        let all = [Some(&self.finder.pods), Some(&self.finder.namespaces), self.wishes.watch.as_ref()];
+        let all = [Some(&self.resolver.pods), Some(&self.resolver.namespaces), self.wishes.watch.as_ref()];
         all.into_iter().flatten().map(|watch| watch.health()).collect()
     }
 
@@ -216,7 +218,7 @@ async fn until_owned(flags: &NodeFlags, readiness: &Readiness) {
 
 pub async fn policy_and_source(
     flags: &AgentFlags,
-    upstream: &Upstream,
+    upstream: &MetadataService,
     api: &Arc<Api>,
 ) -> Result<(Policy, Arc<dyn Source>)> {
     let policy = flags.common.policy.discovered(upstream).await?;

@@ -36,7 +36,7 @@ const TOKEN_LIFE: Duration = Duration::from_secs(21600);
 pub type Answer = Result<(StatusCode, Bytes), String>;
 type SharedAnswer = Arc<OnceCell<(Answer, Instant)>>;
 
-pub struct Upstream {
+pub struct MetadataService {
     pub endpoint: String,
     client: Client<HttpConnector, Empty<Bytes>>,
     token: Mutex<Option<(HeaderValue, Instant)>>,
@@ -45,7 +45,7 @@ pub struct Upstream {
     recent: Mutex<HashMap<String, SharedAnswer>>,
 }
 
-impl Upstream {
+impl MetadataService {
     /// `known` holds what [`Self::known`] returned in an earlier process.
     pub fn new(endpoint: String, known: BTreeMap<String, String>) -> Self {
         let client = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http();

@@ -1,11 +1,11 @@
 //! Calls AWS.
 
-mod identity;
 mod metadata;
+mod own_credentials;
 mod sts;
 mod trust;
 
 pub use self::{
-    metadata::Upstream,
+    metadata::MetadataService,
     sts::{Sts, StsSettings},
 };

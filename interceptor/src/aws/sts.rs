@@ -35,7 +35,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{identity::Identity, trust};
+use super::{own_credentials::OwnCredentials, trust};
 use crate::{
     cluster::Api,
     model::{AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity},
@@ -64,8 +64,8 @@ pub struct StsSettings {
 pub struct Sts {
     client: Client,
     chain: DefaultCredentialsChain,
-    own: Identity,
-    principal: Option<(RoleArn, Identity)>,
+    own: OwnCredentials,
+    principal: Option<(RoleArn, OwnCredentials)>,
     caller: OnceCell<String>,
     rate: DefaultDirectRateLimiter,
     at_once: Semaphore,
@@ -104,8 +104,8 @@ impl Sts {
         Ok(Arc::new(Self {
             client: Client::from_conf(config.build()),
             chain: chain.imds_client(metadata).build().await,
-            own: Identity::default(),
-            principal: settings.principal.map(|role| (role, Identity::default())),
+            own: OwnCredentials::default(),
+            principal: settings.principal.map(|role| (role, OwnCredentials::default())),
             caller: OnceCell::new(),
             rate: RateLimiter::direct(pace(settings.calls_per_second)),
             at_once: Semaphore::new(CALLS_AT_ONCE),

@@ -23,17 +23,17 @@ const WINDOW: Duration = Duration::from_secs(600);
 pub struct Entry {
     pub pod: Pod,
     /// One for the whole pod, or one for each container, by name.
-    seats: Vec<(Option<String>, Seat)>,
+    assignments: Vec<(Option<String>, Assignment)>,
     /// When the pod's window began, and the sessions leased in it.
     leased: Arc<Mutex<(Instant, u32)>>,
 }
 
-pub struct Seat {
+pub struct Assignment {
     pub decision: Decision,
     lease: OnceLock<Lease>,
 }
 
-impl Seat {
+impl Assignment {
     pub fn leased(&self) -> Option<&Lease> {
         self.lease.get()
     }
@@ -41,63 +41,66 @@ impl Seat {
 
 impl Entry {
     pub fn new(pod: Pod, ruling: Ruling, before: Option<&Entry>) -> Self {
-        let earlier = before.iter().filter(|_| !pod.finished).flat_map(|before| before.seats());
-        let leases: HashMap<_, _> =
-            earlier.filter_map(|(_, seat)| seat.leased()).map(|lease| (lease.request(), lease)).collect();
-        let seat = |decision: Decision| {
+        let earlier = before.iter().filter(|_| !pod.finished).flat_map(|before| before.assignments());
+        let leases: HashMap<_, _> = earlier
+            .filter_map(|(_, assignment)| assignment.leased())
+            .map(|lease| (lease.request(), lease))
+            .collect();
+        let assignment = |decision: Decision| {
             let lease = match &decision {
                 Decision::Granted(request) if let Some(&lease) = leases.get(request) => lease.clone().into(),
                 _ => OnceLock::new(),
             };
-            Seat { decision, lease }
+            Assignment { decision, lease }
         };
-        let seats = match ruling {
-            Ruling::Pod(decision) => vec![(None, seat(decision))],
+        let assignments = match ruling {
+            Ruling::Pod(decision) => vec![(None, assignment(decision))],
             Ruling::Containers(all) => {
-                all.into_iter().map(|(name, decision)| (Some(name), seat(decision))).collect()
+                all.into_iter().map(|(name, decision)| (Some(name), assignment(decision))).collect()
             }
         };
         let leased = before.map_or_else(|| Arc::new(Mutex::new((Instant::now(), 0))), |it| it.leased.clone());
-        Self { pod, seats, leased }
+        Self { pod, assignments, leased }
     }
 
-    pub fn seats(&self) -> impl Iterator<Item = (Option<&str>, &Seat)> {
-        self.seats.iter().map(|(container, seat)| (container.as_deref(), seat))
+    pub fn assignments(&self) -> impl Iterator<Item = (Option<&str>, &Assignment)> {
+        self.assignments.iter().map(|(container, assignment)| (container.as_deref(), assignment))
     }
 
-    /// The seat of the container with this runtime ID. `None` if that matters and the kubelet has
+    /// The assignment of the container with this runtime ID. `None` if that matters and the kubelet has
     /// not reported the ID yet.
-    pub fn seat_by_id(&self, id: Option<&str>) -> Option<&Seat> {
+    pub fn assignment_of(&self, id: Option<&str>) -> Option<&Assignment> {
         let id_of = |name: &str| self.pod.containers.get(name)?.as_deref();
-        self.seats()
+        self.assignments()
             .find(|(name, _)| name.is_none_or(|name| id.is_some() && id_of(name) == id))
-            .map(|(_, seat)| seat)
+            .map(|(_, assignment)| assignment)
     }
 
     pub fn is_served(&self) -> bool {
-        self.seats().any(|(_, seat)| seat.leased().is_some_and(|lease| lease.session().is_some()))
+        self.assignments()
+            .any(|(_, assignment)| assignment.leased().is_some_and(|lease| lease.session().is_some()))
     }
 
     pub fn exemption(&self) -> Option<&str> {
-        self.seats().find_map(|(_, seat)| match &seat.decision {
+        self.assignments().find_map(|(_, assignment)| match &assignment.decision {
             Decision::Exempt(rule) => Some(rule.as_str()),
             _ => None,
         })
     }
 
-    /// The lease of a seat that was granted a request.
+    /// The lease of an assignment that was granted a request.
     pub fn lease<'a>(
         &self,
-        seat: &'a Seat,
+        assignment: &'a Assignment,
         cache: &Arc<Cache>,
         delay: Duration,
     ) -> Result<Option<&'a Lease>, Refusal> {
-        let request = match &seat.decision {
+        let request = match &assignment.decision {
             Decision::Granted(request) if !self.pod.finished => request,
             Decision::Refused(refusal) => return Err(refusal.clone()),
             _ => return Ok(None),
         };
-        if seat.lease.get().is_none() {
+        if assignment.lease.get().is_none() {
             let mut leased = self.leased.lock();
             if leased.0.elapsed() > WINDOW {
                 *leased = (Instant::now(), 0);
@@ -107,6 +110,6 @@ impl Entry {
             }
             leased.1 += 1;
         }
-        Ok(Some(seat.lease.get_or_init(|| cache.lease(request, delay))))
+        Ok(Some(assignment.lease.get_or_init(|| cache.lease(request, delay))))
     }
 }

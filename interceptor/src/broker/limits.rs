@@ -83,11 +83,11 @@ pub struct Visitor {
     /// Tells it from every other visitor.
     pub serial: u64,
     pub search: Search,
-    pub history: Mutex<History>,
+    pub history: Mutex<CallHistory>,
 }
 
 #[derive(Clone, Default)]
-pub struct History {
+pub struct CallHistory {
     pub calls: VecDeque<Call>,
     pub used_imdsv1: bool,
     pub asked_for_role: bool,
@@ -114,7 +114,7 @@ impl Visitor {
     }
 }
 
-impl History {
+impl CallHistory {
     pub fn record(&mut self, call: Call) {
         self.used_imdsv1 |= !call.imdsv2;
         self.asked_for_role |= matches!(call.route, Route::RoleName | Route::Credentials);

@@ -14,9 +14,9 @@ pub mod tests;
 
 pub use self::{
     cache::{Cache, Lease},
-    entry::{Entry, Seat},
-    limits::{Call, History, Visitor},
-    resolver::{Finder, Search},
+    entry::{Assignment, Entry},
+    limits::{Call, CallHistory, Visitor},
+    resolver::{PodResolver, Search},
     roster::{Fetch, Roster},
     static_pods::StaticPods,
 };

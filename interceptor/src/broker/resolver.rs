@@ -20,7 +20,7 @@ const WATCH_LAG: Duration = Duration::from_millis(20);
 /// How long the answer to one pod's question stands.
 const MEMORY: Duration = Duration::from_secs(5);
 
-pub struct Finder {
+pub struct PodResolver {
     pub roster: Arc<Roster>,
     pub pods: Arc<Watch>,
     pub namespaces: Arc<Watch>,
@@ -39,7 +39,7 @@ pub struct Search {
     namespace_read: Mutex<Option<Instant>>,
 }
 
-impl Finder {
+impl PodResolver {
     /// Starts the watches that fill the roster.
     pub fn start(
         roster: Arc<Roster>,

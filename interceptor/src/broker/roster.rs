@@ -273,9 +273,9 @@ impl Roster {
             // A pod that runs already has made its first call. One that is starting has not.
             let is_running = arrival == Arrival::Listed && entry.pod.containers.values().any(Option::is_some);
             let delay = if is_running { spread.mul_f64(fastrand::f64()) } else { Duration::ZERO };
-            for (_, seat) in entry.seats() {
+            for (_, assignment) in entry.assignments() {
                 // A refusal is given when the pod calls.
-                let _ = entry.lease(seat, &self.cache, delay);
+                let _ = entry.lease(assignment, &self.cache, delay);
             }
         }
         let uid = entry.pod.cgroup_uid().to_owned();

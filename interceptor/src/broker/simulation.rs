@@ -114,7 +114,7 @@ impl Simulation {
     }
 
     fn session(&self, uid: &str) -> Option<Arc<Session>> {
-        self.roster.get(uid)?.seats().next()?.1.leased()?.session()
+        self.roster.get(uid)?.assignments().next()?.1.leased()?.session()
     }
 
     fn check(&mut self) {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     broker::Call,
     cluster::describe,
-    formats::report::{Explanation, Flushed, Status, Step, Tailed, Verdict},
+    formats::report::{Diagnosis, Explanation, Flushed, Status, Step, Tailed},
     kernel::Mode,
     model::Outcome,
     support::{admin, admin::Command, clock::spoken},
@@ -48,14 +48,14 @@ pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
 
 fn explanation_text(it: &Explanation) -> String {
     let (style, headline) = match it.verdict {
-        Verdict::Fine => (GOOD, "The credentials are fine"),
-        Verdict::Exempt => (NOTE, "The pod is exempt"),
-        Verdict::NoRole => (NOTE, "The pod has no role"),
-        Verdict::NeverCalled => (NOTE, "The pod never called us"),
-        Verdict::NotIntercepted => (NOTE, "The pod is not intercepted"),
-        Verdict::Refused => (BAD, "We refused"),
-        Verdict::StsRefused => (BAD, "STS refused"),
-        Verdict::Unavailable => (BAD, "There are no credentials to give"),
+        Diagnosis::Fine => (GOOD, "The credentials are fine"),
+        Diagnosis::Exempt => (NOTE, "The pod is exempt"),
+        Diagnosis::NoRole => (NOTE, "The pod has no role"),
+        Diagnosis::NeverCalled => (NOTE, "The pod never called us"),
+        Diagnosis::NotIntercepted => (NOTE, "The pod is not intercepted"),
+        Diagnosis::Refused => (BAD, "We refused"),
+        Diagnosis::StsRefused => (BAD, "STS refused"),
+        Diagnosis::Unavailable => (BAD, "There are no credentials to give"),
     };
     let detail = |step: &Step| paint(PLAIN, step.detail.replace(&it.cause, "see below"));
     let steps = it.steps.iter().map(|step| [mark(step.ok), paint(PLAIN, &step.name), detail(step)]);
@@ -70,7 +70,7 @@ fn explanation_text(it: &Explanation) -> String {
     if let Some(fix) = &it.fix {
         ending += &format!(
             "\n{}: {}",
-            paint(STRONG, if it.verdict == Verdict::Fine { "Note" } else { "Fix" }),
+            paint(STRONG, if it.verdict == Diagnosis::Fine { "Note" } else { "Fix" }),
             paint(PLAIN, fix)
         );
     }

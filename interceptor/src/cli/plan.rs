@@ -168,7 +168,7 @@ fn parse<T: DeserializeOwned>(part: &Value, of: &Value) -> Result<T> {
 
 fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
     let everything: Keep = Arc::new(Everything);
-    Ok(T::from_wire(parse(part, of)?, &everything))
+    Ok(T::from_raw(parse(part, of)?, &everything))
 }
 
 fn role(policy: &Policy, facts: Facts) -> (String, Option<String>) {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::output::{Output, PLAIN, mark, paint, table};
 use crate::{
     agent,
-    aws::Upstream,
+    aws::MetadataService,
     cluster::Api,
     identity::Callers,
     kernel::{Cgroups, Pins, features},
@@ -90,7 +90,7 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
         async { rights(flags, connected()?).await }.await,
         "apply the chart's RBAC, or set --api-server",
     );
-    let upstream = Upstream::new(flags.common.aws.metadata_endpoint.clone(), [].into());
+    let upstream = MetadataService::new(flags.common.aws.metadata_endpoint.clone(), [].into());
     check(
         "metadata",
         upstream
@@ -144,7 +144,7 @@ async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
     Ok("the agent has the rights that it needs".into())
 }
 
-async fn credential_source(flags: &AgentFlags, upstream: &Upstream, api: &Arc<Api>) -> Result<String> {
+async fn credential_source(flags: &AgentFlags, upstream: &MetadataService, api: &Arc<Api>) -> Result<String> {
     let (policy, source) = agent::policy_and_source(flags, upstream, api).await?;
     if !policy.delegate {
         let sts = flags.common.sts(&policy, upstream, api.clone()).await?;

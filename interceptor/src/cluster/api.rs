@@ -60,7 +60,7 @@ impl Api {
         let request =
             Request::new(format!("/api/v1/{within}{}", T::PLURAL)).get(name, &GetParams::default())?;
         match self.send(request).await {
-            Ok(wire) => Ok(Some(T::from_wire(wire, keep))),
+            Ok(raw) => Ok(Some(T::from_raw(raw, keep))),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             Err(error) => Err(describe(error)),
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Api, Keep, Object, objects::Wire};
+use super::{Api, Keep, Object, objects::Raw};
 
 pub struct Node {
     pub labels: BTreeMap<String, String>,
@@ -14,10 +14,10 @@ pub struct Node {
 
 impl Object for Node {
     const PLURAL: &'static str = "nodes";
-    type Wire = Wire;
+    type Raw = Raw;
 
-    fn from_wire(wire: Wire, _: &Keep) -> Self {
-        Self { labels: wire.metadata.labels.unwrap_or_default() }
+    fn from_raw(raw: Raw, _: &Keep) -> Self {
+        Self { labels: raw.metadata.labels.unwrap_or_default() }
     }
 }
 
@@ -34,7 +34,7 @@ pub async fn remove_taint(api: &Api, node: &str, key: &str) -> Result<bool> {
     }
 
     let path = format!("/api/v1/nodes/{node}");
-    let taints = api.read::<Wire<Spec>>(&path).await?.spec.taints;
+    let taints = api.read::<Raw<Spec>>(&path).await?.spec.taints;
     let ours = taints.iter().enumerate().rev().filter(|(_, taint)| taint.key == key);
     // The test fails the patch if another controller has moved the taints meanwhile.
     let steps = ours.flat_map(|(index, _)| {

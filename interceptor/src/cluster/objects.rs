@@ -43,8 +43,8 @@ pub trait Object: Send + 'static {
     const PLURAL: &'static str;
     /// Whether the API server can leave out all but `metadata`.
     const METADATA_ONLY: bool = true;
-    type Wire: AsRef<Metadata> + Clone + DeserializeOwned + Send;
-    fn from_wire(wire: Self::Wire, keep: &Keep) -> Self;
+    type Raw: AsRef<Metadata> + Clone + DeserializeOwned + Send;
+    fn from_raw(raw: Self::Raw, keep: &Keep) -> Self;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,13 +114,13 @@ impl Metadata {
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Wire<Spec = serde::de::IgnoredAny, Status = serde::de::IgnoredAny> {
+pub struct Raw<Spec = serde::de::IgnoredAny, Status = serde::de::IgnoredAny> {
     pub metadata: Metadata,
     pub spec: Spec,
     status: Status,
 }
 
-impl<Spec, Status> AsRef<Metadata> for Wire<Spec, Status> {
+impl<Spec, Status> AsRef<Metadata> for Raw<Spec, Status> {
     fn as_ref(&self) -> &Metadata {
         &self.metadata
     }
@@ -172,9 +172,9 @@ struct ContainerStatus {
 impl Object for Pod {
     const PLURAL: &'static str = "pods";
     const METADATA_ONLY: bool = false;
-    type Wire = Wire<PodSpec, PodStatus>;
+    type Raw = Raw<PodSpec, PodStatus>;
 
-    fn from_wire(Wire { mut metadata, spec, status }: Self::Wire, keep: &Keep) -> Self {
+    fn from_raw(Raw { mut metadata, spec, status }: Self::Raw, keep: &Keep) -> Self {
         let specs = || spec.init_containers.iter().chain(&spec.containers).chain(&spec.ephemeral_containers);
         let mut containers: BTreeMap<_, _> =
             specs().map(|container| (container.name.clone(), None)).collect();
@@ -237,9 +237,9 @@ impl Container {
 
 impl Object for Namespace {
     const PLURAL: &'static str = "namespaces";
-    type Wire = Wire;
+    type Raw = Raw;
 
-    fn from_wire(Wire { mut metadata, .. }: Wire, keep: &Keep) -> Self {
+    fn from_raw(Raw { mut metadata, .. }: Raw, keep: &Keep) -> Self {
         let version = metadata.resource_version.parse().unwrap_or_default();
         Self { annotations: metadata.kept(keep), name: metadata.name, version }
     }
@@ -247,9 +247,9 @@ impl Object for Namespace {
 
 impl Object for ServiceAccount {
     const PLURAL: &'static str = "serviceaccounts";
-    type Wire = Wire;
+    type Raw = Raw;
 
-    fn from_wire(Wire { mut metadata, .. }: Wire, keep: &Keep) -> Self {
+    fn from_raw(Raw { mut metadata, .. }: Raw, keep: &Keep) -> Self {
         Self { annotations: metadata.kept(keep), namespace: metadata.namespace, name: metadata.name }
     }
 }

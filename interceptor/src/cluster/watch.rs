@@ -194,9 +194,9 @@ impl<T: Object> Watcher<T> {
 
     async fn pages(&self, client: &Client) -> Result<(Vec<T>, Option<String>)> {
         #[derive(Deserialize)]
-        struct Page<Wire> {
+        struct Page<Raw> {
             metadata: ListMeta,
-            items: Option<Vec<Wire>>,
+            items: Option<Vec<Raw>>,
         }
         // With a limit, older API servers would scan every pod in etcd for this node's.
         let limit = self.resource.fields.is_none().then_some(PAGE);
@@ -205,9 +205,9 @@ impl<T: Object> Watcher<T> {
         let mut objects = Vec::new();
         loop {
             let request = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
-            let page = client.request::<Page<T::Wire>>(request(&self.request(), &params)?);
+            let page = client.request::<Page<T::Raw>>(request(&self.request(), &params)?);
             let Page { metadata, items } = within(LIST_TIMEOUT, page).await.map_err(describe)?;
-            objects.extend(items.into_iter().flatten().map(|wire| T::from_wire(wire, &self.keep)));
+            objects.extend(items.into_iter().flatten().map(|raw| T::from_raw(raw, &self.keep)));
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok((objects, metadata.resource_version));
@@ -224,7 +224,7 @@ impl<T: Object> Watcher<T> {
         let request = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
         let version = self.version.as_deref().unwrap_or_default();
         let request = request(&self.request(), &params.timeout(period as u32), version)?;
-        let events = match within(TIMEOUT, client.request_events::<T::Wire>(request)).await {
+        let events = match within(TIMEOUT, client.request_events::<T::Raw>(request)).await {
             Err(kube::Error::Api(status)) if status.code == 410 => {
                 self.version = None;
                 return Ok(());
@@ -242,8 +242,8 @@ impl<T: Object> Watcher<T> {
         {
             self.watch.heard();
             match event {
-                WatchEvent::Added(wire) | WatchEvent::Modified(wire) => self.apply(wire, Change::Put),
-                WatchEvent::Deleted(wire) => self.apply(wire, Change::Gone),
+                WatchEvent::Added(raw) | WatchEvent::Modified(raw) => self.apply(raw, Change::Put),
+                WatchEvent::Deleted(raw) => self.apply(raw, Change::Gone),
                 WatchEvent::Bookmark(mark) => self.version = Some(mark.metadata.resource_version),
                 WatchEvent::Error(status) => {
                     // History was compacted, or etcd was restored: only a list can tell what is gone.
@@ -260,9 +260,9 @@ impl<T: Object> Watcher<T> {
         Ok(())
     }
 
-    fn apply(&mut self, wire: T::Wire, change: fn(T) -> Change<T>) {
-        self.version = Some(wire.as_ref().resource_version.clone());
-        (self.report)(change(T::from_wire(wire, &self.keep)));
+    fn apply(&mut self, raw: T::Raw, change: fn(T) -> Change<T>) {
+        self.version = Some(raw.as_ref().resource_version.clone());
+        (self.report)(change(T::from_raw(raw, &self.keep)));
     }
 
     fn recovered(&self) {

@@ -44,7 +44,7 @@ pub struct Status {
 pub struct Explanation {
     pub pod: String,
     pub node: String,
-    pub verdict: Verdict,
+    pub verdict: Diagnosis,
     pub cause: String,
     pub fix: Option<String>,
     pub trust_policy: Option<serde_json::Value>,
@@ -55,7 +55,7 @@ pub struct Explanation {
 /// In order of how much they need attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Diagnosis {
     NoRole,
     Fine,
     Exempt,

@@ -149,9 +149,9 @@ impl<'a> Exchange<'a> {
     }
 
     async fn entry(&self, patience: Duration) -> Option<Arc<Entry>> {
-        let (finder, cgroup) = (&self.imds.finder, self.caller.pod.as_ref()?);
-        match finder.find(cgroup) {
-            None => timeout(patience, Box::pin(finder.search(cgroup, &self.visitor.search))).await.ok()?,
+        let (resolver, cgroup) = (&self.imds.resolver, self.caller.pod.as_ref()?);
+        match resolver.find(cgroup) {
+            None => timeout(patience, Box::pin(resolver.search(cgroup, &self.visitor.search))).await.ok()?,
             found => found,
         }
     }

@@ -22,8 +22,8 @@ use tracing::{debug, warn};
 use self::exchange::Exchange;
 pub use self::token::{Token, Tokens};
 use crate::{
-    aws::Upstream,
-    broker::{Call, Finder, History, Visitor, limits::UpstreamBudget},
+    aws::MetadataService,
+    broker::{Call, CallHistory, PodResolver, Visitor, limits::UpstreamBudget},
     cluster::Events,
     compat::Dialect,
     identity::{Caller, PodCgroup},
@@ -69,8 +69,8 @@ pub enum Listing {
 
 pub struct Imds {
     settings: ImdsSettings,
-    finder: Arc<Finder>,
-    pub upstream: Arc<Upstream>,
+    resolver: Arc<PodResolver>,
+    pub upstream: Arc<MetadataService>,
     tokens: Tokens,
     events: Events,
     /// By pod UID. Callers outside pods share the empty one.
@@ -86,8 +86,8 @@ pub struct Imds {
 impl Imds {
     pub fn new(
         settings: ImdsSettings,
-        finder: Arc<Finder>,
-        upstream: Arc<Upstream>,
+        resolver: Arc<PodResolver>,
+        upstream: Arc<MetadataService>,
         tokens: Tokens,
         events: Events,
     ) -> Self {
@@ -99,7 +99,7 @@ impl Imds {
             (Mutex::default(), broadcast::Sender::new(256), TaskTracker::new());
         Self {
             settings,
-            finder,
+            resolver,
             upstream,
             tokens,
             events,
@@ -112,7 +112,7 @@ impl Imds {
         }
     }
 
-    pub fn history(&self, uid: &str) -> Option<History> {
+    pub fn history(&self, uid: &str) -> Option<CallHistory> {
         self.visitors.lock().get(uid).map(|visitor| visitor.history.lock().clone())
     }
 
@@ -182,7 +182,7 @@ impl Imds {
             _ => return,
         };
         if visitor.history.lock().may_warn(outcome) {
-            let entry = self.finder.find(cgroup);
+            let entry = self.resolver.find(cgroup);
             warn!(pod = entry.as_ref().map(|it| it.pod.title()), pod_uid = cgroup.uid, %outcome, why, "a call failed");
             entry.inspect(|entry| self.events.warn(&entry.pod, reason, why));
         }
@@ -205,9 +205,9 @@ impl Responder for Imds {
     }
 
     fn expects(&self, pod: &PodCgroup) -> bool {
-        let entry = self.finder.find(pod).filter(|entry| !entry.pod.host_network);
+        let entry = self.resolver.find(pod).filter(|entry| !entry.pod.host_network);
         entry.is_some_and(|entry| {
-            entry.seats().any(|(_, seat)| seat.leased().is_some_and(|it| !it.has_no_role()))
+            entry.assignments().any(|(_, assignment)| assignment.leased().is_some_and(|it| !it.has_no_role()))
         })
     }
 

@@ -18,18 +18,18 @@ use crate::{
 
 impl Exchange<'_> {
     pub async fn role(&self, entry: Option<Arc<Entry>>, path: &MetadataPath) -> Verdict {
-        let finder = &self.imds.finder;
+        let resolver = &self.imds.resolver;
         let (Some(mut entry), Some(cgroup)) = (entry, &self.caller.pod) else {
             let trouble =
-                finder.pods.health().error.unwrap_or("the API server does not list it on this node".into());
+                resolver.pods.health().error.unwrap_or("the API server does not list it on this node".into());
             return Err(self.unknown(&format!("the pod is not known: {trouble}")));
         };
         // Whenever the answer must wait, the decision may change. The newest one counts.
         loop {
-            let changed = async { Box::pin(finder.until(cgroup, |now| !Arc::ptr_eq(now, &entry))).await };
+            let changed = async { Box::pin(resolver.until(cgroup, |now| !Arc::ptr_eq(now, &entry))).await };
             entry = tokio::select! {
                 biased;
-                verdict = self.answer(&entry, cgroup, path) => match finder.find(cgroup) {
+                verdict = self.answer(&entry, cgroup, path) => match resolver.find(cgroup) {
                     Some(now) if Arc::ptr_eq(&now, &entry) => return verdict,
                     now => now.ok_or_else(|| self.unknown("the pod has been deleted"))?,
                 },
@@ -70,24 +70,24 @@ impl Exchange<'_> {
     }
 
     async fn lease<'a>(&self, entry: &'a Entry, cgroup: &PodCgroup) -> Result<&'a Lease, Denial> {
-        let finder = &self.imds.finder;
-        let Some(seat) = entry.seat_by_id(cgroup.container.as_deref()) else {
+        let resolver = &self.imds.resolver;
+        let Some(assignment) = entry.assignment_of(cgroup.container.as_deref()) else {
             // The kubelet reports a container's ID some time after starting it. Never guess.
             tokio::time::sleep_until(self.deadline).await;
             return Err(self.unknown(
                 "the pod has a role for each container, and the API server does not list this one",
             ));
         };
-        match entry.lease(seat, &finder.roster.cache, std::time::Duration::ZERO) {
+        match entry.lease(assignment, &resolver.roster.cache, std::time::Duration::ZERO) {
             Ok(Some(lease)) => Ok(lease),
             Ok(None) => {
                 let reason =
-                    format!("the pod has no role here: annotate it with {}", finder.roster.policy.role_key);
+                    format!("the pod has no role here: annotate it with {}", resolver.roster.policy.role_key);
                 Err(self.failed(Failure::new(FailureKind::NoRole, reason)))
             }
             Err(refusal) => {
                 if refusal.rests_on_namespace() {
-                    let reread = finder.reread_namespace(&entry.pod.namespace, &self.visitor.search);
+                    let reread = resolver.reread_namespace(&entry.pod.namespace, &self.visitor.search);
                     let _ = timeout_at(self.deadline, Box::pin(reread)).await;
                 }
                 Err(self.failed(Failure::new(FailureKind::Refused, refusal.to_string())))
@@ -107,7 +107,7 @@ impl Exchange<'_> {
     }
 
     fn listed_name<'a>(&self, entry: &'a Entry, role: &'a RoleArn) -> &'a str {
-        let policy = &self.imds.finder.roster.policy;
+        let policy = &self.imds.resolver.roster.policy;
         let annotation = || entry.pod.annotations.get(&policy.role_key).map(|it| it.trim());
         match self.imds.settings.listing {
             Listing::Relative => Some(role.relative_to(policy.base.as_ref())),

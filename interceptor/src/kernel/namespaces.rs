@@ -19,9 +19,9 @@ use tokio::sync::oneshot;
 
 type Errand = Box<dyn FnOnce(&File) + Send>;
 
-pub struct Namespaces(mpsc::Sender<Errand>);
+pub struct NetnsThread(mpsc::Sender<Errand>);
 
-impl Namespaces {
+impl NetnsThread {
     pub fn start() -> io::Result<Self> {
         let home = File::open("/proc/self/ns/net")?;
         let (errands, queue) = mpsc::channel::<Errand>();

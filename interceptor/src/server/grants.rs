@@ -38,14 +38,14 @@ impl Grants {
             Some(entry) => entry,
             None => self.look_up(node, ask).await?,
         };
-        let seat = entry.seats().find(|(container, _)| *container == ask.container.as_deref());
-        let (_, seat) =
-            seat.ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
+        let assignment = entry.assignments().find(|(container, _)| *container == ask.container.as_deref());
+        let (_, assignment) =
+            assignment.ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
         // A kubelet may create a mirror pod with any annotations, in any namespace.
-        if entry.pod.mirror_of.is_some() && matches!(seat.decision, Decision::Granted(_)) {
+        if entry.pod.mirror_of.is_some() && matches!(assignment.decision, Decision::Granted(_)) {
             return Err(Failure::new(FailureKind::Refused, Refusal::StaticPod.to_string()));
         }
-        match entry.lease(seat, &self.roster.cache, Duration::ZERO) {
+        match entry.lease(assignment, &self.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => lease.wait(PATIENCE).await,
             Ok(None) => Err(Failure::new(FailureKind::NoRole, "the server finds no role for the pod")),
             Err(refusal) => Err(Failure::new(FailureKind::Refused, refusal.to_string())),

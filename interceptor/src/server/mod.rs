@@ -20,7 +20,7 @@ use tracing::{debug, info};
 
 use self::{agents::Agents, certificates::Certificates, directory::Directory, grants::Grants};
 use crate::{
-    aws::Upstream,
+    aws::MetadataService,
     broker::{Cache, Fetch, Roster},
     cluster::{Namespace, Pod, Resource, ServiceAccount, Watch, WatchHealth},
     formats::report::Flushed,
@@ -76,7 +76,7 @@ enum Standing {
 pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let (common, api) = (&flags.common, flags.common.api.connect().await?);
-    let upstream = Upstream::new(common.aws.metadata_endpoint.clone(), [].into());
+    let upstream = MetadataService::new(common.aws.metadata_endpoint.clone(), [].into());
     let policy = Policy { web_identity: flags.web_identity, ..common.policy.discovered(&upstream).await? };
     let cache = Cache::new(common.sts(&policy, &upstream, api.clone()).await?);
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.

@@ -8,7 +8,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    aws::{Sts, StsSettings, Upstream},
+    aws::{MetadataService, Sts, StsSettings},
     cluster::Api,
     compat::{Dialect, Profile},
     model::{Base, RoleArn},
@@ -175,7 +175,7 @@ impl CommonFlags {
         logs::start(self.log_level, self.log_format)
     }
 
-    pub async fn sts(&self, policy: &Policy, upstream: &Upstream, api: Arc<Api>) -> Result<Arc<Sts>> {
+    pub async fn sts(&self, policy: &Policy, upstream: &MetadataService, api: Arc<Api>) -> Result<Arc<Sts>> {
         let aws = &self.aws;
         let region = match aws.region.clone().or(std::env::var("AWS_DEFAULT_REGION").ok()) {
             Some(region) => region,
@@ -281,7 +281,7 @@ impl PolicyFlags {
         })
     }
 
-    pub async fn discovered(&self, upstream: &Upstream) -> Result<Policy> {
+    pub async fn discovered(&self, upstream: &MetadataService) -> Result<Policy> {
         let mut policy = self.as_given()?;
         if self.discover_default_role || self.discover_base_role_arn && policy.base.is_none() {
             let info = upstream

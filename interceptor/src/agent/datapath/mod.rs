@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use super::Agent;
 use crate::{
-    broker::Finder,
+    broker::PodResolver,
     identity::{Callers, PodCgroup},
     kernel::{
         CgroupId, Hooks, Maps, Mode, rules,
@@ -31,7 +31,7 @@ pub struct Keeper {
     uplinks: Uplinks,
     maps: Arc<Maps>,
     callers: Arc<Callers>,
-    finder: Arc<Finder>,
+    resolver: Arc<PodResolver>,
     own_cgroup: CgroupId,
     host_cgroups: Vec<String>,
     port: u16,
@@ -76,8 +76,8 @@ fn guard_uplinks(agent: &Agent, keeper: &mut Keeper) {
     *agent.uplinks.lock() = keeper.uplinks.guarded();
 }
 
-pub fn exempt_on_host(finder: &Finder) -> BTreeSet<String> {
-    let on_host = finder.roster.select(|pod| pod.host_network);
+pub fn exempt_on_host(resolver: &PodResolver) -> BTreeSet<String> {
+    let on_host = resolver.roster.select(|pod| pod.host_network);
     on_host
         .iter()
         .filter(|entry| entry.exemption().is_some())
@@ -91,7 +91,7 @@ impl Keeper {
         uplinks: Uplinks,
         maps: Arc<Maps>,
         callers: Arc<Callers>,
-        finder: Arc<Finder>,
+        resolver: Arc<PodResolver>,
         own_cgroup: CgroupId,
         flags: &AgentFlags,
     ) -> Self {
@@ -101,7 +101,7 @@ impl Keeper {
             uplinks,
             maps,
             callers,
-            finder,
+            resolver,
             own_cgroup,
             host_cgroups,
             port,
@@ -209,8 +209,8 @@ impl Keeper {
 
     /// `None` until it can be known. Other exempt pods are relayed, since their packets would be forwarded.
     fn is_exempt_on_host(&self, cgroup: &PodCgroup) -> Option<bool> {
-        let Some(entry) = self.finder.find(cgroup) else {
-            return self.finder.pods.health().listed.then_some(false);
+        let Some(entry) = self.resolver.find(cgroup) else {
+            return self.resolver.pods.health().listed.then_some(false);
         };
         Some(entry.exemption().is_some() && entry.pod.host_network)
     }

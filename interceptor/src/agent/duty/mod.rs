@@ -66,8 +66,8 @@ pub async fn serve(agent: &Arc<Agent>, stop: impl Future<Output = ()>) -> Result
         }
         // While it waited without the API server, the agent on duty will have learnt more.
         if agent.started.elapsed() > HEAD_START && agent.watches().iter().all(|watch| !watch.listed) {
-            let _sessions = Checkpoint::read(&agent.run_dir).restore(&agent.finder.roster);
-            agent.finder.survey_static_pods().await;
+            let _sessions = Checkpoint::read(&agent.run_dir).restore(&agent.resolver.roster);
+            agent.resolver.survey_static_pods().await;
         }
         last = Some(on_duty(agent, &mut stop, &mut has_worked).await?);
         match last {
@@ -136,7 +136,7 @@ async fn keep_hooks(
     has_worked: &mut bool,
 ) {
     loop {
-        let exempt = datapath::exempt_on_host(&agent.finder);
+        let exempt = datapath::exempt_on_host(&agent.resolver);
         let on_host = listeners.listen_on_host();
         // A taken port is this agent's fault only if it chose that port.
         let port_works =
@@ -153,8 +153,8 @@ async fn keep_hooks(
         }
         // A withdrawn exemption must not wait for the next check.
         let exemptions_change = async {
-            let mut changes = agent.finder.roster.changes();
-            while datapath::exempt_on_host(&agent.finder) == exempt {
+            let mut changes = agent.resolver.roster.changes();
+            while datapath::exempt_on_host(&agent.resolver) == exempt {
                 sleep(Duration::from_millis(10)).await;
                 let _ = changes.changed().await;
             }

@@ -134,10 +134,10 @@ async fn fulfil(agent: &Arc<Agent>, wish: Option<Wish>, mode: Mode) -> Result<()
 
 /// Every role that is granted to these pods has a session.
 pub async fn prove(agent: &Agent, pods: impl Fn(&Pod) -> bool) -> Result<()> {
-    let entries = agent.finder.roster.select(pods);
-    let leases = entries
-        .iter()
-        .flat_map(|entry| entry.seats().filter_map(move |(_, seat)| Some((entry, seat.leased()?))));
+    let entries = agent.resolver.roster.select(pods);
+    let leases = entries.iter().flat_map(|entry| {
+        entry.assignments().filter_map(move |(_, assignment)| Some((entry, assignment.leased()?)))
+    });
     let outcomes =
         join_all(leases.map(async |(entry, lease)| (entry, lease.wait(PROOF_PATIENCE).await))).await;
     let failed =

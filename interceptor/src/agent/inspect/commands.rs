@@ -37,7 +37,7 @@ pub fn handler(
             answer(Ok(()))
         }
         (Command::Served, Some(agent)) => {
-            let entries = agent.finder.roster.select(|_| true);
+            let entries = agent.resolver.roster.select(|_| true);
             answer(Ok(entries.iter().filter(|it| it.is_served()).map(|it| &it.pod.uid).collect::<Vec<_>>()))
         }
         (Command::Status, Some(agent)) => answer(Ok(status::read(agent))),
@@ -45,7 +45,7 @@ pub fn handler(
         (Command::Tail, Some(agent)) => tail(agent.clone()),
         (Command::Flush { role }, Some(agent)) => answer(Ok(Flushed {
             place: agent.node.clone(),
-            sessions: agent.finder.roster.cache.flush(&role),
+            sessions: agent.resolver.roster.cache.flush(&role),
         })),
     }
 }
@@ -54,8 +54,11 @@ fn tail(agent: Arc<Agent>) -> Answers {
     let next = async |(agent, mut calls): (Arc<Agent>, tokio::sync::broadcast::Receiver<_>)| {
         let answer = match calls.recv().await {
             Ok::<(Arc<crate::identity::Caller>, _), _>((caller, call)) => {
-                let pod =
-                    caller.pod.as_ref().and_then(|pod| agent.finder.find(pod)).map(|entry| entry.pod.title());
+                let pod = caller
+                    .pod
+                    .as_ref()
+                    .and_then(|pod| agent.resolver.find(pod))
+                    .map(|entry| entry.pod.title());
                 Ok(serde_json::json!(Tailed { node: agent.node.clone(), pod, call }))
             }
             Err(RecvError::Lagged(count)) => Err(format!("{count} calls came too fast to show")),

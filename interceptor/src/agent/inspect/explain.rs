@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 
 use crate::{
     agent::{Agent, duty::HOOKS},
-    broker::{History, Lease, Seat},
+    broker::{Assignment, CallHistory, Lease},
     cluster::{Bypass, Pod},
-    formats::report::{Explanation, Step, Verdict},
+    formats::report::{Diagnosis, Explanation, Step},
     kernel::Mode,
     model::{FailureKind, Outcome},
     policy::{Decision, Refusal},
@@ -14,13 +14,13 @@ use crate::{
 };
 
 struct Finding {
-    verdict: Verdict,
+    verdict: Diagnosis,
     cause: String,
     fix: Option<String>,
     trust_policy: Option<serde_json::Value>,
 }
 
-fn finding(verdict: Verdict, cause: impl Into<String>, fix: Option<String>) -> Finding {
+fn finding(verdict: Diagnosis, cause: impl Into<String>, fix: Option<String>) -> Finding {
     Finding { verdict, cause: cause.into(), fix, trust_policy: None }
 }
 
@@ -31,16 +31,20 @@ struct Walk<'a> {
 }
 
 pub fn pod(agent: &Agent, namespace: &str, name: &str) -> Result<Explanation> {
-    let entry = agent.finder.roster.select(|pod| pod.namespace == namespace && pod.name == name).pop();
+    let entry = agent.resolver.roster.select(|pod| pod.namespace == namespace && pod.name == name).pop();
     let entry = entry.with_context(|| {
-        let trouble = agent.finder.pods.health().error.map(|error| format!(", and its watch fails: {error}"));
+        let trouble =
+            agent.resolver.pods.health().error.map(|error| format!(", and its watch fails: {error}"));
         format!("the agent on {} knows no pod {namespace}/{name}{}", agent.node, trouble.unwrap_or_default())
     })?;
     let mut walk = Walk { agent, pod: &entry.pod, steps: Vec::new() };
     let history = agent.imds.history(entry.pod.cgroup_uid()).unwrap_or_default();
     let not_intercepted = walk.interception();
     walk.cgroup();
-    let worst = entry.seats().map(|(container, seat)| walk.seat(container, seat)).max_by_key(|it| it.verdict);
+    let worst = entry
+        .assignments()
+        .map(|(container, assignment)| walk.assignment(container, assignment))
+        .max_by_key(|it| it.verdict);
     let worst = worst.context("the pod has no containers")?;
     let Finding { verdict, cause, fix, trust_policy } =
         not_intercepted.unwrap_or_else(|| walk.calls(&history, worst));
@@ -71,7 +75,7 @@ impl Walk<'_> {
                 }
             };
         self.step(false, "node", &cause);
-        Some(finding(Verdict::NotIntercepted, cause, Some(fix)))
+        Some(finding(Diagnosis::NotIntercepted, cause, Some(fix)))
     }
 
     fn cgroup(&mut self) {
@@ -81,15 +85,15 @@ impl Walk<'_> {
         }
     }
 
-    fn seat(&mut self, container: Option<&str>, seat: &Seat) -> Finding {
-        let (roster, pod) = (&self.agent.finder.roster, self.pod);
+    fn assignment(&mut self, container: Option<&str>, assignment: &Assignment) -> Finding {
+        let (roster, pod) = (&self.agent.resolver.roster, self.pod);
         let policy = &roster.policy;
-        if let Decision::Exempt(rule) = &seat.decision {
+        if let Decision::Exempt(rule) = &assignment.decision {
             self.step(true, "exempt", rule);
             let overridden = policy.overridden_role(pod);
             overridden.as_ref().inspect(|warning| self.step(false, "annotation", *warning));
             let fix = overridden.map(|_| "narrow the exemption, or remove the annotation".into());
-            return finding(Verdict::Exempt, format!("it uses the node's role, by {rule}"), fix);
+            return finding(Diagnosis::Exempt, format!("it uses the node's role, by {rule}"), fix);
         }
         container.inspect(|name| self.step(true, "container", *name));
         if let Some(warning) = self.agent.flags.common.policy.replaced_base() {
@@ -107,13 +111,13 @@ impl Walk<'_> {
                 Err(refusal) => self.step(false, "namespace", refusal.cause()),
             }
         }
-        match (&seat.decision, seat.leased()) {
+        match (&assignment.decision, assignment.leased()) {
             (Decision::Refused(refusal), _) => {
-                finding(Verdict::Refused, refusal.cause(), Some(self.fix(refusal)))
+                finding(Diagnosis::Refused, refusal.cause(), Some(self.fix(refusal)))
             }
             (Decision::Granted(_), Some(lease)) if !lease.has_no_role() => self.session(lease),
             (Decision::Granted(_), None) => {
-                finding(Verdict::Refused, "it has finished, or changes its role too often", None)
+                finding(Diagnosis::Refused, "it has finished, or changes its role too often", None)
             }
             _ => self.no_role(),
         }
@@ -135,7 +139,7 @@ impl Walk<'_> {
     }
 
     fn no_role(&self) -> Finding {
-        let policy = &self.agent.finder.roster.policy;
+        let policy = &self.agent.resolver.roster.policy;
         let misspelt = self.pod.annotations.keys().find_map(|key| Some((key, policy.keys.misspelling(key)?)));
         let fix = match misspelt {
             Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
@@ -144,11 +148,11 @@ impl Walk<'_> {
                 policy.role_key
             ),
         };
-        finding(Verdict::NoRole, "it asks for no role", Some(fix))
+        finding(Diagnosis::NoRole, "it asks for no role", Some(fix))
     }
 
     fn session(&mut self, lease: &Lease) -> Finding {
-        let source = if self.agent.finder.roster.policy.delegate { "server" } else { "STS" };
+        let source = if self.agent.resolver.roster.policy.delegate { "server" } else { "STS" };
         let (session, failure) = (lease.session(), lease.failure());
         if let Some(session) = &session {
             let id = session.request_id.as_deref().unwrap_or("unknown");
@@ -173,43 +177,43 @@ impl Walk<'_> {
                     session.role.name()
                 );
                 return finding(
-                    Verdict::Fine,
+                    Diagnosis::Fine,
                     format!("it is served valid credentials for {}", session.role),
                     Some(fix),
                 );
             }
             (None, None) => {
-                return finding(Verdict::Unavailable, "its first session is still being fetched", None);
+                return finding(Diagnosis::Unavailable, "its first session is still being fetched", None);
             }
             (None, Some((failure, _))) => match failure.kind {
                 FailureKind::Denied if failure.trust_policy.is_some() => (
                     failure,
-                    Verdict::StsRefused,
+                    Diagnosis::StsRefused,
                     "check that the role exists, and give it this trust policy",
                 ),
-                FailureKind::Denied => (failure, Verdict::StsRefused, "correct what STS names"),
+                FailureKind::Denied => (failure, Diagnosis::StsRefused, "correct what STS names"),
                 FailureKind::Unavailable => {
-                    (failure, Verdict::Unavailable, "it is retried; restore what the cause names")
+                    (failure, Diagnosis::Unavailable, "it is retried; restore what the cause names")
                 }
-                _ => (failure, Verdict::Refused, "correct the annotation that the cause names"),
+                _ => (failure, Diagnosis::Refused, "correct the annotation that the cause names"),
             },
         };
         Finding { trust_policy: failure.trust_policy, ..finding(verdict, failure.message, Some(fix.into())) }
     }
 
     /// What the pod actually did can matter more than what it would get.
-    fn calls(&mut self, history: &History, otherwise: Finding) -> Finding {
+    fn calls(&mut self, history: &CallHistory, otherwise: Finding) -> Finding {
         if let Some(why) = &history.cannot_listen {
             self.step(false, "listener", why);
             let fix = "free that port in the pod, or choose another --listener-port";
-            return finding(Verdict::Unavailable, why, Some(fix.into()));
+            return finding(Diagnosis::Unavailable, why, Some(fix.into()));
         }
         let turned_away =
             history.calls.back().filter(|call| matches!(call.outcome, Outcome::BadToken | Outcome::Limited));
         if let Some(reason) = turned_away.and_then(|call| call.reason.clone()) {
-            return finding(Verdict::Refused, reason, Some("update or slow down the pod's SDK".into()));
+            return finding(Diagnosis::Refused, reason, Some("update or slow down the pod's SDK".into()));
         }
-        if history.asked_for_role || otherwise.verdict == Verdict::Exempt {
+        if history.asked_for_role || otherwise.verdict == Diagnosis::Exempt {
             return otherwise;
         }
         let never = format!(
@@ -218,11 +222,11 @@ impl Walk<'_> {
         );
         self.step(false, "calls", &never);
         match self.pod.bypasses.first().map(bypass) {
-            Some((cause, fix)) => finding(Verdict::NeverCalled, cause, Some(fix.into())),
-            None if otherwise.verdict == Verdict::Fine => {
+            Some((cause, fix)) => finding(Diagnosis::NeverCalled, cause, Some(fix.into())),
+            None if otherwise.verdict == Diagnosis::Fine => {
                 let fix = "look for keys in envFrom, ~/.aws or the code; an SDK asks only when it first needs credentials";
                 finding(
-                    Verdict::NeverCalled,
+                    Diagnosis::NeverCalled,
                     format!("its credentials are ready, but {never}"),
                     Some(fix.into()),
                 )

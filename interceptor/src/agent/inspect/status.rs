@@ -11,7 +11,7 @@ use crate::{
         Agent,
         duty::{HOOKS, HOST_LISTENER},
     },
-    broker::{Entry, Seat},
+    broker::{Assignment, Entry},
     formats::report::Status,
     kernel::Mode,
     policy::Decision,
@@ -19,15 +19,16 @@ use crate::{
 };
 
 pub fn read(agent: &Agent) -> Status {
-    let roster = &agent.finder.roster;
+    let roster = &agent.resolver.roster;
     let (entries, leases) = (roster.select(|pod| !pod.finished), roster.cache.leases());
     let titles = |wanted: &dyn Fn(&Entry) -> bool| -> Vec<String> {
         let titles: BTreeSet<_> =
             entries.iter().filter(|entry| wanted(entry)).map(|entry| entry.pod.title()).collect();
         titles.into_iter().collect()
     };
-    let is_refused = |seat: &Seat| {
-        matches!(seat.decision, Decision::Refused(_)) || seat.leased().is_some_and(|lease| lease.is_refused())
+    let is_refused = |assignment: &Assignment| {
+        matches!(assignment.decision, Decision::Refused(_))
+            || assignment.leased().is_some_and(|lease| lease.is_refused())
     };
     let errors: BTreeSet<_> = leases.iter().filter_map(|lease| lease.trouble()).collect();
     let waiting_for = agent.outstanding();
@@ -48,7 +49,7 @@ pub fn read(agent: &Agent) -> Status {
             .map(|it| clock::until(it).as_secs())
             .min(),
         session_errors: errors.into_iter().collect(),
-        refused_pods: titles(&|entry| entry.seats().any(|(_, seat)| is_refused(seat))),
+        refused_pods: titles(&|entry| entry.assignments().any(|(_, assignment)| is_refused(assignment))),
         imdsv1_pods: titles(&|entry| {
             agent.imds.history(entry.pod.cgroup_uid()).is_some_and(|it| it.used_imdsv1)
         }),
@@ -56,7 +57,7 @@ pub fn read(agent: &Agent) -> Status {
         listeners: agent.listeners.lock().upgrade().map_or(0, |listeners| listeners.count()),
         kernel: agent.maps.counters(),
         uplinks: agent.uplinks.lock().clone(),
-        warnings: [agent.wishes.warning(), agent.finder.static_pods.warning()]
+        warnings: [agent.wishes.warning(), agent.resolver.static_pods.warning()]
             .into_iter()
             .flatten()
             .collect(),

@@ -37,9 +37,9 @@ async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
     let cgroups = &listeners.callers.cgroups;
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let readable = Readable::new(&inotify)?;
-    let mut lookout = Lookout { listeners, inotify: &inotify, watched: HashMap::new() };
+    let mut watcher = CgroupWatcher { listeners, inotify: &inotify, watched: HashMap::new() };
     let id = cgroups.id(kubepods);
-    lookout.add(kubepods.into())?;
+    watcher.add(kubepods.into())?;
     while cgroups.id(kubepods) == id {
         timeout(Duration::from_secs(2), readable.wait()).await.unwrap_or(Ok(()))?;
         let mut buffer = [MaybeUninit::uninit(); 1024];
@@ -48,12 +48,12 @@ async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 return Err(io::Error::other("events were lost"));
             }
-            if let (Some(parent), Some(name)) = (lookout.watched.get(&event.wd()), event.file_name()) {
+            if let (Some(parent), Some(name)) = (watcher.watched.get(&event.wd()), event.file_name()) {
                 let cgroup = parent.join(OsStr::from_bytes(name.to_bytes()));
                 if event.events().contains(ReadFlags::CREATE) {
-                    lookout.created(cgroup);
+                    watcher.created(cgroup);
                 } else {
-                    lookout.removed(&cgroup);
+                    watcher.removed(&cgroup);
                 }
             }
         }
@@ -61,13 +61,13 @@ async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
     Ok(())
 }
 
-struct Lookout<'a> {
+struct CgroupWatcher<'a> {
     listeners: &'a Arc<Listeners>,
     inotify: &'a OwnedFd,
     watched: HashMap<i32, PathBuf>,
 }
 
-impl Lookout<'_> {
+impl CgroupWatcher<'_> {
     /// Watches `kubepods`, a QoS class or a pod, and those that are already below it.
     fn add(&mut self, cgroup: PathBuf) -> io::Result<()> {
         let callers = &self.listeners.callers;

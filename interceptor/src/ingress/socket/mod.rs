@@ -25,7 +25,7 @@ pub use self::connection::Connection;
 use self::listener::{Listener, Place, Sockets};
 use crate::{
     identity::{Caller, Callers, PodCgroup},
-    kernel::{Maps, Wakes, namespaces::Namespaces},
+    kernel::{Maps, Wakes, namespaces::NetnsThread},
 };
 
 /// A pod with more network namespaces than this has the one that called longest ago closed.
@@ -50,7 +50,7 @@ pub struct Listeners {
     port: u16,
     maps: Arc<Maps>,
     callers: Arc<Callers>,
-    namespaces: Arc<Namespaces>,
+    netns_thread: Arc<NetnsThread>,
     responder: Arc<dyn Responder>,
     open: Mutex<HashMap<Place, Arc<Listener>>>,
     /// Pods that have a wake being handled. The kernel repeats a wake with each retry.
@@ -66,7 +66,7 @@ impl Listeners {
         port: u16,
         maps: Arc<Maps>,
         callers: Arc<Callers>,
-        namespaces: Arc<Namespaces>,
+        netns_thread: Arc<NetnsThread>,
         responder: Arc<dyn Responder>,
     ) -> Result<Arc<Self>> {
         let wakes = maps.wakes()?;
@@ -74,7 +74,7 @@ impl Listeners {
             port,
             maps,
             callers,
-            namespaces,
+            netns_thread,
             responder,
             open: Mutex::default(),
             opening: Mutex::default(),
@@ -162,7 +162,7 @@ impl Listeners {
         ipv6: bool,
         owner: PodCgroup,
     ) -> Result<()> {
-        let found = self.namespaces.find(threads, move || Sockets::open(netns, ipv6)).await;
+        let found = self.netns_thread.find(threads, move || Sockets::open(netns, ipv6)).await;
         match found.context("entering the pod's network namespace")? {
             Some(sockets) if !self.open.lock().contains_key(&sockets.place) => {
                 self.listen(sockets, Some(owner))

@@ -14,7 +14,7 @@ const RETRY: Duration = Duration::from_secs(2);
 /// Renews early, keeps valid credentials when a renewal fails, and forgets those that STS rejects.
 /// The SDK's own cache cannot be told to do the last.
 #[derive(Default)]
-pub struct Identity(Mutex<State>);
+pub struct OwnCredentials(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -22,7 +22,7 @@ struct State {
     last_attempt: Option<(Instant, Result<(), Failure>)>,
 }
 
-impl Identity {
+impl OwnCredentials {
     pub async fn get(
         &self,
         load: impl Future<Output = Result<Credentials, Failure>>,

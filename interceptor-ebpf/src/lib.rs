@@ -7,10 +7,14 @@
 
 use core::net::{Ipv4Addr, Ipv6Addr};
 
+/// The number in the name of the pins' folder.
 pub const PIN_VERSION: u32 = 1;
 
+/// EC2's metadata service, by IPv4.
 pub const METADATA_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+/// The same by IPv6.
 pub const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
+/// Only calls to this port are redirected. Others are dropped.
 pub const METADATA_PORT: u16 = 80;
 
 /// The one entry of the `CONTROL` map.
@@ -80,9 +84,13 @@ pub struct Wake {
 
 /// Indices of the `COUNTERS` map.
 pub mod counter {
+    /// Connections that were sent to a listener's port.
     pub const REDIRECTED: u32 = 0;
+    /// SYNs that were dropped for want of a listener.
     pub const HELD: u32 = 1;
+    /// Packets that a guard dropped.
     pub const BLOCKED: u32 = 2;
+    /// Wakes that found the ring full.
     pub const WAKES_LOST: u32 = 3;
     /// The map's size, with room for later releases.
     pub const SLOTS: usize = 16;

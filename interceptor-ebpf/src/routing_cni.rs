@@ -12,6 +12,7 @@ use aya_ebpf::{
     bindings::TC_ACT_OK, helpers::generated::bpf_redirect_neigh, macros::classifier, programs::TcContext,
 };
 
+/// The layout of an Ethernet frame and of the headers in it.
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
 const IPV6_NEXT_HEADER: usize = 14 + 6;

@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::LazyLock};
 use clap::{Args, FromArgMatches};
 
 use crate::{
-    cluster::Pod,
     identity::PodCgroup,
     imds::{Token, Tokens},
+    model::Pod,
     policy::{AllowList, Decision, Facts, MetadataPath, NamespaceRules, Policy, Ruling},
     settings::PolicyFlags,
 };
@@ -22,7 +22,7 @@ pub fn path(raw: &str) {
         expression: None,
         secrets: vec![],
     };
-    let Some(upstream) = everything.upstream_path(&path).map(|it| it.to_lowercase()) else { return };
+    let Some(upstream) = everything.upstream_path(&path).map(|path| path.to_lowercase()) else { return };
     assert!(!upstream.contains(['%', '\\', '?', '#', ';', ' ']) && !upstream.contains("//"), "{upstream}");
     assert!(upstream.split('/').all(|segment| segment != "." && segment != ".."), "{upstream}");
     for secret in

@@ -1,33 +1,51 @@
 //! Per-pod AWS credentials for Kubernetes at the EC2 metadata address.
 //!
-//! One call passes through these modules, and `docs/architecture.md` defines their words:
+//! One call passes through these folders, and `docs/architecture.md` defines their words:
 //!
 //! 1. `kernel` redirects the pod's `connect` and holds its SYN.
-//! 2. `listeners` opens a listener in the pod's network namespace, and accepts the call.
-//! 3. `caller` turns the calling socket's cgroup ID into a pod UID.
-//! 4. `imds` reads the request, and asks the `roster` about that pod.
-//! 5. The `roster` holds what `policy` decided from the objects that `cluster` watches.
-//! 6. `credentials` has the session ready, from STS or from the `server`.
+//! 2. `ingress` accepts the call inside the pod's network namespace.
+//! 3. `identity` turns the calling socket's cgroup ID into a pod UID.
+//! 4. `imds` reads the request, and asks the broker.
+//! 5. `broker` has the decision ready, which `policy` made from the objects that `cluster` watches.
+//! 6. It has the session ready too, from `aws` or from the `server`.
 //!
-//! `agent` and `server` assemble them into the two daemons, from `settings`.
+//! `agent` and `server` join them into the two daemons, from `settings`.
+//!
+//! Each folder's `mod.rs` opens with its job and the folders that it may use, and a test holds it to
+//! that. All may use `model`, `formats` and `support`.
 //!
 //! The library exists for the binary and the fuzz targets. It is not a stable interface.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports, reason = "the daemons are left out"))]
 
-mod agent;
-mod aws;
-mod broker;
 pub mod cli;
 mod cluster;
 mod compat;
 mod formats;
-#[doc(hidden)]
-pub mod fuzz;
-mod identity;
-mod imds;
-mod ingress;
-mod kernel;
+#[cfg(test)]
+mod layering;
 mod model;
 mod policy;
-mod server;
 mod settings;
 mod support;
+
+#[cfg(target_os = "linux")]
+mod agent;
+#[cfg(target_os = "linux")]
+mod aws;
+#[cfg(target_os = "linux")]
+mod broker;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod fuzz;
+#[cfg(target_os = "linux")]
+mod identity;
+#[cfg(target_os = "linux")]
+mod imds;
+#[cfg(target_os = "linux")]
+mod ingress;
+#[cfg(target_os = "linux")]
+mod kernel;
+#[cfg(target_os = "linux")]
+mod server;
+#[cfg(target_os = "linux")]
+mod startup;

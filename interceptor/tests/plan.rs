@@ -25,7 +25,9 @@ fn plan(manifests: impl AsRef<[u8]>, flags: &str) -> Result<(i32, String, String
 fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
     let (status, json, _) = plan(WORKLOADS, "--from kube2iam -o json")?;
     let rows: Vec<Value> = serde_json::from_str(&json)?;
-    let (cart, report, admin) = (format!("{BASE}cart"), format!("{BASE}report"), format!("{BASE}admin"));
+    let cart = format!("{BASE}cart");
+    let report = format!("{BASE}report");
+    let admin = format!("{BASE}admin");
     let expected = [
         ("DaemonSet/cni", "the node's role", "none", "loses the node's role"),
         ("Pod/sandboxed", &cart, "none", "gvisor would be blocked"),

@@ -12,21 +12,29 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 const V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+/// Inside the seal, these three lead to the mock.
 pub const METADATA: SocketAddr = SocketAddr::new(IpAddr::V4(V4), 80);
+/// As Java dials it.
 pub const METADATA_MAPPED: SocketAddr = SocketAddr::new(IpAddr::V6(V4.to_ipv6_mapped()), 80);
+/// The IPv6 endpoint.
 pub const METADATA_V6: SocketAddr =
     SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)), 80);
 
+/// Lists the role. Its credentials are below it.
 pub const ROLES: &str = "/latest/meta-data/iam/security-credentials/";
+/// The header that presents an IMDSv2 token.
 pub const TOKEN: &str = "X-aws-ec2-metadata-token";
+/// The header that asks for one.
 pub const TTL: &str = "X-aws-ec2-metadata-token-ttl-seconds";
 /// It is part of every secret of the mock metadata service.
 pub const NODE_SECRET: &str = "NODE-SECRET";
 /// What [`Credentials::role`] is for the node's own credentials.
 pub const NODE_ROLE: &str = "node";
 
+/// Twice as long as the agent holds a call.
 const ANSWER: Duration = Duration::from_secs(8);
 
+/// How to connect.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Dial {
     pub to: SocketAddr,
@@ -34,6 +42,7 @@ pub struct Dial {
     pub timeout: Duration,
 }
 
+/// A whole HTTP response.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply {
     pub status: u16,
@@ -42,6 +51,7 @@ pub struct Reply {
     pub body: String,
 }
 
+/// What a fetch brought.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Credentials {
     /// The role that STS issued them for, whatever the listing said.
@@ -52,11 +62,13 @@ pub struct Credentials {
     pub took: Duration,
 }
 
+/// The text of a request, with the path exactly as it is given.
 pub fn request(method: &str, path: &str, headers: &[(&str, &str)]) -> String {
     let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
     format!("{method} {path} HTTP/1.1\r\nHost: 169.254.169.254\r\nConnection: close\r\n{headers}\r\n")
 }
 
+/// For the longest life, as SDKs ask.
 pub fn token_request() -> String {
     request("PUT", "/latest/api/token", &[(TTL, "21600"), ("Content-Length", "0")])
 }
@@ -68,6 +80,7 @@ impl Default for Dial {
 }
 
 impl Dial {
+    /// From any local address, with time to spare.
     pub fn to(to: SocketAddr) -> Self {
         Self { to, from: None, timeout: Duration::from_secs(5) }
     }
@@ -77,6 +90,7 @@ impl Dial {
         Self { timeout: Duration::from_millis(250), ..self }
     }
 
+    /// Connects, and sends nothing.
     pub fn open(&self) -> Result<TcpStream> {
         let socket = Socket::new(Domain::for_address(self.to), Type::STREAM, None)?;
         if let Some(from) = self.from {
@@ -88,6 +102,7 @@ impl Dial {
         Ok(socket.into())
     }
 
+    /// On a connection of its own.
     pub fn send(&self, request: &str) -> Result<Reply> {
         exchange(self.open()?, request)
     }
@@ -102,6 +117,7 @@ impl Dial {
     }
 }
 
+/// Sends a request, and reads until the server closes.
 pub fn exchange(mut stream: TcpStream, request: &str) -> Result<Reply> {
     stream.write_all(request.as_bytes()).context("sending")?;
     let mut bytes = Vec::with_capacity(2048);
@@ -115,12 +131,13 @@ pub fn exchange(mut stream: TcpStream, request: &str) -> Result<Reply> {
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Ok(Reply {
         status: head.code.unwrap_or_default(),
-        headers: head.headers.iter().map(|it| (it.name.to_lowercase(), text(it.value))).collect(),
+        headers: head.headers.iter().map(|header| (header.name.to_lowercase(), text(header.value))).collect(),
         body: text(&bytes[length..]),
     })
 }
 
 impl Reply {
+    /// What the agent gave as the cause of a failure.
     pub fn reason(&self) -> &str {
         self.headers.get("x-interceptor-reason").map_or("", String::as_str)
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::client::{Credentials, Dial};
 
+/// Each is answered with one JSON value.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Ping,
@@ -51,6 +52,7 @@ pub struct Frame {
     pub tags: usize,
 }
 
+/// Fetches to make in the background.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Repeat {
     pub dial: Dial,
@@ -60,6 +62,7 @@ pub struct Repeat {
     pub at: Option<jiff::Timestamp>,
 }
 
+/// A kind of load that has nothing to do with metadata.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Traffic {
     Connects,
@@ -67,6 +70,7 @@ pub enum Traffic {
     Bulk,
 }
 
+/// What many fetches brought.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub roles: BTreeMap<String, usize>,
@@ -78,6 +82,7 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// Counts one.
     pub fn record(&mut self, outcome: Result<Credentials>) {
         match outcome {
             Ok(credentials) => {
@@ -90,10 +95,12 @@ impl Tally {
         }
     }
 
+    /// How many brought nothing.
     pub fn failed(&self) -> usize {
         self.errors.values().sum()
     }
 
+    /// How many brought another role.
     pub fn other_than(&self, role: &str) -> usize {
         self.roles.iter().filter(|(got, _)| *got != role).map(|(_, count)| count).sum()
     }

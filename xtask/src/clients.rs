@@ -20,8 +20,9 @@ const TOOLS: &[Tool] = &[
 
 /// The AWS CLI v2. Another `aws` on `PATH` may be version 1.
 pub fn aws_cli(sh: &Shell) -> Result<PathBuf> {
-    let is_v2 =
-        |aws: &PathBuf| cmd!(sh, "{aws} --version").read().is_ok_and(|it| it.starts_with("aws-cli/2"));
+    let is_v2 = |aws: &PathBuf| {
+        cmd!(sh, "{aws} --version").read().is_ok_and(|version| version.starts_with("aws-cli/2"))
+    };
     let prefix = tools::cache()?.join("awscli");
     if let Some(found) =
         [Some(prefix.join("bin/aws")), tools::find(sh, "aws")].into_iter().flatten().find(is_v2)
@@ -34,6 +35,7 @@ pub fn aws_cli(sh: &Shell) -> Result<PathBuf> {
     Ok(prefix.join("bin/aws"))
 }
 
+/// Each client goes in a folder of its own below `into`.
 pub fn build(sh: &Shell, into: &Path) -> Result<()> {
     tools::ensure_all(sh, TOOLS)?;
     step("Building the SDK clients");
@@ -43,6 +45,7 @@ pub fn build(sh: &Shell, into: &Path) -> Result<()> {
     maven(sh, &into.join("java"), "dependency:copy-dependencies")
 }
 
+/// Each with its language's usual linter.
 pub fn lint(sh: &Shell) -> Result<()> {
     tools::ensure_all(sh, TOOLS)?;
     let into = target(sh).join("lint");

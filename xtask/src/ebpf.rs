@@ -13,6 +13,7 @@ use crate::{
     tools::{self, Source, Tool, tool},
 };
 
+/// The product's programs.
 pub const OBJECT: &str = "interceptor-ebpf/programs.o";
 /// Each binary of the eBPF crate, and where its object is committed.
 const OBJECTS: [(&str, &str); 2] = [("programs", OBJECT), ("routing-cni", "tests/routing-cni.o")];
@@ -23,11 +24,13 @@ const LINKER: &str = "0.13.0";
 const LLVM_STRIP: Tool =
     tool("llvm-strip-22", Source::Conda("llvm", &["llvmdev=22.1"]), "LLVM 22 with its development files");
 
+/// Builds them, and replaces the committed ones.
 pub fn write(sh: &Shell) -> Result<()> {
     build(sh)?;
     OBJECTS.iter().try_for_each(|(binary, object)| Ok(sh.write_file(object, stripped(sh, binary)?)?))
 }
 
+/// Fails if the committed ones differ from their source, or clippy objects.
 pub fn check(sh: &Shell) -> Result<()> {
     build(sh)?;
     for (binary, object) in OBJECTS {
@@ -59,7 +62,7 @@ fn cargo(sh: &Shell, command: &str, last: &[&str]) -> Result<()> {
     let _toolchain = toolchain(sh)?.map(|name| sh.push_env("RUSTUP_TOOLCHAIN", name));
     let library = rust_library(sh)?;
     let cargo_home =
-        env::var_os("CARGO_HOME").map(PathBuf::from).or(env::home_dir().map(|it| it.join(".cargo")));
+        env::var_os("CARGO_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cargo")));
     let registries = sh.read_dir(cargo_home.context("HOME is not set")?.join("registry/src"))?;
     let remap = |from: &Path, to: &str| format!("--remap-path-prefix={}={to}", from.display());
     let mut flags = vec!["-Clink-arg=--btf".into(), r#"--cfg=bpf_target_arch="x86_64""#.into()];
@@ -111,7 +114,8 @@ fn rust_library(sh: &Shell) -> Result<PathBuf> {
 
 /// Puts the linker on the shell's `PATH`, built against `llvm`.
 fn install_linker(sh: &Shell, llvm: &Path) -> Result<()> {
-    let (root, path) = (tools::cache()?.join("bpf-linker"), sh.var("PATH")?);
+    let root = tools::cache()?.join("bpf-linker");
+    let path = sh.var("PATH")?;
     sh.set_var("PATH", format!("{}/bin:{path}", root.display()));
     if !root.join("bin/bpf-linker").exists() {
         step(format_args!("Installing bpf-linker {LINKER}"));

@@ -34,6 +34,7 @@ impl Stage {
         Ok(Self { folder: target(sh).join("debug") })
     }
 
+    /// What a real node needs besides.
     pub fn for_node(sh: &Shell, release: bool) -> Result<Self> {
         tools::ensure_all(sh, tools::NODE)?;
         let stage = Self::for_rig(sh, release)?;
@@ -43,6 +44,7 @@ impl Stage {
         Ok(stage)
     }
 
+    /// What the scenarios on real nodes need besides.
     pub fn for_scenarios(sh: &Shell, release: bool) -> Result<Self> {
         tools::ensure(sh, &tools::PROMETHEUS)?;
         sh.set_var("INTERCEPTOR_AWS_CLI", clients::aws_cli(sh)?);
@@ -57,12 +59,13 @@ impl Stage {
     fn other_release(&self, sh: &Shell, tag: &str, change: impl FnOnce(&mut [u8])) -> Result<()> {
         let agent = self.folder.join("interceptor");
         self.image(tag, &format!("local/interceptor:{tag}"), &agent, || {
-            let (mut binary, object) = (sh.read_binary_file(&agent)?, sh.read_binary_file(ebpf::OBJECT)?);
+            let mut binary = sh.read_binary_file(&agent)?;
+            let object = sh.read_binary_file(ebpf::OBJECT)?;
             let start =
                 memchr::memmem::find(&binary, &object).context("the agent does not hold the object")?;
             let operand = [250_000_000u32, 249_999_999]
                 .iter()
-                .find_map(|it| memchr::memmem::find(&object, &it.to_le_bytes()));
+                .find_map(|value| memchr::memmem::find(&object, &value.to_le_bytes()));
             change(&mut binary[start + operand.context("the object has no DOUBLING_ENDS_NS")? - 4..]);
             let mut image = Image::interceptor(sh, &agent)?;
             image.file("/bin/interceptor", binary, 0o755);
@@ -79,7 +82,7 @@ impl Stage {
         make: impl FnOnce() -> Result<Image>,
     ) -> Result<()> {
         let archive = self.folder.join(format!("images/{file}.tar"));
-        let modified = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
+        let modified = |path: &Path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok();
         if modified(&archive) < modified(binary) {
             step(format_args!("Making the image {name}"));
             let unfinished = archive.with_extension(std::process::id().to_string());

@@ -38,14 +38,17 @@ impl Image {
         Ok(image)
     }
 
+    /// An empty image with this default command.
     pub fn running(command: &[&'static str]) -> Self {
         Self { command: command.to_vec(), ..Self::default() }
     }
 
+    /// Adds a file, or replaces one.
     pub fn file(&mut self, path: impl Into<PathBuf>, bytes: Vec<u8>, mode: u32) {
         self.entries.insert(path.into(), Entry::File { bytes, mode });
     }
 
+    /// Adds a symbolic link.
     pub fn link(&mut self, path: impl Into<PathBuf>, target: impl Into<PathBuf>) {
         self.entries.insert(path.into(), Entry::Link(target.into()));
     }
@@ -119,6 +122,7 @@ impl Image {
     }
 }
 
+/// This machine's, as images name it.
 pub fn architecture() -> &'static str {
     match env::consts::ARCH {
         "x86_64" => "amd64",

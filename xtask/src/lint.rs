@@ -18,6 +18,7 @@ const TOOLS: &[Tool] = &[
     tool("shellcheck", LINTERS, "ShellCheck"),
 ];
 
+/// Stops at the first that fails.
 pub fn run(sh: &Shell) -> Result<()> {
     tools::ensure_all(sh, TOOLS)?;
     step("Linting");
@@ -42,6 +43,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     clients::lint(sh)
 }
 
+/// Replaces the committed manifests.
 pub fn write_manifests(sh: &Shell) -> Result<()> {
     tools::ensure(sh, &tools::HELM)?;
     Ok(sh.write_file(MANIFESTS, manifests(sh)?)?)

@@ -101,7 +101,7 @@ impl Selection {
     /// Whether one of these long runs is included.
     fn includes(&self, long: &[&str]) -> bool {
         match &self.name {
-            Some(name) => long.iter().any(|it| it == name || self.full && it.contains(name)),
+            Some(name) => long.iter().any(|run| run == name || self.full && run.contains(name)),
             None => self.full,
         }
     }
@@ -169,7 +169,7 @@ fn run(task: Task) -> Result<()> {
 /// variables, so each change between `cargo` and `cargo xtask` would build it and all above it again.
 fn shed_package_variables() -> Result<()> {
     let of_package = |name: &OsString| {
-        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it))
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
     };
     let (shed, kept): (Vec<_>, Vec<_>) = env::vars_os().partition(|(name, _)| of_package(name));
     if shed.is_empty() {

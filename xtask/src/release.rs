@@ -11,6 +11,7 @@ use crate::{
     step, target,
 };
 
+/// The product's, too.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Builds these binaries statically, so that they run on any node. Returns their folder.
@@ -27,17 +28,20 @@ pub fn build(sh: &Shell, binaries: &[&str]) -> Result<PathBuf> {
     Ok(target(sh).join(host).join("release"))
 }
 
+/// Writes the image to `target/dist`.
 pub fn image(sh: &Shell, name: &str) -> Result<()> {
     let archive = target(sh).join(format!("dist/interceptor-{VERSION}-image-{}.tar", image::architecture()));
     Image::interceptor(sh, &build(sh, &["interceptor"])?.join("interceptor"))?.save(name, &archive)?;
     finish(sh, &archive)
 }
 
+/// Writes the release archive to `target/dist`, and returns its path.
 pub fn archive(sh: &Shell) -> Result<PathBuf> {
     let binary = build(sh, &["interceptor"])?.join("interceptor");
     let name = format!("interceptor-{VERSION}-linux-{}", image::architecture());
     let scratch = sh.create_temp_dir()?;
-    let (parent, root) = (scratch.path(), scratch.path().join(&name));
+    let parent = scratch.path();
+    let root = scratch.path().join(&name);
     sh.copy_file(&binary, sh.create_dir(root.join("bin"))?)?;
     cmd!(sh, "ln -s interceptor {root}/bin/kubectl-interceptor").quiet().run()?;
     cmd!(sh, "cp -r README.md LICENSE-APACHE LICENSE-MIT deploy docs {root}").quiet().run()?;
@@ -56,8 +60,8 @@ pub fn archive(sh: &Shell) -> Result<PathBuf> {
 
 /// Writes the file's checksum beside it, as `sha256sum --check` reads it.
 fn finish(sh: &Shell, file: &Path) -> Result<()> {
-    let (sum, name) =
-        (hex::encode(Sha256::digest(sh.read_binary_file(file)?)), file.file_name().unwrap_or_default());
+    let sum = hex::encode(Sha256::digest(sh.read_binary_file(file)?));
+    let name = file.file_name().unwrap_or_default();
     sh.write_file(file.with_added_extension("sha256"), format!("{sum}  {}\n", name.display()))?;
     println!("{}", file.display());
     Ok(())
@@ -65,11 +69,13 @@ fn finish(sh: &Shell, file: &Path) -> Result<()> {
 
 /// Installs the product in both ways that users have, for the `installed` test.
 pub fn install_both(sh: &Shell, into: &Path) -> Result<()> {
-    let (archive, unpacked) = (archive(sh)?, sh.create_dir(into.join("archive"))?);
+    let archive = archive(sh)?;
+    let unpacked = sh.create_dir(into.join("archive"))?;
     cmd!(sh, "tar --extract --strip-components=1 --file {archive} -C {unpacked}").quiet().run()?;
     step("Running `cargo install` on the last commit");
     // The archive has shown that the release profile builds, and the debug one can reuse what is built.
-    let (checkout, builds) = (sh.current_dir(), target(sh));
+    let checkout = sh.current_dir();
+    let builds = target(sh);
     let _outside = sh.push_dir(std::env::temp_dir());
     cmd!(sh, "cargo install --quiet --debug --locked --git file://{checkout} interceptor --root {into}/cargo --target-dir {builds}")
         .run()?;

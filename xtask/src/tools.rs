@@ -14,6 +14,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::step;
 
+/// A program that a task runs.
 pub struct Tool {
     pub program: &'static str,
     pub source: Source,
@@ -21,6 +22,7 @@ pub struct Tool {
     pub otherwise: &'static str,
 }
 
+/// Where a missing program comes from.
 #[derive(Clone, Copy)]
 pub enum Source {
     /// Debian packages, installed with their dependencies.
@@ -31,6 +33,7 @@ pub enum Source {
     Conda(&'static str, &'static [&'static str]),
 }
 
+/// Keeps the tables of tools short.
 pub const fn tool(program: &'static str, source: Source, otherwise: &'static str) -> Tool {
     Tool { program, source, otherwise }
 }
@@ -41,6 +44,7 @@ const KUBERNETES: Source = Source::Conda(
 );
 const SERVER_BINARIES: &str = "the Kubernetes 1.34 server binaries (kubernetes.io/releases/download)";
 
+/// The lints need it too.
 pub const HELM: Tool = tool("helm", KUBERNETES, "Helm 3 or 4 (helm.sh/docs/intro/install)");
 
 /// What the rig needs.
@@ -68,6 +72,7 @@ pub const NODE: &[Tool] = &[
     HELM,
 ];
 
+/// For the dashboard's and the alerts' queries.
 pub const PROMETHEUS: Tool =
     tool("prometheus", Source::Unpacked("prometheus"), "Prometheus (prometheus.io/download)");
 
@@ -80,6 +85,7 @@ const FOR_ROOT: [&str; 6] = [
     "INTERCEPTOR_PATIENCE",
 ];
 
+/// The per-user folder that tools are installed in.
 pub fn cache() -> Result<PathBuf> {
     let base = match env::var_os("XDG_CACHE_HOME") {
         Some(base) => PathBuf::from(base),
@@ -88,6 +94,7 @@ pub fn cache() -> Result<PathBuf> {
     Ok(base.join("interceptor"))
 }
 
+/// See [`ensure`].
 pub fn ensure_all(sh: &Shell, tools: &[Tool]) -> Result<()> {
     tools.iter().try_for_each(|tool| ensure(sh, tool).map(drop))
 }
@@ -118,10 +125,12 @@ pub fn ensure(sh: &Shell, tool: &Tool) -> Result<PathBuf> {
     find(sh, program).with_context(|| format!("`{program}` is still missing. Install {otherwise}"))
 }
 
+/// On the shell's `PATH`.
 pub fn find(sh: &Shell, program: &str) -> Option<PathBuf> {
     which::which_in(program, sh.var_os("PATH"), sh.current_dir()).ok()
 }
 
+/// Adds those that are not there, at the end.
 pub fn extend_path(sh: &Shell, folders: &[PathBuf]) -> Result<()> {
     let mut path: Vec<_> = env::split_paths(&sh.var_os("PATH").unwrap_or_default()).collect();
     for folder in folders {
@@ -147,6 +156,7 @@ pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> 
     Ok(cmd!(sh, "sudo --preserve-env env {variables...} {program}").quiet())
 }
 
+/// Once for each run.
 pub fn apt_update(sh: &Shell) -> Result<()> {
     static DONE: AtomicBool = AtomicBool::new(false);
     if find(sh, "apt-get").is_none() {
@@ -159,6 +169,7 @@ pub fn apt_update(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Installs Debian packages on the machine.
 pub fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
     apt_update(sh)?;
     let _no_questions = sh.push_env("DEBIAN_FRONTEND", "noninteractive");
@@ -166,6 +177,7 @@ pub fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
     Ok(apt.args(["install", "-qq", "-y", "--no-install-recommends"]).args(packages).ignore_stdout().run()?)
 }
 
+/// Unpacks one Debian package, and runs none of its scripts.
 pub fn unpack_debian(sh: &Shell, package: &str, into: &Path) -> Result<()> {
     apt_update(sh)?;
     let downloads = sh.create_temp_dir()?;
@@ -178,6 +190,7 @@ pub fn unpack_debian(sh: &Shell, package: &str, into: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Makes a conda-forge environment at `prefix`.
 pub fn conda_create(sh: &Shell, prefix: &Path, packages: &[&str]) -> Result<()> {
     if find(sh, "micromamba").is_none() {
         bail!("this machine has no micromamba (mamba.readthedocs.io), which could install it");

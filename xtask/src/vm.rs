@@ -16,6 +16,7 @@ use crate::{
     tools::{self, Source, Tool, tool},
 };
 
+/// The series that Debian 12 has.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 const PACKAGES: &str = "systemd-sysv,dbus,kmod,iproute2,iptables,procps,bpftool,curl,ca-certificates,\
     etcd-server,containerd,runc,containernetworking-plugins";
@@ -28,12 +29,13 @@ const TOOLS: &[Tool] = &[
 ];
 const PASSED: &str = "every test in the VM passed";
 
+/// Runs the test `name`, or all, on one `kernel`, or on each.
 pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
     tools::ensure_all(sh, TOOLS)?;
     let stage = Stage::for_node(sh, true)?;
     let root = root(sh)?;
     let mut failed = Vec::new();
-    for series in KERNELS.into_iter().filter(|series| kernel.is_none_or(|it| it == *series)) {
+    for series in KERNELS.into_iter().filter(|series| kernel.is_none_or(|wanted| wanted == *series)) {
         let jobs = match name {
             // Emulation makes a whole node slow, and its cgroup driver does not depend on the kernel.
             None if series == KERNELS[0] => vec!["kernel missing-module".into(), "kernel".into()],

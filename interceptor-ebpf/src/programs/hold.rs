@@ -19,6 +19,7 @@ use crate::{
 
 /// Reported as congestion, a drop makes TCP retry every 500 ms instead of doubling its wait.
 const DROP_AS_CONGESTION: i32 = 2;
+/// The time that Go's SDK gives a dial. Until then, retries come at doubling gaps of milliseconds.
 const DOUBLING_ENDS_NS: u64 = 250_000_000;
 /// One cgroup cannot fill the ring.
 const WAKE_GAP_NS: u64 = 500_000;
@@ -36,6 +37,7 @@ fn retry_soon(ctx: SockOpsContext) -> u32 {
     1
 }
 
+/// The verdict on a packet to the loopback address.
 #[inline(always)]
 pub fn until_listening(ctx: &SkBuffContext, ipv6: bool) -> i32 {
     let Some(call) = redirected_syn(ctx) else { return PASS };
@@ -60,7 +62,8 @@ fn redirected_syn(ctx: &SkBuffContext) -> Option<Mark> {
         let socket = bpf_sk_fullsock(socket);
         let port = u16::from_be(socket.as_ref()?.dst_port);
         // A socket can be disconnected and dialled again, with its old mark still on it.
-        maps::mark_of(socket.cast()).filter(|it| it.kind == mark::REDIRECTED && it.port == u32::from(port))
+        maps::mark_of(socket.cast())
+            .filter(|socket| socket.kind == mark::REDIRECTED && socket.port == u32::from(port))
     }
 }
 
@@ -84,7 +87,7 @@ fn agent_listens(ctx: &SkBuffContext, ipv6: bool, port: u16) -> bool {
         if listener.is_null() {
             return false;
         }
-        let ours = maps::mark_of(listener.cast()).is_some_and(|it| it.kind == mark::LISTENER);
+        let ours = maps::mark_of(listener.cast()).is_some_and(|socket| socket.kind == mark::LISTENER);
         bpf_sk_release(listener.cast());
         ours
     }

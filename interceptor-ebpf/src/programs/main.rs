@@ -15,6 +15,7 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 use aya_ebpf::{macros::cgroup_skb, programs::SkBuffContext};
 use interceptor_ebpf::{METADATA_V4, METADATA_V6};
 
+/// The kernel's verdicts for a cgroup program.
 const DROP: i32 = 0;
 const PASS: i32 = 1;
 
@@ -23,6 +24,7 @@ const METADATA_V6_WORDS: [u32; 4] = words(METADATA_V6);
 const LOOPBACK_V4_WORD: u32 = word(Ipv4Addr::LOCALHOST);
 const LOOPBACK_V6_WORDS: [u32; 4] = words(Ipv6Addr::LOCALHOST);
 
+/// EtherTypes, as `skb.protocol` holds them.
 const ETH_P_IP: u32 = 0x0800u16.to_be() as u32;
 const ETH_P_IPV6: u32 = 0x86ddu16.to_be() as u32;
 
@@ -50,7 +52,8 @@ fn egress(ctx: SkBuffContext) -> i32 {
 fn header_field<T, const OFFSET: usize>(ctx: &SkBuffContext) -> Option<&T> {
     // SAFETY: the context is valid for the whole run, and the read is checked against the end.
     unsafe {
-        let (start, end) = ((*ctx.skb.skb).data as usize, (*ctx.skb.skb).data_end as usize);
+        let start = (*ctx.skb.skb).data as usize;
+        let end = (*ctx.skb.skb).data_end as usize;
         (start + OFFSET + size_of::<T>() <= end).then(|| &*((start + OFFSET) as *const T))
     }
 }

@@ -12,12 +12,15 @@ use interceptor_ebpf::{Control, Mark, Wake, counter, mode};
 #[btf_map]
 static CONTROL: Array<Control, 1> = Array::new();
 
+/// What the agent and the connect hooks have noted on a socket.
 #[btf_map]
 pub static SOCKETS: SkStorage<Mark> = SkStorage::new();
 
+/// Who may reach the real service. The size is for host cgroups and exempt pods, not for all pods.
 #[btf_map]
 pub static CGROUPS: HashMap<u64, u32, 4096> = HashMap::new();
 
+/// Tells the agent where a call waits. It has room for about 4,000.
 #[btf_map]
 pub static WAKES: RingBuf<Wake, { 128 * 1024 }> = RingBuf::new();
 
@@ -28,11 +31,13 @@ pub static WOKEN: LruHashMap<u64, u64, 4096> = LruHashMap::new();
 #[btf_map]
 static COUNTERS: PerCpuArray<u64, { counter::SLOTS }> = PerCpuArray::new();
 
+/// The node's mode and port.
 #[inline(always)]
 pub fn control() -> Control {
     CONTROL.get(0).copied().unwrap_or(Control { mode: mode::STANDBY, port: 0 })
 }
 
+/// Adds one to a [`counter`].
 #[inline(always)]
 pub fn count(counter: u32) {
     if let Some(value) = COUNTERS.get_ptr_mut(counter) {

@@ -18,6 +18,7 @@ use crate::{
     same, words,
 };
 
+/// As in the kernel's headers.
 const IPPROTO_TCP: u32 = 6;
 const TCP_SYNCNT: i32 = 7;
 /// The kernel's maximum. The hold spends the first few retries within milliseconds.

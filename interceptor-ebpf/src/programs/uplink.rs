@@ -12,6 +12,7 @@ use interceptor_ebpf::{counter, mode};
 
 use crate::{METADATA_V4_WORD, METADATA_V6_WORDS, guard, maps, same};
 
+/// The layout of an Ethernet frame and of the headers in it.
 const ETHERTYPE_AT: usize = 12;
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;

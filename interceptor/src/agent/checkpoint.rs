@@ -1,143 +1,163 @@
-//! What a new process needs to serve known pods while the API server and STS are both down.
-//!
-//! It is JSON in the run folder, which is root-only and in memory. Every later release must open it:
-//! give new fields defaults, or raise [`VERSION`] and migrate. `fixtures/` has one of each version.
+//! Reads and writes the checkpoint and the token key. Both are in the run folder, which is root-only
+//! and in memory.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{
-        File, {self},
-    },
-    io::{
-        BufWriter, Write, {self},
-    },
+    fs::{self, File},
+    io::{self, BufWriter, Write},
     os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, anyhow};
+use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::Agent;
 use crate::{
-    broker::{Lease, Roster},
-    cluster::{Change, Namespace, Pod},
-    model::{Request, Session},
+    aws::MetadataService,
+    broker::{Lease, PodResolver, Roster},
+    cluster::Change,
+    formats::checkpoint::{Checkpoint, VERSION},
+    model::{Pod, Request, Session},
     support::admin::RunDir,
 };
 
-const VERSION: u32 = 1;
 const FILE: &str = "checkpoint.json";
+const UNFINISHED: &str = "checkpoint.json.new";
 const SET_ASIDE: &str = "checkpoint.unusable";
 const TOKEN_KEY: &str = "token.key";
+/// Between two writes, so that a burst of pods costs one.
 const GAP: Duration = Duration::from_millis(250);
+/// SDKs find their region in these, and should find it while the real service is down.
+const FACTS: [&str; 4] = [
+    "meta-data/placement/region",
+    "meta-data/placement/availability-zone",
+    "meta-data/instance-id",
+    "dynamic/instance-identity/document",
+];
 
-#[derive(Default, Serialize, Deserialize)]
-pub struct Checkpoint<P = Pod> {
-    version: u32,
-    pub facts: BTreeMap<String, String>,
-    namespaces: Vec<Namespace>,
-    pods: Vec<P>,
-    sessions: Vec<(Arc<Request>, Arc<Session>)>,
+/// Keeps the checkpoint as the roster is. Only the agent on duty may write it.
+#[derive(Clone)]
+pub struct Checkpoints {
+    run_dir: RunDir,
+    resolver: Arc<PodResolver>,
+    metadata: Arc<MetadataService>,
 }
 
-impl Checkpoint {
-    /// One that cannot be trusted whole is set aside, and the agent starts as if there were none.
-    pub fn read(run_dir: &RunDir) -> Self {
-        let file = run_dir.0.join(FILE);
-        match fs::read(&file).map_err(anyhow::Error::from).and_then(|bytes| Self::parse(&bytes)) {
-            Ok(checkpoint) => return checkpoint,
-            Err(_) if !file.exists() => {}
-            Err(why) => {
-                let aside = run_dir.0.join(SET_ASIDE);
-                error!(why = format!("{why:#}"), moved_to = %aside.display(), "the checkpoint is unusable");
-                let _ = fs::rename(file, aside);
+impl Checkpoints {
+    /// Writes nothing yet.
+    pub fn new(run_dir: RunDir, resolver: Arc<PodResolver>, metadata: Arc<MetadataService>) -> Self {
+        Self { run_dir, resolver, metadata }
+    }
+
+    /// Takes what another agent has written since this one started.
+    pub async fn read_again(&self) {
+        let _sessions = restore(read(&self.run_dir), &self.resolver.roster);
+        self.resolver.survey_static_pods().await;
+    }
+
+    /// Writes after each change, and once more when the shift is `over`.
+    pub async fn keep(self, over: CancellationToken) {
+        let roster = &self.resolver.roster;
+        let mut pods = roster.changes();
+        let mut sessions = roster.cache.changes();
+        let write_after_changes = async {
+            over.run_until_cancelled(tokio::time::sleep(GAP)).await;
+            while !over.is_cancelled() {
+                pods.mark_unchanged();
+                sessions.mark_unchanged();
+                let checkpoints = self.clone();
+                let _ = tokio::task::spawn_blocking(move || checkpoints.write()).await;
+                let changed = async {
+                    tokio::select! {
+                        _ = pods.changed() => {}
+                        _ = sessions.changed() => {}
+                    }
+                    tokio::time::sleep(GAP).await;
+                };
+                over.run_until_cancelled(changed).await;
             }
-        }
-        Self::default()
+        };
+        tokio::join!(write_after_changes, over.run_until_cancelled(self.learn_facts()));
+        self.write();
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        // serde's own message can quote a value, which could be a secret.
-        let torn = |error: serde_json::Error| anyhow!("it is torn or malformed near byte {}", error.column());
-        let Versioned { version } = serde_json::from_slice(bytes).map_err(torn)?;
-        ensure!(version == VERSION, "it has version {version}, and this release knows only {VERSION}");
-        serde_json::from_slice(bytes).map_err(torn)
-    }
-
-    /// Today's policy decides anew. A session survives only if it is still granted.
-    /// Keep the leases until static pods, which only the node can prove, are in the roster too.
-    #[must_use]
-    pub fn restore(self, roster: &Roster) -> Vec<Lease> {
-        let restore =
-            |(request, session): &(_, Arc<Session>)| roster.cache.restore(request, Session::clone(session));
-        let sessions: Vec<_> = self.sessions.iter().map(restore).collect();
-        if !self.pods.is_empty() {
-            info!(pods = self.pods.len(), sessions = sessions.len(), "read the checkpoint");
-        }
-        roster.on_namespaces(Change::All(self.namespaces));
-        roster.on_pods(Change::All(self.pods));
-        sessions
-    }
-
-    /// One of its pods. This changes nothing, even if the checkpoint is unusable.
-    pub fn pod(run_dir: &RunDir, uid: &str) -> Option<Pod> {
-        let checkpoint = Self::parse(&fs::read(run_dir.0.join(FILE)).ok()?).ok()?;
-        checkpoint.pods.into_iter().find(|pod| pod.uid == uid)
-    }
-
-    pub async fn keep(agent: &Arc<Agent>) {
-        let roster = &agent.resolver.roster;
-        let (mut pods, mut sessions) = (roster.changes(), roster.cache.changes());
-        loop {
-            tokio::time::sleep(GAP).await;
-            pods.mark_unchanged();
-            sessions.mark_unchanged();
-            let (keeper, agent) = (agent.keeper.clone().lock_owned().await, agent.clone());
-            // Like a pass over the hooks, a write must end before the node's lock is released.
-            let _ = tokio::task::spawn_blocking(move || (Self::write(&agent), drop(keeper))).await;
-            tokio::select! {
-                _ = pods.changed() => {}
-                _ = sessions.changed() => {}
-            }
+    async fn learn_facts(&self) {
+        for item in FACTS {
+            let _ = self.metadata.fact(item).await;
         }
     }
 
-    pub fn write(agent: &Agent) {
-        if let Err(error) = save(&agent.resolver.roster, agent.imds.upstream.known(), &agent.run_dir) {
+    fn write(&self) {
+        if let Err(error) = save(&self.resolver.roster, self.metadata.known(), &self.run_dir) {
             warn!(%error, "cannot write the checkpoint");
         }
     }
 }
 
+/// One that cannot be trusted whole is set aside, and the agent starts as if there were none.
+pub fn read(run_dir: &RunDir) -> Checkpoint {
+    let file = run_dir.0.join(FILE);
+    parse(&file).unwrap_or_else(|why| {
+        if file.exists() {
+            let aside = run_dir.0.join(SET_ASIDE);
+            error!(why = format!("{why:#}"), moved_to = %aside.display(), "the checkpoint is unusable");
+            let _ = fs::rename(file, aside);
+        }
+        Checkpoint::default()
+    })
+}
+
+fn parse(file: &Path) -> Result<Checkpoint> {
+    Ok(Checkpoint::parse(&fs::read(file)?)?)
+}
+
+/// One of the checkpoint's pods. This changes nothing, even if the checkpoint is unusable.
+pub fn pod(run_dir: &RunDir, uid: &str) -> Option<Pod> {
+    parse(&run_dir.0.join(FILE)).ok()?.pods.into_iter().map(Pod::from).find(|pod| pod.uid == uid)
+}
+
+/// Today's policy decides anew. A session survives only if it is still granted.
+/// Keep the leases until static pods, which only the node can prove, are in the roster too.
+#[must_use]
+pub fn restore(checkpoint: Checkpoint, roster: &Roster) -> Vec<Lease> {
+    let Checkpoint { namespaces, pods, sessions, .. } = checkpoint;
+    if !pods.is_empty() {
+        info!(pods = pods.len(), sessions = sessions.len(), "read the checkpoint");
+    }
+    let sessions = sessions.into_iter();
+    let leases = sessions
+        .map(|(request, session)| roster.cache.restore(&Arc::new(request.into()), session.into()))
+        .collect();
+    roster.on_namespaces(Change::All(namespaces.into_iter().map(Into::into).collect()));
+    roster.on_pods(Change::All(pods.into_iter().map(Into::into).collect()));
+    leases
+}
+
 fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> io::Result<()> {
     let entries = roster.select(|_| true);
     let namespaces: BTreeSet<_> = entries.iter().map(|entry| &entry.pod.namespace).collect();
+    // A static pod with no mirror is no object, and version 0.1.0 would take it for a forgery.
+    let objects =
+        entries.iter().map(|entry| &entry.pod).filter(|pod| pod.mirror_of.as_ref() != Some(&pod.uid));
+    let stored = |lease: Lease| {
+        let session = Session::clone(&*lease.session()?);
+        Some((Request::clone(lease.request()).into(), session.into()))
+    };
     let checkpoint = Checkpoint {
         version: VERSION,
         facts,
-        namespaces: namespaces.into_iter().filter_map(|name| roster.namespace(name)).collect(),
-        // A static pod with no mirror is no object, and version 0.1.0 would take it for a forgery.
-        pods: entries
-            .iter()
-            .map(|entry| &entry.pod)
-            .filter(|pod| pod.mirror_of.as_ref() != Some(&pod.uid))
+        namespaces: namespaces
+            .into_iter()
+            .filter_map(|name| roster.namespace(name))
+            .map(Into::into)
             .collect(),
-        sessions: roster
-            .cache
-            .leases()
-            .iter()
-            .filter_map(|it| Some((it.request().clone(), it.session()?)))
-            .collect(),
+        pods: objects.cloned().map(Into::into).collect(),
+        sessions: roster.cache.leases().into_iter().filter_map(stored).collect(),
     };
-    let unfinished = run_dir.0.join(format!("{FILE}.new"));
+    let unfinished = run_dir.0.join(UNFINISHED);
     let mut file = BufWriter::new(private_file(&unfinished)?);
     serde_json::to_writer(&mut file, &checkpoint)?;
     file.flush()?;
@@ -159,8 +179,9 @@ pub fn token_key(run_dir: &RunDir) -> Result<[u8; 32]> {
     Ok(key)
 }
 
+/// Removes every file that holds a secret.
 pub fn remove(run_dir: &RunDir) {
-    for file in [FILE, &format!("{FILE}.new"), SET_ASIDE, TOKEN_KEY] {
+    for file in [FILE, UNFINISHED, SET_ASIDE, TOKEN_KEY] {
         let _ = fs::remove_file(run_dir.0.join(file));
     }
 }
@@ -186,7 +207,7 @@ mod tests {
         let source = FakeSource::new();
         source.set_down(true);
         let roster = Roster::new(policy(&[]), Cache::new(source), Fetch::Ahead { spread: Duration::ZERO });
-        drop(Checkpoint::read(&RunDir(folder.path().into())).restore(&roster));
+        drop(restore(read(&RunDir(folder.path().into())), &roster));
         (folder, roster)
     }
 

@@ -19,10 +19,7 @@ use http_body_util::Full;
 use hyper::header::AUTHORIZATION;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{
-        connect::HttpConnector,
-        {self},
-    },
+    client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use rustls::{
@@ -37,22 +34,26 @@ use tokio::{
 };
 
 use crate::{
-    cluster::Api,
+    cluster::{Api, Directory},
+    formats::{server as wire, server::ROUTE},
     model::{Delegation, Failure, FailureKind, Request, Session, Source},
-    server::{ROUTE, crypto, directory::Directory},
-    settings::AgentFlags,
-    support::http,
+    settings::{AgentFlags, Namespaced},
+    support::{http, tls::crypto},
 };
 
+/// A replica is in the same cluster, so one that takes longer is gone.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
+/// Longer than a server waits for STS.
 const TIMEOUT: Duration = Duration::from_secs(8);
+/// Shorter than a server keeps an idle connection.
 const IDLE: Duration = Duration::from_secs(15);
 /// Each request in flight takes a connection, and a fleet's worth of them adds up at the server.
 const REQUESTS_AT_ONCE: usize = 4;
 /// The least and the most time between two readings of the directory.
 const READ_GAP: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(1800);
 
-pub struct Client {
+/// Asks the replicas in the directory, and reads that again when none of them answers.
+pub struct ServerClient {
     directory: Directory,
     token_file: PathBuf,
     name: ServerName<'static>,
@@ -69,10 +70,11 @@ struct Replicas {
     http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
 }
 
-impl Client {
-    pub fn new(api: Arc<Api>, directory: (String, String), flags: &AgentFlags) -> Result<Arc<Self>> {
+impl ServerClient {
+    /// Reads nothing yet.
+    pub fn new(api: Arc<Api>, directory: &Namespaced, flags: &AgentFlags) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            directory: Directory::new(api, &directory),
+            directory: Directory::new(api, &directory.namespace, &directory.name),
             token_file: flags.server_token.clone(),
             name: flags.server_name.clone().try_into().context("reading --server-name")?,
             ca_file: flags.server_ca.clone(),
@@ -95,20 +97,24 @@ impl Client {
         let token = std::fs::read_to_string(&self.token_file);
         let token =
             token.with_context(|| format!("reading the agent's token at {}", self.token_file.display()))?;
-        let (first, count) = (replicas.preferred.load(Relaxed), replicas.addresses.len());
+        let first = replicas.preferred.load(Relaxed);
+        let count = replicas.addresses.len();
         let mut last = Err(anyhow::anyhow!("no server is listed in the directory"));
         for index in (first..first + count).map(|index| index % count) {
             let address = replicas.addresses[index];
             let exchange = async {
                 let request = hyper::Request::post(format!("https://{address}{ROUTE}"));
                 let request = request.header(AUTHORIZATION, format!("Bearer {}", token.trim()));
-                let (head, body) =
-                    replicas.http.request(request.body(serde_json::to_vec(ask)?.into())?).await?.into_parts();
+                let (head, body) = replicas
+                    .http
+                    .request(request.body(serde_json::to_vec(&wire::Delegation::from(ask.clone()))?.into())?)
+                    .await?
+                    .into_parts();
                 let body = http::read(body, 64 * 1024).await?;
                 let parsed = if head.status.is_success() {
-                    serde_json::from_slice(&body).map(Ok)
+                    serde_json::from_slice::<wire::Session>(&body).map(|session| Ok(session.into()))
                 } else {
-                    serde_json::from_slice(&body).map(Err)
+                    serde_json::from_slice::<wire::Failure>(&body).map(|failure| Err(failure.into()))
                 };
                 // serde's own message could quote a secret.
                 parsed.ok().with_context(|| format!("its answer ({}) is not understood", head.status))
@@ -155,8 +161,10 @@ impl Client {
             roots.add_parsable_certificates(certificates.flatten());
             tls.with_root_certificates(roots)
         } else {
-            let certificates =
-                listed.values().flat_map(|it| &it.certificates).filter_map(|it| STANDARD.decode(it).ok());
+            let certificates = listed
+                .values()
+                .flat_map(|replica| &replica.certificates)
+                .filter_map(|encoded| STANDARD.decode(encoded).ok());
             let algorithms = crypto().signature_verification_algorithms;
             tls.dangerous()
                 .with_custom_certificate_verifier(Arc::new(Listed(certificates.collect(), algorithms)))
@@ -177,7 +185,7 @@ impl Client {
     }
 }
 
-impl Source for Client {
+impl Source for ServerClient {
     fn fetch(self: Arc<Self>, request: Arc<Request>) -> BoxFuture<'static, Result<Session, Failure>> {
         Box::pin(async move {
             let Request::Delegated(ask) = &*request else {

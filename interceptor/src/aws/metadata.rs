@@ -20,29 +20,43 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::{
-    imds::{TOKEN_HEADER, TTL_HEADER},
-    policy::is_lasting,
-    support::http,
-};
+use crate::{policy::is_lasting, support::http};
 
+/// The service is on the same host, and answers in milliseconds or not at all.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// A spot interruption gives two minutes' notice, so changing items are kept only briefly.
 const FRESH: Duration = Duration::from_secs(1);
+/// Far above user-data's 16 KiB, the largest item.
 const LARGEST_BODY: usize = 256 * 1024;
-const TOKEN_LIFE: Duration = Duration::from_secs(21600);
+/// EC2's limit.
+pub const LONGEST_TOKEN_LIFE: Duration = Duration::from_secs(21600);
 
-/// An error is kept as text, so that everyone who shares the request gets it.
-pub type Answer = Result<(StatusCode, Bytes), String>;
-type SharedAnswer = Arc<OnceCell<(Answer, Instant)>>;
+/// Carries an IMDSv2 token.
+pub const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
+/// Asks for a token's life in seconds, and states it.
+pub const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
 
+/// What came of asking for a path.
+#[derive(Clone)]
+pub enum Reading {
+    Answered(StatusCode, Bytes),
+    /// Everyone who shared the request gets the error.
+    Failed(Arc<anyhow::Error>),
+    /// The answer is not at hand, and the caller may ask no more.
+    Limited,
+}
+
+/// One request that many callers share, and when it ended.
+type SharedReading = Arc<OnceCell<(Reading, Instant)>>;
+
+/// The one client of the real service, which all pods share.
 pub struct MetadataService {
     pub endpoint: String,
     client: Client<HttpConnector, Empty<Bytes>>,
     token: Mutex<Option<(HeaderValue, Instant)>>,
     renewing_token: tokio::sync::Mutex<()>,
     lasting: Mutex<BTreeMap<String, String>>,
-    recent: Mutex<HashMap<String, SharedAnswer>>,
+    recent: Mutex<HashMap<String, SharedReading>>,
 }
 
 impl MetadataService {
@@ -67,45 +81,54 @@ impl MetadataService {
     /// A fact that the agent itself needs, and remembers.
     pub async fn fact(&self, item: &str) -> Result<String> {
         let path = format!("/latest/{item}");
-        let (status, body) =
-            self.get(&path, || true).await.context("unreachable")?.map_err(anyhow::Error::msg)?;
+        let (status, body) = match self.get(&path, || true).await {
+            Reading::Answered(status, body) => (status, body),
+            Reading::Failed(error) => anyhow::bail!("{error:#}"),
+            Reading::Limited => unreachable!("the agent may always ask"),
+        };
         ensure!(status.is_success(), "the metadata service answered {status} for {item}");
         let fact = String::from_utf8(body.into())?;
         self.lasting.lock().insert(path, fact.clone());
         Ok(fact)
     }
 
-    /// Returns `None` if the answer is not at hand and the caller `may_ask` no more.
-    pub async fn get(&self, path: &str, may_ask: impl FnOnce() -> bool) -> Option<Answer> {
+    /// From the cache, or else from the real service if the caller `may_ask`.
+    pub async fn get(&self, path: &str, may_ask: impl FnOnce() -> bool) -> Reading {
         if let Some(fact) = self.lasting.lock().get(path) {
-            return Some(Ok((StatusCode::OK, fact.clone().into())));
+            return Reading::Answered(StatusCode::OK, fact.clone().into());
         }
+        let is_current = |shared: &SharedReading| match shared.get() {
+            Some((_, ended)) => ended.elapsed() < FRESH,
+            None => Arc::strong_count(shared) > 1,
+        };
         let shared = {
             let mut recent = self.recent.lock();
-            recent.retain(|_, it| it.get().map_or(Arc::strong_count(it) > 1, |(_, at)| at.elapsed() < FRESH));
+            recent.retain(|_, shared| is_current(shared));
             if !recent.contains_key(path) && !may_ask() {
-                return None;
+                return Reading::Limited;
             }
             recent.entry(path.into()).or_default().clone()
         };
-        let ask = async || {
-            let answer =
-                self.as_agent(Method::GET, path).await.map(|reply| (reply.status(), reply.into_body()));
-            if let Ok((StatusCode::OK, body)) = &answer
-                && is_lasting(path)
-            {
-                self.lasting.lock().insert(path.into(), String::from_utf8_lossy(body).into());
-            }
-            (answer.map_err(|error| format!("{error:#}")), Instant::now())
+        let (reading, _) = shared.get_or_init(async || (self.read(path).await, Instant::now())).await;
+        reading.clone()
+    }
+
+    async fn read(&self, path: &str) -> Reading {
+        let reply = match self.as_agent(Method::GET, path).await {
+            Ok(reply) => reply,
+            Err(error) => return Reading::Failed(error.into()),
         };
-        Some(shared.get_or_init(ask).await.0.clone())
+        if reply.status() == StatusCode::OK && is_lasting(path) {
+            self.lasting.lock().insert(path.into(), String::from_utf8_lossy(reply.body()).into());
+        }
+        Reading::Answered(reply.status(), reply.into_body())
     }
 
     /// With the agent's own token.
     pub async fn as_agent(&self, method: Method, path: &str) -> Result<Response<Bytes>> {
         let send = async || {
             // Without a token, IMDSv1 may still work.
-            let _ = timeout(TIMEOUT, self.renew_token(TOKEN_LIFE / 2, || true)).await;
+            let _ = timeout(TIMEOUT, self.renew_token(LONGEST_TOKEN_LIFE / 2, || true)).await;
             self.send(method.clone(), path, self.token().map(|(token, _)| (TOKEN_HEADER, token))).await
         };
         let reply = send().await?;
@@ -128,21 +151,27 @@ impl MetadataService {
 
     fn token(&self) -> Option<(HeaderValue, Duration)> {
         let (token, asked) = self.token.lock().clone()?;
-        Some((token, TOKEN_LIFE.checked_sub(asked.elapsed())?))
+        Some((token, LONGEST_TOKEN_LIFE.checked_sub(asked.elapsed())?))
     }
 
     /// A failure leaves the last token in place.
-    async fn renew_token(&self, oldest: Duration, may_ask: impl FnOnce() -> bool) -> Option<()> {
+    async fn renew_token(&self, oldest: Duration, may_ask: impl FnOnce() -> bool) {
         let _turn = self.renewing_token.lock().await;
-        if self.token().is_none_or(|(_, left)| left < TOKEN_LIFE - oldest) && may_ask() {
-            let (asked, life) = (Instant::now(), (TTL_HEADER, TOKEN_LIFE.as_secs().into()));
-            let reply = self.send(Method::PUT, "/latest/api/token", Some(life)).await;
-            let granted = reply.ok().filter(|reply| reply.status().is_success())?;
-            *self.token.lock() = Some((HeaderValue::from_maybe_shared(granted.into_body()).ok()?, asked));
+        let is_due = self.token().is_none_or(|(_, left)| left < LONGEST_TOKEN_LIFE - oldest);
+        if !is_due || !may_ask() {
+            return;
         }
-        Some(())
+        let asked = Instant::now();
+        let life = (TTL_HEADER, LONGEST_TOKEN_LIFE.as_secs().into());
+        if let Ok(reply) = self.send(Method::PUT, "/latest/api/token", Some(life)).await
+            && reply.status().is_success()
+            && let Ok(token) = HeaderValue::from_maybe_shared(reply.into_body())
+        {
+            *self.token.lock() = Some((token, asked));
+        }
     }
 
+    /// One request, with no token but `header`, and not from the cache.
     pub async fn send(
         &self,
         method: Method,

@@ -8,7 +8,9 @@ use tracing::warn;
 
 use crate::{model::Failure, support::clock};
 
+/// EC2 has new credentials ready at least five minutes before the old ones end.
 const RENEW_WITH: Duration = Duration::from_secs(600);
+/// So that a burst of fetches causes one attempt.
 const RETRY: Duration = Duration::from_secs(2);
 
 /// Renews early, keeps valid credentials when a renewal fails, and forgets those that STS rejects.
@@ -23,13 +25,14 @@ struct State {
 }
 
 impl OwnCredentials {
+    /// `load` is run only if a renewal is due.
     pub async fn get(
         &self,
         load: impl Future<Output = Result<Credentials, Failure>>,
     ) -> Result<Credentials, Failure> {
         let mut state = self.0.lock().await;
         let rested = state.last_attempt.as_ref().is_none_or(|(at, _)| at.elapsed() >= RETRY);
-        if rested && state.credentials.as_ref().is_none_or(|it| left(it) < RENEW_WITH) {
+        if rested && state.credentials.as_ref().is_none_or(|credentials| left(credentials) < RENEW_WITH) {
             let outcome = load.await.map(|credentials| state.credentials = Some(credentials));
             if let Err(failure) = &outcome {
                 warn!(error = failure.message, "cannot renew this process's own credentials");
@@ -43,6 +46,7 @@ impl OwnCredentials {
         }
     }
 
+    /// The next call loads new ones.
     pub fn forget(&self) {
         // If it is locked, a renewal is under way already.
         if let Ok(mut state) = self.0.try_lock() {

@@ -12,43 +12,47 @@ use aws_sdk_sts::{
     config::{IdentityCache, Region, retry::RetryConfig, timeout::TimeoutConfig},
     error::{ProvideErrorMetadata, SdkError},
     operation::RequestId,
-    types::{
-        PolicyDescriptorType, Tag, {self},
-    },
+    types::{self, PolicyDescriptorType, Tag},
 };
 use aws_smithy_http_client::{
     Connector,
     proxy::ProxyConfig,
-    tls::{
-        TlsContext, TrustStore,
-        rustls_provider::CryptoMode,
-        {self},
-    },
+    tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode},
 };
 use futures::future::BoxFuture;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use jiff::Timestamp;
-use k8s_openapi::api::authentication::v1::TokenRequest;
-use serde_json::json;
+use k8s_openapi::api::{
+    authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec},
+    core::v1::ServiceAccount,
+};
+use kube::api::PostParams;
 use tokio::{
     sync::{OnceCell, Semaphore},
     time::Instant,
 };
 
-use super::{own_credentials::OwnCredentials, trust};
+use super::{
+    error::{STALE_CALLER, StsError},
+    own_credentials::OwnCredentials,
+    trust,
+};
 use crate::{
     cluster::Api,
     model::{AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity},
     support::{clock, http::causes, metrics},
 };
 
+/// Enough for the default rate while STS takes 300 ms.
 const CALLS_AT_ONCE: usize = 64;
+/// STS answers in under a second when it is well.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// The caller's credentials are the problem, not the role.
-const STALE_CALLER: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "InvalidClientTokenId"];
-const PASSING: [&str; 4] =
-    ["Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"];
+/// The shortest that the API server grants. The token is used once, at once.
+const TOKEN_SECONDS: i64 = 600;
+/// The longest that STS allows a chained session.
+const FIRST_HOP_SECONDS: u64 = 3600;
 
+/// How STS is reached, and as whom.
 pub struct StsSettings {
     pub region: String,
     pub endpoint: Option<String>,
@@ -61,6 +65,7 @@ pub struct StsSettings {
     pub calls_per_second: NonZeroU32,
 }
 
+/// A [`Source`] of sessions, within a rate.
 pub struct Sts {
     client: Client,
     chain: DefaultCredentialsChain,
@@ -74,6 +79,7 @@ pub struct Sts {
 }
 
 impl Sts {
+    /// Nothing is called yet.
     pub async fn new(settings: StsSettings, api: Arc<Api>) -> Result<Arc<Self>> {
         let region = Region::new(settings.region);
         let proxy = settings
@@ -142,12 +148,13 @@ impl Sts {
         let credentials = self.credentials().await?;
         let Some(via) = &request.via else { return self.assume_as_caller(credentials, request).await };
         // Transitive tags and the source identity pass down the chain by themselves.
-        let (tags, source_identity) = (request.tags.clone(), request.source_identity.clone());
+        let tags = request.tags.clone();
+        let source_identity = request.source_identity.clone();
         let first = AssumeRole { tags, source_identity, ..first_hop(via, &request.session_name) };
         let between = self.assume_as_caller(credentials, &first).await?;
         let second = AssumeRole { tags: [].into(), ..request.clone() };
         let outcome = self.assume(signing_with(&between), &second).await;
-        outcome.map_err(|failure| blame(failure, via.as_str(), request))
+        outcome.map_err(|error| error.blaming(via.as_str(), request))
     }
 
     async fn assume_as_caller(
@@ -156,14 +163,15 @@ impl Sts {
         request: &AssumeRole,
     ) -> Result<Session, Failure> {
         match self.assume(credentials, request).await {
-            Err(failure) if failure.kind == FailureKind::Denied => {
-                Err(blame(failure, self.caller().await.unwrap_or("THE NODE'S OR THE SERVER'S ROLE"), request))
+            Err(error) if error.is_access_denied => {
+                let caller = self.caller().await.unwrap_or("THE NODE'S OR THE SERVER'S ROLE");
+                Err(error.blaming(caller, request))
             }
-            outcome => outcome,
+            outcome => Ok(outcome?),
         }
     }
 
-    async fn assume(&self, credentials: Credentials, request: &AssumeRole) -> Result<Session, Failure> {
+    async fn assume(&self, credentials: Credentials, request: &AssumeRole) -> Result<Session, StsError> {
         let tags =
             request.tags.iter().filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
         let call = (self.client.assume_role())
@@ -179,24 +187,19 @@ impl Sts {
         let call =
             call.customize().config_override(Config::builder().credentials_provider(credentials)).send();
         let answer = self.call("AssumeRole", Some(&request.role), call).await?;
-        session(
+        Ok(session(
             &request.role,
             &request.session_name,
             request.seconds,
             answer.credentials(),
             answer.request_id(),
-        )
+        )?)
     }
 
     async fn assume_with_token(&self, request: &WebIdentity) -> Result<Session, Failure> {
-        let WebIdentity { namespace, service_account, pod, pod_uid, .. } = request;
-        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod, "uid": pod_uid});
-        let wanted = json!({"spec": {"audiences": [request.audience], "expirationSeconds": 600, "boundObjectRef": bound}});
-        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token");
-        let granted = self.api.create::<TokenRequest>(&path, &wanted).await;
-        let granted = granted
-            .map_err(|error| Failure::unavailable(format!("requesting the pod's token: {error:#}")))?;
-        let token = granted.status.map(|status| status.token).unwrap_or_default();
+        let token = pod_token(&self.api, request).await;
+        let token =
+            token.map_err(|error| Failure::unavailable(format!("requesting the pod's token: {error:#}")))?;
         let call = (self.client.assume_role_with_web_identity())
             .role_arn(request.role.as_str())
             .role_session_name(&request.session_name)
@@ -204,15 +207,13 @@ impl Sts {
             .web_identity_token(&token)
             .set_policy(request.narrowing.policy.clone())
             .set_policy_arns(policy_arns(&request.narrowing));
-        let answer = self.call("AssumeRoleWithWebIdentity", Some(&request.role), call.send()).await.map_err(
-            |failure| {
-                let denied = failure.kind == FailureKind::Denied;
-                Failure {
-                    trust_policy: trust::for_web_identity(&token, request).filter(|_| denied),
-                    ..failure
-                }
-            },
-        )?;
+        let answer = self.call("AssumeRoleWithWebIdentity", Some(&request.role), call.send()).await;
+        let answer = answer.map_err(|StsError { mut failure, .. }| {
+            if failure.kind == FailureKind::Denied {
+                failure.trust_policy = trust::for_web_identity(&token, request);
+            }
+            failure
+        })?;
         session(
             &request.role,
             &request.session_name,
@@ -227,7 +228,7 @@ impl Sts {
         action: &str,
         role: Option<&RoleArn>,
         call: impl Future<Output = Result<T, SdkError<E>>>,
-    ) -> Result<T, Failure>
+    ) -> Result<T, StsError>
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
@@ -244,7 +245,7 @@ impl Sts {
             self.own.forget();
             self.principal.iter().for_each(|(_, identity)| identity.forget());
         }
-        outcome.map_err(|error| failure(action, role, &error))
+        outcome.map_err(|error| StsError::new(action, role, &error))
     }
 }
 
@@ -275,7 +276,7 @@ fn http_client(
     Ok(aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
         let mut connector = Connector::builder().proxy_config(proxy.clone());
         connector.set_connector_settings(settings.cloned());
-        connector.set_sleep_impl(components.and_then(|it| it.sleep_impl()));
+        connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
         connector.tls_provider(tls::Provider::Rustls(CryptoMode::Ring)).tls_context(context.clone()).build()
     }))
 }
@@ -285,7 +286,7 @@ fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
         role: role.clone(),
         via: None,
         session_name: session_name.into(),
-        seconds: 3600,
+        seconds: FIRST_HOP_SECONDS,
         external_id: None,
         tags: [].into(),
         source_identity: None,
@@ -294,7 +295,8 @@ fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
 }
 
 fn signing_with(session: &Session) -> Credentials {
-    let (secret, token) = (session.secret_access_key.expose(), session.token.expose().into());
+    let secret = session.secret_access_key.expose();
+    let token = session.token.expose().into();
     Credentials::new(&session.access_key_id, secret, Some(token), Some(session.expires.into()), "interceptor")
 }
 
@@ -314,10 +316,12 @@ fn session(
     credentials: Option<&types::Credentials>,
     request_id: Option<&str>,
 ) -> Result<Session, Failure> {
-    let complete = credentials.filter(|it| !it.access_key_id.is_empty() && !it.secret_access_key.is_empty());
-    let (credentials, expires) = (complete
-        .and_then(|it| Some((it, Timestamp::from_second(it.expiration.secs()).ok()?))))
-    .ok_or_else(|| Failure::unavailable("STS answered without credentials"))?;
+    let incomplete = || Failure::unavailable("STS answered without credentials");
+    let credentials = credentials.ok_or_else(incomplete)?;
+    if credentials.access_key_id.is_empty() || credentials.secret_access_key.is_empty() {
+        return Err(incomplete());
+    }
+    let expires = Timestamp::from_second(credentials.expiration.secs()).map_err(|_| incomplete())?;
     Ok(Session {
         role: role.clone(),
         name: name.into(),
@@ -331,30 +335,23 @@ fn session(
     })
 }
 
-fn failure<E>(action: &str, role: Option<&RoleArn>, error: &SdkError<E>) -> Failure
-where
-    E: ProvideErrorMetadata + std::error::Error + 'static,
-{
-    let call = role.map_or_else(|| format!("sts:{action}"), |role| format!("sts:{action} on {role}"));
-    let (SdkError::ServiceError(answer), Some(code)) = (error, error.code()) else {
-        let status = error.raw_response().map(|it| format!(" (HTTP {})", it.status())).unwrap_or_default();
-        return Failure::unavailable(format!("{call} got no usable answer{status}: {}", causes(error)));
+/// A token of the pod's service account that ends with the pod.
+async fn pod_token(api: &Api, request: &WebIdentity) -> Result<String> {
+    let pod = BoundObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Pod".into()),
+        name: Some(request.pod.clone()),
+        uid: Some(request.pod_uid.clone()),
     };
-    let passing =
-        answer.raw().status().is_server_error() || PASSING.contains(&code) || STALE_CALLER.contains(&code);
-    let (said, id) = (error.message().unwrap_or_default(), error.request_id().unwrap_or("unknown"));
-    let kind = if passing { FailureKind::Unavailable } else { FailureKind::Denied };
-    Failure::new(kind, format!("{call} failed with {code} (request ID {id}): {said}"))
-}
-
-/// Adds who was denied, and what would allow it.
-fn blame(failure: Failure, caller: &str, request: &AssumeRole) -> Failure {
-    if !failure.message.contains("failed with AccessDenied") {
-        return failure;
-    }
-    Failure {
-        message: format!("as {caller}, {}", failure.message),
-        trust_policy: Some(trust::for_assume_role(caller, request)),
-        ..failure
-    }
+    let spec = TokenRequestSpec {
+        audiences: vec![request.audience.clone()],
+        bound_object_ref: Some(pod),
+        expiration_seconds: Some(TOKEN_SECONDS),
+    };
+    let wanted = TokenRequest { spec, ..TokenRequest::default() };
+    let ask = async move |client| {
+        let accounts = kube::Api::<ServiceAccount>::namespaced(client, &request.namespace);
+        accounts.create_token_request(&request.service_account, &PostParams::default(), &wanted).await
+    };
+    Ok(api.call(ask).await?.status.context("the API server gave no token")?.token)
 }

@@ -1,10 +1,13 @@
 //! The trust policy that would allow a call that STS denied.
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::{Value, json};
 
-use crate::model::{AssumeRole, WebIdentity};
+use crate::{
+    model::{AssumeRole, WebIdentity},
+    support::jwt,
+};
 
+/// `caller` may be a role's ARN or a session's.
 pub fn for_assume_role(caller: &str, request: &AssumeRole) -> Value {
     let more = [
         (!request.tags.is_empty(), "sts:TagSession"),
@@ -22,9 +25,9 @@ pub fn for_assume_role(caller: &str, request: &AssumeRole) -> Value {
     json!({"Version": "2012-10-17", "Statement": statements})
 }
 
+/// `None` if the token cannot be read.
 pub fn for_web_identity(token: &str, request: &WebIdentity) -> Option<Value> {
-    let claims: Value =
-        serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+    let claims = jwt::unverified_claims(token)?;
     let issuer = claims["iss"].as_str()?.trim_start_matches("https://");
     let (account, _) = request.role.as_str().split_once(":role/")?;
     let statement = json!({

@@ -2,7 +2,10 @@
 
 use tracing::info;
 
-use crate::{cluster::Pod, model::Session, support::logs::AUDIT};
+use crate::{
+    model::{Pod, Session},
+    support::logs::AUDIT,
+};
 
 /// A pod was given this session.
 pub fn gave(pod: &Pod, session: &Session) {
@@ -27,6 +30,17 @@ pub fn gave(pod: &Pod, session: &Session) {
 pub struct RelayedKey {
     pub access_key_id: Option<String>,
     expiration: Option<String>,
+}
+
+impl RelayedKey {
+    /// Empty unless `path` leads to credentials.
+    pub fn of(path: &str, body: &[u8]) -> Self {
+        if path.contains("/security-credentials/") {
+            serde_json::from_slice(body).unwrap_or_default()
+        } else {
+            Self::default()
+        }
+    }
 }
 
 /// An exempt pod read `path` from the real service.

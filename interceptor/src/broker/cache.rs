@@ -23,6 +23,7 @@ use crate::{
     support::{backoff::Backoff, clock, metrics},
 };
 
+/// An outage may be over at once, while a denial waits for a person.
 const AFTER_OUTAGE: Backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(60) };
 const AFTER_DENIAL: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(600) };
 /// However long the backoff, a pod that has nothing may cause a new attempt this often.
@@ -32,6 +33,7 @@ const MARGIN: Duration = Duration::from_secs(5);
 /// Timers stand still while the wall clock jumps, so long waits look at the clock this often.
 const GLANCE: Duration = Duration::from_secs(30);
 
+/// Every session of this process.
 pub struct Cache {
     source: Arc<dyn Source>,
     slots: Mutex<HashMap<Arc<Request>, Weak<Slot>>>,
@@ -64,6 +66,13 @@ struct State {
     on_demand: Instant,
 }
 
+/// When a session is fetched again.
+enum Next {
+    AtRenewal,
+    Retry(Backoff),
+    WhenAsked,
+}
+
 /// A session, with its expiry on both clocks: it is over when either says so.
 struct Held {
     session: Arc<Session>,
@@ -90,12 +99,43 @@ impl State {
         self.held.as_ref().filter(|held| held.left() > MARGIN).map(|held| held.session.clone())
     }
 
+    fn succeeded(&mut self, held: Held) -> Next {
+        debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
+        self.held = Some(held);
+        self.failure = None;
+        // A server that cannot reach STS answers with the session that is due already.
+        if self.until_renewal().is_zero() { Next::Retry(AFTER_DENIAL) } else { Next::AtRenewal }
+    }
+
+    fn failed(&mut self, request: &Request, failure: Failure) -> Next {
+        let next = match failure.kind {
+            FailureKind::Unavailable => Next::Retry(AFTER_OUTAGE),
+            FailureKind::Denied => Next::Retry(AFTER_DENIAL),
+            FailureKind::NoRole | FailureKind::Refused => Next::WhenAsked,
+        };
+        if let Next::WhenAsked = next {
+            // Unlike an outage, the server's "no" ends the session here and now.
+            self.held = None;
+        } else {
+            let role = request.role().map(|role| role.as_str());
+            warn!(
+                role,
+                error = failure.message,
+                still_valid = self.valid().is_some(),
+                "cannot fetch a session"
+            );
+        }
+        self.failure = Some((failure, clock::now()));
+        next
+    }
+
     fn until_renewal(&self) -> Duration {
         self.held.as_ref().map_or(Duration::ZERO, |held| held.left().saturating_sub(held.renew_with))
     }
 }
 
 impl Cache {
+    /// Sessions are fetched on the runtime that calls this.
     pub fn new(source: Arc<dyn Source>) -> Arc<Self> {
         Arc::new(Self {
             source,
@@ -110,6 +150,7 @@ impl Cache {
         self.slot(request, None, delay)
     }
 
+    /// Takes a session from the checkpoint.
     pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
         self.slot(request, Some(Held::new(session, &*self.source)), Duration::ZERO)
     }
@@ -131,6 +172,7 @@ impl Cache {
         Lease(slot)
     }
 
+    /// One for each request that is held.
     pub fn leases(&self) -> Vec<Lease> {
         self.slots.lock().values().filter_map(Weak::upgrade).map(Lease).collect()
     }
@@ -142,8 +184,8 @@ impl Cache {
             lease
                 .request()
                 .role()
-                .or(session.as_ref().map(|it| &it.role))
-                .is_some_and(|it| it.is_called(role.trim()))
+                .or(session.as_ref().map(|session| &session.role))
+                .is_some_and(|cached| cached.is_called(role.trim()))
         };
         self.leases().iter().filter(of_role).map(Lease::flush).count()
     }
@@ -154,53 +196,41 @@ impl Cache {
     }
 
     async fn keep_fresh(self: Arc<Self>, request: Arc<Request>, shared: Arc<Shared>, delay: Duration) {
-        let (mut failures, mut pause) = (0, Some(delay));
+        let mut failures = 0;
+        let mut pause = Some(delay);
         loop {
             tokio::select! {
                 () = shared.due(pause) => {}
                 () = shared.wanted() => {}
             }
-            let outcome = self.source.clone().fetch(request.clone()).await;
-            let outcome = outcome.map(|session| Held::new(session, &*self.source)).and_then(|held| {
-                let late =
-                    format!("the new session expired at {:.0}: check the node's clock", held.session.expires);
-                if held.left() > MARGIN { Ok(held) } else { Err(Failure::unavailable(late)) }
-            });
+            let outcome = self.fetch(&request).await;
             shared.state.send_modify(|state| {
-                let backoff = match outcome {
-                    Ok(held) => {
-                        debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
-                        (state.held, state.failure) = (Some(held), None);
-                        // A server that cannot reach STS answers with the session that is due already.
-                        state.until_renewal().is_zero().then_some(Some(AFTER_DENIAL))
-                    }
-                    Err(failure) => Some(record(state, &request, failure)),
+                let next = match outcome {
+                    Ok(held) => state.succeeded(held),
+                    Err(failure) => state.failed(&request, failure),
                 };
-                failures = if backoff.is_some() { failures + 1 } else { 0 };
-                pause = backoff.map_or(Some(Duration::ZERO), |backoff| backoff.map(|it| it.after(failures)));
+                failures = if matches!(next, Next::AtRenewal) { 0 } else { failures + 1 };
+                pause = match next {
+                    Next::AtRenewal => Some(Duration::ZERO),
+                    Next::Retry(backoff) => Some(backoff.after(failures)),
+                    Next::WhenAsked => None,
+                };
                 state.on_demand = Instant::now() + pause.unwrap_or(ON_DEMAND).min(ON_DEMAND);
             });
             self.changed.send_replace(());
         }
     }
-}
 
-/// Returns how to retry, or `None` to wait for a caller.
-fn record(state: &mut State, request: &Request, failure: Failure) -> Option<Backoff> {
-    let backoff = match failure.kind {
-        FailureKind::Unavailable => Some(AFTER_OUTAGE),
-        FailureKind::Denied => Some(AFTER_DENIAL),
-        FailureKind::NoRole | FailureKind::Refused => None,
-    };
-    if backoff.is_some() {
-        let role = request.role().map(|role| role.as_str());
-        warn!(role, error = failure.message, still_valid = state.valid().is_some(), "cannot fetch a session");
-    } else {
-        // Unlike an outage, the server's "no" ends the session here and now.
-        state.held = None;
+    async fn fetch(&self, request: &Arc<Request>) -> Result<Held, Failure> {
+        let held = Held::new(self.source.clone().fetch(request.clone()).await?, &*self.source);
+        if held.left() <= MARGIN {
+            let expired = held.session.expires;
+            return Err(Failure::unavailable(format!(
+                "the new session expired at {expired:.0}: check the node's clock"
+            )));
+        }
+        Ok(held)
     }
-    state.failure = Some((failure, clock::now()));
-    backoff
 }
 
 impl Shared {
@@ -231,6 +261,7 @@ impl Shared {
 }
 
 impl Lease {
+    /// What it is a lease on.
     pub fn request(&self) -> &Arc<Request> {
         &self.0.request
     }
@@ -245,10 +276,12 @@ impl Lease {
         self.0.shared.state.borrow().failure.clone()
     }
 
+    /// Whether the server has found no role for the pod.
     pub fn has_no_role(&self) -> bool {
         self.failure().is_some_and(|(failure, _)| failure.kind == FailureKind::NoRole)
     }
 
+    /// Whether the server's policy has said no.
     pub fn is_refused(&self) -> bool {
         self.failure().is_some_and(|(failure, _)| failure.kind == FailureKind::Refused)
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{Cache, Lease};
 use crate::{
-    cluster::Pod,
+    model::Pod,
     policy::{Decision, Refusal, Ruling},
 };
 
@@ -24,28 +24,50 @@ pub struct Entry {
     pub pod: Pod,
     /// One for the whole pod, or one for each container, by name.
     assignments: Vec<(Option<String>, Assignment)>,
-    /// When the pod's window began, and the sessions leased in it.
-    leased: Arc<Mutex<(Instant, u32)>>,
+    /// It passes from each entry of a pod to the next.
+    allowance: Arc<Mutex<SessionAllowance>>,
 }
 
+struct SessionAllowance {
+    window_began: Instant,
+    used: u32,
+}
+
+impl SessionAllowance {
+    fn full() -> Self {
+        Self { window_began: Instant::now(), used: 0 }
+    }
+
+    fn take_one(&mut self) -> Result<(), Refusal> {
+        if self.window_began.elapsed() > WINDOW {
+            *self = Self::full();
+        }
+        if self.used >= SESSIONS {
+            return Err(Refusal::TooManyRoles(SESSIONS));
+        }
+        self.used += 1;
+        Ok(())
+    }
+}
+
+/// The decision about a pod or a container, and the session that follows from it.
 pub struct Assignment {
     pub decision: Decision,
     lease: OnceLock<Lease>,
 }
 
 impl Assignment {
+    /// `None` until [`Entry::lease`] has granted it.
     pub fn leased(&self) -> Option<&Lease> {
         self.lease.get()
     }
 }
 
 impl Entry {
+    /// It keeps those leases of the entry `before` whose requests are still granted.
     pub fn new(pod: Pod, ruling: Ruling, before: Option<&Entry>) -> Self {
-        let earlier = before.iter().filter(|_| !pod.finished).flat_map(|before| before.assignments());
-        let leases: HashMap<_, _> = earlier
-            .filter_map(|(_, assignment)| assignment.leased())
-            .map(|lease| (lease.request(), lease))
-            .collect();
+        let earlier = before.iter().filter(|_| !pod.finished).flat_map(|before| before.leases());
+        let leases: HashMap<_, _> = earlier.map(|lease| (lease.request(), lease)).collect();
         let assignment = |decision: Decision| {
             let lease = match &decision {
                 Decision::Granted(request) if let Some(&lease) = leases.get(request) => lease.clone().into(),
@@ -59,10 +81,12 @@ impl Entry {
                 all.into_iter().map(|(name, decision)| (Some(name), assignment(decision))).collect()
             }
         };
-        let leased = before.map_or_else(|| Arc::new(Mutex::new((Instant::now(), 0))), |it| it.leased.clone());
-        Self { pod, assignments, leased }
+        let allowance = before
+            .map_or_else(|| Arc::new(SessionAllowance::full().into()), |before| before.allowance.clone());
+        Self { pod, assignments, allowance }
     }
 
+    /// Each with its container's name, if containers have roles of their own.
     pub fn assignments(&self) -> impl Iterator<Item = (Option<&str>, &Assignment)> {
         self.assignments.iter().map(|(container, assignment)| (container.as_deref(), assignment))
     }
@@ -76,11 +100,17 @@ impl Entry {
             .map(|(_, assignment)| assignment)
     }
 
-    pub fn is_served(&self) -> bool {
-        self.assignments()
-            .any(|(_, assignment)| assignment.leased().is_some_and(|lease| lease.session().is_some()))
+    /// The leases that have been taken for it.
+    pub fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.assignments().filter_map(|(_, assignment)| assignment.leased())
     }
 
+    /// Whether it, or one of its containers, has a valid session.
+    pub fn is_served(&self) -> bool {
+        self.leases().any(|lease| lease.session().is_some())
+    }
+
+    /// The flag by which the pod is exempt, if it is.
     pub fn exemption(&self) -> Option<&str> {
         self.assignments().find_map(|(_, assignment)| match &assignment.decision {
             Decision::Exempt(rule) => Some(rule.as_str()),
@@ -101,14 +131,7 @@ impl Entry {
             _ => return Ok(None),
         };
         if assignment.lease.get().is_none() {
-            let mut leased = self.leased.lock();
-            if leased.0.elapsed() > WINDOW {
-                *leased = (Instant::now(), 0);
-            }
-            if leased.1 >= SESSIONS {
-                return Err(Refusal::TooManyRoles(SESSIONS));
-            }
-            leased.1 += 1;
+            self.allowance.lock().take_one()?;
         }
         Ok(Some(assignment.lease.get_or_init(|| cache.lease(request, delay))))
     }

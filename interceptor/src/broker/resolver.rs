@@ -10,8 +10,9 @@ use tokio::{
 
 use super::{Entry, Roster, StaticPods};
 use crate::{
-    cluster::{Api, Change, Namespace, Pod, Resource, Watch},
+    cluster::{Api, Change, Resource, Watch},
     identity::PodCgroup,
+    model::{Namespace, Pod},
     support::background,
 };
 
@@ -19,7 +20,10 @@ use crate::{
 const WATCH_LAG: Duration = Duration::from_millis(20);
 /// How long the answer to one pod's question stands.
 const MEMORY: Duration = Duration::from_secs(5);
+/// The same for its namespace. A refused pod often keeps asking, and the watch will catch up.
+const NAMESPACE_MEMORY: Duration = Duration::from_secs(60);
 
+/// The roster of one node, and the watches that fill it.
 pub struct PodResolver {
     pub roster: Arc<Roster>,
     pub pods: Arc<Watch>,
@@ -51,16 +55,12 @@ impl PodResolver {
         let pods_thread = background::thread("pods")?;
         let pods = {
             let _there = pods_thread.enter();
-            let here = Resource::with_field::<Pod>("spec.nodeName", node);
-            let roster = roster.clone();
-            Watch::start(&api, here, period, roster.policy.keep(), move |change| roster.on_pods(change))
+            roster.follow(&api, Resource::with_field::<Pod>("spec.nodeName", node), period, Roster::on_pods)
         };
         let namespaces_thread = background::thread("namespaces")?;
         let namespaces = {
             let _there = namespaces_thread.enter();
-            let all = Resource::all::<Namespace>();
-            let roster = roster.clone();
-            Watch::start(&api, all, period, roster.policy.keep(), move |change| roster.on_namespaces(change))
+            roster.follow(&api, Resource::all::<Namespace>(), period, Roster::on_namespaces)
         };
         let static_pods = Arc::new(static_pods);
         pods_thread.spawn(static_pods.clone().follow());
@@ -114,7 +114,7 @@ impl PodResolver {
     /// Reads a namespace that refuses a pod, in case the watch has missed a new permission.
     pub async fn reread_namespace(&self, name: &str, search: &Search) {
         let mut read = search.namespace_read.lock().await;
-        if read.is_none_or(|at| at.elapsed() > MEMORY * 12) {
+        if read.is_none_or(|at| at.elapsed() > NAMESPACE_MEMORY) {
             *read = Some(Instant::now());
             let api = self.api.clone();
             let roster = self.roster.clone();

@@ -15,7 +15,8 @@ use tracing::warn;
 
 use super::{Cache, Entry};
 use crate::{
-    cluster::{Change, Namespace, Pod, ServiceAccount},
+    cluster::{Api, Change, Object, Resource, Watch},
+    model::{Namespace, Pod, ServiceAccount},
     policy::{Facts, NamespaceRules, Policy},
 };
 
@@ -103,6 +104,18 @@ impl Roster {
         read(Facts { pod, namespace: namespace.as_deref(), service_account: account.as_deref() })
     }
 
+    /// Starts a watch on the current thread, whose changes go to `take`.
+    pub fn follow<T: Object>(
+        self: &Arc<Self>,
+        api: &Arc<Api>,
+        resource: Resource,
+        period: Duration,
+        take: fn(&Self, Change<T>),
+    ) -> Arc<Watch> {
+        let roster = self.clone();
+        Watch::start(api, resource, period, self.policy.keep(), move |change| take(&roster, change))
+    }
+
     /// Signals each change to a pod, or to a decision about one.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
@@ -144,6 +157,7 @@ impl Roster {
         self.known.read().mirrors.values().find(claims_it).cloned()
     }
 
+    /// Ends when a mirror pod has come or changed.
     pub(super) async fn mirrors_changed(&self) {
         self.mirrors_changed.notified().await;
     }

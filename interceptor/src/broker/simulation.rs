@@ -14,8 +14,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Cache, Fetch, Roster, tests::FakeSource};
 use crate::{
-    cluster::{Change, Namespace, Pod},
-    model::{FailureKind, Session},
+    cluster::Change,
+    model::{FailureKind, Namespace, Pod, Session},
     policy::{ALLOWED_ROLES, EXTERNAL_ID, ROLE},
     settings::tests::policy,
     support::clock,
@@ -120,7 +120,8 @@ impl Simulation {
     fn check(&mut self) {
         let mut promised = BTreeMap::new();
         for (uid, pod) in &self.heard.pods {
-            let (grant, session) = (self.heard.grant(pod), self.session(uid));
+            let grant = self.heard.grant(pod);
+            let session = self.session(uid);
             let Some(grant) = grant else {
                 assert!(session.is_none(), "pod {uid} has a session without a grant");
                 continue;
@@ -131,7 +132,8 @@ impl Simulation {
                     let asked = session.token.expose();
                     assert_eq!(session.role.name(), role, "pod {uid} has the wrong role");
                     assert!(
-                        asked.contains(external_id) && asked.contains(&format!("\"{namespace}@")),
+                        asked.contains(&format!("external_id: Some({external_id:?})"))
+                            && asked.contains(&format!("\"{namespace}@")),
                         "pod {uid} has {asked}"
                     );
                     assert!(session.expires > clock::true_time(), "pod {uid} has an expired session");

@@ -11,8 +11,8 @@ use tracing::warn;
 
 use super::Roster;
 use crate::{
-    cluster::Pod,
     identity::{Callers, PodCgroup, runtime::Runtime},
+    model::Pod,
 };
 
 /// A static pod that never calls is listed, and one that has gone is forgotten, within this time.

@@ -15,10 +15,9 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use super::output::Output;
 use crate::{
     cluster::describe,
-    support::{
-        admin,
-        admin::{Command, RunDir},
-    },
+    formats::admin::Command,
+    model::MIRROR,
+    support::admin::{self, RunDir},
 };
 
 #[derive(clap::Args)]
@@ -49,40 +48,48 @@ pub struct ClusterFlags {
 }
 
 impl ClusterFlags {
+    /// Nothing is sent yet.
     pub async fn client(&self) -> Result<Client> {
         let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let file = file.context("there is no kubeconfig, and no agent on this machine")?;
         let mut config = kube::Config::from_custom_kubeconfig(file, &options).await?;
-        (config.connect_timeout, config.default_retry) = (Some(admin::TIMEOUT), false);
+        config.connect_timeout = Some(admin::TIMEOUT);
+        config.default_retry = false;
         Ok(Client::try_from(config)?)
     }
 }
 
+/// How daemons are reached from here.
 pub enum Way {
     Socket(PathBuf),
     Cluster(Client),
 }
 
+/// An agent or a server that can be asked.
 pub enum Daemon {
     Local(PathBuf),
     Remote { pods: Box<Api<Pod>>, pod: String, node: String },
 }
 
 impl Reach {
+    /// By the node's socket if there is one and no kubeconfig is named, and else by the cluster.
     pub async fn way(&self) -> Result<Way> {
         let named = self.cluster.kubeconfig.is_some()
             || self.cluster.context.is_some()
             || env::var_os("KUBECONFIG").is_some();
-        let as_plugin =
-            env::args_os().next().is_some_and(|it| it.to_string_lossy().ends_with("kubectl-interceptor"));
+        let as_plugin = env::args_os()
+            .next()
+            .is_some_and(|program| program.to_string_lossy().ends_with("kubectl-interceptor"));
         if named || as_plugin || !self.run_dir.exists() {
             return Ok(Way::Cluster(self.cluster.client().await?));
         }
         let run_dir = RunDir(self.run_dir.clone());
         // With nobody on duty, an agent that is starting can still say what it waits for.
-        let listening =
-            [run_dir.socket()].into_iter().chain(run_dir.sockets()).find(|it| admin::is_listening(it));
+        let listening = [run_dir.socket()]
+            .into_iter()
+            .chain(run_dir.sockets())
+            .find(|socket| admin::is_listening(socket));
         Ok(Way::Socket(listening.unwrap_or(run_dir.socket())))
     }
 }
@@ -100,6 +107,7 @@ impl Way {
         Ok(agents)
     }
 
+    /// The nodes that none of these agents is on.
     pub async fn nodes_without(&self, agents: &[Daemon]) -> Result<Vec<String>> {
         let Self::Cluster(client) = self else { return Ok(Vec::new()) };
         let covered: HashSet<_> = agents.iter().map(Daemon::node).collect();
@@ -132,7 +140,7 @@ async fn labelled(client: &Client, component: &str, node: Option<&str>) -> Resul
     let mut wanted = ListParams::default().labels(&labels);
     wanted.field_selector = node.map(|node| format!("spec.nodeName={node}"));
     let mut pods = Api::<Pod>::all(client.clone()).list(&wanted).await.map_err(describe)?.items;
-    pods.retain(|pod| !pod.annotations().contains_key(crate::cluster::MIRROR));
+    pods.retain(|pod| !pod.annotations().contains_key(MIRROR));
     Ok(pods)
 }
 
@@ -153,6 +161,7 @@ fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
 }
 
 impl Daemon {
+    /// Its node's name.
     pub fn node(&self) -> &str {
         match self {
             Self::Local(_) => "this node",
@@ -160,6 +169,7 @@ impl Daemon {
         }
     }
 
+    /// Returns the stream of its answers.
     pub async fn send(&self, command: &Command) -> Result<Pin<Box<dyn AsyncRead>>> {
         let (pods, pod) = match self {
             Self::Local(socket) => return Ok(Box::pin(admin::send(socket, command).await?)),
@@ -168,13 +178,14 @@ impl Daemon {
         let relay = ["interceptor".into(), "relay".into(), serde_json::to_string(command)?];
         let streams = AttachParams::default().stdin(true).stderr(false);
         let started = tokio::time::timeout(admin::TIMEOUT, pods.exec(pod, relay, &streams)).await;
-        let started = started.context("no answer came").and_then(|it| it.map_err(describe));
+        let started = started.context("no answer came").and_then(|process| process.map_err(describe));
         let mut process = started.with_context(|| format!("cannot run a command in the pod {pod}"))?;
         let output = process.stdout().context("the pod gave no output")?;
         // The relay ends with its input, which stays open for as long as `process` is kept here.
         Ok(Box::pin(output.chain(Keeping(process))))
     }
 
+    /// Returns its first answer.
     pub async fn ask<T: serde::de::DeserializeOwned>(&self, command: &Command) -> Result<T> {
         admin::first(self.send(command).await?).await
     }

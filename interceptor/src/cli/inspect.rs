@@ -8,23 +8,24 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{
     daemons::{Daemon, Reach, Way},
-    output::{
-        BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table, {self},
-    },
+    output::{self, BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table},
 };
 use crate::{
-    broker::Call,
     cluster::describe,
-    formats::report::{Diagnosis, Explanation, Flushed, Status, Step, Tailed},
-    kernel::Mode,
-    model::Outcome,
-    support::{admin, admin::Command, clock::spoken},
+    formats::{
+        Call, Outcome,
+        admin::Command,
+        report::{Diagnosis, Explanation, Flushed, Mode, Status, Step, Tailed},
+    },
+    support::{admin, clock::spoken},
 };
 
+/// Each is a connection through the API server to a kubelet.
 const NODES_AT_ONCE: usize = 32;
 /// Each node that is followed keeps a stream open through the API server.
 const MOST_TAILED: usize = 100;
 
+/// `pod` is `NAMESPACE/POD`, or a name alone.
 pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
     let way = reach.way().await?;
     let current = if let Way::Cluster(client) = &way { client.default_namespace() } else { "default" };
@@ -99,6 +100,7 @@ async fn ask_all<T: serde::de::DeserializeOwned>(daemons: &[Daemon], command: &C
     stream::iter(daemons).map(|daemon| daemon.ask(command)).buffered(NODES_AT_ONCE).collect().await
 }
 
+/// Returns whether every agent is ready.
 pub async fn status(reach: &Reach) -> Result<bool> {
     let way = reach.way().await?;
     let agents = way.agents(reach.node.as_deref()).await?;
@@ -114,57 +116,63 @@ pub async fn status(reach: &Reach) -> Result<bool> {
     let nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     reach.output.show(&nodes, |nodes| status_text(nodes));
     // Windows and Fargate nodes never have one, so this is no failure.
-    match if reach.node.is_none() { way.nodes_without(&agents).await } else { Ok(Vec::new()) } {
-        Ok(bare) if bare.is_empty() => {}
-        Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
-        Err(error) => output::warning(&format!("cannot tell which nodes have no agent: {error:#}")),
+    if reach.node.is_none() {
+        match way.nodes_without(&agents).await {
+            Ok(bare) if bare.is_empty() => {}
+            Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
+            Err(error) => output::warning(&format!("cannot tell which nodes have no agent: {error:#}")),
+        }
     }
     Ok(nodes.iter().all(|node| node.ready))
 }
 
 fn status_text(nodes: &[Status]) -> String {
-    let seconds = |seconds: Option<u64>| seconds.map_or("-".into(), |it| spoken(Duration::from_secs(it)));
-    let row = |it: &Status| {
-        let watches_work = it.watches.iter().all(|watch| watch.error.is_none());
-        let mode = if it.version.is_empty() { "unknown".into() } else { it.mode.to_string() };
+    let seconds =
+        |seconds: Option<u64>| seconds.map_or("-".into(), |seconds| spoken(Duration::from_secs(seconds)));
+    let row = |status: &Status| {
+        let watches_work = status.watches.iter().all(|watch| watch.error.is_none());
+        let mode = if status.version.is_empty() { "unknown".into() } else { status.mode.to_string() };
         [
-            paint(PLAIN, &it.node),
-            paint(if it.mode == Mode::Active { GOOD } else { NOTE }, mode),
-            mark(it.ready),
-            mark(it.hooks),
+            paint(PLAIN, &status.node),
+            paint(if status.mode == Mode::Active { GOOD } else { NOTE }, mode),
+            mark(status.ready),
+            mark(status.hooks),
             paint(
                 if watches_work { PLAIN } else { BAD },
-                seconds(it.watches.iter().map(|it| it.age_seconds).max()),
+                seconds(status.watches.iter().map(|watch| watch.age_seconds).max()),
             ),
-            format!("{}/{}", it.pods_served, it.pods),
-            seconds(it.lowest_lifetime_seconds),
-            paint(PLAIN, &it.version),
+            format!("{}/{}", status.pods_served, status.pods),
+            seconds(status.lowest_lifetime_seconds),
+            paint(PLAIN, &status.version),
         ]
     };
     let header = ["NODE", "MODE", "READY", "HOOKS", "WATCH AGE", "PODS SERVED", "LOWEST LIFETIME", "VERSION"];
-    let notes = nodes.iter().flat_map(|it| {
+    let notes = nodes.iter().flat_map(|status| {
         let waiting =
-            it.waiting_for.iter().map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
-        let failing = it.watches.iter().filter(|watch| watch.listed);
+            status.waiting_for.iter().map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
+        let failing = status.watches.iter().filter(|watch| watch.listed);
         let failing = failing
             .filter_map(|watch| Some((BAD, format!("watch of {}", watch.resource), watch.error.clone()?)));
-        let errors = it.session_errors.iter().map(|error| (BAD, "cannot fetch".into(), error.clone()));
+        let errors = status.session_errors.iter().map(|error| (BAD, "cannot fetch".into(), error.clone()));
         let lists = [
-            ("refused", &it.refused_pods),
-            ("use IMDSv1", &it.imdsv1_pods),
-            ("use the node's role", &it.node_role_pods),
+            ("refused", &status.refused_pods),
+            ("use IMDSv1", &status.imdsv1_pods),
+            ("use the node's role", &status.node_role_pods),
         ];
         let lists = lists
             .into_iter()
             .filter(|(_, pods)| !pods.is_empty())
             .map(|(what, pods)| (NOTE, what.into(), pods.join(", ")));
-        let warnings = it.warnings.iter().map(|warning| (NOTE, "warning".into(), warning.clone()));
+        let warnings = status.warnings.iter().map(|warning| (NOTE, "warning".into(), warning.clone()));
         let notes = waiting.chain(failing).chain(errors).chain(warnings).chain(lists);
-        notes.map(|(style, what, detail)| [paint(PLAIN, &it.node), paint(style, what), paint(PLAIN, detail)])
+        notes.map(|(style, what, detail)| {
+            [paint(PLAIN, &status.node), paint(style, what), paint(PLAIN, detail)]
+        })
     });
     format!("{}\n\n{}", table(Some(header), nodes.iter().map(row)), table(None, notes)).trim_end().into()
 }
 
+/// Ends only with an error.
 pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
     let agents = reach.way().await?.agents(reach.node.as_deref()).await?;
     anyhow::ensure!(
@@ -195,23 +203,27 @@ pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
 
 fn tailed_text(Tailed { node, pod, call }: &Tailed) -> String {
     let [time, imds, route, status, outcome] = call_cells(call);
-    let (pod, reason) = (pod.as_deref().unwrap_or("(unknown)"), call.reason.as_deref().unwrap_or_default());
+    let pod = pod.as_deref().unwrap_or("(unknown)");
+    let reason = call.reason.as_deref().unwrap_or_default();
     let who = paint(PLAIN, format_args!("{node}  {pod:<40}"));
     format!("{time}  {who}  {imds}  {route:<11}  {status}  {outcome}  {}", paint(PLAIN, reason))
         .trim_end()
         .into()
 }
 
+/// Returns whether every daemon obeyed.
 pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
-    let (way, command) = (reach.way().await?, Command::Flush { role: role.clone() });
+    let way = reach.way().await?;
+    let command = Command::Flush { role: role.clone() };
     // Servers first, or agents would fetch the old session again.
     let mut answers = ask_all::<Flushed>(&way.servers().await?, &command).await;
     answers.extend(ask_all(&way.agents(reach.node.as_deref()).await?, &command).await);
     let complete = answers.iter().all(Result::is_ok);
-    let flushed: Vec<_> = answers.into_iter().filter_map(|it| it.inspect_err(output::error).ok()).collect();
-    let row = |it: &Flushed| [paint(PLAIN, &it.place), it.sessions.to_string()];
+    let flushed: Vec<_> =
+        answers.into_iter().filter_map(|answer| answer.inspect_err(output::error).ok()).collect();
+    let row = |flushed: &Flushed| [paint(PLAIN, &flushed.place), flushed.sessions.to_string()];
     reach.output.show(&flushed, |all| table(Some(["WHERE", "SESSIONS DROPPED"]), all.iter().map(row)));
-    if flushed.iter().all(|it| it.sessions == 0) {
+    if flushed.iter().all(|flushed| flushed.sessions == 0) {
         output::warning(&format!("no session of {role} was cached"));
     }
     Ok(complete)

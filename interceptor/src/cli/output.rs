@@ -9,10 +9,15 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use comfy_table::{Table, presets::NOTHING};
 
+/// What is as it should be.
 pub const GOOD: Style = AnsiColor::Green.on_default();
+/// What has failed.
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
+/// What deserves a look.
 pub const NOTE: Style = AnsiColor::Yellow.on_default();
+/// Headings.
 pub const STRONG: Style = Style::new().bold();
+/// For the cluster's text, which must still pass through [`paint`].
 pub const PLAIN: Style = Style::new();
 
 #[derive(clap::Args)]
@@ -29,6 +34,7 @@ enum Format {
 }
 
 impl Output {
+    /// Prints it in the chosen format.
     pub fn show<T: serde::Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) {
         print(if self.output == Format::Json {
             format!("{:#}", serde_json::json!(value))
@@ -59,25 +65,33 @@ pub fn print(text: impl Display) {
     }
 }
 
+/// To standard error, with its causes.
 pub fn error(error: &anyhow::Error) {
     let lines: Vec<_> = format!("{error:#}").lines().map(|line| paint(PLAIN, line)).collect();
     anstream::eprintln!("{} {}", paint(BAD, "error:"), lines.join("\n"));
 }
 
+/// To standard error.
 pub fn warning(text: &str) {
     anstream::eprintln!("{} {}", paint(NOTE, "warning:"), paint(PLAIN, text));
 }
 
 /// Text from the cluster cannot move the cursor or start a line.
 pub fn paint(style: Style, text: impl Display) -> String {
-    let text: String = text.to_string().chars().map(|it| if it.is_control() { ' ' } else { it }).collect();
+    let text: String = text
+        .to_string()
+        .chars()
+        .map(|character| if character.is_control() { ' ' } else { character })
+        .collect();
     format!("{style}{text}{style:#}")
 }
 
+/// `ok` or `FAIL`.
 pub fn mark(ok: bool) -> String {
     if ok { paint(GOOD, "ok") } else { paint(BAD, "FAIL") }
 }
 
+/// Cells must have been through [`paint`] if they hold the cluster's text.
 pub fn table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,

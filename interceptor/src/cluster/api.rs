@@ -1,18 +1,18 @@
 //! Requests to the API server. Each has a deadline, and none is retried here.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use hyper::{Method, header::CONTENT_TYPE};
 use kube::{
     Client, Config,
+    api::PostParams,
     core::{Request, params::GetParams},
 };
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Keep, Object};
 
+/// For a single object. A pod's call may be waiting behind it.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A collection of the core API group.
@@ -24,20 +24,24 @@ pub struct Resource {
 }
 
 impl Resource {
+    /// Every object of a kind.
     pub fn all<T: Object>() -> Self {
         Self { plural: T::PLURAL, fields: None }
     }
 
+    /// Those whose `field` has this value.
     pub fn with_field<T: Object>(field: &str, value: &str) -> Self {
         Self { plural: T::PLURAL, fields: Some(format!("{field}={value}")) }
     }
 }
 
+/// The API server.
 pub struct Api {
     config: Config,
 }
 
 impl Api {
+    /// Nothing is sent yet.
     pub fn new(mut config: Config) -> Arc<Self> {
         config.connect_timeout = Some(Duration::from_secs(3));
         // kube's own retries can stall one call for minutes, unseen.
@@ -50,6 +54,7 @@ impl Api {
         Client::try_from(self.config.clone()).context("setting up the API client")
     }
 
+    /// `None` if there is no such object.
     pub async fn get<T: Object>(
         &self,
         namespace: Option<&str>,
@@ -59,45 +64,33 @@ impl Api {
         let within = namespace.map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
         let request =
             Request::new(format!("/api/v1/{within}{}", T::PLURAL)).get(name, &GetParams::default())?;
-        match self.send(request).await {
-            Ok(raw) => Ok(Some(T::from_raw(raw, keep))),
-            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            Err(error) => Err(describe(error)),
-        }
+        let fetch = async move |client: Client| match client.request(request).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+            outcome => outcome.map(Some),
+        };
+        Ok(self.call(fetch).await?.map(|raw| T::from_raw(raw, keep)))
     }
 
-    pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.send(hyper::Request::get(path).body(Vec::new())?).await.map_err(describe)
+    /// Makes one request with the client that it is given.
+    pub async fn call<T, F>(&self, request: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        // Each takes a new connection. They are rare, and a pooled one may have gone silent.
+        within(TIMEOUT, request(self.fresh_client()?)).await.map_err(describe)
     }
 
-    pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T> {
-        self.write(Method::POST, path, "application/json", object).await
-    }
-
-    /// Applies a JSON patch if `patch` is a list, and else a merge patch.
-    pub async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
-        let kind =
-            if patch.is_array() { "application/json-patch+json" } else { "application/merge-patch+json" };
-        self.write::<serde::de::IgnoredAny>(Method::PATCH, path, kind, patch).await.map(drop)
-    }
-
-    async fn write<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        path: &str,
-        kind: &str,
-        body: &Value,
-    ) -> Result<T> {
-        let request = hyper::Request::builder().method(method).uri(path).header(CONTENT_TYPE, kind);
-        self.send(request.body(serde_json::to_vec(body)?)?).await.map_err(describe)
-    }
-
-    /// Each takes a new connection. They are rare, and a pooled one may have gone silent.
-    async fn send<T: DeserializeOwned>(&self, request: hyper::Request<Vec<u8>>) -> kube::Result<T> {
-        within(TIMEOUT, Client::try_from(self.config.clone())?.request(request)).await
+    /// Creates an object that has no namespace, such as a review, and returns the answer.
+    pub async fn create<K>(&self, object: K) -> Result<K>
+    where
+        K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
+    {
+        self.call(async move |client| kube::Api::all(client).create(&PostParams::default(), &object).await)
+            .await
     }
 }
 
+/// Fails the request if it takes longer than `limit`.
 pub(super) async fn within<T>(
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,
@@ -110,7 +103,8 @@ pub(super) async fn within<T>(
 pub fn describe(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => {
-            let name = hyper::StatusCode::from_u16(status.code).ok().and_then(|it| it.canonical_reason());
+            let name =
+                hyper::StatusCode::from_u16(status.code).ok().and_then(|status| status.canonical_reason());
             anyhow!(
                 "the API server answered {} {}: {}",
                 status.code,

@@ -2,11 +2,14 @@
 
 use std::{num::NonZeroU32, sync::Arc};
 
-use serde::de::IgnoredAny;
-use serde_json::json;
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::api::{ObjectMeta, PostParams};
 
-use super::{Api, Pod};
-use crate::support::clock;
+use super::Api;
+use crate::{model::Pod, support::clock};
 
 /// The node's allowance. Each pod has a smaller one of its own.
 const QUOTA: governor::Quota =
@@ -14,6 +17,7 @@ const QUOTA: governor::Quota =
 /// The API server's limit on a message.
 const MESSAGE_BYTES: usize = 1024;
 
+/// Records Events in the name of one node.
 pub struct Events {
     api: Arc<Api>,
     node: String,
@@ -21,6 +25,7 @@ pub struct Events {
 }
 
 impl Events {
+    /// With a full allowance.
     pub fn new(api: Arc<Api>, node: String) -> Self {
         Self { api, node, allowance: governor::RateLimiter::direct(QUOTA) }
     }
@@ -30,22 +35,36 @@ impl Events {
         if self.allowance.check().is_err() {
             return;
         }
-        let now = format!("{:.0}", clock::now());
-        let event = json!({
-            "metadata": {"generateName": "interceptor-"},
-            "involvedObject":
-                {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
-            "type": "Warning",
-            "reason": reason,
-            "message": &message[..message.floor_char_boundary(MESSAGE_BYTES)],
-            "source": {"component": "interceptor", "host": self.node},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        });
-        let (api, path) = (self.api.clone(), format!("/api/v1/namespaces/{}/events", pod.namespace));
+        let now = Time(clock::now());
+        let event = Event {
+            metadata: ObjectMeta { generate_name: Some("interceptor-".into()), ..ObjectMeta::default() },
+            involved_object: ObjectReference {
+                api_version: Some("v1".into()),
+                kind: Some("Pod".into()),
+                namespace: Some(pod.namespace.clone()),
+                name: Some(pod.name.clone()),
+                uid: Some(pod.uid.clone()),
+                ..ObjectReference::default()
+            },
+            type_: Some("Warning".into()),
+            reason: Some(reason.into()),
+            message: Some(message[..message.floor_char_boundary(MESSAGE_BYTES)].into()),
+            source: Some(EventSource {
+                component: Some("interceptor".into()),
+                host: Some(self.node.clone()),
+            }),
+            first_timestamp: Some(now.clone()),
+            last_timestamp: Some(now),
+            count: Some(1),
+            ..Event::default()
+        };
+        let namespace = pod.namespace.clone();
+        let create = async move |client| {
+            kube::Api::namespaced(client, &namespace).create(&PostParams::default(), &event).await
+        };
+        let api = self.api.clone();
         tokio::spawn(async move {
-            if let Err(error) = api.create::<IgnoredAny>(&path, &event).await {
+            if let Err(error) = api.call(create).await {
                 tracing::debug!(%error, "cannot record an Event");
             }
         });

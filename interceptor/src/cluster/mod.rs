@@ -1,6 +1,9 @@
 //! What the API server says about pods, namespaces and the node, and what we tell it.
+//!
+//! May use: nothing.
 
 mod api;
+mod directory;
 mod events;
 pub mod node;
 mod objects;
@@ -8,7 +11,8 @@ mod watch;
 
 pub use self::{
     api::{Api, Resource, describe},
+    directory::Directory,
     events::Events,
-    objects::{Bypass, Everything, Interest, Keep, MIRROR, Namespace, Object, Pod, ServiceAccount, Texts},
-    watch::{Change, Watch, WatchHealth},
+    objects::{Everything, Interest, Keep, Object},
+    watch::{Change, Watch},
 };

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use serde::Deserialize;
+use k8s_openapi::api::core::v1;
+use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use super::{Api, Keep, Object, objects::Raw};
 
+/// The part of a Node that is read.
 pub struct Node {
     pub labels: BTreeMap<String, String>,
 }
@@ -23,30 +25,16 @@ impl Object for Node {
 
 /// Removes every taint with this key, and tells whether there was one.
 pub async fn remove_taint(api: &Api, node: &str, key: &str) -> Result<bool> {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Spec {
-        taints: Vec<Taint>,
-    }
-    #[derive(Deserialize)]
-    struct Taint {
-        key: String,
-    }
-
-    let path = format!("/api/v1/nodes/{node}");
-    let taints = api.read::<Raw<Spec>>(&path).await?.spec.taints;
-    let ours = taints.iter().enumerate().rev().filter(|(_, taint)| taint.key == key);
-    // The test fails the patch if another controller has moved the taints meanwhile.
-    let steps = ours.flat_map(|(index, _)| {
-        let taint = format!("/spec/taints/{index}");
-        [
-            json!({"op": "test", "path": format!("{taint}/key"), "value": key}),
-            json!({"op": "remove", "path": taint}),
-        ]
-    });
-    let steps: Vec<_> = steps.collect();
-    if steps.is_empty() {
+    let nodes = kube::Api::<v1::Node>::all;
+    let mut object = api.call(async move |client| nodes(client).get(node).await).await?;
+    let mut taints = object.spec.take().and_then(|spec| spec.taints).unwrap_or_default();
+    if taints.extract_if(.., |taint| taint.key == key).count() == 0 {
         return Ok(false);
     }
-    api.patch(&path, &steps.into()).await.map(|()| true)
+    // With the version, the patch fails if another controller has changed the taints meanwhile.
+    let version = object.metadata.resource_version;
+    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}}));
+    api.call(async move |client| nodes(client).patch_metadata(node, &PatchParams::default(), &patch).await)
+        .await?;
+    Ok(true)
 }

@@ -1,19 +1,10 @@
-//! The few fields of Kubernetes objects that matter here. Whole objects would take ten times the memory.
-//!
-//! [`Pod`] and [`Namespace`] are stored in the checkpoint: a new field needs a default.
+//! Reads the API server's objects into the slim ones of `model`.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, de::DeserializeOwned};
 
-/// Labels or annotations.
-pub type Texts = BTreeMap<String, String>;
-
-/// The annotation by which a pod claims to stand for a static pod.
-pub const MIRROR: &str = "kubernetes.io/config.mirror";
+use crate::model::{Bypass, MIRROR, Namespace, Pod, ServiceAccount, Texts};
 
 /// Chooses what is kept of an object, whose size is its owner's choice.
 pub trait Interest: Send + Sync {
@@ -39,6 +30,7 @@ impl Interest for Everything {
     }
 }
 
+/// A kind that can be watched, and how it is made from the API server's JSON.
 pub trait Object: Send + 'static {
     const PLURAL: &'static str;
     /// Whether the API server can leave out all but `metadata`.
@@ -47,54 +39,7 @@ pub trait Object: Send + 'static {
     fn from_raw(raw: Self::Raw, keep: &Keep) -> Self;
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Pod {
-    pub uid: String,
-    pub namespace: String,
-    pub name: String,
-    pub node: String,
-    pub service_account: String,
-    pub labels: Texts,
-    pub annotations: Texts,
-    pub host_network: bool,
-    /// It has succeeded or failed. A terminating pod has not.
-    pub finished: bool,
-    /// Each container's name and, once the kubelet has reported it, its runtime's ID.
-    pub containers: BTreeMap<String, Option<String>>,
-    /// The UID of the static pod that this object claims to mirror. In the roster, the node has proven it.
-    pub mirror_of: Option<String>,
-    pub bypasses: BTreeSet<Bypass>,
-}
-
-/// Something in a pod's spec that may keep its SDK from calling us.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Bypass {
-    StaticKeys,
-    WebIdentity,
-    ContainerCredentials,
-    MetadataDisabled,
-    HttpProxy,
-    Sandbox(String),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Namespace {
-    pub name: String,
-    pub annotations: Texts,
-    /// The resource version, which orders a lookup against the watch.
-    pub version: u64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ServiceAccount {
-    pub namespace: String,
-    pub name: String,
-    pub annotations: Texts,
-}
-
+/// The part of `metadata` that is read.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
@@ -112,6 +57,7 @@ impl Metadata {
     }
 }
 
+/// An object as it arrives. What is not named here is skipped while it is parsed.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Raw<Spec = serde::de::IgnoredAny, Status = serde::de::IgnoredAny> {
@@ -126,6 +72,7 @@ impl<Spec, Status> AsRef<Metadata> for Raw<Spec, Status> {
     }
 }
 
+/// The part of a pod's `spec` that is read.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
@@ -152,6 +99,7 @@ struct Variable {
     value: Option<String>,
 }
 
+/// The part of a pod's `status` that is read.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
@@ -201,18 +149,6 @@ impl Object for Pod {
     }
 }
 
-impl Pod {
-    /// The UID in the name of its cgroup.
-    pub fn cgroup_uid(&self) -> &str {
-        self.mirror_of.as_ref().unwrap_or(&self.uid)
-    }
-
-    /// `namespace/name`
-    pub fn title(&self) -> String {
-        format!("{}/{}", self.namespace, self.name)
-    }
-}
-
 /// Goes by the class's name, which is all that a pod says about its runtime.
 fn is_sandbox(class: &str) -> bool {
     ["gvisor", "runsc", "kata", "firecracker"].iter().any(|name| class.contains(name))
@@ -220,8 +156,8 @@ fn is_sandbox(class: &str) -> bool {
 
 impl Container {
     fn bypasses(&self) -> impl Iterator<Item = Bypass> {
-        let named = |name: &str| self.env.iter().find(|it| it.name.eq_ignore_ascii_case(name));
-        let value = |name| named(name).and_then(|it| it.value.as_deref()).unwrap_or_default();
+        let named = |name: &str| self.env.iter().find(|variable| variable.name.eq_ignore_ascii_case(name));
+        let value = |name| named(name).and_then(|variable| variable.value.as_deref()).unwrap_or_default();
         let direct = value("NO_PROXY") == "*" || value("NO_PROXY").contains("169.254.");
         [
             (named("AWS_ACCESS_KEY_ID").is_some(), Bypass::StaticKeys),

@@ -13,7 +13,7 @@ use kube::{
         params::{ListParams, WatchParams},
     },
 };
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, sleep_until, timeout_at},
@@ -24,15 +24,19 @@ use super::{
     Api, Keep, Object, Resource,
     api::{TIMEOUT, describe, within},
 };
-use crate::support::backoff::Backoff;
+use crate::{formats::report::WatchHealth, support::backoff::Backoff};
 
+/// At most four tries a minute from each node, once an outage has lasted.
 const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(15) };
+/// For each page.
 const LIST_TIMEOUT: Duration = Duration::from_secs(15);
+/// kubectl's own size.
 const PAGE: u32 = 500;
 /// The least time between lists on demand, while the API server works and while it fails.
 const LIST_GAP: Duration = Duration::from_millis(200);
 const LIST_GAP_FAILING: Duration = Duration::from_secs(2);
 
+/// What a watch reports.
 pub enum Change<T> {
     /// The whole collection. A failed or partial list is never reported.
     All(Vec<T>),
@@ -40,25 +44,15 @@ pub enum Change<T> {
     Gone(T),
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct WatchHealth {
-    pub resource: String,
-    pub listed: bool,
-    /// Since the API server last answered. A healthy watch stays below the watch period.
-    pub age_seconds: u64,
-    pub error: Option<String>,
-    pub failures: u64,
-    pub lists: u64,
-}
-
 struct State {
     health: WatchHealth,
     heard: Instant,
-    /// The newest ask that a list has finished for, and whether that list worked.
-    answered: (u64, bool),
+    /// The newest ask that a list has finished for.
+    answered: u64,
+    last_list_worked: bool,
 }
 
+/// A handle on a running watch. It runs for the life of the process.
 pub struct Watch {
     state: watch::Sender<State>,
     asked: watch::Sender<u64>,
@@ -75,19 +69,33 @@ impl Watch {
     ) -> Arc<Self> {
         let health = WatchHealth { resource: resource.plural.into(), ..WatchHealth::default() };
         let watch = Arc::new(Self {
-            state: watch::Sender::new(State { health, heard: Instant::now(), answered: (0, false) }),
+            state: watch::Sender::new(State {
+                health,
+                heard: Instant::now(),
+                answered: 0,
+                last_list_worked: false,
+            }),
             asked: watch::Sender::new(0),
         });
-        let (api, report) = (api.clone(), Box::new(report));
+        let api = api.clone();
+        let report = Box::new(report);
         tokio::spawn(
             Watcher { watch: watch.clone(), api, resource, period, keep, report, version: None }.run(),
         );
         watch
     }
 
+    /// As it is at this moment.
     pub fn health(&self) -> WatchHealth {
         let state = self.state.borrow();
         WatchHealth { age_seconds: state.heard.elapsed().as_secs(), ..state.health.clone() }
+    }
+
+    /// Waits until each has been listed once.
+    pub async fn all_listed(watches: &[Arc<Self>]) {
+        for watch in watches {
+            let _ = watch.state.subscribe().wait_for(|state| state.health.listed).await;
+        }
     }
 
     /// Lists again on a new connection, and tells whether that worked. Concurrent callers share a list.
@@ -96,9 +104,9 @@ impl Watch {
         let ticket = *self.asked.borrow();
         self.state
             .subscribe()
-            .wait_for(|state| state.answered.0 >= ticket)
+            .wait_for(|state| state.answered >= ticket)
             .await
-            .is_ok_and(|it| it.answered.1)
+            .is_ok_and(|state| state.last_list_worked)
     }
 
     fn heard(&self) {
@@ -122,13 +130,15 @@ struct Watcher<T> {
 
 impl<T: Object> Watcher<T> {
     async fn run(mut self) {
-        let (mut failures, watch) = (0, self.watch.clone());
+        let mut failures = 0;
+        let watch = self.watch.clone();
         loop {
             let began = Instant::now();
             let asked_again = |gap| {
-                let (watch, mut asked) = (watch.clone(), watch.asked.subscribe());
+                let watch = watch.clone();
+                let mut asked = watch.asked.subscribe();
                 async move {
-                    let _ = asked.wait_for(|&asked| asked > watch.state.borrow().answered.0).await;
+                    let _ = asked.wait_for(|&asked| asked > watch.state.borrow().answered).await;
                     sleep_until(began + gap).await;
                 }
             };
@@ -185,7 +195,8 @@ impl<T: Object> Watcher<T> {
             self.watch.heard();
         });
         self.watch.state.send_modify(|state| {
-            state.answered = (ticket, listed.is_ok());
+            state.answered = ticket;
+            state.last_list_worked = listed.is_ok();
             state.health.listed |= listed.is_ok();
             state.health.lists += 1;
         });
@@ -219,7 +230,8 @@ impl<T: Object> Watcher<T> {
     async fn follow(&mut self, client: &Client) -> Result<()> {
         // Unequal periods keep a fleet that started together from reconnecting together.
         let period = self.period.mul_f64(0.8 + fastrand::f64() / 5.0).as_secs().max(1);
-        let (began, deadline) = (Instant::now(), Duration::from_secs(period) + TIMEOUT);
+        let began = Instant::now();
+        let deadline = Duration::from_secs(period) + TIMEOUT;
         let params = WatchParams { field_selector: self.resource.fields.clone(), ..WatchParams::default() };
         let request = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
         let version = self.version.as_deref().unwrap_or_default();

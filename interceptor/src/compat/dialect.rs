@@ -2,6 +2,10 @@
 
 use hyper::StatusCode;
 
+use super::metrics::{Kiam, Kube2iam};
+use crate::{formats::Outcome, support::metrics::Observer};
+
+/// Whose words are used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Dialect {
     #[default]
@@ -10,39 +14,48 @@ pub enum Dialect {
     Kiam,
 }
 
-/// The status of each way in which a credential route can fail.
-pub struct Statuses {
-    pub unknown_pod: StatusCode,
-    pub refused: StatusCode,
-    pub other_role: StatusCode,
-    pub denied: StatusCode,
-    pub unavailable: StatusCode,
-}
-
 /// The `reason` of each Kubernetes Event.
-pub struct Reasons {
+#[derive(Clone, Copy)]
+pub struct EventReasons {
     pub refused: &'static str,
     pub no_credentials: &'static str,
 }
 
 impl Dialect {
-    pub fn statuses(self) -> Statuses {
-        use StatusCode as S;
-        const ERROR: S = S::INTERNAL_SERVER_ERROR;
-        let [unknown_pod, refused, other_role, denied, unavailable] = match self {
-            Self::Interceptor => {
-                [S::NOT_FOUND, S::FORBIDDEN, S::NOT_FOUND, S::FORBIDDEN, S::SERVICE_UNAVAILABLE]
-            }
-            Self::Kube2iam => [S::NOT_FOUND, S::NOT_FOUND, S::FORBIDDEN, ERROR, ERROR],
-            Self::Kiam => [ERROR; 5],
-        };
-        Statuses { unknown_pod, refused, other_role, denied, unavailable }
+    /// The HTTP status by which this tool tells a pod of an outcome.
+    pub fn status(self, outcome: Outcome) -> StatusCode {
+        use Outcome::*;
+        match (self, outcome) {
+            (_, Served | Relayed) => StatusCode::OK,
+            (_, NoRole | Blocked) => StatusCode::NOT_FOUND,
+            (_, BadToken) => StatusCode::UNAUTHORIZED,
+            (_, Limited) => StatusCode::TOO_MANY_REQUESTS,
+            (_, BadRequest) => StatusCode::BAD_REQUEST,
+            (Self::Interceptor, UnknownCaller | OtherRole) => StatusCode::NOT_FOUND,
+            (Self::Interceptor, Refused | StsDenied) => StatusCode::FORBIDDEN,
+            (Self::Interceptor, Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
+            (Self::Kube2iam, UnknownCaller | Refused) => StatusCode::NOT_FOUND,
+            (Self::Kube2iam, OtherRole) => StatusCode::FORBIDDEN,
+            (Self::Kube2iam, StsDenied | Unavailable) | (Self::Kiam, _) => StatusCode::INTERNAL_SERVER_ERROR,
+        }
     }
 
-    pub fn reasons(self) -> Reasons {
+    /// What this tool calls its Events.
+    pub fn event_reasons(self) -> EventReasons {
         match self {
-            Self::Kiam => Reasons { refused: "KiamRoleForbidden", no_credentials: "KiamCredentialError" },
-            _ => Reasons { refused: "RoleRefused", no_credentials: "CredentialsUnavailable" },
+            Self::Kiam => {
+                EventReasons { refused: "KiamRoleForbidden", no_credentials: "KiamCredentialError" }
+            }
+            _ => EventReasons { refused: "RoleRefused", no_credentials: "CredentialsUnavailable" },
+        }
+    }
+
+    /// What keeps this tool's main metrics, if it is another than ours.
+    pub fn metrics(self) -> Option<Box<dyn Observer>> {
+        match self {
+            Self::Interceptor => None,
+            Self::Kube2iam => Some(Box::new(Kube2iam::new())),
+            Self::Kiam => Some(Box::new(Kiam::new())),
         }
     }
 }

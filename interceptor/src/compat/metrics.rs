@@ -14,10 +14,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::Dialect;
 use crate::{
-    model::{Outcome, RoleArn, Route},
-    support::metrics::{Labels, add},
+    formats::{Outcome, Route},
+    model::RoleArn,
+    support::metrics::{Labels, Observer, add},
 };
 
 /// kube2iam labels by role. Past this many, roles share the label `other`.
@@ -26,48 +26,13 @@ const ROLE_LABELS: usize = 200;
 type Counters<const N: usize> = Family<Labels<N>, Counter>;
 type Timings<const N: usize> = Family<Labels<N>, Histogram, fn() -> Histogram>;
 
-pub struct Inherited {
-    registry: Registry,
-    tool: Box<dyn Tool>,
-}
-
-pub trait Tool: Send + Sync {
-    fn call(&self, route: Route, outcome: Outcome, method: &Method, status: StatusCode, took: Duration);
-    fn sts_call(&self, role: &RoleArn, code: &str, took: Duration);
-    fn cache_lookup(&self, role: Option<&RoleArn>, hit: bool);
-    fn scrape(&self, ready: bool, sessions: usize);
-}
-
-impl Inherited {
-    pub fn new(dialect: Dialect) -> Option<Self> {
-        let mut registry = Registry::default();
-        let tool: Box<dyn Tool> = match dialect {
-            Dialect::Interceptor => return None,
-            Dialect::Kube2iam => Box::new(Kube2iam::new(registry.sub_registry_with_prefix("kube2iam"))),
-            Dialect::Kiam => Box::new(Kiam::new(registry.sub_registry_with_prefix("kiam"))),
-        };
-        Some(Self { registry, tool })
-    }
-
-    pub fn registry(&self, ready: bool, sessions: usize) -> &Registry {
-        self.tool.scrape(ready, sessions);
-        &self.registry
-    }
-}
-
-impl std::ops::Deref for Inherited {
-    type Target = dyn Tool;
-
-    fn deref(&self) -> &Self::Target {
-        &*self.tool
-    }
-}
-
 fn doubling<const BUCKETS: u16>() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 2.0, BUCKETS))
 }
 
-struct Kube2iam {
+/// kube2iam's metrics.
+pub struct Kube2iam {
+    registry: Registry,
     requests: Timings<3>,
     sts_calls: Timings<2>,
     cache_hits: Counters<1>,
@@ -76,27 +41,30 @@ struct Kube2iam {
 }
 
 impl Kube2iam {
-    fn new(it: &mut Registry) -> Self {
+    /// All at zero.
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("kube2iam");
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
-        add(it, "info", "The running version", Family::<Labels<1>, Gauge>::default())
+        add(&mut registry, "info", "The running version", Family::<Labels<1>, Gauge>::default())
             .get_or_create(&version)
             .set(1);
         Self {
             requests: add(
-                it,
+                &mut registry,
                 "http_request_duration_seconds",
                 "Requests",
                 Timings::new_with_constructor(doubling::<14>),
             ),
             sts_calls: add(
-                it,
+                &mut registry,
                 "iam_request_duration_seconds",
                 "STS calls",
                 Timings::new_with_constructor(doubling::<14>),
             ),
-            cache_hits: add(it, "iam_cache_hits", "Cache hits", Family::default()),
-            healthy: add(it, "healthcheck_status", "1 if the agent is ready", Gauge::default()),
+            cache_hits: add(&mut registry, "iam_cache_hits", "Cache hits", Family::default()),
+            healthy: add(&mut registry, "healthcheck_status", "1 if the agent is ready", Gauge::default()),
             roles: Mutex::default(),
+            registry,
         }
     }
 
@@ -110,7 +78,7 @@ impl Kube2iam {
     }
 }
 
-impl Tool for Kube2iam {
+impl Observer for Kube2iam {
     fn call(&self, route: Route, _: Outcome, method: &Method, status: StatusCode, took: Duration) {
         let handler = match route {
             Route::RoleName => "securityCredentialsHandler",
@@ -137,12 +105,15 @@ impl Tool for Kube2iam {
         self.cache_hits.get_or_create(&[self.role_label(role)]).inc_by(hit.into());
     }
 
-    fn scrape(&self, ready: bool, _: usize) {
+    fn scrape(&self, ready: bool, _: usize) -> &Registry {
         self.healthy.set(ready.into());
+        &self.registry
     }
 }
 
-struct Kiam {
+/// kiam's metrics.
+pub struct Kiam {
+    registry: Registry,
     latency: Timings<1>,
     responses: Counters<2>,
     successes: Counters<1>,
@@ -158,40 +129,48 @@ struct Kiam {
 }
 
 impl Kiam {
-    fn new(it: &mut Registry) -> Self {
+    /// All at zero.
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("kiam");
         Self {
             latency: add(
-                it,
+                &mut registry,
                 "metadata_handler_latency_seconds",
                 "Requests",
                 Timings::new_with_constructor(doubling::<13>),
             ),
-            responses: add(it, "metadata_responses", "Replies", Family::default()),
-            successes: add(it, "metadata_success", "Requests that were served", Family::default()),
+            responses: add(&mut registry, "metadata_responses", "Replies", Family::default()),
+            successes: add(&mut registry, "metadata_success", "Requests that were served", Family::default()),
             fetch_errors: add(
-                it,
+                &mut registry,
                 "metadata_credential_fetch_errors",
                 "Credentials not given",
                 Family::default(),
             ),
-            find_role_errors: add(it, "metadata_find_role_errors", "Roles not found", Family::default()),
-            empty_roles: add(it, "metadata_empty_role", "Pods without a role", Family::default()),
+            find_role_errors: add(
+                &mut registry,
+                "metadata_find_role_errors",
+                "Roles not found",
+                Family::default(),
+            ),
+            empty_roles: add(&mut registry, "metadata_empty_role", "Pods without a role", Family::default()),
             blocked: add(
-                it,
+                &mut registry,
                 "metadata_proxy_requests_blocked",
                 "Paths that were blocked",
                 Counter::default(),
             ),
-            hits: add(it, "sts_cache_hit", "Cache hits", Counter::default()),
-            misses: add(it, "sts_cache_miss", "Cache misses", Counter::default()),
-            issuing_errors: add(it, "sts_issuing_errors", "Failed STS calls", Counter::default()),
-            sts_calls: add(it, "sts_assumerole_timing_seconds", "STS calls", doubling::<13>()),
-            cache_size: add(it, "sts_cacheSize", "Sessions in the cache", Gauge::default()),
+            hits: add(&mut registry, "sts_cache_hit", "Cache hits", Counter::default()),
+            misses: add(&mut registry, "sts_cache_miss", "Cache misses", Counter::default()),
+            issuing_errors: add(&mut registry, "sts_issuing_errors", "Failed STS calls", Counter::default()),
+            sts_calls: add(&mut registry, "sts_assumerole_timing_seconds", "STS calls", doubling::<13>()),
+            cache_size: add(&mut registry, "sts_cacheSize", "Sessions in the cache", Gauge::default()),
+            registry,
         }
     }
 }
 
-impl Tool for Kiam {
+impl Observer for Kiam {
     fn call(&self, route: Route, outcome: Outcome, _: &Method, status: StatusCode, took: Duration) {
         let (handler, errors) = match route {
             Route::RoleName => ("roleName", Some(&self.find_role_errors)),
@@ -221,7 +200,8 @@ impl Tool for Kiam {
         if hit { &self.hits } else { &self.misses }.inc();
     }
 
-    fn scrape(&self, _: bool, sessions: usize) {
+    fn scrape(&self, _: bool, sessions: usize) -> &Registry {
         self.cache_size.set(sessions as i64);
+        &self.registry
     }
 }

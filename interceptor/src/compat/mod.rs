@@ -1,7 +1,12 @@
-//! kube2iam and kiam.
+//! Everything that is particular to kube2iam and kiam. No other code asks which of them is meant.
+//!
+//! May use: policy.
 
 mod dialect;
 mod metrics;
-pub mod profiles;
+mod profiles;
 
-pub use self::{dialect::Dialect, metrics::Inherited, profiles::Profile};
+pub use self::{
+    dialect::{Dialect, EventReasons},
+    profiles::{Profile, Translation},
+};

@@ -1,7 +1,10 @@
-//! kube2iam and kiam, as translations into our own flags. No other code asks which profile is in use.
+//! kube2iam and kiam, as translations into our own flags.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
+use crate::{model::Pod, policy::Policy};
+
+/// Whose flags and defaults are used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Profile {
     Default,
@@ -10,13 +13,26 @@ pub enum Profile {
 }
 
 /// A flag of the previous tool. One that has the same name and meaning as ours is not listed.
-pub struct Foreign {
-    pub name: &'static str,
-    pub is_switch: bool,
-    pub meaning: Meaning,
+struct Foreign {
+    name: &'static str,
+    is_switch: bool,
+    meaning: Meaning,
 }
 
-pub enum Meaning {
+/// What a flag of the previous tool means to us.
+pub enum Translation<'a> {
+    /// These flags of ours, without their dashes. There may be none.
+    Ours {
+        name: &'a str,
+        flags: Vec<String>,
+    },
+    Obsolete {
+        name: &'a str,
+        why: &'static str,
+    },
+}
+
+enum Meaning {
     Renamed(&'static str),
     /// Takes the value, which for a switch is `true` or `false`, and gives flags without their dashes.
     Converted(fn(&str) -> Result<Vec<String>>),
@@ -83,7 +99,54 @@ impl Profile {
         }
     }
 
-    pub fn flags(self) -> &'static [Foreign] {
+    /// Translates `argument` if it is one of this tool's own flags, taking its value from `rest` if need be.
+    pub fn translate<'a>(
+        self,
+        argument: &'a str,
+        rest: &mut impl Iterator<Item = &'a str>,
+    ) -> Result<Option<Translation<'a>>> {
+        let Some((flag, value)) = self.recognise(argument) else { return Ok(None) };
+        let name = flag.name;
+        let value = if flag.is_switch {
+            truth(value.unwrap_or("true")).with_context(|| format!("--{name} takes true or false"))?
+        } else {
+            value.or_else(|| rest.next()).with_context(|| format!("--{name} needs a value"))?
+        };
+        let flags = match flag.meaning {
+            Obsolete(why) => return Ok(Some(Translation::Obsolete { name, why })),
+            _ if value.is_empty() => Vec::new(),
+            Renamed(ours) => vec![format!("{ours}={value}")],
+            Converted(convert) => convert(value).with_context(|| format!("--{name}={value} is not valid"))?,
+        };
+        Ok(Some(Translation::Ours { name, flags }))
+    }
+
+    /// Whether this tool reads `--NAME=` as if the flag were not there.
+    pub fn takes_empty_for_none(self) -> bool {
+        self != Self::Default
+    }
+
+    /// The pod as this tool reads it: with only the role annotation. `None` if it cannot use that.
+    pub fn view_of(self, pod: &Pod, policy: &Policy) -> Option<Pod> {
+        let mut pod = pod.clone();
+        pod.annotations.retain(|key, _| *key == policy.role_key);
+        let bad_start = if self == Self::Kiam { "ARN:" } else { "/" };
+        let is_usable = |role: &String| role.trim() == role && !role.starts_with(bad_start);
+        pod.annotations.values().all(is_usable).then_some(pod)
+    }
+
+    fn recognise(self, argument: &str) -> Option<(&'static Foreign, Option<&str>)> {
+        let argument = argument.strip_prefix("--")?;
+        let (name, value) =
+            argument.split_once('=').map_or((argument, None), |(name, value)| (name, Some(value)));
+        if let Some(flag) = self.flags().iter().find(|flag| flag.name == name) {
+            return Some((flag, value));
+        }
+        let negated = name.strip_prefix("no-")?;
+        Some((self.flags().iter().find(|flag| flag.is_switch && flag.name == negated)?, Some("false")))
+    }
+
+    fn flags(self) -> &'static [Foreign] {
         match self {
             Self::Default => &[],
             Self::Kube2iam => KUBE2IAM,
@@ -168,6 +231,15 @@ const KIAM: &[Foreign] = &[
     value("grpc-max-connection-age-duration", NO_GRPC),
     value("grpc-max-connection-age-grace-duration", NO_GRPC),
 ];
+
+/// As Go reads a boolean.
+fn truth(text: &str) -> Option<&'static str> {
+    match text.to_lowercase().as_str() {
+        "1" | "t" | "true" => Some("true"),
+        "0" | "f" | "false" => Some("false"),
+        _ => None,
+    }
+}
 
 fn when(on: &str, flag: &str) -> Result<Vec<String>> {
     Ok(if on == "true" { vec![flag.into()] } else { vec![] })

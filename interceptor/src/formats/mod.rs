@@ -1,3 +1,20 @@
-//! What another release reads.
+//! Everything that another release reads: stored, sent or printed.
+//!
+//! Here a field's name is a promise. Add fields, with defaults, and never rename or remove one.
+//! `fixtures/` has what each release wrote.
+//!
+//! May use: nothing.
 
+#[macro_use]
+mod convert;
+
+pub mod admin;
+mod call;
+pub mod checkpoint;
+pub mod readiness;
 pub mod report;
+pub mod server;
+#[cfg(test)]
+mod tests;
+
+pub use self::call::{Call, Outcome, Route};

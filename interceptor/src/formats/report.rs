@@ -1,15 +1,12 @@
-//! What `status`, `explain` and `tail` report. With `-o json` these are the output, so fields may be
-//! added, and never renamed or removed.
+//! What the commands report. With `-o json` these are the output.
+
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    broker::Call,
-    cluster::WatchHealth,
-    kernel::{Counters, Mode},
-    support::readiness::Outstanding,
-};
+use super::{Call, readiness::Outstanding};
 
+/// One agent's state.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
@@ -39,6 +36,7 @@ pub struct Status {
     pub warnings: Vec<String>,
 }
 
+/// Why one pod does or does not get its role.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
@@ -50,6 +48,48 @@ pub struct Explanation {
     pub trust_policy: Option<serde_json::Value>,
     pub steps: Vec<Step>,
     pub calls: Vec<Call>,
+}
+
+/// What the hooks do on a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Nothing is redirected or blocked.
+    #[default]
+    Standby,
+    /// New calls are redirected, while connections to the previous tool finish.
+    Draining,
+    /// Calls are redirected, and the real service is guarded.
+    Active,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What the hooks have done since they were first pinned.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Counters {
+    pub redirected: u64,
+    pub held: u64,
+    pub blocked: u64,
+    pub wakes_lost: u64,
+}
+
+/// How well one kind of object is being followed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WatchHealth {
+    pub resource: String,
+    pub listed: bool,
+    /// Since the API server last answered. A healthy watch stays below the watch period.
+    pub age_seconds: u64,
+    pub error: Option<String>,
+    pub failures: u64,
+    pub lists: u64,
 }
 
 /// In order of how much they need attention.
@@ -67,6 +107,7 @@ pub enum Diagnosis {
     Unavailable,
 }
 
+/// One thing that `explain` looked at.
 #[derive(Serialize, Deserialize)]
 pub struct Step {
     pub ok: bool,
@@ -74,6 +115,7 @@ pub struct Step {
     pub detail: String,
 }
 
+/// One line of `tail`.
 #[derive(Serialize, Deserialize)]
 pub struct Tailed {
     pub node: String,
@@ -83,9 +125,41 @@ pub struct Tailed {
     pub call: Call,
 }
 
+/// What one daemon dropped.
 #[derive(Serialize, Deserialize)]
 pub struct Flushed {
     /// A node's name, or `server`.
     pub place: String,
     pub sessions: usize,
+}
+
+/// What `detach` took off a node.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Removed {
+    pub links: usize,
+    pub rules: usize,
+    pub uplinks: usize,
+}
+
+/// One thing that `preflight` tried.
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub ok: bool,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+/// What `plan` found for one workload.
+#[derive(Serialize, Deserialize)]
+pub struct PlannedWorkload {
+    pub namespace: String,
+    pub workload: String,
+    pub today: String,
+    pub planned: String,
+    pub differs: bool,
+    /// Why the workload would be refused.
+    pub reason: Option<String>,
+    pub warnings: Vec<String>,
 }

@@ -9,9 +9,11 @@
 
 use std::path::{Path, PathBuf};
 
+/// Where kubelets put `kubepods`, with either driver and under kind.
 pub const USUAL_PLACES: [&str; 4] =
     ["/kubepods.slice", "/kubepods", "/kubelet.slice/kubelet-kubepods.slice", "/kubelet/kubepods"];
 
+/// A place in a pod's part of the cgroup tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodCgroup {
     pub uid: String,
@@ -22,6 +24,7 @@ pub struct PodCgroup {
 }
 
 impl PodCgroup {
+    /// `None` if `cgroup` is in no pod below `kubepods`.
     pub fn at(kubepods: &Path, cgroup: &Path) -> Option<Self> {
         let mut names = cgroup.strip_prefix(kubepods).ok()?.iter();
         let mut path = kubepods.join(names.next()?);
@@ -39,6 +42,7 @@ impl PodCgroup {
     }
 }
 
+/// Whether it is the level between `kubepods` and most pods.
 pub fn is_qos_class(cgroup: &Path) -> bool {
     matches!(own_name(cgroup), Some("burstable" | "besteffort"))
 }
@@ -49,7 +53,7 @@ pub fn kubepods_above(cgroup: &Path) -> Option<PathBuf> {
 }
 
 fn is_slice(cgroup: &Path) -> bool {
-    cgroup.extension().is_some_and(|it| it == "slice")
+    cgroup.extension().is_some_and(|extension| extension == "slice")
 }
 
 /// systemd repeats each parent in a slice's name: `kubepods-burstable.slice` is `burstable`.
@@ -63,8 +67,10 @@ fn own_name(cgroup: &Path) -> Option<&str> {
 
 fn container_id(name: &str) -> Option<String> {
     let name = name.strip_suffix(".scope").unwrap_or(name);
-    let id =
-        ["cri-containerd-", "crio-", "docker-"].iter().find_map(|it| name.strip_prefix(it)).unwrap_or(name);
+    let id = ["cri-containerd-", "crio-", "docker-"]
+        .iter()
+        .find_map(|prefix| name.strip_prefix(prefix))
+        .unwrap_or(name);
     is_hex(id, 64).then(|| id.into())
 }
 

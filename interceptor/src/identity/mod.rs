@@ -1,4 +1,6 @@
 //! Who is calling: from a cgroup ID to a pod's UID. No address or name takes part.
+//!
+//! May use: kernel.
 
 mod layout;
 pub mod runtime;
@@ -11,6 +13,7 @@ use std::{
 pub use self::layout::{PodCgroup, is_qos_class};
 use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network};
 
+/// Who made a connection.
 #[derive(Debug, Default)]
 pub struct Caller {
     /// Zero if the socket was closed before the kernel was asked.
@@ -26,6 +29,7 @@ impl Caller {
     }
 }
 
+/// Names the pod of any cgroup on this node.
 pub struct Callers {
     pub cgroups: Cgroups,
     kubepods: OnceLock<PathBuf>,
@@ -43,29 +47,38 @@ impl Callers {
     pub fn kubepods(&self) -> Option<&Path> {
         if self.kubepods.get().is_none() {
             let found =
-                layout::USUAL_PLACES.iter().map(Path::new).find(|it| self.cgroups.id(it).is_some())?;
+                layout::USUAL_PLACES.iter().map(Path::new).find(|place| self.cgroups.id(place).is_some())?;
             let _ = self.kubepods.set(found.into());
         }
         self.kubepods.get().map(PathBuf::as_path)
     }
 
+    /// It reads the cgroup tree, so remember the answer.
     pub fn identify(&self, cgroup: CgroupId) -> Caller {
         Caller { cgroup, pod: self.cgroups.path(cgroup).ok().and_then(|path| self.pod_at(&path)) }
     }
 
+    /// The pod that a cgroup's path lies in.
     pub fn pod_at(&self, path: &Path) -> Option<PodCgroup> {
         PodCgroup::at(self.kubepods()?, path)
     }
 
+    /// One thread of each of the pod's containers, by which to find its network namespaces.
+    pub fn threads_of(&self, pod: &PodCgroup) -> Vec<u32> {
+        // CRI-O keeps a container's processes one level below the container's own cgroup.
+        const LEVELS_BELOW_POD: u32 = 2;
+        self.cgroups.sample_threads(&pod.path, LEVELS_BELOW_POD)
+    }
+
     /// What only its processes can tell, when the API server has no record of a pod.
     pub fn is_on_host_network(&self, pod: &PodCgroup) -> bool {
-        let threads = self.cgroups.sample_threads(&pod.path, 2);
+        let threads = self.threads_of(pod);
         !threads.is_empty() && threads.into_iter().all(on_host_network)
     }
 
     /// In a PID namespace of its own, the agent would find no thread to follow into a pod's network.
     pub fn check_sees_other_pods(&self, own: CgroupId) -> anyhow::Result<()> {
-        let threads = self.identify(own).pod.map(|pod| self.cgroups.sample_threads(&pod.path, 2));
+        let threads = self.identify(own).pod.map(|pod| self.threads_of(&pod));
         anyhow::ensure!(!threads.unwrap_or_default().contains(&1), "the agent's pod needs hostPID: true");
         Ok(())
     }

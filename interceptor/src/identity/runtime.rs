@@ -13,7 +13,7 @@ use prost::Message;
 use tokio::{net::UnixStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{cluster::Texts, support::http};
+use crate::{model::Texts, support::http};
 
 /// A healthy runtime answers from memory, and a call may be waiting.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,6 +25,7 @@ const FRAME_HEADER: usize = 5;
 const UID_LABEL: &str = "io.kubernetes.pod.uid";
 /// The kubelet sets it on every pod, over whatever the pod's owner wrote.
 const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
+/// `NamespaceMode::NODE`.
 const NODE_NAMESPACE: i32 = 2;
 
 /// The node's container runtime.

@@ -11,6 +11,7 @@ fn time(time: Timestamp) -> String {
     format!("{time:.0}")
 }
 
+/// The body of `security-credentials/ROLE`.
 pub fn credentials(session: &Session) -> Vec<u8> {
     #[derive(Serialize)]
     #[serde(rename_all = "PascalCase")]

@@ -9,7 +9,7 @@ use super::{Token, Tokens};
 use crate::{fuzz, policy::MetadataPath, settings::tests::agent};
 
 fn upstream(flags: &[&str], raw: &str) -> Option<String> {
-    agent(flags).imds().allow_list.upstream_path(&MetadataPath::parse(raw)?)
+    agent(flags).allow_list().upstream_path(&MetadataPath::parse(raw)?)
 }
 
 #[test]
@@ -66,6 +66,12 @@ async fn a_token_is_for_one_pod_one_key_and_its_time() {
     assert_eq!(tokens.check(token.as_bytes(), "b"), Token::Invalid);
     assert_eq!(Tokens::new(b"other").check(token.as_bytes(), "a"), Token::Invalid);
     assert_eq!(tokens.check(b"AQAEAFTNrA4eEGx0AQgJ1arIq", "a"), Token::Foreign);
+    // Its expiry is signed too, so no character can change.
+    for place in "interceptor1-".len()..token.len() {
+        let mut altered = token.clone().into_bytes();
+        altered[place] = if altered[place] == b'A' { b'Q' } else { b'A' };
+        assert_eq!(tokens.check(&altered, "a"), Token::Invalid, "altered at {place}");
+    }
     tokio::time::sleep(Duration::from_secs(60)).await;
     assert_eq!(tokens.check(token.as_bytes(), "a"), Token::Invalid);
 }

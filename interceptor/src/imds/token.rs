@@ -10,8 +10,10 @@ use crate::support::clock;
 
 const PREFIX: &str = "interceptor1-";
 
+/// Issues and checks tokens with the node's key.
 pub struct Tokens(hmac::Key);
 
+/// What a presented token is worth.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Token {
     Valid,
@@ -22,16 +24,19 @@ pub enum Token {
 }
 
 impl Tokens {
+    /// Every agent on the node must have the same `key`.
     pub fn new(key: &[u8]) -> Self {
         Self(hmac::Key::new(hmac::HMAC_SHA256, key))
     }
 
+    /// `pod` is the UID in the caller's cgroup.
     pub fn issue(&self, pod: &str, seconds: u32) -> String {
         let expiry = (clock::now().as_millisecond() + i64::from(seconds) * 1000).to_be_bytes();
         let mac = hmac::sign(&self.0, &[&expiry, pod.as_bytes()].concat());
         PREFIX.to_owned() + &URL_SAFE_NO_PAD.encode([&expiry, mac.as_ref()].concat())
     }
 
+    /// Only the pod that it was issued to passes.
     pub fn check(&self, token: &[u8], pod: &str) -> Token {
         let Some(encoded) = token.strip_prefix(PREFIX.as_bytes()) else { return Token::Foreign };
         let decoded = URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default();

@@ -1,9 +1,7 @@
 //! The cgroup v2 tree. Paths here begin at its root: `/kubepods/burstable`.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io,
     os::{
         fd::AsRawFd,
@@ -19,6 +17,7 @@ use super::sys;
 /// The kernel's number for a cgroup: its directory's inode, never reused before a reboot.
 pub type CgroupId = u64;
 
+/// The node's whole tree.
 pub struct Cgroups {
     mount: PathBuf,
     root: File,
@@ -27,8 +26,9 @@ pub struct Cgroups {
 impl Cgroups {
     /// Finds the v2 tree at `mount`, or beside the v1 controllers there.
     pub fn open(mount: &Path) -> Result<Self> {
-        let is_v2 =
-            |path: &PathBuf| rustix::fs::statfs(path).is_ok_and(|it| it.f_type == libc::CGROUP2_SUPER_MAGIC);
+        let is_v2 = |path: &PathBuf| {
+            rustix::fs::statfs(path).is_ok_and(|system| system.f_type == libc::CGROUP2_SUPER_MAGIC)
+        };
         let found = [mount.to_owned(), mount.join("unified")].into_iter().find(is_v2).with_context(|| {
             format!(
                 "cgroup v2 is not mounted at {0} or {0}/unified: boot with systemd.unified_cgroup_hierarchy=1",
@@ -39,12 +39,14 @@ impl Cgroups {
         Ok(Self { root: File::open(&mount)?, mount })
     }
 
+    /// Where a cgroup is in this process's file system.
     pub fn folder(&self, path: &Path) -> PathBuf {
         self.mount.join(path.strip_prefix("/").unwrap_or(path))
     }
 
+    /// `None` if there is no such cgroup.
     pub fn id(&self, path: &Path) -> Option<CgroupId> {
-        fs::metadata(self.folder(path)).ok().map(|it| it.ino())
+        fs::metadata(self.folder(path)).ok().map(|metadata| metadata.ino())
     }
 
     /// Fails if the cgroup is gone, or lies outside this mount.
@@ -55,6 +57,7 @@ impl Cgroups {
         path.ok().filter(|path| self.id(path) == Some(id)).ok_or(io::ErrorKind::NotFound.into())
     }
 
+    /// Empty if it has gone.
     pub fn children(&self, path: &Path) -> Vec<(PathBuf, CgroupId)> {
         let entries = fs::read_dir(self.folder(path)).into_iter().flatten().flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));

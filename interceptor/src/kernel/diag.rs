@@ -19,16 +19,19 @@ use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::{CgroupId, netlink::Netlink};
 
+/// As in `linux/inet_diag.h`.
 const INET_DIAG_CGROUP_ID: u16 = 21;
 
 /// Sees the sockets of the network namespace that it was opened in.
 pub struct Diag(Netlink);
 
 impl Diag {
+    /// In the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
         Netlink::open(NETLINK_SOCK_DIAG).map(Self)
     }
 
+    /// The cookie of its network namespace.
     pub fn netns(&self) -> io::Result<u64> {
         self.0.netns()
     }

@@ -66,7 +66,7 @@ pub fn check_hooks_are_shared(cgroups: &Cgroups, cgroup: &Path) -> Result<()> {
             anyhow::bail!(
                 "the eBPF program {:?} (ID {id}) has {hook:?} at {} to itself: have its owner attach it \
                  with BPF_F_ALLOW_MULTI or as a link",
-                owner.as_ref().and_then(|it| it.name_as_str()).unwrap_or_default(),
+                owner.as_ref().and_then(|program| program.name_as_str()).unwrap_or_default(),
                 place.display()
             );
         }

@@ -18,6 +18,7 @@ const GUARD: &str = "egress";
 /// These are attached at `kubepods`: at the root, they stop some versions of Cilium from starting.
 const REDIRECT: [&str; 3] = ["retry_soon", "connect4", "connect6"];
 
+/// This release's programs, loaded.
 pub struct Hooks {
     object: Ebpf,
     pins: Pins,

@@ -1,44 +1,19 @@
 //! The agent's side of the maps that it shares with the eBPF programs.
 
-use std::{collections::HashMap, fmt, io, os::fd::AsRawFd, path::Path};
+use std::{collections::HashMap, io, os::fd::AsRawFd, path::Path};
 
 use anyhow::{Context, Result};
-use aya::maps::{
-    Array, Map, MapData, PerCpuArray, RingBuf, SkStorage, {self},
-};
+use aya::maps::{self, Array, Map, MapData, PerCpuArray, RingBuf, SkStorage};
 use interceptor_ebpf::{Control, Mark, Wake, counter, mark, mode};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use super::{CgroupId, Pins, Readable};
+use crate::formats::report::{Counters, Mode};
 
+/// The maps that outlive the agent, and that every release shares.
 pub(super) const PINNED: [&str; 6] = ["CONTROL", "SOCKETS", "CGROUPS", "WAKES", "WOKEN", "COUNTERS"];
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[repr(u32)]
-pub enum Mode {
-    #[default]
-    Standby = mode::STANDBY,
-    Draining = mode::DRAINING,
-    Active = mode::ACTIVE,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Counters {
-    pub redirected: u64,
-    pub held: u64,
-    pub blocked: u64,
-    pub wakes_lost: u64,
-}
-
+/// The pinned maps, open.
 pub struct Maps {
     pins: Pins,
     /// The kernel's IDs, by which a map can be opened again even if its pin is deleted.
@@ -50,6 +25,7 @@ pub struct Maps {
 }
 
 impl Maps {
+    /// They must have been pinned.
     pub(super) fn open(pins: Pins) -> Result<Self> {
         let id = |name| anyhow::Ok((name, MapData::from_pin(pins.map(name))?.info()?.id()));
         let ids = PINNED.into_iter().map(id).collect::<Result<HashMap<_, _>>>()?;
@@ -73,6 +49,7 @@ impl Maps {
         Ok(missing.len())
     }
 
+    /// A value that this release does not know counts as active.
     pub fn mode(&self) -> Result<Mode> {
         Ok(match self.control.lock().get(&0, 0)?.mode {
             mode::STANDBY => Mode::Standby,
@@ -88,7 +65,13 @@ impl Maps {
 
     /// Tells whether that changed anything.
     pub fn set_control(&self, mode: Mode, port: u16) -> Result<bool> {
-        let (mut map, wanted) = (self.control.lock(), Control { mode: mode as u32, port: port.into() });
+        let mode = match mode {
+            Mode::Standby => mode::STANDBY,
+            Mode::Draining => mode::DRAINING,
+            Mode::Active => mode::ACTIVE,
+        };
+        let wanted = Control { mode, port: port.into() };
+        let mut map = self.control.lock();
         let differs = map.get(&0, 0)? != wanted;
         if differs {
             map.set(0, wanted, 0).context("setting the mode")?;
@@ -121,6 +104,7 @@ impl Maps {
         self.cgroups.lock().iter().collect::<Result<_, _>>().context("reading the guard's allow-list")
     }
 
+    /// With `None`, the cgroup is taken off the list.
     pub fn set_access(&self, cgroup: CgroupId, access: Option<u32>) -> Result<()> {
         let mut map = self.cgroups.lock();
         match access {
@@ -130,6 +114,7 @@ impl Maps {
         .context("changing the guard's allow-list")
     }
 
+    /// Summed over all CPUs.
     pub fn counters(&self) -> Counters {
         let total = |index| self.counters.get(&index, 0).map_or(0, |per_cpu| per_cpu.iter().sum());
         Counters {
@@ -161,17 +146,20 @@ pub(super) fn stand_by(control: &Path) {
     let _: Result<_, maps::MapError> = set();
 }
 
+/// The kernel's word that calls are waiting.
 pub struct Wakes {
     ring: RingBuf<MapData>,
     written: Readable,
 }
 
 impl Wakes {
+    /// Waits for the next one.
     pub async fn next(&mut self) -> io::Result<Wake> {
         loop {
             if let Some(record) = self.ring.next() {
-                let word =
-                    |index: usize| record.as_chunks().0.get(index).map_or(0, |it| u64::from_ne_bytes(*it));
+                let word = |index: usize| {
+                    record.as_chunks().0.get(index).map_or(0, |bytes| u64::from_ne_bytes(*bytes))
+                };
                 return Ok(Wake { cgroup: word(0), netns: word(1), ipv6: word(2) });
             }
             self.written.wait().await?;

@@ -1,4 +1,6 @@
-//! Everything that speaks to the kernel: eBPF, cgroups, network namespaces and netlink.
+//! eBPF, cgroups, network namespaces and netlink. It has the only `unsafe` outside the eBPF programs.
+//!
+//! May use: settings.
 
 mod cgroups;
 mod diag;
@@ -17,7 +19,7 @@ pub use self::{
     cgroups::{CgroupId, Cgroups},
     diag::Diag,
     hooks::Hooks,
-    maps::{Counters, Maps, Mode, Wakes},
+    maps::{Maps, Wakes},
     pins::Pins,
     sys::{Readable, release_free_memory},
 };

@@ -5,9 +5,7 @@
 
 use std::{
     collections::HashSet,
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io,
     os::{fd::AsFd, unix::fs::MetadataExt},
     sync::mpsc,
@@ -19,9 +17,11 @@ use tokio::sync::oneshot;
 
 type Errand = Box<dyn FnOnce(&File) + Send>;
 
+/// A handle on that thread.
 pub struct NetnsThread(mpsc::Sender<Errand>);
 
 impl NetnsThread {
+    /// The calling thread must be on the host's network.
     pub fn start() -> io::Result<Self> {
         let home = File::open("/proc/self/ns/net")?;
         let (errands, queue) = mpsc::channel::<Errand>();
@@ -38,17 +38,23 @@ impl NetnsThread {
         open: impl Fn() -> io::Result<Option<T>> + Send + 'static,
     ) -> io::Result<Option<T>> {
         self.run(move || {
-            distinct(threads).find_map(|it| enter(&it).and_then(|()| open()).transpose()).transpose()
+            distinct(threads)
+                .find_map(|namespace| enter(&namespace).and_then(|()| open()).transpose())
+                .transpose()
         })
         .await
     }
 
+    /// Calls `visit` inside each distinct network namespace of `threads`.
     pub async fn each<T: Send + 'static>(
         &self,
         threads: Vec<u32>,
         visit: impl Fn() -> io::Result<T> + Send + 'static,
     ) -> io::Result<Vec<T>> {
-        self.run(move || distinct(threads).map(|it| enter(&it).and_then(|()| visit())).collect()).await
+        self.run(move || {
+            distinct(threads).map(|namespace| enter(&namespace).and_then(|()| visit())).collect()
+        })
+        .await
     }
 
     async fn run<T: Send + 'static>(
@@ -71,7 +77,7 @@ fn distinct(threads: Vec<u32>) -> impl Iterator<Item = File> {
     let mut seen = HashSet::new();
     let namespaces =
         threads.into_iter().filter_map(|thread| File::open(format!("/proc/{thread}/ns/net")).ok());
-    namespaces.filter(move |namespace| namespace.metadata().is_ok_and(|it| seen.insert(it.ino())))
+    namespaces.filter(move |namespace| namespace.metadata().is_ok_and(|metadata| seen.insert(metadata.ino())))
 }
 
 fn enter(namespace: &File) -> io::Result<()> {
@@ -80,6 +86,7 @@ fn enter(namespace: &File) -> io::Result<()> {
 
 /// Whether a thread is in the agent's own network namespace, which is the host's.
 pub fn on_host_network(thread: u32) -> bool {
-    let inode = |process: &str| fs::metadata(format!("/proc/{process}/ns/net")).ok().map(|it| it.ino());
+    let inode =
+        |process: &str| fs::metadata(format!("/proc/{process}/ns/net")).ok().map(|metadata| metadata.ino());
     inode(&thread.to_string()).is_some_and(|theirs| Some(theirs) == inode("self"))
 }

@@ -12,6 +12,7 @@ use netlink_sys::Socket;
 pub struct Netlink(Socket);
 
 impl Netlink {
+    /// `protocol` is one of `netlink_sys::protocols`.
     pub fn open(protocol: isize) -> io::Result<Self> {
         let socket = Socket::new(protocol)?;
         // Replies are queued before `send` returns, so there is never a reason to wait.
@@ -19,6 +20,7 @@ impl Netlink {
         Ok(Self(socket))
     }
 
+    /// The cookie of its network namespace.
     pub fn netns(&self) -> io::Result<u64> {
         super::sys::netns_cookie(self.0.as_fd())
     }

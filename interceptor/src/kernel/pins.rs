@@ -18,15 +18,17 @@ use interceptor_ebpf::PIN_VERSION;
 
 use super::{CgroupId, maps, sys};
 
+/// Our folder on the eBPF file system.
 #[derive(Clone)]
 pub struct Pins {
     all_versions: PathBuf,
 }
 
 impl Pins {
+    /// Fails unless that file system is mounted at `bpffs`.
     pub fn at(bpffs: &Path) -> Result<Self> {
         ensure!(
-            rustix::fs::statfs(bpffs).is_ok_and(|it| it.f_type == libc::BPF_FS_MAGIC),
+            rustix::fs::statfs(bpffs).is_ok_and(|system| system.f_type == libc::BPF_FS_MAGIC),
             "no eBPF file system is mounted at {}: run `mount -t bpf bpf /sys/fs/bpf` on the node",
             bpffs.display()
         );
@@ -37,6 +39,7 @@ impl Pins {
         self.all_versions.join(format!("v{PIN_VERSION}"))
     }
 
+    /// Where a map is pinned.
     pub(super) fn map(&self, name: &str) -> PathBuf {
         self.current().join("maps").join(name)
     }
@@ -65,7 +68,8 @@ impl Pins {
 
     /// Pins `link` in the place of the one before it, which runs until the new one is safe.
     pub(super) fn replace(&self, name: &str, link: FdLink) -> Result<()> {
-        let (place, beside) = (self.link(name), self.link(&format!("{name}_new")));
+        let place = self.link(name);
+        let beside = self.link(&format!("{name}_new"));
         let old = sys::open_pin(&place).ok();
         // A crash may have left one.
         let _ = fs::remove_file(&beside);

@@ -23,6 +23,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::netlink::{Netlink, Unparsed};
 
+/// Priorities. These come before any CNI's, and after the kernel's own rule at 0.
 const SKIP: u32 = 5;
 const PROHIBIT: u32 = 6;
 const RESUME: u32 = 7;
@@ -73,8 +74,8 @@ fn rules() -> impl DoubleEndedIterator<Item = RuleMessage> {
 
 fn rule(to: IpAddr, priority: u32, action: RuleAction, more: Vec<RuleAttribute>) -> RuleMessage {
     let mut rule = RuleMessage::default();
-    (rule.header.family, rule.header.dst_len) =
-        if to.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+    rule.header.family = if to.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    rule.header.dst_len = ipnet::IpNet::from(to).prefix_len();
     rule.header.action = action;
     rule.attributes = vec![
         RuleAttribute::Destination(to),

@@ -82,11 +82,13 @@ pub fn attached_programs(cgroup: impl AsFd, hook: bpf_attach_type) -> io::Result
 
 /// Opens a cgroup's directory by its ID, without a walk.
 pub fn open_cgroup(mount: impl AsFd, id: u64) -> io::Result<OwnedFd> {
+    /// As in `linux/exportfs.h`.
     const FILEID_KERNFS: i32 = 0xfe;
     #[repr(C)]
     struct Handle(u32, i32, u64);
     let handle = Handle(size_of_val(&id) as u32, FILEID_KERNFS, id);
-    let (mount, flags) = (mount.as_fd().as_raw_fd(), libc::O_PATH | libc::O_CLOEXEC);
+    let mount = mount.as_fd().as_raw_fd();
+    let flags = libc::O_PATH | libc::O_CLOEXEC;
     // SAFETY: the handle has the layout of `struct file_handle`, and the result is a new descriptor.
     unsafe {
         let opened = checked(libc::syscall(libc::SYS_open_by_handle_at, mount, &raw const handle, flags))?;
@@ -96,8 +98,10 @@ pub fn open_cgroup(mount: impl AsFd, id: u64) -> io::Result<OwnedFd> {
 
 /// The number by which eBPF programs know a socket's network namespace. It is never reused.
 pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
+    /// As in `asm-generic/socket.h`.
     const SO_NETNS_COOKIE: i32 = 71;
-    let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
+    let mut cookie = 0u64;
+    let mut size = size_of::<u64>() as libc::socklen_t;
     let socket = socket.as_fd().as_raw_fd();
     // SAFETY: the buffer outlives the call, and is passed with its true size.
     let result = unsafe {
@@ -110,15 +114,18 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
 pub struct Readable(AsyncFd<OwnedFd>);
 
 impl Readable {
+    /// It keeps a copy of the descriptor.
     pub fn new(source: impl AsFd) -> io::Result<Self> {
         Self::owning(source.as_fd().try_clone_to_owned()?)
     }
 
+    /// It closes the descriptor when it is dropped.
     pub fn owning(source: OwnedFd) -> io::Result<Self> {
         // SAFETY: the descriptor is owned here, and is only ever lent out.
         Ok(Self(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?))
     }
 
+    /// The descriptor, for reading.
     pub fn source(&self) -> &OwnedFd {
         self.0.get_ref()
     }

@@ -2,60 +2,83 @@
 
 use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Serialize};
+use super::{is_name_character, quote};
 
-use crate::policy::{annotation::is_name_character, quote};
-
+/// IAM's limits. The path's also bounds the time that a namespace's expression can take.
 const LONGEST_NAME: usize = 64;
-/// IAM's limit. It also bounds the time that a namespace's expression can take.
 const LONGEST_PATH: usize = 512;
 const LONGEST_ARN: usize = 2048;
+const ACCOUNT_DIGITS: usize = 12;
+
+/// What is wrong with a role or an ARN as it was typed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidArn {
+    #[error("it is longer than {LONGEST_ARN} bytes")]
+    TooLong,
+    #[error("it is empty: name a role, or remove it")]
+    Empty,
+    #[error("{} is no ARN, and there is no base ARN: set --base-role-arn", quote(.0))]
+    NoBase(String),
+    #[error("{} is not an IAM ARN such as arn:aws:iam::123456789012:role/name", quote(.0))]
+    NotOfIam(String),
+    #[error("{} is an instance profile: name the role inside it", quote(.0))]
+    InstanceProfile(String),
+    #[error("{} is not a role: its last part must begin with role/", quote(.0))]
+    NotRole(String),
+    #[error("{} is not a role name: use 1 to 64 letters, digits and _+=,.@-", quote(.0))]
+    BadName(String),
+    #[error("its path is longer than the {LONGEST_PATH} characters that IAM allows")]
+    PathTooLong,
+    #[error("the path {} has a character that IAM does not allow", quote(.0))]
+    BadPath(String),
+    #[error("{} must go on with role/ after the account", quote(.0))]
+    NotBase(String),
+}
 
 /// `arn:PARTITION:iam::ACCOUNT:role/[PATH/]NAME`, checked.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RoleArn(String);
 
 impl RoleArn {
     /// Reads a name, `path/name` or an ARN, as people type them.
-    pub fn resolve(typed: &str, base: Option<&Base>) -> Result<Self, String> {
+    pub fn resolve(typed: &str, base: Option<&Base>) -> Result<Self, InvalidArn> {
         if typed.len() > LONGEST_ARN {
-            return Err(format!("it is longer than {LONGEST_ARN} bytes"));
+            return Err(InvalidArn::TooLong);
         }
         let typed = typed.trim();
         if typed.is_empty() {
-            return Err("it is empty: name a role, or remove it".into());
+            return Err(InvalidArn::Empty);
         }
         let arn = expand(typed, base);
         if !arn.starts_with("arn:") {
-            return Err(format!("{} is no ARN, and there is no base ARN: set --base-role-arn", quote(typed)));
+            return Err(InvalidArn::NoBase(typed.into()));
         }
         let resource = resource(&arn)?;
         let Some(path) = resource.strip_prefix("role/") else {
-            let kind = resource.split('/').next().unwrap_or_default();
-            return Err(match kind {
-                "instance-profile" => {
-                    format!("{} is an instance profile: name the role inside it", quote(&arn))
-                }
-                _ => format!("{} is not a role: its last part must begin with role/", quote(&arn)),
+            return Err(match resource.split('/').next() {
+                Some("instance-profile") => InvalidArn::InstanceProfile(arn),
+                _ => InvalidArn::NotRole(arn),
             });
         };
         let (folders, name) = path.rsplit_once('/').unwrap_or(("", path));
         if name.is_empty() || name.len() > LONGEST_NAME || !name.chars().all(is_name_character) {
-            return Err(format!(
-                "{} is not a role name: use 1 to 64 letters, digits and _+=,.@-",
-                quote(name)
-            ));
+            return Err(InvalidArn::BadName(name.into()));
         }
         if folders.len() > LONGEST_PATH {
-            return Err(format!("its path is longer than the {LONGEST_PATH} characters that IAM allows"));
+            return Err(InvalidArn::PathTooLong);
         }
-        if !folders.chars().all(|it| it.is_ascii_graphic()) {
-            return Err(format!("the path {} has a character that IAM does not allow", quote(folders)));
+        if !folders.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(InvalidArn::BadPath(folders.into()));
         }
         Ok(Self(arn))
     }
 
+    /// An ARN that an agent or a server has resolved already, perhaps by an older release's rules.
+    pub fn already_resolved(arn: String) -> Self {
+        Self(arn)
+    }
+
+    /// The whole ARN.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -84,25 +107,31 @@ impl fmt::Display for RoleArn {
 
 /// Puts the base before a role or a pattern, unless it begins as an ARN.
 pub fn expand(typed: &str, base: Option<&Base>) -> String {
-    match typed.split_at_checked(4) {
+    match typed.split_at_checked("arn:".len()) {
         Some((start, rest)) if start.eq_ignore_ascii_case("arn:") => format!("arn:{rest}"),
         _ => format!("{}{}", base.map_or("", Base::as_str), typed.strip_prefix('/').unwrap_or(typed)),
     }
 }
 
 /// What follows the account in an IAM ARN.
-pub fn resource(arn: &str) -> Result<&str, String> {
-    let is_partition =
-        |it: &str| it.starts_with("aws") && it.bytes().all(|it| it == b'-' || it.is_ascii_lowercase());
-    let is_account = |it: &str| it == "aws" || it.len() == 12 && it.bytes().all(|it| it.is_ascii_digit());
+pub fn resource(arn: &str) -> Result<&str, InvalidArn> {
     match arn.splitn(6, ':').collect::<Vec<_>>()[..] {
         ["arn", partition, "iam", "", account, resource]
             if is_partition(partition) && is_account(account) =>
         {
             Ok(resource)
         }
-        _ => Err(format!("{} is not an IAM ARN such as arn:aws:iam::123456789012:role/name", quote(arn))),
+        _ => Err(InvalidArn::NotOfIam(arn.into())),
     }
+}
+
+fn is_partition(text: &str) -> bool {
+    text.starts_with("aws") && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_lowercase())
+}
+
+/// AWS's own managed policies are in the account `aws`.
+fn is_account(text: &str) -> bool {
+    text == "aws" || text.len() == ACCOUNT_DIGITS && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 /// The text that goes before a role's name.
@@ -111,16 +140,13 @@ pub struct Base(String);
 
 impl Base {
     /// Takes the text as it is, so that it may end in the middle of a name.
-    pub fn prefix(text: &str) -> Result<Self, String> {
+    pub fn prefix(text: &str) -> Result<Self, InvalidArn> {
         let text = expand(text.trim(), None);
-        match resource(&text)? {
-            resource if resource.starts_with("role/") => Ok(Self(text)),
-            _ => Err(format!("{} must go on with role/ after the account", quote(&text))),
-        }
+        if resource(&text)?.starts_with("role/") { Ok(Self(text)) } else { Err(InvalidArn::NotBase(text)) }
     }
 
     /// The base of the account that an instance profile is in.
-    pub fn of_account(arn: &str) -> Result<Self, String> {
+    pub fn of_account(arn: &str) -> Result<Self, InvalidArn> {
         let account = &arn[..arn.len() - resource(arn)?.len()];
         Ok(Self(format!("{account}role/")))
     }
@@ -130,15 +156,16 @@ impl Base {
         Self("arn:aws:iam::000000000000:role/".into())
     }
 
+    /// It ends in `role/`, or goes on from there.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 }
 
 impl FromStr for Base {
-    type Err = String;
+    type Err = InvalidArn;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidArn> {
         Self::prefix(&format!("{}/", text.trim().trim_end_matches('/')))
     }
 }

@@ -1,15 +1,19 @@
-//! Plain types.
+//! The plain types that every part speaks of. None is serialized: `formats` has types for that.
+//!
+//! May use: nothing.
 
 pub mod arn;
-mod call;
+mod pod;
 mod request;
 mod secret;
 mod session;
+mod text;
 
 pub use self::{
-    arn::{Base, RoleArn},
-    call::{Outcome, Route},
+    arn::{Base, InvalidArn, RoleArn},
+    pod::{Bypass, MIRROR, Namespace, Pod, ServiceAccount, Texts},
     request::{AssumeRole, Delegation, Narrowing, Request, WebIdentity},
     secret::Secret,
     session::{Failure, FailureKind, Session, Source},
+    text::{is_name_character, quote},
 };

@@ -1,15 +1,11 @@
 //! What to ask a credential source for. A request is the cache's key, so it holds every input.
-//!
-//! Requests are stored in the checkpoint: a new field needs a default.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::RoleArn;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// Pods with equal requests share a session.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Request {
     AssumeRole(AssumeRole),
     WebIdentity(WebIdentity),
@@ -27,8 +23,8 @@ impl Request {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// The parameters of `sts:AssumeRole`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AssumeRole {
     pub role: RoleArn,
     /// A role to assume first, and then to assume `role` with.
@@ -41,8 +37,8 @@ pub struct AssumeRole {
     pub narrowing: Narrowing,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// The parameters of `sts:AssumeRoleWithWebIdentity`, and of the token that it is called with.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct WebIdentity {
     pub role: RoleArn,
     pub session_name: String,
@@ -55,9 +51,8 @@ pub struct WebIdentity {
     pub pod_uid: String,
 }
 
-/// Whatever the server grants to this pod. It is also the body of the agent's request to the server.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// Whatever the server grants to this pod.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Delegation {
     pub namespace: String,
     pub pod: String,
@@ -68,19 +63,8 @@ pub struct Delegation {
 }
 
 /// Session policies, which can only take permissions away.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Narrowing {
     pub policy: Option<String>,
     pub arns: Vec<String>,
-}
-
-impl Narrowing {
-    pub fn new(policy: Option<String>, arns: Vec<String>) -> Result<Self, String> {
-        match policy.iter().chain(&arns).map(|it| it.chars().count()).sum() {
-            ..=2048usize => Ok(Self { policy, arns }),
-            length => {
-                Err(format!("the policy and the policy ARNs have {length} characters, and STS takes 2048"))
-            }
-        }
-    }
 }

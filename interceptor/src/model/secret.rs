@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct Secret(String);
 
 impl Secret {
+    /// Only for a reply, a signature or the checkpoint.
     pub fn expose(&self) -> &str {
         &self.0
     }

@@ -1,10 +1,9 @@
-//! Sessions: fetched ahead of time, shared between pods, renewed early, and kept through outages.
+//! A session, why there is none, and where one comes from.
 
 use std::{ops::Range, sync::Arc};
 
 use futures::future::BoxFuture;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::{Request, RoleArn, Secret};
 
@@ -19,9 +18,8 @@ pub trait Source: Send + Sync + 'static {
     }
 }
 
-/// Stored in the checkpoint, and sent by the server: a new field needs a default.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// Temporary credentials for one role.
+#[derive(Clone, Debug)]
 pub struct Session {
     pub role: RoleArn,
     pub name: String,
@@ -33,20 +31,18 @@ pub struct Session {
     pub request_id: Option<String>,
 }
 
-/// Why there is no session. It is also the server's answer.
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
-#[serde(rename_all = "camelCase")]
+/// Why there is no session.
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
     pub kind: FailureKind,
     pub message: String,
     /// What would allow a call that STS denied.
-    #[serde(default)]
     pub trust_policy: Option<serde_json::Value>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// It decides whether, and how soon, to try again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     /// The server says that the pod asks for no role.
     NoRole,
@@ -55,15 +51,16 @@ pub enum FailureKind {
     /// STS says no, and will until someone changes something.
     Denied,
     /// It may work in a moment.
-    #[serde(other)]
     Unavailable,
 }
 
 impl Failure {
+    /// The message is shown to the pod, so it holds no secret.
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), trust_policy: None }
     }
 
+    /// One that may pass.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(FailureKind::Unavailable, message)
     }

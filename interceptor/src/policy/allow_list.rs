@@ -63,6 +63,7 @@ pub enum NodeSecret {
     ManagedSshKeys,
 }
 
+/// The administrator's choice of what pods may read.
 pub struct AllowList {
     pub built_in: bool,
     pub globs: Vec<WildMatch>,
@@ -83,7 +84,7 @@ impl AllowList {
             None => {
                 self.built_in && is_harmless(&path.item)
                     || self.globs.iter().any(|glob| glob.matches(&path.item))
-                    || self.expression.as_ref().is_some_and(|it| it.is_match(&path.rebuilt()))
+                    || self.expression.as_ref().is_some_and(|expression| expression.is_match(&path.rebuilt()))
             }
         };
         let lasting = || format!("/latest/{}", path.item);
@@ -92,6 +93,7 @@ impl AllowList {
     }
 }
 
+/// Whether an answer for this path may be kept for good.
 pub fn is_lasting(upstream_path: &str) -> bool {
     upstream_path.strip_prefix("/latest/").is_some_and(|item| LASTING.contains(&item))
 }

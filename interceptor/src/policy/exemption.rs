@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::cluster::Pod;
+use crate::model::Pod;
 
 /// `namespace=NAME[,service-account=NAME][,label:KEY=VALUE]...`, or `static[,namespace=NAME]`.
 #[derive(Clone, Debug, Default)]
@@ -20,18 +20,30 @@ impl Exemption {
         self.labels.iter().map(|(key, _)| key.clone())
     }
 
+    /// Whether every term fits the pod.
     pub fn covers(&self, pod: &Pod) -> bool {
-        self.namespace.as_ref().is_none_or(|it| *it == pod.namespace)
-            && self.service_account.as_ref().is_none_or(|it| *it == pod.service_account)
+        self.namespace.as_ref().is_none_or(|namespace| *namespace == pod.namespace)
+            && self.service_account.as_ref().is_none_or(|account| *account == pod.service_account)
             && self.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
             && (!self.static_pods || pod.mirror_of.is_some())
     }
 }
 
-impl FromStr for Exemption {
-    type Err = String;
+/// What is wrong with the text of an exemption.
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidExemption {
+    #[error("{0:?} has no name: give one, or leave the term out to mean all")]
+    NoName(String),
+    #[error("{0:?} is repeated, or none of namespace=NAME, service-account=NAME, label:KEY=VALUE and static")]
+    UnknownTerm(String),
+    #[error("add namespace=NAME: without it, any pod could give itself that label or account")]
+    NoNamespace,
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Exemption {
+    type Err = InvalidExemption;
+
+    fn from_str(text: &str) -> Result<Self, InvalidExemption> {
         let mut rule = Self { text: text.trim().into(), ..Self::default() };
         for term in text.split(',').map(str::trim) {
             match term.split_once('=') {
@@ -48,19 +60,13 @@ impl FromStr for Exemption {
                     rule.labels.push((key.into(), value.into()));
                 }
                 Some(("namespace" | "service-account", "")) => {
-                    return Err(format!("{term:?} has no name: give one, or leave the term out to mean all"));
+                    return Err(InvalidExemption::NoName(term.into()));
                 }
-                _ => {
-                    return Err(format!(
-                        "{term:?} is repeated, or none of namespace=NAME, service-account=NAME, label:KEY=VALUE and static"
-                    ));
-                }
+                _ => return Err(InvalidExemption::UnknownTerm(term.into())),
             }
         }
         if rule.namespace.is_none() && !rule.static_pods {
-            return Err(
-                "add namespace=NAME: without it, any pod could give itself that label or account".into()
-            );
+            return Err(InvalidExemption::NoNamespace);
         }
         Ok(rule)
     }

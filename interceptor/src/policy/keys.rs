@@ -2,11 +2,31 @@
 
 use rapidfuzz::distance::osa::BatchComparator;
 
-use super::{
-    CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, PERMITTED, POLICY_ARNS, SESSION_NAME, SESSION_POLICY,
-    TARGET_ROLE, annotation::LONGEST_VALUE,
-};
-use crate::cluster::{Interest, Texts};
+use super::annotation::LONGEST_VALUE;
+use crate::{cluster::Interest, model::Texts};
+
+/// On a pod: the role that it asks for. A flag can rename it.
+pub const ROLE: &str = "iam.amazonaws.com/role";
+/// On a pod: sent to STS with the request. A flag can rename it.
+pub const EXTERNAL_ID: &str = "iam.amazonaws.com/external-id";
+/// On a namespace: a list of the roles that it allows. A flag can rename it.
+pub const ALLOWED_ROLES: &str = "iam.amazonaws.com/allowed-roles";
+/// On a namespace: an expression for the roles that it allows.
+pub const PERMITTED: &str = "iam.amazonaws.com/permitted";
+/// On a pod: a part of its session's name.
+pub const SESSION_NAME: &str = "iam.amazonaws.com/session-name";
+/// On a pod: a policy that narrows its role.
+pub const SESSION_POLICY: &str = "iam.amazonaws.com/session-policy";
+/// On a pod: managed policies that narrow its role.
+pub const POLICY_ARNS: &str = "iam.amazonaws.com/policy-arns";
+/// On a pod: a role to go on to from its first.
+pub const TARGET_ROLE: &str = "iam.amazonaws.com/target-role";
+/// On a pod: a role, or none, for each container.
+pub const CONTAINER_ROLES: &str = "iam.amazonaws.com/container-roles";
+/// On a service account: the role for web identity.
+pub const IRSA_ROLE: &str = "eks.amazonaws.com/role-arn";
+/// On a service account: the audience of its tokens.
+pub const IRSA_AUDIENCE: &str = "eks.amazonaws.com/audience";
 
 /// Without one of these a pod gets more than it asked for, so a near miss must not pass for nothing.
 const NARROWING: [&str; 4] = [SESSION_POLICY, POLICY_ARNS, TARGET_ROLE, CONTAINER_ROLES];

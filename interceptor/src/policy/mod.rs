@@ -1,54 +1,47 @@
 //! From a pod, its namespace and the settings to a role request, or a refusal with its reason.
 //!
-//! Everything here is a pure function.
+//! Everything here is a pure function. A new annotation gets its key in `keys`, its parser in
+//! `annotation`, and its effect in `request`.
+//!
+//! May use: cluster.
 
 mod allow_list;
-pub mod annotation;
+mod annotation;
 mod exemption;
 mod keys;
 mod path;
 mod pattern;
 mod permission;
 mod refusal;
+mod request;
 mod session;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting},
-    annotation::quote,
     exemption::Exemption,
-    keys::Keys,
+    keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE},
     path::MetadataPath,
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     refusal::Refusal,
     session::{Sessions, Tag, Template},
 };
+use self::{
+    annotation::InvalidValue,
+    keys::{CONTAINER_ROLES, POLICY_ARNS, SESSION_POLICY, TARGET_ROLE},
+};
 use crate::{
-    cluster::{Keep, Pod, ServiceAccount, Texts},
-    model::{AssumeRole, Base, Delegation, Narrowing, Request, RoleArn, WebIdentity},
+    cluster::Keep,
+    model::{Base, Delegation, Pod, Request, ServiceAccount},
 };
 
-pub const ROLE: &str = "iam.amazonaws.com/role";
-pub const EXTERNAL_ID: &str = "iam.amazonaws.com/external-id";
-pub const ALLOWED_ROLES: &str = "iam.amazonaws.com/allowed-roles";
-const PERMITTED: &str = "iam.amazonaws.com/permitted";
-const SESSION_NAME: &str = "iam.amazonaws.com/session-name";
-const SESSION_POLICY: &str = "iam.amazonaws.com/session-policy";
-const POLICY_ARNS: &str = "iam.amazonaws.com/policy-arns";
-const TARGET_ROLE: &str = "iam.amazonaws.com/target-role";
-const CONTAINER_ROLES: &str = "iam.amazonaws.com/container-roles";
-const IRSA_ROLE: &str = "eks.amazonaws.com/role-arn";
-const IRSA_AUDIENCE: &str = "eks.amazonaws.com/audience";
-
-/// In `container-roles`: this container gets no role.
-const NONE: &str = "none";
 /// Each has a decision of its own, and far fewer are ever seen in a real pod.
 const MOST_CONTAINERS: usize = 128;
-const LONGEST_CHAINED_SESSION: Duration = Duration::from_secs(3600);
 
+/// The administrator's settings that a decision rests on.
 #[derive(Clone)]
 pub struct Policy {
     pub keys: Arc<Keys>,
@@ -76,6 +69,7 @@ pub struct Facts<'a> {
     pub service_account: Option<&'a ServiceAccount>,
 }
 
+/// What one pod, or one container, gets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Decision {
     Granted(Arc<Request>),
@@ -85,17 +79,12 @@ pub enum Decision {
     Refused(Refusal),
 }
 
+/// All the decisions about one pod.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Ruling {
     Pod(Decision),
     /// One decision for each container, by name.
     Containers(BTreeMap<String, Decision>),
-}
-
-/// What a pod's annotations ask for, read once for all of its containers.
-struct Asked {
-    container_roles: Result<Texts, Refusal>,
-    narrowing: Result<Narrowing, Refusal>,
 }
 
 impl From<Result<Option<Request>, Refusal>> for Decision {
@@ -122,7 +111,7 @@ impl Policy {
             let digest = self.digest(facts);
             return each_container(pod, |container| delegation(facts, container, &digest).into());
         }
-        let asked = Asked { container_roles: self.container_roles(pod), narrowing: self.narrowing(pod) };
+        let asked = self.read_annotations(pod);
         each_container(pod, |container| match self.request(facts, &asked, container) {
             Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
             request => request.into(),
@@ -161,158 +150,23 @@ impl Policy {
             return Err(Refusal::Misspelt { key: key.into(), meant: meant.into() });
         }
         if pod.annotations.contains_key(CONTAINER_ROLES) && pod.containers.len() > MOST_CONTAINERS {
-            return Err(Refusal::bad(
-                CONTAINER_ROLES,
-                format!("the pod has more than {MOST_CONTAINERS} containers"),
-            ));
+            return Err(Refusal::bad(CONTAINER_ROLES, InvalidValue::TooManyContainers(MOST_CONTAINERS)));
         }
         Ok(())
     }
 
-    fn container_roles(&self, pod: &Pod) -> Result<Texts, Refusal> {
-        let Some(roles) = self.opt_in(pod, CONTAINER_ROLES, self.container_roles, "--container-roles")?
-        else {
-            return Ok(Texts::new());
-        };
-        let roles = annotation::map(roles).map_err(|why| Refusal::bad(CONTAINER_ROLES, why))?;
-        // A misspelt name would leave the real container with the pod's role.
-        match roles.keys().find(|name| !pod.containers.contains_key(*name)) {
-            Some(name) => {
-                Err(Refusal::bad(CONTAINER_ROLES, format!("the pod has no container {}", quote(name))))
-            }
-            None => Ok(roles),
-        }
-    }
-
-    /// The role that a pod or one of its containers asks for, before its namespace has a say.
-    pub fn asked_role(&self, pod: &Pod, container: Option<&str>) -> Result<Option<RoleArn>, Refusal> {
-        let roles = self.container_roles(pod)?;
-        self.role_of(pod, container.and_then(|name| roles.get(name)))
-    }
-
-    fn role_of(&self, pod: &Pod, of_container: Option<&String>) -> Result<Option<RoleArn>, Refusal> {
-        match of_container {
-            Some(role) if role.trim() == NONE => Ok(None),
-            Some(role) => self.resolve(CONTAINER_ROLES, role).map(Some),
-            None => {
-                let role = pod.annotations.get(&self.role_key).or(self.default_role.as_ref());
-                role.map(|role| self.resolve(&self.role_key, role)).transpose()
-            }
-        }
-    }
-
-    /// Says which rule lets `role` be used in the pod's namespace.
-    pub fn permit(&self, facts: Facts, role: &RoleArn) -> Result<String, Refusal> {
-        if self.default_role.as_ref().is_some_and(|it| self.resolve(ROLE, it).as_ref() == Ok(role)) {
-            return Ok("the default role is allowed everywhere".into());
-        }
-        self.permissions.check(&facts.pod.namespace, facts.namespace, role, self.base.as_ref())
-    }
-
-    fn request(
-        &self,
-        facts: Facts,
-        asked: &Asked,
-        container: Option<&str>,
-    ) -> Result<Option<Request>, Refusal> {
-        let pod = facts.pod;
-        let container_roles = asked.container_roles.as_ref().map_err(Clone::clone)?;
-        let of_container = container.and_then(|name| container_roles.get(name));
-        let role = self.role_of(pod, of_container)?;
-        let has_own_role = of_container.is_some() || pod.annotations.contains_key(&self.role_key);
-        if !has_own_role && let Some(request) = self.web_identity(facts, asked)? {
-            return Ok(Some(Request::WebIdentity(request)));
-        }
-        let Some(first) = role else { return Ok(None) };
-        self.permit(facts, &first)?;
-        let (via, role) = match self.opt_in(pod, TARGET_ROLE, self.role_chaining, "--role-chaining")? {
-            Some(target) => {
-                let target = self.resolve(TARGET_ROLE, target)?;
-                self.permit(facts, &target)?;
-                (Some(first), target)
-            }
-            None => (None, first),
-        };
-        let longest = if via.is_some() { LONGEST_CHAINED_SESSION } else { Duration::MAX };
-        let external_id =
-            pod.annotations.get(&self.external_id_key).map(|id| annotation::external_id(id)).transpose();
-        Ok(Some(Request::AssumeRole(AssumeRole {
-            session_name: self.sessions.name(pod, &role),
-            seconds: self.sessions.duration.min(longest).as_secs(),
-            external_id: external_id.map_err(|why| Refusal::bad(&self.external_id_key, why))?.flatten(),
-            tags: self.sessions.tags(pod),
-            source_identity: self.sessions.source_identity(pod, &role),
-            narrowing: asked.narrowing.clone()?,
-            via,
-            role,
-        })))
-    }
-
-    /// The role's trust policy names the service account, so the namespace has nothing to add.
-    fn web_identity(&self, facts: Facts, asked: &Asked) -> Result<Option<WebIdentity>, Refusal> {
-        let pod = facts.pod;
-        let account = facts.service_account.filter(|_| self.web_identity && pod.mirror_of.is_none());
-        let Some((account, role)) = account.and_then(|it| Some((it, it.annotations.get(IRSA_ROLE)?))) else {
-            return Ok(None);
-        };
-        if pod.annotations.contains_key(TARGET_ROLE) {
-            return Err(Refusal::bad(TARGET_ROLE, "a service account's role cannot be chained"));
-        }
-        let role = self.resolve(IRSA_ROLE, role)?;
-        Ok(Some(WebIdentity {
-            session_name: self.sessions.name(pod, &role),
-            seconds: self.sessions.duration.as_secs(),
-            narrowing: asked.narrowing.clone()?,
-            audience: account
-                .annotations
-                .get(IRSA_AUDIENCE)
-                .map_or("sts.amazonaws.com", |it| it.trim())
-                .into(),
-            namespace: pod.namespace.clone(),
-            service_account: account.name.clone(),
-            pod: pod.name.clone(),
-            pod_uid: pod.uid.clone(),
-            role,
-        }))
-    }
-
     /// Changes whenever an annotation that the decision reads does.
     pub fn digest(&self, facts: Facts) -> String {
-        let all = facts.pod.annotations.iter().chain(facts.namespace.iter().flat_map(|it| &it.annotations));
+        let all = facts
+            .pod
+            .annotations
+            .iter()
+            .chain(facts.namespace.iter().flat_map(|namespace| &namespace.annotations));
         let read: Vec<_> = all.filter(|(key, _)| self.keys.is_read(key)).collect();
         session::digest(
             &serde_json::to_vec(&(facts.pod.annotations.contains_key(CONTAINER_ROLES), read))
                 .unwrap_or_default(),
         )
-    }
-
-    fn narrowing(&self, pod: &Pod) -> Result<Narrowing, Refusal> {
-        let read = |key| self.opt_in(pod, key, self.session_policies, "--session-policies");
-        let policy = read(SESSION_POLICY)?.map(annotation::policy_document).transpose();
-        let arns = read(POLICY_ARNS)?.map(annotation::policy_arns).transpose();
-        Narrowing::new(
-            policy.map_err(|why| Refusal::bad(SESSION_POLICY, why))?,
-            arns.map_err(|why| Refusal::bad(POLICY_ARNS, why))?.unwrap_or_default(),
-        )
-        .map_err(|why| Refusal::bad(SESSION_POLICY, why))
-    }
-
-    /// Ignoring one of these annotations would give the pod more than it asked for.
-    fn opt_in<'a>(
-        &self,
-        pod: &'a Pod,
-        key: &'static str,
-        on: bool,
-        flag: &'static str,
-    ) -> Result<Option<&'a str>, Refusal> {
-        match pod.annotations.get(key) {
-            Some(_) if !on => Err(Refusal::NotEnabled { key, flag }),
-            value => Ok(value.map(String::as_str)),
-        }
-    }
-
-    fn resolve(&self, key: &str, role: &str) -> Result<RoleArn, Refusal> {
-        RoleArn::resolve(role, self.base.as_ref()).map_err(|why| Refusal::bad(key, why))
     }
 
     /// What must be kept of objects for this policy to decide about them.

@@ -3,8 +3,10 @@
 
 use percent_encoding::percent_decode_str;
 
+/// Real paths have under 200 bytes.
 const LONGEST: usize = 4096;
 
+/// Only [`Self::parse`] makes one.
 #[derive(Debug, PartialEq, Eq)]
 pub struct MetadataPath {
     /// `latest`, `1.0` or a date. Empty for `/`.
@@ -20,7 +22,7 @@ impl MetadataPath {
         let decoded =
             percent_decode_str(raw.strip_prefix('/').filter(|_| raw.len() <= LONGEST)?).decode_utf8().ok()?;
         // No `%`, `\`, `;`, `?`, `#`, space or control character: nothing that could be decoded again.
-        if !decoded.bytes().all(|it| it.is_ascii_alphanumeric() || b"/_+=,.@:-".contains(&it)) {
+        if !decoded.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/_+=,.@:-".contains(&byte)) {
             return None;
         }
         let mut segments = Vec::with_capacity(8);
@@ -28,7 +30,7 @@ impl MetadataPath {
             match segment {
                 "" | "." => {}
                 ".." => drop(segments.pop()),
-                _ if segment.starts_with('.') && segment.bytes().all(|it| it == b'.') => return None,
+                _ if segment.starts_with('.') && segment.bytes().all(|byte| byte == b'.') => return None,
                 _ => segments.push(segment),
             }
         }
@@ -40,10 +42,12 @@ impl MetadataPath {
         })
     }
 
+    /// Whether it begins with `/latest`.
     pub fn is_latest(&self) -> bool {
         self.version == "latest"
     }
 
+    /// In its plain spelling, with the version that was asked for.
     pub fn rebuilt(&self) -> String {
         self.under(&self.version)
     }

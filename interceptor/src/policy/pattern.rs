@@ -5,11 +5,9 @@ use wildmatch::WildMatchPattern;
 
 use super::{
     AllowedRoles, Permissions, Permitted,
-    annotation::{
-        quote, {self},
-    },
+    annotation::{self, InvalidValue},
 };
-use crate::model::{Base, RoleArn, arn};
+use crate::model::{Base, RoleArn, arn, quote};
 
 /// `*` is the only wildcard.
 type Glob = WildMatchPattern<'*', '\0'>;
@@ -40,13 +38,14 @@ pub enum Rule {
         is_padded: bool,
     },
     /// It allows nothing, for this reason.
-    Unusable(String),
+    Unusable(InvalidValue),
 }
 
+/// One item of `allowed-roles`. A broken one matches nothing, and spoils no other.
 pub enum Pattern {
     Glob(String, Glob),
     Regex(Regex),
-    Broken(String),
+    Broken(InvalidValue),
 }
 
 impl Rule {
@@ -59,7 +58,7 @@ impl Rule {
         };
         let is_regexp = settings.allowed_roles == AllowedRoles::Regexp;
         if is_regexp && items.len() > MOST_EXPRESSIONS {
-            return Self::Unusable(format!("it has more than {MOST_EXPRESSIONS} expressions"));
+            return Self::Unusable(InvalidValue::TooManyExpressions(MOST_EXPRESSIONS));
         }
         let pattern = |item: &String| {
             let text = with_base(item, settings.exact, base);
@@ -67,10 +66,9 @@ impl Rule {
                 return Pattern::Glob(quote(&text), Glob::new(&text));
             }
             if item.is_empty() {
-                return Pattern::Broken("an empty expression would allow every role".into());
+                return Pattern::Broken(InvalidValue::EmptyExpression);
             }
-            compile(&text, COMPILED_BYTES / items.len())
-                .map_or_else(|error| Pattern::Broken(error.to_string()), Pattern::Regex)
+            compile(&text, COMPILED_BYTES / items.len()).map_or_else(Pattern::Broken, Pattern::Regex)
         };
         Self::List(items.iter().map(pattern).collect())
     }
@@ -92,7 +90,7 @@ impl Rule {
             Ok(regex) => {
                 Self::Expression { regex, format: settings.permitted, is_padded: expression != trimmed }
             }
-            Err(error) => Self::Unusable(error.to_string()),
+            Err(error) => Self::Unusable(error),
         }
     }
 
@@ -100,7 +98,7 @@ impl Rule {
     pub fn judge(&self, role: &RoleArn, base: Option<&Base>) -> Judgement {
         let arn = role.as_str();
         match self {
-            Self::Unusable(why) => Judgement::NotAllowed(why.clone()),
+            Self::Unusable(why) => Judgement::NotAllowed(why.to_string()),
             Self::List(patterns) => judge_by_list(patterns, arn),
             Self::Expression { regex, format, is_padded } => {
                 let subjects = match format {
@@ -161,15 +159,11 @@ fn with_base(pattern: &str, exact: bool, base: Option<&Base>) -> String {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{quoted} is a broken regular expression: {cause}")]
-struct BrokenExpression {
-    quoted: String,
-    cause: regex_lite::Error,
-}
-
-fn compile(expression: &str, allowance: usize) -> Result<Regex, BrokenExpression> {
+fn compile(expression: &str, allowance: usize) -> Result<Regex, InvalidValue> {
     let limit = (allowance + BYTES_PER_CHARACTER * expression.len()).min(COMPILED_BYTES);
     let compiled = RegexBuilder::new(expression).size_limit(limit).build();
-    compiled.map_err(|cause| BrokenExpression { quoted: quote(expression), cause })
+    compiled.map_err(|cause| InvalidValue::BrokenExpression {
+        quoted: quote(expression),
+        cause: cause.to_string(),
+    })
 }

@@ -5,13 +5,11 @@ use std::{collections::HashMap, sync::OnceLock};
 use parking_lot::Mutex;
 
 use super::{
-    PERMITTED, Refusal,
+    Refusal,
+    keys::PERMITTED,
     pattern::{Judgement, Rule},
 };
-use crate::{
-    cluster::Texts,
-    model::{Base, RoleArn},
-};
+use crate::model::{Base, RoleArn, Texts};
 
 /// A namespace with more roles than this on one node has some of them matched again.
 const REMEMBERED_ROLES: usize = 64;
@@ -59,6 +57,7 @@ pub enum Permitted {
     Ignore,
 }
 
+/// How namespaces' rules are read.
 #[derive(Clone)]
 pub struct Permissions {
     pub enforced: bool,

@@ -1,10 +1,12 @@
 //! Why a pod gets no role, in words that say what to change.
 
-/// Users' text in here has been through `annotation::quote`.
+use super::annotation::InvalidValue;
+
+/// A decision's "no". Users' text in here has been through `quote`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("the annotation {key} is not valid: {why}")]
-    BadAnnotation { key: String, why: String },
+    BadAnnotation { key: String, why: InvalidValue },
     #[error("the annotation {key} is used, but an administrator has not enabled it with {flag}")]
     NotEnabled { key: &'static str, flag: &'static str },
     #[error(
@@ -24,7 +26,8 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub(super) fn bad(key: &str, why: impl Into<String>) -> Self {
+    /// The annotation `key` has an invalid value.
+    pub(super) fn bad(key: &str, why: impl Into<InvalidValue>) -> Self {
         Self::BadAnnotation { key: key.into(), why: why.into() }
     }
 

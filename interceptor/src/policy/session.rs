@@ -2,12 +2,16 @@
 
 use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
-use super::{SESSION_NAME, annotation::is_name_character};
-use crate::{cluster::Pod, model::RoleArn};
+use super::keys::SESSION_NAME;
+use crate::model::{Pod, RoleArn, is_name_character};
 
+/// STS's limits.
 const LONGEST_NAME: usize = 64;
 const LONGEST_TAG: usize = 256;
+/// Enough that a tenant cannot find a name which ends as another's does.
+const HASH_DIGITS: usize = 16;
 
+/// The administrator's settings for every session.
 #[derive(Clone)]
 pub struct Sessions {
     pub duration: Duration,
@@ -32,16 +36,19 @@ pub enum Tag {
 }
 
 impl Sessions {
+    /// Always one that STS accepts.
     pub fn name(&self, pod: &Pod, role: &RoleArn) -> String {
-        let annotated = pod.annotations.get(SESSION_NAME).is_some_and(|it| !it.trim().is_empty());
+        let annotated = pod.annotations.get(SESSION_NAME).is_some_and(|name| !name.trim().is_empty());
         let template = self.annotated_name.as_ref().filter(|_| annotated).unwrap_or(&self.name);
         fit(template.render(self, pod, role), self.cut_to)
     }
 
+    /// `None` unless a template is set.
     pub fn source_identity(&self, pod: &Pod, role: &RoleArn) -> Option<String> {
         self.source_identity.as_ref().map(|template| fit(template.render(self, pod, role), None))
     }
 
+    /// No annotation takes part, so a pod cannot forge one.
     pub fn tags(&self, pod: &Pod) -> BTreeMap<String, String> {
         let tag = |tag: &Tag| match tag {
             Tag::Cluster => ("eks-cluster-name", &self.cluster),
@@ -60,14 +67,18 @@ impl Sessions {
 
 /// Makes any text a valid session name. Two long names stay different.
 fn fit(text: String, cut_to: Option<usize>) -> String {
-    let name: String = text.chars().map(|it| if is_name_character(it) { it } else { '-' }).collect();
+    let name: String =
+        text.chars().map(|character| if is_name_character(character) { character } else { '-' }).collect();
     match cut_to {
         _ if name.len() <= LONGEST_NAME => format!("{name:-<2}"),
         Some(length) => name[..length].into(),
-        None => format!("{}={}", &name[..LONGEST_NAME - 17], &digest(text.as_bytes())[..16]),
+        None => {
+            format!("{}={}", &name[..LONGEST_NAME - HASH_DIGITS - 1], &digest(text.as_bytes())[..HASH_DIGITS])
+        }
     }
 }
 
+/// 128 bits of SHA-256, in hex. Agents and servers of all releases must agree on it.
 pub fn digest(bytes: &[u8]) -> String {
     hex::encode(&ring::digest::digest(&ring::digest::SHA256, bytes).as_ref()[..16])
 }
@@ -80,6 +91,7 @@ const FIELDS: [&str; 9] =
     ["namespace", "service-account", "pod", "uid", "node", "cluster", "role", "hash", "annotation"];
 
 impl Template {
+    /// Whether it has `{field}`.
     pub fn uses(&self, field: &str) -> bool {
         self.0.contains(&format!("{{{field}}}"))
     }
@@ -91,7 +103,7 @@ impl Template {
 
     fn render(&self, sessions: &Sessions, pod: &Pod, role: &RoleArn) -> String {
         let hash = digest(format!("{}/{}", pod.namespace, pod.service_account).as_bytes());
-        let annotation = pod.annotations.get(SESSION_NAME).map_or("", |it| it.trim());
+        let annotation = pod.annotations.get(SESSION_NAME).map_or("", |name| name.trim());
         let values: [&str; FIELDS.len()] = [
             &pod.namespace,
             &pod.service_account,
@@ -103,24 +115,33 @@ impl Template {
             &hash[..8],
             annotation,
         ];
-        let value = |field| FIELDS.iter().position(|&it| it == field).map_or("", |index| values[index]);
+        let value = |field| FIELDS.iter().position(|&known| known == field).map_or("", |index| values[index]);
         self.pieces().map(|(is_field, piece)| if is_field { value(piece) } else { piece }).collect()
     }
 }
 
-impl FromStr for Template {
-    type Err = String;
+/// What is wrong with the text of a template.
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidTemplate {
+    #[error("it is empty, or its braces do not pair up")]
+    Malformed,
+    #[error("{{{0}}} is none of {{{fields}}}", fields = FIELDS.join("}, {"))]
+    UnknownField(String),
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Template {
+    type Err = InvalidTemplate;
+
+    fn from_str(text: &str) -> Result<Self, InvalidTemplate> {
         let braces: String = text.matches(['{', '}']).collect();
         if text.is_empty() || !braces.replace("{}", "").is_empty() {
-            return Err("it is empty, or its braces do not pair up".into());
+            return Err(InvalidTemplate::Malformed);
         }
         let template = Self(text.into());
         if let Some((_, field)) =
             template.pieces().find(|(is_field, piece)| *is_field && !FIELDS.contains(piece))
         {
-            return Err(format!("{{{field}}} is none of {{{}}}", FIELDS.join("}, {")));
+            return Err(InvalidTemplate::UnknownField(field.into()));
         }
         Ok(template)
     }

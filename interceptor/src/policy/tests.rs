@@ -1,6 +1,9 @@
-use super::*;
+use super::{
+    keys::{CONTAINER_ROLES, POLICY_ARNS, SESSION_POLICY, TARGET_ROLE},
+    *,
+};
 use crate::{
-    model::{AssumeRole, Request},
+    model::{AssumeRole, Pod, Request, Texts},
     settings::tests::{BASE, policy},
 };
 
@@ -126,8 +129,8 @@ fn a_list_may_be_typed_in_any_form_except_under_a_profile() {
 #[test]
 fn each_dialect_matches_as_its_tool_does() {
     const OTHER: &str = "arn:aws:iam::210987654321:role/b";
-    let (glob, regexp) =
-        ("--profile=kube2iam --namespace-restrictions", "--namespace-restriction-format=regexp");
+    let glob = "--profile=kube2iam --namespace-restrictions";
+    let regexp = "--namespace-restriction-format=regexp";
     let regexp = &format!("{glob} {regexp}");
     for (flags, key, value, role, allowed) in [
         (glob, "allowed-roles", r#"["*"]"#, "team/app", true),
@@ -206,7 +209,8 @@ fn identity_comes_from_the_cluster_alone() {
 #[test]
 fn an_invalid_or_disabled_narrowing_never_yields_the_whole_role() {
     let narrow = |flags, key, value| ask(flags, &[("role", "app"), (key, value)], ANYTHING);
-    let (on, document) = (&["--session-policies"][..], r#"{ "Statement": [ {"Effect": "Allow"} ] }"#);
+    let on = &["--session-policies"][..];
+    let document = r#"{ "Statement": [ {"Effect": "Allow"} ] }"#;
     assert_eq!(
         narrow(on, "session-policy", document).unwrap().narrowing.policy.unwrap(),
         document.replace(' ', "")
@@ -255,15 +259,17 @@ fn each_container_can_have_a_role_or_none() {
             panic!()
         };
         all.values()
-            .map(|it| outcome(it).map_or_else(|why| why, |it| it.role.name().into()))
+            .map(|decision| outcome(decision).map_or_else(|why| why, |request| request.role.name().into()))
             .collect::<Vec<_>>()
     };
     assert_eq!(roles(&["--container-roles"], "proxy: none"), ["app", "NoRole"]);
     assert_eq!(roles(&["--container-roles"], r#"{"proxy": "logs"}"#), ["app", "logs"]);
     assert!(
-        roles(&["--container-roles"], "prxy: none").iter().all(|it| it.contains("has no container \"prxy\""))
+        roles(&["--container-roles"], "prxy: none")
+            .iter()
+            .all(|why| why.contains("has no container \"prxy\""))
     );
-    assert!(roles(&[], "proxy: none").iter().all(|it| it.contains("--container-roles")));
+    assert!(roles(&[], "proxy: none").iter().all(|why| why.contains("--container-roles")));
 }
 
 #[test]

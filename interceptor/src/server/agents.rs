@@ -2,22 +2,24 @@
 
 use std::{collections::HashMap, net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use hyper::{HeaderMap, header::AUTHORIZATION};
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewStatus};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
-use serde_json::json;
 use tokio::{sync::Semaphore, time::Instant};
 
-use crate::{broker::Roster, cluster::Api, model::Failure, settings::SERVER_NAME};
+use crate::{
+    broker::Roster, cluster::Api, formats::server::SERVER_NAME, model::Failure, settings::Namespaced,
+    support::jwt,
+};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a review stands, and so how long the token of a deleted agent still works.
 const REMEMBERED: Duration = Duration::from_secs(300);
 /// How long it stands while the API server cannot be asked, so that renewals go on.
 const THROUGH_OUTAGE: Duration = Duration::from_secs(6 * 3600);
+/// So that a fleet's restart does not flood the API server.
 const REVIEWS_AT_ONCE: usize = 32;
 /// Anyone who can reach the port can cause a review, so each presenter has an allowance of new tokens.
 const NEW_TOKENS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(10).unwrap());
@@ -39,6 +41,7 @@ enum Presenter {
 /// Requests with one token share a review.
 type Slot = Arc<tokio::sync::Mutex<Option<Review>>>;
 
+/// Reviews tokens, and remembers the good ones.
 pub struct Agents {
     api: Arc<Api>,
     roster: Arc<Roster>,
@@ -54,9 +57,10 @@ fn rejected(why: impl std::fmt::Display) -> Failure {
 }
 
 impl Agents {
-    pub fn new(api: Arc<Api>, roster: Arc<Roster>, (namespace, name): &(String, String)) -> Self {
-        let (user, at_once) =
-            (format!("system:serviceaccount:{namespace}:{name}"), Semaphore::new(REVIEWS_AT_ONCE));
+    /// Only tokens of this service `account` are accepted.
+    pub fn new(api: Arc<Api>, roster: Arc<Roster>, account: &Namespaced) -> Self {
+        let user = format!("system:serviceaccount:{}:{}", account.namespace, account.name);
+        let at_once = Semaphore::new(REVIEWS_AT_ONCE);
         Self {
             api,
             roster,
@@ -67,11 +71,12 @@ impl Agents {
         }
     }
 
+    /// The node that the request's token was issued for.
     pub async fn node_of(&self, peer: IpAddr, headers: &HeaderMap) -> Result<String, Failure> {
         let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let token = token.ok_or_else(|| rejected("there is none"))?;
         let mut known = self.slot(peer, token)?.lock_owned().await;
-        if let Some(review) = known.as_ref().filter(|it| it.asked.elapsed() < REMEMBERED) {
+        if let Some(review) = known.as_ref().filter(|review| review.asked.elapsed() < REMEMBERED) {
             return Ok(review.node.clone());
         }
         let answer = self.review(token).await;
@@ -88,10 +93,12 @@ impl Agents {
     }
 
     fn slot(&self, peer: IpAddr, token: &str) -> Result<Slot, Failure> {
-        let (key, mut reviews) = (digest(&SHA256, token.as_bytes()).as_ref().to_vec(), self.reviews.lock());
+        let key = digest(&SHA256, token.as_bytes()).as_ref().to_vec();
+        let mut reviews = self.reviews.lock();
         let is_good = |slot: &Slot| {
             let recent = |review: &Review| review.asked.elapsed() < THROUGH_OUTAGE;
-            Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|it| it.as_ref().is_some_and(recent))
+            Arc::strong_count(slot) > 1
+                || slot.try_lock().is_ok_and(|review| review.as_ref().is_some_and(recent))
         };
         if !reviews.get(&key).is_some_and(is_good) {
             let presenter = self.agent_pod_in(token).map_or(Presenter::Address(peer), Presenter::AgentPod);
@@ -104,8 +111,7 @@ impl Agents {
 
     /// Nothing is verified here: the claim only chooses an allowance.
     fn agent_pod_in(&self, token: &str) -> Option<String> {
-        let claims: serde_json::Value =
-            serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+        let claims = jwt::unverified_claims(token)?;
         let pod = &self.roster.get(claims["kubernetes.io"]["pod"]["uid"].as_str()?)?.pod;
         let user = format!("system:serviceaccount:{}:{}", pod.namespace, pod.service_account);
         (user == self.user).then(|| pod.uid.clone())
@@ -113,15 +119,14 @@ impl Agents {
 
     async fn review(&self, token: &str) -> anyhow::Result<TokenReviewStatus> {
         let _turn = self.at_once.acquire().await;
-        let question = json!({"spec": {"token": token, "audiences": [SERVER_NAME]}});
-        let review: TokenReview =
-            self.api.create("/apis/authentication.k8s.io/v1/tokenreviews", &question).await?;
+        let spec = TokenReviewSpec { token: Some(token.into()), audiences: Some(vec![SERVER_NAME.into()]) };
+        let review = self.api.create(TokenReview { spec, ..TokenReview::default() }).await?;
         Ok(review.status.unwrap_or_default())
     }
 
     fn node_in(&self, status: TokenReviewStatus) -> Result<String, Failure> {
         if status.authenticated != Some(true)
-            || !status.audiences.iter().flatten().any(|it| it == SERVER_NAME)
+            || !status.audiences.iter().flatten().any(|audience| audience == SERVER_NAME)
         {
             return Err(rejected(format_args!("it is not a valid token for the audience {SERVER_NAME}")));
         }
@@ -136,6 +141,8 @@ impl Agents {
 mod tests {
     use std::net::{Ipv4Addr, TcpListener};
 
+    use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+    use serde_json::json;
     use tokio::time::sleep;
 
     use super::*;
@@ -149,7 +156,7 @@ mod tests {
         let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
         let cache = crate::broker::Cache::new(crate::broker::tests::FakeSource::new());
         let roster = Roster::new(crate::settings::tests::policy(&[]), cache, crate::broker::Fetch::OnDemand);
-        (Agents::new(Api::new(config), roster, &("kube-system".into(), "interceptor".into())), silent)
+        (Agents::new(Api::new(config), roster, &"kube-system/interceptor".parse().unwrap()), silent)
     }
 
     fn reviewed(agents: &Agents, token: &str) {
@@ -184,7 +191,7 @@ mod tests {
 
         // The flood came from the node's own address, and the agent's token has just been renewed.
         let token_of = |uid: &str, namespace: &str| {
-            let pod = crate::cluster::Pod {
+            let pod = crate::model::Pod {
                 uid: uid.into(),
                 namespace: namespace.into(),
                 service_account: "interceptor".into(),

@@ -16,9 +16,9 @@ use rustls::{
 use tokio::time::Instant;
 use tracing::info;
 
-use super::crypto;
-use crate::settings::{SERVER_NAME, ServerFlags};
+use crate::{formats::server::SERVER_NAME, settings::ServerFlags, support::tls::crypto};
 
+/// The certificate that is being served, and where the next comes from.
 #[derive(Debug)]
 pub struct Certificates {
     files: Option<(PathBuf, PathBuf)>,
@@ -27,6 +27,7 @@ pub struct Certificates {
 }
 
 impl Certificates {
+    /// Reads or makes the first.
     pub fn new(flags: &ServerFlags) -> Result<Arc<Self>> {
         let files = flags.tls_cert.clone().zip(flags.tls_key.clone());
         let first = files.as_ref().map_or_else(make, read)?;
@@ -37,12 +38,14 @@ impl Certificates {
         }))
     }
 
+    /// Each handshake gets the certificate of that moment.
     pub fn config(self: &Arc<Self>) -> Result<Arc<ServerConfig>> {
         let config = ServerConfig::builder_with_provider(crypto())
             .with_protocol_versions(&[&rustls::version::TLS13])?;
         Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(self.clone())))
     }
 
+    /// The current one.
     pub fn serving(&self) -> Arc<CertifiedKey> {
         self.serving.lock().0.clone()
     }
@@ -56,6 +59,7 @@ impl Certificates {
         }
     }
 
+    /// It must be in the directory already.
     pub fn serve(&self, certificate: Arc<CertifiedKey>) {
         *self.serving.lock() = (certificate, Instant::now());
         info!("serving a new certificate");

@@ -7,18 +7,20 @@ use tracing::warn;
 
 use crate::{
     broker::{Entry, Roster},
-    cluster::{Api, Namespace, Pod, ServiceAccount},
-    model::{Delegation, Failure, FailureKind, Session},
+    cluster::Api,
+    model::{Delegation, Failure, FailureKind, Namespace, Pod, ServiceAccount, Session},
     policy::{Decision, Facts, NamespaceRules, Refusal},
 };
 
 /// One node cannot make the server flood the API server.
 const LOOKUPS: Quota =
     Quota::per_second(NonZeroU32::new(10).unwrap()).allow_burst(NonZeroU32::new(300).unwrap());
+/// A little longer than an agent holds a pod's call.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How long the session of a looked-up pod is kept, for the watch to catch up and take it over.
 const UNTIL_WATCHED: Duration = Duration::from_secs(60);
 
+/// Applies the policy to what agents ask for.
 pub struct Grants {
     pub roster: Arc<Roster>,
     api: Arc<Api>,
@@ -26,10 +28,12 @@ pub struct Grants {
 }
 
 impl Grants {
+    /// With full allowances.
     pub fn new(api: Arc<Api>, roster: Arc<Roster>) -> Self {
         Self { roster, api, lookups: RateLimiter::keyed(LOOKUPS) }
     }
 
+    /// `node` must come from the agent's token.
     pub async fn session(&self, node: &str, ask: &Delegation) -> Result<Arc<Session>, Failure> {
         let watched = self.roster.get(&ask.pod_uid).filter(|entry| {
             self.roster.with_facts(&entry.pod, |facts| entry.pod.node == node && self.is_current(facts, ask))
@@ -70,10 +74,11 @@ impl Grants {
                 "the node asks about too many pods that the server does not know",
             ));
         }
-        let (policy, keep) = (&self.roster.policy, self.roster.policy.keep());
+        let policy = &self.roster.policy;
+        let keep = self.roster.policy.keep();
         let failed = |error| Failure::unavailable(format!("the server cannot look the pod up: {error:#}"));
         let namespace: Option<Namespace> = self.api.get(None, &ask.namespace, &keep).await.map_err(failed)?;
-        let within = namespace.as_ref().map(|it| it.name.as_str());
+        let within = namespace.as_ref().map(|namespace| namespace.name.as_str());
         let pod: Option<Pod> = match within {
             Some(_) => self.api.get(within, &ask.pod, &keep).await.map_err(failed)?,
             None => None,

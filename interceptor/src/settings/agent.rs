@@ -8,14 +8,13 @@ use regex_lite::Regex;
 use wildmatch::WildMatch;
 
 use super::{
-    CommonFlags,
+    CommonFlags, Namespaced,
     shared::{listen_address, not_empty},
 };
 use crate::{
-    identity::runtime::Runtime,
-    imds::{ImdsSettings, Listing},
-    kernel::uplinks::UplinkGuard,
+    formats::server::SERVER_NAME,
     policy::{AllowList, NodeSecret},
+    support::admin::RunDir,
 };
 
 /// Where containerd, CRI-O, k3s and cri-dockerd listen.
@@ -86,8 +85,8 @@ pub struct AgentFlags {
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
     pub startup_spread: Duration,
     /// Get sessions from the servers in this ConfigMap, as NAMESPACE/NAME, and never from STS
-    #[arg(long, value_name = "CONFIGMAP", value_parser = super::server::namespaced)]
-    pub server_directory: Option<(String, String)>,
+    #[arg(long, value_name = "CONFIGMAP")]
+    pub server_directory: Option<Namespaced>,
     /// The projected token that proves this node to the server
     #[arg(long, value_name = "FILE", default_value = "/var/run/secrets/interceptor/token")]
     pub server_token: PathBuf,
@@ -95,7 +94,7 @@ pub struct AgentFlags {
     #[arg(long, value_name = "FILE")]
     pub server_ca: Option<PathBuf>,
     /// The name in the servers' certificates, for --server-ca
-    #[arg(long, value_name = "NAME", default_value = super::SERVER_NAME)]
+    #[arg(long, value_name = "NAME", default_value = SERVER_NAME)]
     pub server_name: String,
     #[command(flatten)]
     pub on_node: NodeFlags,
@@ -103,6 +102,28 @@ pub struct AgentFlags {
     pub common: CommonFlags,
     #[command(flatten, next_help_heading = "Metadata")]
     pub imds: ImdsFlags,
+}
+
+/// How the guard is attached to the uplinks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum UplinkGuard {
+    /// With tcx from Linux 6.6, and as a tc filter before
+    Auto,
+    /// As a tc filter
+    Filter,
+    /// Not at all
+    Off,
+}
+
+/// What `security-credentials/` calls the pod's role.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum RoleListing {
+    /// Its name, without a path
+    Name,
+    /// Its ARN without the base ARN
+    Relative,
+    /// The pod's annotation
+    Annotation,
 }
 
 /// Where the agent's state is, for it and for the commands that run beside it.
@@ -138,7 +159,7 @@ pub struct ImdsFlags {
     pub foreign_tokens: bool,
     /// What security-credentials/ calls the role
     #[arg(long, value_enum, value_name = "FORM", default_value = "name")]
-    pub role_listing: Listing,
+    pub role_listing: RoleListing,
     /// Let pods read the built-in list of harmless metadata
     #[arg(long, default_value = "true")]
     pub harmless_metadata: bool,
@@ -157,42 +178,48 @@ pub struct ImdsFlags {
 }
 
 impl AgentFlags {
+    /// Only `--check-config` may do without it.
     pub fn node(&self) -> Result<&str> {
-        self.node.as_deref().filter(|it| !it.is_empty()).ok_or(anyhow!("set --node to the name of this node"))
+        self.node
+            .as_deref()
+            .filter(|name| !name.is_empty())
+            .ok_or(anyhow!("set --node to the name of this node"))
     }
 
+    /// The built-in ones, and those of `--host-cgroup`.
     pub fn host_cgroups(&self) -> Vec<String> {
         HOST_CGROUPS.iter().map(|&path| path.into()).chain(self.host_cgroup.clone()).collect()
     }
 
-    /// The container runtime, wherever its socket may be.
-    pub fn runtime(&self) -> Runtime {
+    /// Where the container runtime may listen.
+    pub fn runtime_sockets(&self) -> Vec<PathBuf> {
         let places = self.runtime_socket.as_deref().map_or(RUNTIME_SOCKETS.into(), |socket| vec![socket]);
         // `/var/run` is a link to `/run`, which would lead back into the agent's own files.
         let on_node = |place: &str| format!("{NODE_ROOT}/{}", place.replacen("/var/run/", "/run/", 1)).into();
-        Runtime { sockets: places.into_iter().map(on_node).collect() }
+        places.into_iter().map(on_node).collect()
     }
 
-    pub fn imds(&self) -> ImdsSettings {
-        let (flags, migrating) = (&self.imds, self.takeover_label.is_some());
-        ImdsSettings {
-            allow_list: AllowList {
-                built_in: flags.harmless_metadata,
-                globs: flags
-                    .allow_metadata
-                    .iter()
-                    .map(|glob| WildMatch::new(glob.trim().trim_matches('/')))
-                    .collect(),
-                expression: flags.allow_metadata_regexp.clone(),
-                secrets: flags.allow_node_secret.clone(),
-            },
-            require_imdsv2: flags.require_imdsv2,
-            foreign_tokens: flags.foreign_tokens || migrating,
-            relay_tokens: migrating,
-            listing: flags.role_listing,
-            requests_per_second: flags.pod_rate,
-            dialect: self.common.dialect,
+    /// Which of the node's metadata pods may read.
+    pub fn allow_list(&self) -> AllowList {
+        let glob = |typed: &String| WildMatch::new(typed.trim().trim_matches('/'));
+        AllowList {
+            built_in: self.imds.harmless_metadata,
+            globs: self.imds.allow_metadata.iter().map(glob).collect(),
+            expression: self.imds.allow_metadata_regexp.clone(),
+            secrets: self.imds.allow_node_secret.clone(),
         }
+    }
+}
+
+impl NodeFlags {
+    /// The folder that the node's daemons share.
+    pub fn run_dir(&self) -> RunDir {
+        RunDir(self.run_dir.clone())
+    }
+
+    /// This process's own admin socket.
+    pub fn own_socket(&self) -> PathBuf {
+        self.run_dir().socket_of(&self.instance)
     }
 }
 

@@ -1,5 +1,7 @@
-//! The flags, and the one set of settings that they make. A profile or a settings file is only
-//! another way to write flags.
+//! The flags, as plain values. A profile or a settings file is only another way to write flags.
+//! Nothing here reads a file or the network.
+//!
+//! May use: compat, policy.
 
 mod agent;
 pub mod arguments;
@@ -11,7 +13,7 @@ mod shared;
 pub mod tests;
 
 pub use self::{
-    agent::{AgentFlags, NodeFlags},
-    server::{SERVER_NAME, ServerFlags},
-    shared::{ApiFlags, CommonFlags, PolicyFlags},
+    agent::{AgentFlags, NodeFlags, RoleListing, UplinkGuard},
+    server::{Namespaced, ServerFlags},
+    shared::{ApiFlags, AwsFlags, CommonFlags, PolicyFlags},
 };

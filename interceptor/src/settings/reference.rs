@@ -10,16 +10,21 @@ const VALUES: &str = include_str!("../../../deploy/chart/values.yaml");
 
 fn rows(command: &str) -> Vec<String> {
     let row = |flag: &Arg| {
-        let choices: Vec<_> = flag.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
+        let choices: Vec<_> =
+            flag.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
         let value = match flag.get_value_names() {
             Some([name]) if name == "BOOL" => String::new(),
             Some([name]) if choices.is_empty() => format!(" {name}"),
             _ => format!(" {}", choices.join(r"\|")),
         };
-        let default =
-            flag.get_default_values().first().map(|it| it.to_string_lossy()).filter(|it| it != "false");
+        let default = flag
+            .get_default_values()
+            .first()
+            .map(|value| value.to_string_lossy())
+            .filter(|value| value != "false");
         let variable = flag.get_env().map(|name| format!("${}", name.display()).into());
-        let defaults: Vec<_> = variable.into_iter().chain(default).map(|it| format!("`{it}`")).collect();
+        let defaults: Vec<_> =
+            variable.into_iter().chain(default).map(|default| format!("`{default}`")).collect();
         Some(format!(
             "| `--{}{value}` | {} | {} |\n",
             flag.get_long()?,
@@ -32,7 +37,8 @@ fn rows(command: &str) -> Vec<String> {
 
 #[test]
 fn the_flag_tables_are_the_real_flags() {
-    let (agent, server) = (rows("agent"), rows("server"));
+    let agent = rows("agent");
+    let server = rows("server");
     let table = |title: &str, rows: &[String], others: &[String], shared: bool| {
         let rows: String = rows.iter().filter(|row| others.contains(row) == shared).cloned().collect();
         format!("\n### {title}\n\n| Flag | Default | Meaning |\n|---|---|---|\n{rows}")

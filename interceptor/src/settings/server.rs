@@ -11,9 +11,6 @@ use clap::Args;
 
 use super::{CommonFlags, shared::listen_address};
 
-/// The audience of agents' tokens, and the name in the certificates that servers make.
-pub const SERVER_NAME: &str = "interceptor-server";
-
 #[derive(Args, Clone)]
 pub struct ServerFlags {
     /// Where to listen for agents
@@ -26,11 +23,11 @@ pub struct ServerFlags {
     #[arg(long, value_name = "UID", env = "POD_UID", required_unless_present = "check_config")]
     pub instance: Option<String>,
     /// The ConfigMap in which replicas list themselves, as NAMESPACE/NAME
-    #[arg(long, value_name = "CONFIGMAP", default_value = "kube-system/interceptor-server", value_parser = namespaced)]
-    pub server_directory: (String, String),
+    #[arg(long, value_name = "CONFIGMAP", default_value = "kube-system/interceptor-server")]
+    pub server_directory: Namespaced,
     /// The only service account that is answered, as NAMESPACE/NAME
-    #[arg(long, value_name = "ACCOUNT", default_value = "kube-system/interceptor", value_parser = namespaced)]
-    pub agent_service_account: (String, String),
+    #[arg(long, value_name = "ACCOUNT", default_value = "kube-system/interceptor")]
+    pub agent_service_account: Namespaced,
     /// Serve this PEM certificate instead of making one; it is reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
@@ -50,8 +47,20 @@ pub struct ServerFlags {
     pub common: CommonFlags,
 }
 
-pub fn namespaced(text: &str) -> Result<(String, String)> {
-    let parts =
-        text.trim().split_once('/').filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
-    parts.map(|(namespace, name)| (namespace.into(), name.into())).context("it must be NAMESPACE/NAME")
+/// An object, given as `NAMESPACE/NAME`.
+#[derive(Clone)]
+pub struct Namespaced {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl std::str::FromStr for Namespaced {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parts =
+            text.trim().split_once('/').filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
+        let (namespace, name) = parts.context("it must be NAMESPACE/NAME")?;
+        Ok(Self { namespace: namespace.into(), name: name.into() })
+    }
 }

@@ -1,21 +1,16 @@
 //! Flags that the agent, the server and `plan` share.
 
-use std::{fs, net::SocketAddr, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
+use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::RangedU64ValueParser};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    aws::{MetadataService, Sts, StsSettings},
-    cluster::Api,
     compat::{Dialect, Profile},
     model::{Base, RoleArn},
-    policy::{
-        AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Sessions, Tag, Template, {self},
-    },
-    support::{logs, metrics},
+    policy::{self, AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Sessions, Tag, Template},
+    support::logs,
 };
 
 #[derive(Args, Clone)]
@@ -170,35 +165,6 @@ pub struct ApiFlags {
 }
 
 impl CommonFlags {
-    pub fn start_telemetry(&self) -> Result<()> {
-        metrics().inherit(self.dialect);
-        logs::start(self.log_level, self.log_format)
-    }
-
-    pub async fn sts(&self, policy: &Policy, upstream: &MetadataService, api: Arc<Api>) -> Result<Arc<Sts>> {
-        let aws = &self.aws;
-        let region = match aws.region.clone().or(std::env::var("AWS_DEFAULT_REGION").ok()) {
-            Some(region) => region,
-            None => upstream
-                .fact("meta-data/placement/region")
-                .await
-                .context("finding the region (or set --region)")?,
-        };
-        let principal = aws.assume_role_arn.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref()));
-        let settings = StsSettings {
-            region,
-            endpoint: aws.sts_endpoint.clone(),
-            proxy: aws.sts_proxy.clone(),
-            ca_bundle: aws.sts_ca_bundle.as_ref().map(read_certificates).transpose()?,
-            metadata: aws.metadata_endpoint.clone(),
-            principal: principal
-                .transpose()
-                .map_err(|why| anyhow!("--assume-role-arn is not valid: {why}"))?,
-            calls_per_second: aws.sts_rate,
-        };
-        Sts::new(settings, api).await
-    }
-
     /// Whatever can be checked without the network, with a stand-in for what would be discovered.
     pub fn check(&self) -> Result<()> {
         let mut policy = self.policy.as_given()?;
@@ -209,10 +175,10 @@ impl CommonFlags {
             [("--default-role", &policy.default_role), ("--assume-role-arn", &self.aws.assume_role_arn)]
         {
             let resolved = role.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref())).transpose();
-            resolved.map_err(|why| anyhow!("{flag} is not valid: {why}"))?;
+            resolved.with_context(|| format!("{flag} is not valid"))?;
         }
         ensure!(
-            self.aws.assume_role_arn.is_none() || policy.sessions.duration.as_secs() <= 3600,
+            self.aws.assume_role_arn.is_none() || policy.sessions.duration <= Duration::from_hours(1),
             "with --assume-role-arn every session is chained, so STS allows a --session-duration of 1h at most"
         );
         Ok(())
@@ -225,7 +191,7 @@ impl PolicyFlags {
         let templates =
             [Some(&self.session_name), self.annotated_session_name.as_ref(), self.source_identity.as_ref()];
         let names_cluster = self.session_tags.contains(&Tag::Cluster)
-            || templates.iter().flatten().any(|it| it.uses("cluster"));
+            || templates.iter().flatten().any(|template| template.uses("cluster"));
         ensure!(
             !names_cluster || self.cluster_name.is_some(),
             "the cluster tag and {{cluster}} need --cluster-name"
@@ -280,61 +246,10 @@ impl PolicyFlags {
             )
         })
     }
-
-    pub async fn discovered(&self, upstream: &MetadataService) -> Result<Policy> {
-        let mut policy = self.as_given()?;
-        if self.discover_default_role || self.discover_base_role_arn && policy.base.is_none() {
-            let info = upstream
-                .fact("meta-data/iam/info")
-                .await
-                .context("finding the base ARN (or set --base-role-arn)")?;
-            let info: serde_json::Value = serde_json::from_str(&info).context("reading iam/info")?;
-            let profile = info["InstanceProfileArn"].as_str().unwrap_or_default();
-            policy.base = Some(Base::of_account(profile).map_err(|why| anyhow!("reading iam/info: {why}"))?);
-        }
-        if self.discover_default_role {
-            policy.default_role = Some(upstream.fact("meta-data/iam/security-credentials/").await?);
-        }
-        Ok(policy)
-    }
 }
 
-impl ApiFlags {
-    pub async fn connect(&self) -> Result<Arc<Api>> {
-        let address = self.api_server.as_deref().map(str::parse).transpose()?;
-        let mut config = match (&self.kubeconfig, &self.api_token, address.clone()) {
-            (Some(file), ..) => {
-                let file = Kubeconfig::read_from(file)?;
-                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
-            }
-            (None, Some(token), Some(address)) => {
-                let mut config = kube::Config::new(address);
-                config.auth_info.token = Some(token.as_str().into());
-                config
-            }
-            _ => kube::Config::incluster()
-                .context("this is no pod with a service account: set --kubeconfig")?,
-        };
-        config.cluster_url = address.unwrap_or(config.cluster_url);
-        config.accept_invalid_certs |= self.api_insecure;
-        Ok(Api::new(config))
-    }
-}
-
-pub fn read_certificates(file: &PathBuf) -> Result<Vec<u8>> {
-    use rustls::pki_types::{CertificateDer, pem::PemObject};
-    let pem = fs::read(file).with_context(|| format!("reading {}", file.display()))?;
-    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem).collect();
-    ensure!(
-        certificates.is_ok_and(|it| !it.is_empty()),
-        "{} holds no valid PEM certificates",
-        file.display()
-    );
-    Ok(pem)
-}
-
-fn within(text: &str, least: u64, most: u64) -> Result<Duration> {
-    let (time, [least, most]) = (humantime::parse_duration(text)?, [least, most].map(Duration::from_secs));
+fn within(text: &str, least: Duration, most: Duration) -> Result<Duration> {
+    let time = humantime::parse_duration(text)?;
     let show = humantime::format_duration;
     ensure!((least..=most).contains(&time), "it must be from {} to {}", show(least), show(most));
     Ok(time)
@@ -346,21 +261,20 @@ pub fn not_empty(text: &str) -> Result<String> {
     Ok(text.trim().into())
 }
 
+/// STS's limits.
 fn session_duration(text: &str) -> Result<Duration> {
-    within(text, 900, 12 * 3600)
+    within(text, Duration::from_mins(15), Duration::from_hours(12))
 }
 
+/// kube refuses a watch of 295 s or more.
 fn watch_period(text: &str) -> Result<Duration> {
-    within(text, 2, 290)
+    within(text, Duration::from_secs(2), Duration::from_secs(290))
 }
 
-fn from_facts(text: &str) -> Result<Template, String> {
+fn from_facts(text: &str) -> Result<Template> {
     let template: Template = text.parse()?;
-    if template.uses("annotation") {
-        Err("only the cluster's own facts may go here".into())
-    } else {
-        Ok(template)
-    }
+    ensure!(!template.uses("annotation"), "only the cluster's own facts may go here");
+    Ok(template)
 }
 
 fn url(text: &str) -> Result<String> {

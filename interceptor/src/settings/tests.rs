@@ -14,7 +14,7 @@ pub const BASE: &str = "arn:aws:iam::123456789012:role/";
 fn parse<T: FromArgMatches>(command: &str, flags: &[&str]) -> Result<(T, Vec<String>, String)> {
     let command = crate::cli::command().find_subcommand(command).unwrap().clone().no_binary_name(true);
     let typed: Vec<_> = ["--check-config"].iter().chain(flags).map(|flag| flag.to_string()).collect();
-    let typed = arguments::with_file(&typed)?;
+    let typed = crate::cli::with_settings_file(&typed)?;
     let profile = arguments::profile(&typed, "--profile").unwrap_or(Profile::Default);
     let expanded = arguments::expand(&command, &typed, profile, profile)?;
     let matches = command.clone().try_get_matches_from(expanded.arguments)?;
@@ -64,12 +64,18 @@ fn every_flag_of_kube2iam_keeps_its_meaning() {
         ["a/role", "a/id", "a/allowed"]
     );
     assert!(policy.permissions.enforced && policy.permissions.allowed_roles == AllowedRoles::Regexp);
-    assert_eq!(flags.inherited_address.iter().map(|it| it.port()).collect::<Vec<_>>(), [8181, 8282, 9543]);
+    assert_eq!(
+        flags.inherited_address.iter().map(|address| address.port()).collect::<Vec<_>>(),
+        [8181, 8282, 9543]
+    );
     assert_eq!(flags.common.aws.metadata_endpoint, "http://127.0.0.1:81");
     assert_eq!(flags.common.log_level, tracing::Level::WARN);
     assert!(flags.common.api.api_insecure && flags.common.api.kubeconfig.is_none());
     assert_eq!(warnings.len(), 9, "{warnings:?}");
-    assert_eq!(warnings.iter().filter(|it| it.starts_with("--iptables no longer applies")).count(), 1);
+    assert_eq!(
+        warnings.iter().filter(|warning| warning.starts_with("--iptables no longer applies")).count(),
+        1
+    );
     assert!(effective.contains("session-duration: 40m") && !effective.contains("hunter2"), "{effective}");
 }
 
@@ -83,7 +89,10 @@ fn every_flag_of_kiam_keeps_its_meaning() {
         --grpc-keepalive-permit-without-stream"
     );
     let flags = agent(&words(&line));
-    assert_eq!(flags.inherited_address.iter().map(|it| it.port()).collect::<Vec<_>>(), [9620, 3100]);
+    assert_eq!(
+        flags.inherited_address.iter().map(|address| address.port()).collect::<Vec<_>>(),
+        [9620, 3100]
+    );
     assert_eq!(flags.imds.allow_metadata_regexp.unwrap().as_str(), "placement");
     assert!(!flags.imds.harmless_metadata && flags.common.metrics_address.is_none());
 

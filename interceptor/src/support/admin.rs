@@ -1,7 +1,4 @@
 //! The root-only Unix socket through which commands, probes and the next agent reach a daemon.
-//!
-//! A client sends one line of JSON, and reads lines of `{"Ok": ...}` or `{"Err": "..."}`. Agents of
-//! two releases speak this to each other during an upgrade.
 
 use std::{
     fs,
@@ -12,45 +9,35 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use futures::{Stream, StreamExt, stream::BoxStream};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
 };
+use tokio_util::codec::{FramedRead, LinesCodec};
 
+use crate::formats::admin::{Answer, Command};
+
+/// A role's ARN is the longest thing in one.
 const LONGEST_COMMAND: u64 = 4096;
+/// The status of a node with thousands of pods fits many times over.
+const LONGEST_ANSWER: usize = 16 * 1024 * 1024;
+/// For an answer from a daemon, even through the API server.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "lowercase")]
-pub enum Command {
-    Alive,
-    Ready,
-    /// Let go of the node's lock.
-    Yield {
-        /// The successor knows the tc filters on the uplinks, so they can stay.
-        #[serde(default)]
-        keeps_filters: bool,
-    },
-    /// The UIDs of the pods that have a valid session.
-    Served,
-    Status,
-    Explain {
-        namespace: String,
-        pod: String,
-    },
-    Tail,
-    Flush {
-        role: String,
-    },
-}
+/// What a daemon says to one command. Most say one thing.
+pub type Answers = BoxStream<'static, Answer<Value>>;
 
-pub type Answers = BoxStream<'static, Result<Value, String>>;
-
+/// A single answer.
 pub fn answer(outcome: Result<impl Serialize>) -> Answers {
     let value = outcome.and_then(|value| Ok(serde_json::to_value(value)?));
     futures::stream::iter([value.map_err(|error| format!("{error:#}"))]).boxed()
+}
+
+/// The answer to a command that this daemon cannot obey.
+pub fn refuse(why: impl Into<String>) -> Answers {
+    futures::stream::iter([Err(why.into())]).boxed()
 }
 
 /// The run folder, which the daemons on a node share.
@@ -58,16 +45,19 @@ pub fn answer(outcome: Result<impl Serialize>) -> Answers {
 pub struct RunDir(pub PathBuf);
 
 impl RunDir {
+    /// Makes it, if need be.
     pub fn create(&self) -> Result<()> {
         let made = fs::create_dir_all(self.instances_folder())
             .and_then(|()| fs::set_permissions(&self.0, fs::Permissions::from_mode(0o700)));
         made.with_context(|| format!("making the root-only folder {}", self.0.display()))
     }
 
-    fn instances_folder(&self) -> PathBuf {
+    /// Where each daemon has its own socket.
+    pub fn instances_folder(&self) -> PathBuf {
         self.0.join("instances")
     }
 
+    /// Where that daemon listens.
     pub fn socket_of(&self, instance: &str) -> PathBuf {
         self.instances_folder().join(format!("{instance}.sock"))
     }
@@ -76,7 +66,7 @@ impl RunDir {
     pub fn sockets(&self) -> Vec<PathBuf> {
         let files =
             fs::read_dir(self.instances_folder()).into_iter().flatten().flatten().map(|file| file.path());
-        files.filter(|file| file.extension().is_some_and(|it| it == "sock")).collect()
+        files.filter(|file| file.extension().is_some_and(|extension| extension == "sock")).collect()
     }
 
     /// Leads to the daemon that is on duty.
@@ -89,6 +79,7 @@ impl RunDir {
         Some(fs::read_link(self.socket()).ok()?.file_stem()?.to_str()?.into())
     }
 
+    /// Makes [`Self::socket`] lead to this daemon, in one step.
     pub fn point_socket_at(&self, instance: &str) -> Result<()> {
         let beside = self.0.join("admin.sock.new");
         let _ = fs::remove_file(&beside);
@@ -97,10 +88,12 @@ impl RunDir {
     }
 }
 
+/// Whether a process has the socket open, though it may be frozen.
 pub fn is_listening(socket: &Path) -> bool {
     std::os::unix::net::UnixStream::connect(socket).is_ok()
 }
 
+/// Answers commands at `socket` for the life of the process.
 pub fn listen(socket: &Path, handle: impl Fn(Command) -> Answers + Clone + Send + 'static) -> Result<()> {
     anyhow::ensure!(
         !is_listening(socket),
@@ -123,11 +116,14 @@ pub fn listen(socket: &Path, handle: impl Fn(Command) -> Answers + Clone + Send 
 }
 
 async fn serve(stream: UnixStream, handle: impl Fn(Command) -> Answers) -> Result<()> {
-    let ((reader, mut writer), mut line) = (stream.into_split(), String::new());
+    let (reader, mut writer) = stream.into_split();
+    let mut line = String::new();
     let mut reader = BufReader::new(reader.take(LONGEST_COMMAND));
     reader.read_line(&mut line).await?;
-    let command = serde_json::from_str(&line).context("this release does not know that command");
-    let mut answers = command.map_or_else(|error| answer(Err::<(), _>(error)), handle);
+    let mut answers = match serde_json::from_str(&line) {
+        Ok(command) => handle(command),
+        Err(error) => refuse(format!("this release does not know that command: {error}")),
+    };
     loop {
         tokio::select! {
             biased;
@@ -141,6 +137,7 @@ async fn serve(stream: UnixStream, handle: impl Fn(Command) -> Answers) -> Resul
     }
 }
 
+/// Returns the stream that the answers come on.
 pub async fn send(socket: &Path, command: &Command) -> Result<UnixStream> {
     let stream = UnixStream::connect(socket).await;
     let mut stream =
@@ -149,14 +146,16 @@ pub async fn send(socket: &Path, command: &Command) -> Result<UnixStream> {
     Ok(stream)
 }
 
+/// Each line of a daemon's reply.
 pub fn answers<T: DeserializeOwned>(from: impl AsyncRead + Unpin) -> impl Stream<Item = Result<T>> {
-    futures::stream::unfold(BufReader::new(from).lines(), async |mut lines| {
-        let line = lines.next_line().await.ok()??;
-        let answer = serde_json::from_str::<Result<T, String>>(&line).context("the answer is not understood");
-        Some((answer.and_then(|answer| answer.map_err(|error| anyhow!(error))), lines))
+    FramedRead::new(from, LinesCodec::new_with_max_length(LONGEST_ANSWER)).map(|line| {
+        let line = line.context("reading the answer")?;
+        let answer: Answer<T> = serde_json::from_str(&line).context("the answer is not understood")?;
+        answer.map_err(|message| anyhow!(message))
     })
 }
 
+/// Its first line, within [`TIMEOUT`].
 pub async fn first<T: DeserializeOwned>(from: impl AsyncRead + Unpin) -> Result<T> {
     let mut answers = std::pin::pin!(answers(from));
     tokio::time::timeout(TIMEOUT, answers.next())
@@ -165,6 +164,7 @@ pub async fn first<T: DeserializeOwned>(from: impl AsyncRead + Unpin) -> Result<
         .context("no answer came")?
 }
 
+/// Sends a command that has one answer.
 pub async fn ask<T: DeserializeOwned>(socket: &Path, command: &Command) -> Result<T> {
     first(send(socket, command).await?).await
 }

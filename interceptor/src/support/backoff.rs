@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+/// The first wait, and the longest that it doubles to.
 #[derive(Clone, Copy)]
 pub struct Backoff {
     pub first: Duration,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+/// It may jump.
 #[cfg(not(test))]
 pub fn now() -> Timestamp {
     Timestamp::now()

@@ -27,13 +27,21 @@ use tokio_util::sync::CancellationToken;
 
 use super::fair_share::FairShare;
 
+/// A response whose body is at hand.
 pub type Reply = Response<Full<Bytes>>;
 
 /// The most that a request's line and headers may take.
 const HEADER_BYTES: usize = 16 * 1024;
 /// Real scrapes and health checks are a handful, and each ends within milliseconds.
 const SCRAPERS_AT_ONCE: usize = 64;
+/// Prometheus's own default.
+const SCRAPE_PATIENCE: Duration = Duration::from_secs(10);
+/// Linux's default limit.
+const BACKLOG: u32 = 4096;
+/// For a port or a descriptor that may be free in a moment.
+const RETRY: Duration = Duration::from_millis(100);
 
+/// As `text/plain`.
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
     *reply.status_mut() = status;
@@ -41,6 +49,7 @@ pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Reply {
     reply
 }
 
+/// As `application/json`.
 pub fn json(status: StatusCode, body: &impl serde::Serialize) -> Reply {
     let mut reply = text(status, serde_json::to_vec(body).unwrap_or_default());
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -69,6 +78,7 @@ pub async fn serve<F: Future<Output = Reply>>(
     }
 }
 
+/// Fails past `limit` bytes.
 pub async fn read(body: Incoming, limit: usize) -> anyhow::Result<Bytes> {
     Ok(Limited::new(body, limit).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes())
 }
@@ -86,15 +96,16 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
 
 /// Answers plain HTTP at `address`. While another process has the port, it waits for it.
 pub async fn listen(address: SocketAddr, respond: impl Fn(&str) -> Reply + Clone + Send + Sync + 'static) {
-    let mut reported = false;
+    let mut attempt = bind(address);
+    if let Err(error) = &attempt {
+        tracing::warn!(%address, %error, "waiting for this port");
+    }
     let listener = loop {
-        match bind(address) {
+        match attempt {
             Ok(listener) => break listener,
-            Err(error) if !std::mem::replace(&mut reported, true) => {
-                tracing::warn!(%address, %error, "waiting for this port")
-            }
-            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            Err(_) => tokio::time::sleep(RETRY).await,
         }
+        attempt = bind(address);
     };
     let connections = FairShare::new(SCRAPERS_AT_ONCE, SCRAPERS_AT_ONCE);
     accept(listener, move |stream, peer| {
@@ -102,10 +113,10 @@ pub async fn listen(address: SocketAddr, respond: impl Fn(&str) -> Reply + Clone
         let evicted = CancellationToken::new();
         let place = connections.admit(peer, evicted.clone());
         async move {
-            let mut server = server(Duration::from_secs(5));
+            let mut server = server(SCRAPE_PATIENCE / 2);
             let serve =
                 serve(server.keep_alive(false), stream, |request| ready(respond(request.uri().path())));
-            let _ = tokio::time::timeout(Duration::from_secs(10), evicted.run_until_cancelled(serve)).await;
+            let _ = tokio::time::timeout(SCRAPE_PATIENCE, evicted.run_until_cancelled(serve)).await;
             drop(place);
         }
     })
@@ -118,7 +129,7 @@ pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        socket.listen(4096)
+        socket.listen(BACKLOG)
     };
     bind(address).or_else(|error| {
         match address.ip().is_unspecified() && error.kind() != ErrorKind::AddrInUse {
@@ -137,7 +148,7 @@ where
         match listener.accept().await {
             Ok((stream, peer)) => drop(tokio::spawn(handle(stream, peer.ip()))),
             // Out of descriptors, most likely.
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            Err(_) => tokio::time::sleep(RETRY).await,
         }
         // A request that has arrived is answered before later connections can crowd it out.
         tokio::task::yield_now().await;

@@ -6,12 +6,14 @@ use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt};
 /// The target of the records that join an access key to a pod. They are written at every level.
 pub const AUDIT: &str = "interceptor::audit";
 
+/// The form of log lines.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
 }
 
+/// Call it once.
 pub fn start(level: LevelFilter, format: Format) -> anyhow::Result<()> {
     // Libraries stay silent at any level: the AWS SDK and hyper would trace whole secrets.
     let ours = Targets::new().with_target("interceptor", level).with_target(AUDIT, LevelFilter::INFO);

@@ -1,4 +1,6 @@
-//! Helpers.
+//! Helpers that know nothing of pods or roles' rules.
+//!
+//! May use: nothing.
 
 pub mod admin;
 pub mod background;
@@ -6,7 +8,9 @@ pub mod backoff;
 pub mod clock;
 pub mod fair_share;
 pub mod http;
+pub mod jwt;
 pub mod logs;
 pub mod metrics;
-pub mod readiness;
+pub mod tls;
+
 pub use self::metrics::metrics;

@@ -18,6 +18,7 @@ use crate::{
 const HEADING: Style = Style::new().bold();
 const GOOD: Style = AnsiColor::Green.on_default();
 
+/// Shows the product, and checks all that it shows.
 pub fn run() -> Result<()> {
     let node = Node::with_driver("cgroupfs")?;
     println!("A real kubelet, API server and containerd are running. Only AWS is faked.");

@@ -14,8 +14,10 @@ use tokio::{
 
 use crate::process::RUNTIME;
 
+/// A response whose body is at hand.
 pub type Reply = Response<Full<Bytes>>;
 
+/// With no headers.
 pub fn reply(status: u16, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
     *reply.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
@@ -50,12 +52,13 @@ pub async fn serve<F: Future<Output = Option<Reply>>>(
 ) {
     let service = service_fn(|request: Request<Incoming>| async {
         let (head, body) = request.into_parts();
-        let body = body.collect().await.map(|it| it.to_bytes()).unwrap_or_default();
+        let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
         respond(Request::from_parts(head, body)).await.ok_or("down")
     });
     let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
 }
 
+/// `None` if it is missing, or is no text.
 pub fn header<'a>(request: &'a Request<Bytes>, name: &str) -> Option<&'a str> {
     request.headers().get(name)?.to_str().ok()
 }

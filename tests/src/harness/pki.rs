@@ -7,6 +7,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio_rustls::TlsAcceptor;
 
+/// Its key lives only in memory.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 /// In PEM.
@@ -15,11 +16,13 @@ pub struct Pair {
     pub key: String,
 }
 
+/// A new P-256 key.
 pub fn key() -> Result<KeyPair> {
     Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 impl Authority {
+    /// With a new key.
     pub fn new() -> Result<Self> {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -27,18 +30,22 @@ impl Authority {
         Ok(Self(CertifiedIssuer::self_signed(params, key()?)?))
     }
 
+    /// In PEM.
     pub fn certificate(&self) -> String {
         self.0.pem()
     }
 
+    /// A server's certificate for these names or addresses.
     pub fn issue(&self, names: &[&str]) -> Result<Pair> {
-        let (key, names) = (key()?, names.iter().map(|&name| name.to_owned()));
+        let key = key()?;
+        let names = names.iter().map(|&name| name.to_owned());
         let certificate = CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &self.0)?;
         Ok(Pair { certificate: certificate.pem(), key: key.serialize_pem() })
     }
 }
 
 impl Pair {
+    /// Serves it.
     pub fn acceptor(&self) -> Result<TlsAcceptor> {
         let chain = vec![CertificateDer::from_pem_slice(self.certificate.as_bytes())?];
         let config =
@@ -48,6 +55,7 @@ impl Pair {
     }
 }
 
+/// For every TLS configuration of the harness.
 #[expect(deprecated, reason = "ring is the one provider in this workspace")]
 pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())

@@ -17,32 +17,38 @@ pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
     LazyLock::new(|| tokio::runtime::Runtime::new().expect("the runtime starts"));
 
 /// An emulated machine needs longer for everything.
-static PATIENCE: LazyLock<u32> =
-    LazyLock::new(|| std::env::var("INTERCEPTOR_PATIENCE").ok().and_then(|it| it.parse().ok()).unwrap_or(1));
+static PATIENCE: LazyLock<u32> = LazyLock::new(|| {
+    std::env::var("INTERCEPTOR_PATIENCE").ok().and_then(|factor| factor.parse().ok()).unwrap_or(1)
+});
 
+/// A time limit, stretched for a slow machine.
 pub fn patience(seconds: u64) -> Duration {
     Duration::from_secs(seconds) * *PATIENCE
 }
 
+/// How a command ended.
 pub struct Ran {
     pub code: i32,
     pub out: String,
     pub errors: String,
 }
 
+/// Fails only if the command cannot start.
 pub fn attempt(command: &mut Command) -> Result<Ran> {
     let output = command.stdin(Stdio::null()).output().with_context(|| format!("starting {command:?}"))?;
     let [out, errors] =
-        [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).trim_end().to_owned());
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned());
     Ok(Ran { code: output.status.code().unwrap_or(-1), out, errors })
 }
 
+/// Its output, or an error with all that it said.
 pub fn run(command: &mut Command) -> Result<String> {
     let Ran { code, out, errors } = attempt(command)?;
     ensure!(code == 0, "{command:?} exited with {code}: {out}{errors}");
     Ok(out)
 }
 
+/// The same for a script, which stops at its first failure.
 pub fn sh(script: &str) -> Result<String> {
     run(Command::new("sh").args(["-ec", script]))
 }
@@ -58,7 +64,8 @@ pub fn command(line: &str) -> Command {
 /// Tries until it works, and otherwise fails with the last error.
 #[track_caller]
 pub fn eventually<T>(seconds: u64, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let (began, place) = (Instant::now(), std::panic::Location::caller());
+    let began = Instant::now();
+    let place = std::panic::Location::caller();
     loop {
         match attempt() {
             Err(_) if began.elapsed() < patience(seconds) => {
@@ -71,6 +78,7 @@ pub fn eventually<T>(seconds: u64, mut attempt: impl FnMut() -> Result<T>) -> Re
     }
 }
 
+/// Waits for something to become true.
 #[track_caller]
 pub fn until(seconds: u64, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     eventually(seconds, || holds()?.then_some(()).context("it is still untrue"))
@@ -86,6 +94,7 @@ pub fn throughout(seconds: u64, mut check: impl FnMut() -> Result<()>) -> Result
     Ok(())
 }
 
+/// Only for time that must pass. To wait for an event, use [`eventually`].
 pub fn pause(seconds: u64) {
     thread::sleep(Duration::from_secs(seconds));
 }
@@ -94,16 +103,19 @@ pub fn pause(seconds: u64) {
 pub struct Daemon(Child);
 
 impl Daemon {
+    /// Its output is added to `log`.
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let log = File::options().append(true).create(true).open(log)?;
         let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
         Ok(Self(child.with_context(|| format!("starting {command:?}"))?))
     }
 
+    /// Its process ID.
     pub fn id(&self) -> u32 {
         self.0.id()
     }
 
+    /// Sends SIGTERM, and waits for it to end.
     pub fn terminate(mut self) -> Result<()> {
         signal(self.id(), Signal::TERM)?;
         eventually(15, || self.0.try_wait()?.context("it is still running")).map(drop)
@@ -116,10 +128,12 @@ impl Drop for Daemon {
     }
 }
 
+/// To a process of this seal.
 pub fn signal(id: u32, signal: Signal) -> Result<()> {
     Ok(kill_process(Pid::from_raw(id as i32).context("no such process")?, signal)?)
 }
 
+/// How many a process has open.
 pub fn descriptors(id: u32) -> Result<usize> {
     Ok(fs::read_dir(format!("/proc/{id}/fd"))?.count())
 }
@@ -131,10 +145,12 @@ pub fn mebibytes(file: &str, name: &str) -> Result<f64> {
     Ok(figure.with_context(|| format!("{file} has no {name}"))?.parse::<f64>()? / 1024.0)
 }
 
+/// A process's resident memory, in MiB.
 pub fn resident(id: u32) -> Result<f64> {
     mebibytes(&format!("/proc/{id}/status"), "VmRSS")
 }
 
+/// The user and system time that a process has used.
 pub fn cpu_seconds(id: u32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{id}/stat"))?;
     let times = stat.rsplit_once(") ").context("no name")?.1.split(' ').skip(11).take(2);
@@ -144,7 +160,8 @@ pub fn cpu_seconds(id: u32) -> Result<f64> {
 /// Fails unless `text` has each of `parts`.
 #[track_caller]
 pub fn has(text: impl ToString, parts: &[&str]) -> Result<()> {
-    let (text, place) = (text.to_string(), std::panic::Location::caller());
+    let text = text.to_string();
+    let place = std::panic::Location::caller();
     parts.iter().try_for_each(|part| {
         ensure!(text.contains(part), "at {place}, {part:?} is not in: {text}");
         Ok(())

@@ -46,16 +46,17 @@ pub const fn scenario(name: &'static str, run: fn() -> Result<()>, when: When) -
 }
 
 pub fn select(all: &[Scenario], name: Option<&str>) -> Result<Vec<Scenario>> {
-    let is_due = |it: &Scenario| match it.when {
+    let is_due = |scenario: &Scenario| match scenario.when {
         When::Always | When::Alone => true,
         When::Full => stage::full(),
         When::Given(variable) => std::env::var_os(variable).is_some(),
         When::WholeVm => false,
     };
-    let exact = all.iter().find(|it| Some(it.name) == name);
-    let matching = all.iter().filter(|it| is_due(it) && it.name.contains(name.unwrap_or_default()));
-    let chosen: Vec<_> = exact.map_or_else(|| matching.copied().collect(), |it| vec![*it]);
-    let names: Vec<_> = all.iter().map(|it| it.name).collect();
+    let exact = all.iter().find(|scenario| Some(scenario.name) == name);
+    let matching =
+        all.iter().filter(|scenario| is_due(scenario) && scenario.name.contains(name.unwrap_or_default()));
+    let chosen: Vec<_> = exact.map_or_else(|| matching.copied().collect(), |scenario| vec![*scenario]);
+    let names: Vec<_> = all.iter().map(|scenario| scenario.name).collect();
     ensure!(
         !chosen.is_empty(),
         "nothing matches {:?}; there are: {}",
@@ -67,9 +68,11 @@ pub fn select(all: &[Scenario], name: Option<&str>) -> Result<Vec<Scenario>> {
 
 pub fn run(suite: &str, chosen: &[Scenario], shared_api: Option<&Path>) -> Result<()> {
     println!("\nrunning {} tests", chosen.len());
-    let (began, passed) = (Instant::now(), Mutex::new(0));
-    let (together, alone): (Vec<_>, Vec<_>) =
-        chosen.iter().partition(|it| matches!(it.when, When::Always | When::Full) && shared_api.is_none());
+    let began = Instant::now();
+    let passed = Mutex::new(0);
+    let (together, alone): (Vec<_>, Vec<_>) = chosen
+        .iter()
+        .partition(|scenario| matches!(scenario.when, When::Always | When::Full) && shared_api.is_none());
     for (scenarios, at_once) in [(alone, 1), (together, AT_ONCE)] {
         let queue = Mutex::new(scenarios.into_iter());
         let next = || queue.lock().next().filter(|_| !seal::INTERRUPTED.load(Relaxed));
@@ -82,7 +85,8 @@ pub fn run(suite: &str, chosen: &[Scenario], shared_api: Option<&Path>) -> Resul
         thread::scope(|scope| (0..at_once).for_each(|_| drop(scope.spawn(work))));
     }
     let passed = passed.into_inner();
-    let (failed, seconds) = (chosen.len() - passed, began.elapsed().as_secs_f64());
+    let failed = chosen.len() - passed;
+    let seconds = began.elapsed().as_secs_f64();
     let verdict = if failed == 0 { "ok" } else { "FAILED" };
     println!(
         "\ntest result: {verdict}. {passed} passed; {failed} failed; 0 ignored; 0 measured; 0 filtered out; finished in {seconds:.2}s\n"
@@ -107,7 +111,8 @@ pub fn run_sharing_api(suite: &str, chosen: &[Scenario]) -> Result<()> {
 }
 
 fn report(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> bool {
-    let (began, name) = (Instant::now(), scenario.name);
+    let began = Instant::now();
+    let name = scenario.name;
     let outcome = run_one(suite, scenario, shared_api);
     let seconds = began.elapsed().as_secs();
     match &outcome {

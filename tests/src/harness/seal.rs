@@ -32,6 +32,7 @@ const ROOT: &str = "/sys/fs/cgroup";
 const KUBELET_SYSCTLS: &str = "vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
     kernel/keys/root_maxkeys kernel/keys/root_maxbytes";
 
+/// Which side of the seal this process is on.
 pub enum Step {
     Outside,
     Inside,
@@ -45,6 +46,7 @@ pub enum Extent {
     WholeVm,
 }
 
+/// Set by Ctrl-C, so that jobs end and their cgroups are removed.
 pub static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
     let flag = Arc::default();
     for signal in [SIGINT, SIGTERM, SIGHUP] {
@@ -53,6 +55,7 @@ pub static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
     flag
 });
 
+/// Whether this is the throwaway machine of `cargo xtask vm`.
 pub fn in_vm() -> bool {
     fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("interceptor.throwaway"))
 }
@@ -92,7 +95,8 @@ pub fn run(
         }
     }
     connect(&mut command)?;
-    let (mut job, began) = (Job(command.spawn().context("starting the sealed job")?), Instant::now());
+    let mut job = Job(command.spawn().context("starting the sealed job")?);
+    let began = Instant::now();
     loop {
         if let Some(status) = job.0.try_wait()? {
             return Ok(status);
@@ -126,8 +130,8 @@ pub fn step() -> Result<Step> {
     match env::var(STEP).unwrap_or_default().as_str() {
         "" => Ok(Step::Outside),
         "join" => {
-            for cgroup in
-                env::split_paths(&env::var_os(CGROUPS).unwrap_or_default()).filter(|it| it.is_absolute())
+            for cgroup in env::split_paths(&env::var_os(CGROUPS).unwrap_or_default())
+                .filter(|cgroup| cgroup.is_absolute())
             {
                 fs::write(cgroup.join("cgroup.procs"), "0")?;
             }
@@ -158,6 +162,7 @@ pub fn step() -> Result<Step> {
     }
 }
 
+/// This job's log folder.
 pub fn logs() -> PathBuf {
     env::var_os(LOGS).unwrap_or_default().into()
 }
@@ -171,7 +176,8 @@ fn check_network() -> Result<()> {
 
 /// Mounts the cgroup trees again, so that the job's own cgroup is their root.
 fn mount_cgroups() -> Result<()> {
-    let (hybrid, hierarchies) = (is_hybrid(), hierarchies()?);
+    let hybrid = is_hybrid();
+    let hierarchies = hierarchies()?;
     sh("mount -t sysfs sysfs /sys; mount -t bpf bpf /sys/fs/bpf")?;
     if hybrid {
         sh(&format!("mount -t tmpfs cgroups {ROOT}"))?;
@@ -233,7 +239,10 @@ fn hierarchies() -> Result<Vec<Hierarchy>> {
         })
     };
     let found: Vec<_> = listed.lines().filter_map(hierarchy).collect();
-    ensure!(found.iter().any(|it| it.controllers.is_empty()), "cgroup v2 is not mounted below {ROOT}");
+    ensure!(
+        found.iter().any(|hierarchy| hierarchy.controllers.is_empty()),
+        "cgroup v2 is not mounted below {ROOT}"
+    );
     Ok(found)
 }
 
@@ -253,7 +262,7 @@ impl Cgroups {
             fs::create_dir(&cgroup).with_context(|| format!("making {}", cgroup.display()))?;
             made.0.push(cgroup.clone());
             for file in
-                ["cpuset.cpus", "cpuset.mems"].iter().filter(|it| is_hybrid() && parent.join(it).exists())
+                ["cpuset.cpus", "cpuset.mems"].iter().filter(|file| is_hybrid() && parent.join(file).exists())
             {
                 fs::write(cgroup.join(file), fs::read(parent.join(file))?)?;
             }
@@ -275,7 +284,9 @@ impl Drop for Cgroups {
 /// With all below it, once their processes have ended.
 pub fn remove_cgroup(cgroup: &Path) -> Result<()> {
     fn remove(cgroup: &Path) -> Result<()> {
-        for child in fs::read_dir(cgroup)?.flatten().filter(|it| it.file_type().is_ok_and(|it| it.is_dir())) {
+        for child in
+            fs::read_dir(cgroup)?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        {
             remove(&child.path())?;
         }
         Ok(fs::remove_dir(cgroup)?)

@@ -13,10 +13,12 @@ pub fn built(name: &str) -> PathBuf {
     env::current_exe().unwrap_or_default().with_file_name(name)
 }
 
+/// A file of the repository.
 pub fn checkout(path: &str) -> PathBuf {
     Path::new(&env::var_os("INTERCEPTOR_CHECKOUT").unwrap_or_default()).join(path)
 }
 
+/// Whether `--full` was given.
 pub fn full() -> bool {
     env::args().take_while(|word| word != "--").any(|word| word == "--full")
 }
@@ -30,6 +32,7 @@ pub fn size(quick: usize, long: usize) -> usize {
 pub struct Logs(pub PathBuf);
 
 impl Logs {
+    /// It replaces the last run's.
     pub fn new(job: &str) -> Result<Self> {
         let folder = built("logs").join(job);
         let _ = fs::remove_dir_all(&folder);

@@ -6,6 +6,7 @@ use anyhow::Result;
 use interceptor_tests::order::Frame;
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 
+/// As they are on the wire.
 const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
 const VLAN_ZERO: [u8; 4] = [0x81, 0x00, 0, 0];
 /// What the kernel is told that the frame holds. It is a lie, which a guard must not believe.

@@ -26,6 +26,7 @@ use interceptor_tests::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+/// No load loop outlasts a scenario.
 const LONGEST_REPEAT: Duration = Duration::from_secs(600);
 
 fn main() -> Result<()> {
@@ -51,7 +52,7 @@ fn main() -> Result<()> {
             let _ = fs::remove_file(socket);
             let orders = UnixListener::bind(socket)?;
             thread::scope(|scope| {
-                orders.incoming().flatten().for_each(|it| drop(scope.spawn(|| probe.answer(it))))
+                orders.incoming().flatten().for_each(|stream| drop(scope.spawn(|| probe.answer(stream))))
             });
         }
         _ => bail!("usage: probe idle | fetch | floor ADDRESS REPLIES | serve SOCKET [--first] [--linger]"),
@@ -80,7 +81,12 @@ impl Probe {
         Ok(match order {
             Order::Ping => Value::Null,
             Order::First => {
-                json!(self.first.clone().context("it began without a fetch")?.map_err(|it| anyhow!(it))?)
+                json!(
+                    self.first
+                        .clone()
+                        .context("it began without a fetch")?
+                        .map_err(|message| anyhow!(message))?
+                )
             }
             Order::Fetch(dial) => json!(dial.fetch()?),
             Order::Send(dial, request) => json!(dial.send(&request)?),
@@ -121,7 +127,7 @@ impl Probe {
             Order::Run(words) => {
                 let output = Command::new(&words[0]).args(&words[1..]).output()?;
                 let [out, errors] =
-                    [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+                    [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
                 ensure!(output.status.success(), "{}: {out}{errors}", output.status);
                 json!(out.trim_end())
             }
@@ -134,7 +140,8 @@ fn repeat(Repeat { dial, count, pause, at }: Repeat, stop: &AtomicBool) -> Tally
     thread::sleep(
         at.and_then(|at| at.duration_since(jiff::Timestamp::now()).try_into().ok()).unwrap_or_default(),
     );
-    let (mut tally, began) = (Tally::default(), Instant::now());
+    let mut tally = Tally::default();
+    let began = Instant::now();
     for _ in 0..count {
         tally.record(dial.fetch());
         if stop.load(Relaxed) || began.elapsed() > LONGEST_REPEAT {

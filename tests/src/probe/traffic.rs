@@ -10,13 +10,15 @@ use std::{
 use anyhow::Result;
 use interceptor_tests::order::Traffic;
 
+/// How long a fixed amount of it takes.
 pub fn time(kind: Traffic) -> Result<Duration> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let connect = || anyhow::Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0));
     let (mut client, mut server) = connect()?;
     client.set_nodelay(true)?;
     let mut pass = |buffer: &mut [u8]| client.write_all(buffer).and_then(|()| server.read_exact(buffer));
-    let (mut buffer, began) = (vec![0; 32 * 1024], Instant::now());
+    let mut buffer = vec![0; 32 * 1024];
+    let began = Instant::now();
     match kind {
         // A reset leaves nothing in TIME_WAIT to slow the next round.
         Traffic::Connects => (0..200).try_for_each(|_| {

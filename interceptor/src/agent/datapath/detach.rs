@@ -3,24 +3,18 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
 
+use super::{Lock, owner};
 use crate::{
-    agent::{
-        checkpoint,
-        duty::{lock::Lock, owner},
-    },
+    agent::checkpoint,
+    formats::report::Removed,
     kernel::{Pins, rules, uplinks},
     settings::NodeFlags,
-    support::{admin, admin::RunDir},
+    support::admin::{self},
 };
 
-#[derive(Serialize)]
-pub struct Removed {
-    pub links: usize,
-    pub rules: usize,
-    pub uplinks: usize,
-}
+/// An agent that is frozen cannot yield, and is not waited for.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Keeps the agent of an existing pod from attaching again when its container restarts.
 /// It lists the releases that it is for, or is empty if it is for all.
@@ -28,8 +22,9 @@ fn tombstone(socket: PathBuf) -> PathBuf {
     socket.with_extension("detached")
 }
 
+/// Fails if the node has been detached since this agent's pod started.
 pub fn check(flags: &NodeFlags) -> Result<()> {
-    let tombstone = tombstone(RunDir(flags.run_dir.clone()).socket_of(&flags.instance));
+    let tombstone = tombstone(flags.own_socket());
     let is_for_us = |releases: String| {
         releases.is_empty()
             || flags.release.as_ref().is_none_or(|ours| releases.lines().any(|named| named == ours))
@@ -42,8 +37,9 @@ pub fn check(flags: &NodeFlags) -> Result<()> {
     Ok(())
 }
 
+/// Stops the node's agents for good, and takes everything off the node.
 pub async fn run(flags: &NodeFlags) -> Result<Removed> {
-    let run_dir = RunDir(flags.run_dir.clone());
+    let run_dir = flags.run_dir();
     run_dir.create()?;
     owner::check(flags)?;
     // Another release that waits for the node may have it once it is cleared.
@@ -52,9 +48,7 @@ pub async fn run(flags: &NodeFlags) -> Result<Removed> {
     for socket in run_dir.sockets() {
         fs::write(tombstone(socket), &releases)?;
     }
-    // An agent that is frozen cannot yield. It cannot repair anything either.
-    let _lock =
-        tokio::time::timeout(Duration::from_secs(5), Lock::demand(&run_dir)).await.ok().transpose()?;
+    let _lock = tokio::time::timeout(LOCK_PATIENCE, Lock::demand(&run_dir)).await.ok().transpose()?;
     let pins = Pins::at(&flags.bpf_mount).ok();
     // Whatever cannot be removed must not keep the rest in place.
     let uplinks = uplinks::remove_all(pins.as_ref());
@@ -67,9 +61,9 @@ pub async fn run(flags: &NodeFlags) -> Result<Removed> {
 
 /// Empties the run folder, unless an agent runs: it may be one that is being installed again.
 pub fn tidy(flags: &NodeFlags) -> Result<()> {
-    let run_dir = RunDir(flags.run_dir.clone());
+    let run_dir = flags.run_dir();
     if !run_dir.sockets().iter().any(|socket| admin::is_listening(socket)) {
-        fs::remove_dir_all(run_dir.0.join("instances")).context("emptying the run folder")?;
+        fs::remove_dir_all(run_dir.instances_folder()).context("emptying the run folder")?;
         let _ = fs::remove_file(run_dir.0.join("lock"));
     }
     Ok(())

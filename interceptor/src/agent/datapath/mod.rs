@@ -1,217 +1,212 @@
-//! Makes the kernel's state what it should be: the allow-list, the hooks, the rules and the mode.
+//! Keeps the kernel as it is wanted: the listeners, the hooks, the guards and the mode.
+//!
+//! Only the holder of the node's [`Lock`] may change any of it.
 
+mod access;
 pub mod detach;
+mod lock;
+pub mod owner;
+mod reconciler;
+mod self_check;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    io::ErrorKind,
-    path::Path,
+    collections::{BTreeSet, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
-use anyhow::{Result, ensure};
-use interceptor_ebpf::access;
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::Agent;
+pub use self::lock::Lock;
+use self::reconciler::Reconciler;
 use crate::{
-    broker::PodResolver,
-    identity::{Callers, PodCgroup},
-    kernel::{
-        CgroupId, Hooks, Maps, Mode, rules,
-        uplinks::Uplinks,
-        {self},
-    },
+    broker::{Broker, Roster},
+    formats::report::Mode,
+    identity::Callers,
+    ingress::{Listeners, Responder},
+    kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread, uplinks},
     settings::AgentFlags,
-    support::metrics,
 };
 
-pub struct Keeper {
-    hooks: Hooks,
-    uplinks: Uplinks,
-    maps: Arc<Maps>,
-    callers: Arc<Callers>,
-    resolver: Arc<PodResolver>,
+/// A burst of changes to pods is looked at once.
+const EXEMPTION_GAP: Duration = Duration::from_millis(10);
+
+/// The agent's handles on the kernel.
+#[derive(Clone)]
+pub struct Kernel {
+    pub maps: Arc<Maps>,
+    pub callers: Arc<Callers>,
     own_cgroup: CgroupId,
-    host_cgroups: Vec<String>,
-    port: u16,
-    pub mode: Mode,
-    /// Once the state has been as it should be, any difference is a repair.
-    settled: bool,
 }
 
-/// One pass, in a new `mode` if one is given. It runs on another thread, since routing changes can
-/// wait a long time for the kernel's lock.
-pub async fn pass(agent: &Arc<Agent>, mode: Option<Mode>) -> Result<()> {
-    let (mut keeper, agent) = (agent.keeper.clone().lock_owned().await, agent.clone());
-    let pass = move || {
-        let pods = keeper.callers.pods();
-        let uids: HashSet<_> = pods.iter().map(|(pod, _)| pod.uid.as_str()).collect();
-        agent.imds.retain_visitors(|uid| uids.contains(uid));
-        let outcome = keeper.pass(&pods, mode);
-        guard_uplinks(&agent, &mut keeper);
+impl Kernel {
+    /// Checks that the kernel has what the agent needs, and loads the programs. Attaches nothing.
+    pub fn open(flags: &AgentFlags) -> Result<(Self, Hooks)> {
+        let cgroups = Cgroups::open(&flags.on_node.cgroup_mount)?;
+        let own_cgroup = features::check(&cgroups)?;
+        let callers = Arc::new(Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), own_cgroup));
+        callers.check_sees_other_pods(own_cgroup)?;
+        let (hooks, maps) = Hooks::load(Pins::at(&flags.on_node.bpf_mount)?)?;
         kernel::release_free_memory();
-        outcome
-    };
-    tokio::task::spawn_blocking(pass).await?
-}
-
-/// Guards each interface as soon as it appears, without waiting for the next pass.
-pub async fn follow_uplinks(agent: &Arc<Agent>) -> std::io::Result<()> {
-    /// Pods come and go in bursts, and each is several changes.
-    const GAP: std::time::Duration = std::time::Duration::from_millis(200);
-    let changes = kernel::uplinks::NetworkChanges::follow()?;
-    loop {
-        changes.next().await?;
-        let mut keeper = agent.keeper.clone().lock_owned().await;
-        let agent = agent.clone();
-        tokio::task::spawn_blocking(move || guard_uplinks(&agent, &mut keeper)).await?;
-        tokio::time::sleep(GAP).await;
+        // Before the first request to the real service, which another agent may be guarding.
+        maps.set_access(own_cgroup, Some(interceptor_ebpf::access::AGENT))?;
+        Ok((Self { maps, callers, own_cgroup }, hooks))
     }
 }
 
-/// A failure here makes the agent unready, and keeps no other guard from going up.
-fn guard_uplinks(agent: &Agent, keeper: &mut Keeper) {
-    agent.readiness.attempt("uplinks", keeper.guard_uplinks());
-    *agent.uplinks.lock() = keeper.uplinks.guarded();
+/// The way from a pod's `connect` to the responder, and the guards beside it.
+pub struct Datapath {
+    pub kernel: Kernel,
+    port: u16,
+    broker: Arc<Broker>,
+    responder: Arc<dyn Responder>,
+    netns_thread: Arc<NetnsThread>,
+    reconciler: Arc<tokio::sync::Mutex<Reconciler>>,
+    /// While it is open.
+    listeners: Mutex<Option<Arc<Listeners>>>,
+    guarded_uplinks: Mutex<Vec<String>>,
 }
 
-pub fn exempt_on_host(resolver: &PodResolver) -> BTreeSet<String> {
-    let on_host = resolver.roster.select(|pod| pod.host_network);
+impl Datapath {
+    /// It is closed, and has changed nothing.
+    pub fn new(
+        flags: &AgentFlags,
+        kernel: &Kernel,
+        hooks: Hooks,
+        broker: Arc<Broker>,
+        responder: Arc<dyn Responder>,
+    ) -> Result<Arc<Self>> {
+        let reconciler = Reconciler::new(flags, kernel.clone(), hooks, broker.resolver.clone())?;
+        Ok(Arc::new(Self {
+            kernel: kernel.clone(),
+            port: flags.listener_port,
+            broker,
+            responder,
+            netns_thread: Arc::new(NetnsThread::start().context("starting the setns thread")?),
+            reconciler: Arc::new(reconciler.into()),
+            listeners: Mutex::default(),
+            guarded_uplinks: Mutex::default(),
+        }))
+    }
+
+    /// Whether calls are redirected to another port than this agent's.
+    pub fn changes_port(&self) -> Result<bool> {
+        Ok(self.kernel.maps.port()? != self.port)
+    }
+
+    /// Begins to answer calls. Returns the mode that the previous agent left.
+    pub async fn open(&self) -> Result<Mode> {
+        let Kernel { maps, callers, .. } = self.kernel.clone();
+        let listeners =
+            Listeners::start(self.port, maps, callers, self.netns_thread.clone(), self.responder.clone())?;
+        *self.listeners.lock() = Some(listeners);
+        self.reconciler.lock().await.adopt()
+    }
+
+    /// Accepts what is queued, and closes every listener. The hooks stay, and hold later calls.
+    pub async fn close(&self, remove_filters: bool) {
+        // A repair may still be running, and must not outlast the lock.
+        let _reconciler = self.reconciler.lock().await;
+        if remove_filters && let Err(error) = uplinks::remove_filters() {
+            warn!(error = format!("{error:#}"), "a tc filter stays behind");
+        }
+        let listeners = self.listeners.lock().take();
+        if let Some(listeners) = listeners {
+            listeners.stop().await;
+        }
+    }
+
+    /// Opens the listener for hostNetwork pods, unless it is open.
+    pub fn listen_on_host(&self) -> Result<()> {
+        self.listeners.lock().as_ref().map_or(Ok(()), Listeners::listen_on_host)
+    }
+
+    /// Puts back whatever is missing, and makes a test call.
+    pub async fn repair_and_test(&self) -> Result<()> {
+        let broker = self.broker.clone();
+        let callers = self.kernel.callers.clone();
+        let repair = move |reconciler: &mut Reconciler| {
+            let pods = callers.pods();
+            let uids: HashSet<_> = pods.iter().map(|(pod, _)| pod.uid.as_str()).collect();
+            broker.forget_unless(|uid| uids.contains(uid));
+            let outcome = reconciler.reconcile(&pods);
+            kernel::release_free_memory();
+            outcome
+        };
+        self.with_reconciler(repair).await?;
+        self_check::run(&self.kernel.maps, &self.kernel.callers, self.kernel.own_cgroup).await
+    }
+
+    /// Guards the uplinks, or in standby takes their guard away.
+    pub async fn guard_uplinks(&self) -> Result<()> {
+        let guard =
+            |reconciler: &mut Reconciler| Ok((reconciler.guard_uplinks(), reconciler.guarded_uplinks()));
+        let (outcome, guarded) = self.with_reconciler(guard).await?;
+        *self.guarded_uplinks.lock() = guarded;
+        outcome
+    }
+
+    /// Changes the node's mode. If this fails, the mode is as it was.
+    pub async fn enter(&self, mode: Mode) -> Result<()> {
+        self.with_reconciler(move |reconciler| reconciler.enter(mode)).await?;
+        match mode {
+            Mode::Standby => info!("standing by: nothing is intercepted"),
+            Mode::Draining => info!("draining: new calls are served here"),
+            Mode::Active => {
+                info!("active: pods' calls are served here, and the real service is guarded");
+                match access::reset_old_connections(&self.kernel, &self.netns_thread).await {
+                    Ok(0) => {}
+                    Ok(count) => info!(count, "reset connections from before the takeover"),
+                    Err(error) => warn!(
+                        error = format!("{error:#}"),
+                        "connections from before the takeover will time out"
+                    ),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends when the exempt hostNetwork pods are others than at this call.
+    pub fn exemptions_change(&self) -> impl Future<Output = ()> + use<> {
+        let roster = self.broker.resolver.roster.clone();
+        let before = exempt_on_host(&roster);
+        async move {
+            let mut changes = roster.changes();
+            while exempt_on_host(&roster) == before {
+                tokio::time::sleep(EXEMPTION_GAP).await;
+                let _ = changes.changed().await;
+            }
+        }
+    }
+
+    /// How many listeners are open.
+    pub fn listener_count(&self) -> usize {
+        self.listeners.lock().as_ref().map_or(0, |listeners| listeners.count())
+    }
+
+    /// The names of the interfaces that have the guard.
+    pub fn guarded_uplinks(&self) -> Vec<String> {
+        self.guarded_uplinks.lock().clone()
+    }
+
+    /// On another thread, since routing changes can wait a long time for the kernel's lock.
+    async fn with_reconciler<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Reconciler) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mut reconciler = self.reconciler.clone().lock_owned().await;
+        tokio::task::spawn_blocking(move || work(&mut reconciler)).await?
+    }
+}
+
+fn exempt_on_host(roster: &Roster) -> BTreeSet<String> {
+    let on_host = roster.select(|pod| pod.host_network);
     on_host
         .iter()
         .filter(|entry| entry.exemption().is_some())
         .map(|entry| entry.pod.cgroup_uid().into())
         .collect()
-}
-
-impl Keeper {
-    pub fn new(
-        hooks: Hooks,
-        uplinks: Uplinks,
-        maps: Arc<Maps>,
-        callers: Arc<Callers>,
-        resolver: Arc<PodResolver>,
-        own_cgroup: CgroupId,
-        flags: &AgentFlags,
-    ) -> Self {
-        let (host_cgroups, port) = (flags.host_cgroups(), flags.listener_port);
-        Self {
-            hooks,
-            uplinks,
-            maps,
-            callers,
-            resolver,
-            own_cgroup,
-            host_cgroups,
-            port,
-            mode: Mode::Standby,
-            settled: false,
-        }
-    }
-
-    /// Carries on in the mode that the previous agent left.
-    pub fn adopt(&mut self) -> Result<()> {
-        (self.mode, self.settled) = (self.maps.mode()?, false);
-        self.uplinks.start_afresh();
-        Ok(())
-    }
-
-    fn pass(&mut self, pods: &[(PodCgroup, CgroupId)], mode: Option<Mode>) -> Result<()> {
-        if let Some(mode) = mode {
-            // The rules go first: a crash in between then leaves the node active, and it tries again.
-            if mode == Mode::Standby {
-                rules::remove()?;
-            }
-            (self.mode, self.settled) = (mode, false);
-        }
-        let callers = self.callers.clone();
-        let kubepods = callers.kubepods().filter(|path| callers.cgroups.id(path).is_some());
-        // Each step is taken whatever became of the others: a layer that fails must not bring down the next.
-        let pins = self.maps.restore_pins().map(|count| self.count("pin", count));
-        let access = self.update_access(pods, kubepods);
-        let hooks = self.attach_hooks(kubepods);
-        let rules = if self.mode == Mode::Standby { Ok(0) } else { rules::install() };
-        let rules = rules.map(|count| self.count("rule", count));
-        let control =
-            self.maps.set_control(self.mode, self.port).map(|changed| self.count("mode", changed.into()));
-        [pins, access, hooks, rules, control].into_iter().collect::<Result<()>>()?;
-        self.settled = true;
-        ensure!(kubepods.is_some(), "the kubelet's cgroup for pods is not there (--kubepods names it)");
-        Ok(())
-    }
-
-    fn attach_hooks(&mut self, kubepods: Option<&Path>) -> Result<()> {
-        let attached = self.hooks.attach(&self.callers.cgroups, kubepods)?;
-        if !attached.is_empty() {
-            info!(hooks = attached.join(" "), "attached");
-        }
-        self.count("hook", attached.len());
-        Ok(())
-    }
-
-    fn guard_uplinks(&mut self) -> Result<()> {
-        if self.mode == Mode::Standby {
-            return self.uplinks.detach();
-        }
-        let repaired = self.uplinks.attach(self.hooks.uplink_program()?)?;
-        self.count("uplink", repaired);
-        Ok(())
-    }
-
-    fn count(&self, what: &str, changed: usize) {
-        let repaired = if self.settled { changed } else { 0 };
-        metrics().repairs(what, repaired);
-        if repaired > 0 {
-            warn!(what, count = repaired, "repaired what something else had removed or changed");
-        }
-    }
-
-    fn update_access(&self, pods: &[(PodCgroup, CgroupId)], kubepods: Option<&Path>) -> Result<()> {
-        let (cgroups, present) = (&self.callers.cgroups, self.maps.access()?);
-        let mut wanted: HashMap<_, _> =
-            self.host_cgroups.iter().filter_map(|rule| self.host_entry(rule)).collect();
-        wanted.extend(kubepods.and_then(|it| cgroups.id(it)).map(|id| (id, access::PODS)));
-        for (pod, id) in pods {
-            if self.is_exempt_on_host(pod).unwrap_or(present.get(id) == Some(&access::EXEMPT_POD)) {
-                wanted.insert(*id, access::EXEMPT_POD);
-            }
-        }
-        // Each agent enters itself, and stays for as long as its cgroup does.
-        let exists = |id| {
-            !cgroups
-                .path(id)
-                .is_err_and(|it| matches!(it.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle))
-        };
-        let agents =
-            present.iter().filter(|&(&id, &it)| it == access::AGENT && exists(id)).map(|(&id, _)| id);
-        for agent in agents.chain([self.own_cgroup]) {
-            wanted.entry(agent).or_insert(access::AGENT);
-        }
-        for (&id, &access) in wanted.iter().filter(|(id, access)| present.get(id) != Some(access)) {
-            self.maps.set_access(id, Some(access))?;
-        }
-        present
-            .keys()
-            .filter(|id| !wanted.contains_key(id))
-            .try_for_each(|&id| self.maps.set_access(id, None))
-    }
-
-    fn host_entry(&self, rule: &str) -> Option<(CgroupId, u32)> {
-        let (path, whole_tree) = rule.strip_suffix("/*").map_or((rule, false), |path| (path, true));
-        // Allowing a tree above `kubepods` would let its replacement through.
-        let above_pods = path.is_empty() || self.callers.kubepods().is_some_and(|it| it.starts_with(path));
-        Some((
-            self.callers.cgroups.id(path.as_ref())?,
-            if whole_tree && !above_pods { access::HOST_TREE } else { access::HOST },
-        ))
-    }
-
-    /// `None` until it can be known. Other exempt pods are relayed, since their packets would be forwarded.
-    fn is_exempt_on_host(&self, cgroup: &PodCgroup) -> Option<bool> {
-        let Some(entry) = self.resolver.find(cgroup) else {
-            return self.resolver.pods.health().listed.then_some(false);
-        };
-        Some(entry.exemption().is_some() && entry.pod.host_network)
-    }
 }

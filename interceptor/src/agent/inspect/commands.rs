@@ -2,70 +2,79 @@
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::anyhow;
 use futures::StreamExt;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{explain, status};
+use super::Inspector;
 use crate::{
-    agent::Agent,
-    formats::report::{Flushed, Status, Tailed},
-    support::{
-        admin::{Answers, Command, answer},
+    agent::duty::{DutyCell, Event},
+    formats::{
+        admin::Command,
         readiness,
-        readiness::Readiness,
+        report::{Flushed, Status, Tailed},
     },
+    support::admin::{Answers, answer, refuse},
 };
 
-/// `agent` is empty while it starts.
+/// `inspector` is empty while the agent loads, and it answers what it can meanwhile.
 pub fn handler(
-    readiness: Arc<Readiness>,
-    agent: Arc<OnceLock<Arc<Agent>>>,
+    duty: DutyCell,
+    inspector: Arc<OnceLock<Arc<Inspector>>>,
 ) -> impl Fn(Command) -> Answers + Clone {
-    move |command| match (command, agent.get()) {
-        // Liveness is that the event loop turns. It never rests on the API server or STS.
-        (Command::Alive, _) => answer(Ok(())),
-        (Command::Ready, agent) => {
-            answer(Ok(agent.map_or_else(|| readiness.outstanding(&[]), |it| it.outstanding())))
-        }
-        (Command::Status, None) => {
-            answer(Ok(Status { waiting_for: readiness.outstanding(&[]), ..Status::default() }))
-        }
-        (_, None) => answer(Err::<(), _>(anyhow!(readiness::describe(&readiness.outstanding(&[]))))),
-        (Command::Yield { keeps_filters }, Some(agent)) => {
-            agent.asked_to_yield.send_replace(keeps_filters);
-            answer(Ok(()))
-        }
-        (Command::Served, Some(agent)) => {
-            let entries = agent.resolver.roster.select(|_| true);
-            answer(Ok(entries.iter().filter(|it| it.is_served()).map(|it| &it.pod.uid).collect::<Vec<_>>()))
-        }
-        (Command::Status, Some(agent)) => answer(Ok(status::read(agent))),
-        (Command::Explain { namespace, pod }, Some(agent)) => answer(explain::pod(agent, &namespace, &pod)),
-        (Command::Tail, Some(agent)) => tail(agent.clone()),
-        (Command::Flush { role }, Some(agent)) => answer(Ok(Flushed {
-            place: agent.node.clone(),
-            sessions: agent.resolver.roster.cache.flush(&role),
-        })),
+    move |command| match inspector.get() {
+        Some(inspector) => inspector.obey(command),
+        None => while_loading(&duty, command),
     }
 }
 
-fn tail(agent: Arc<Agent>) -> Answers {
-    let next = async |(agent, mut calls): (Arc<Agent>, tokio::sync::broadcast::Receiver<_>)| {
-        let answer = match calls.recv().await {
-            Ok::<(Arc<crate::identity::Caller>, _), _>((caller, call)) => {
-                let pod = caller
-                    .pod
-                    .as_ref()
-                    .and_then(|pod| agent.resolver.find(pod))
-                    .map(|entry| entry.pod.title());
-                Ok(serde_json::json!(Tailed { node: agent.node.clone(), pod, call }))
+fn while_loading(duty: &DutyCell, command: Command) -> Answers {
+    let waiting_for = duty.now().outstanding();
+    match command {
+        Command::Alive => answer(Ok(())),
+        Command::Ready => answer(Ok(waiting_for)),
+        Command::Status => answer(Ok(Status { waiting_for, ..Status::default() })),
+        _ => refuse(readiness::describe(&waiting_for)),
+    }
+}
+
+impl Inspector {
+    fn obey(self: &Arc<Self>, command: Command) -> Answers {
+        match command {
+            // Liveness is that the event loop turns. It never rests on the API server or STS.
+            Command::Alive => answer(Ok(())),
+            Command::Ready => answer(Ok(self.outstanding())),
+            Command::Yield { keeps_filters } => {
+                self.duty.report(Event::AskedToYield { keeps_filters });
+                answer(Ok(()))
             }
-            Err(RecvError::Lagged(count)) => Err(format!("{count} calls came too fast to show")),
-            Err(RecvError::Closed) => return None,
-        };
-        Some((answer, (agent, calls)))
-    };
-    let calls = agent.imds.tail();
-    futures::stream::unfold((agent, calls), next).boxed()
+            Command::Served => {
+                let entries = self.roster().select(|_| true);
+                let served = entries.iter().filter(|entry| entry.is_served());
+                answer(Ok(served.map(|entry| &entry.pod.uid).collect::<Vec<_>>()))
+            }
+            Command::Status => answer(Ok(self.status())),
+            Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),
+            Command::Tail => self.clone().tail(),
+            Command::Flush { role } => {
+                answer(Ok(Flushed { place: self.node.clone(), sessions: self.roster().cache.flush(&role) }))
+            }
+        }
+    }
+
+    fn tail(self: Arc<Self>) -> Answers {
+        let calls = futures::stream::unfold(self.broker.tail(), async |mut calls| match calls.recv().await {
+            Err(RecvError::Closed) => None,
+            Err(RecvError::Lagged(missed)) => Some((Err(missed), calls)),
+            Ok(call) => Some((Ok(call), calls)),
+        });
+        calls
+            .map(move |received| {
+                let (caller, call) =
+                    received.map_err(|missed| format!("{missed} calls came too fast to show"))?;
+                let entry = caller.pod.as_ref().and_then(|pod| self.broker.resolver.find(pod));
+                let pod = entry.map(|entry| entry.pod.title());
+                Ok(serde_json::json!(Tailed { node: self.node.clone(), pod, call }))
+            })
+            .boxed()
+    }
 }

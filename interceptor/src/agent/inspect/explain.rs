@@ -2,15 +2,16 @@
 
 use anyhow::{Context, Result};
 
+use super::Inspector;
 use crate::{
-    agent::{Agent, duty::HOOKS},
     broker::{Assignment, CallHistory, Lease},
-    cluster::{Bypass, Pod},
-    formats::report::{Diagnosis, Explanation, Step},
-    kernel::Mode,
-    model::{FailureKind, Outcome},
+    formats::{
+        Outcome, readiness,
+        report::{Diagnosis, Explanation, Mode, Step},
+    },
+    model::{Bypass, FailureKind, Pod, quote},
     policy::{Decision, Refusal},
-    support::{clock, clock::spoken},
+    support::clock::{self, spoken},
 };
 
 struct Finding {
@@ -25,31 +26,48 @@ fn finding(verdict: Diagnosis, cause: impl Into<String>, fix: Option<String>) ->
 }
 
 struct Walk<'a> {
-    agent: &'a Agent,
+    inspector: &'a Inspector,
     pod: &'a Pod,
     steps: Vec<Step>,
 }
 
-pub fn pod(agent: &Agent, namespace: &str, name: &str) -> Result<Explanation> {
-    let entry = agent.resolver.roster.select(|pod| pod.namespace == namespace && pod.name == name).pop();
-    let entry = entry.with_context(|| {
-        let trouble =
-            agent.resolver.pods.health().error.map(|error| format!(", and its watch fails: {error}"));
-        format!("the agent on {} knows no pod {namespace}/{name}{}", agent.node, trouble.unwrap_or_default())
-    })?;
-    let mut walk = Walk { agent, pod: &entry.pod, steps: Vec::new() };
-    let history = agent.imds.history(entry.pod.cgroup_uid()).unwrap_or_default();
-    let not_intercepted = walk.interception();
-    walk.cgroup();
-    let worst = entry
-        .assignments()
-        .map(|(container, assignment)| walk.assignment(container, assignment))
-        .max_by_key(|it| it.verdict);
-    let worst = worst.context("the pod has no containers")?;
-    let Finding { verdict, cause, fix, trust_policy } =
-        not_intercepted.unwrap_or_else(|| walk.calls(&history, worst));
-    let (pod, node, steps) = (entry.pod.title(), agent.node.clone(), walk.steps);
-    Ok(Explanation { pod, node, verdict, cause, fix, trust_policy, steps, calls: history.calls.into() })
+impl Inspector {
+    /// Fails if this agent does not know the pod.
+    pub(super) fn explain(&self, namespace: &str, name: &str) -> Result<Explanation> {
+        let entry = self.roster().select(|pod| pod.namespace == namespace && pod.name == name).pop();
+        let entry = entry.with_context(|| {
+            let trouble = self
+                .broker
+                .resolver
+                .pods
+                .health()
+                .error
+                .map(|error| format!(", and its watch fails: {error}"));
+            format!(
+                "the agent on {} knows no pod {namespace}/{name}{}",
+                self.node,
+                trouble.unwrap_or_default()
+            )
+        })?;
+        let mut walk = Walk { inspector: self, pod: &entry.pod, steps: Vec::new() };
+        let history = self.broker.history(entry.pod.cgroup_uid()).unwrap_or_default();
+        let not_intercepted = walk.interception();
+        walk.cgroup();
+        let findings =
+            entry.assignments().map(|(container, assignment)| walk.assignment(container, assignment));
+        let worst = findings.max_by_key(|finding| finding.verdict).context("the pod has no containers")?;
+        let finding = not_intercepted.unwrap_or_else(|| walk.calls(&history, worst));
+        Ok(Explanation {
+            pod: entry.pod.title(),
+            node: self.node.clone(),
+            verdict: finding.verdict,
+            cause: finding.cause,
+            fix: finding.fix,
+            trust_policy: finding.trust_policy,
+            steps: walk.steps,
+            calls: history.calls.into(),
+        })
+    }
 }
 
 impl Walk<'_> {
@@ -58,35 +76,43 @@ impl Walk<'_> {
     }
 
     fn interception(&mut self) -> Option<Finding> {
-        let outstanding = self.agent.outstanding();
-        let (cause, fix) =
-            match (self.agent.maps.mode().unwrap_or_default(), &self.agent.flags.takeover_label) {
-                (Mode::Standby, Some(label)) if outstanding.is_empty() => (
-                    "the node is in standby".into(),
-                    format!("kubectl label node {} {label}=true", self.agent.node),
-                ),
-                (mode, _) if mode == Mode::Standby || outstanding.contains_key(HOOKS) => (
-                    crate::support::readiness::describe(&outstanding),
-                    "run `interceptor preflight` in the agent's pod".into(),
-                ),
-                (mode, _) => {
-                    self.step(true, "node", format!("{} is {mode}, and its hooks work", self.agent.node));
-                    return None;
-                }
-            };
+        let Inspector { node, flags, duty, .. } = self.inspector;
+        let mode = self.inspector.mode();
+        let duty = duty.now();
+        let is_broken = duty.hooks_fail() || self.pod.host_network && duty.host_listener_fails();
+        if mode != Mode::Standby && !is_broken {
+            self.step(true, "node", format!("{node} is {mode}, and its hooks work"));
+            return None;
+        }
+        let outstanding = self.inspector.outstanding();
+        let (cause, fix) = match &flags.takeover_label {
+            Some(label) if outstanding.is_empty() => {
+                ("the node is in standby".into(), format!("kubectl label node {node} {label}=true"))
+            }
+            _ => (readiness::describe(&outstanding), "run `interceptor preflight` in the agent's pod".into()),
+        };
         self.step(false, "node", &cause);
         Some(finding(Diagnosis::NotIntercepted, cause, Some(fix)))
     }
 
     fn cgroup(&mut self) {
-        match self.agent.callers.pods().into_iter().find(|(cgroup, _)| cgroup.uid == self.pod.cgroup_uid()) {
+        match self
+            .inspector
+            .datapath
+            .kernel
+            .callers
+            .pods()
+            .into_iter()
+            .find(|(cgroup, _)| cgroup.uid == self.pod.cgroup_uid())
+        {
             Some((cgroup, id)) => self.step(true, "cgroup", format!("{} (ID {id})", cgroup.path.display())),
             None => self.step(false, "cgroup", "there is none: the pod has not started, or has finished"),
         }
     }
 
     fn assignment(&mut self, container: Option<&str>, assignment: &Assignment) -> Finding {
-        let (roster, pod) = (&self.agent.resolver.roster, self.pod);
+        let roster = self.inspector.roster();
+        let pod = self.pod;
         let policy = &roster.policy;
         if let Decision::Exempt(rule) = &assignment.decision {
             self.step(true, "exempt", rule);
@@ -96,13 +122,12 @@ impl Walk<'_> {
             return finding(Diagnosis::Exempt, format!("it uses the node's role, by {rule}"), fix);
         }
         container.inspect(|name| self.step(true, "container", *name));
-        if let Some(warning) = self.agent.flags.common.policy.replaced_base() {
+        if let Some(warning) = self.inspector.flags.common.policy.replaced_base() {
             self.step(true, "base ARN", warning);
         }
         let asked = policy.asked_role(pod, container);
         let annotation = pod.annotations.get(&policy.role_key);
-        let detail =
-            annotation.map_or("is not set".into(), |role| format!("is {}", crate::policy::quote(role)));
+        let detail = annotation.map_or("is not set".into(), |role| format!("is {}", quote(role)));
         self.step(asked.is_ok(), "annotation", format!("{} {detail}", policy.role_key));
         if let (Ok(Some(role)), false) = (&asked, policy.delegate) {
             self.step(true, "role", role.as_str());
@@ -139,7 +164,7 @@ impl Walk<'_> {
     }
 
     fn no_role(&self) -> Finding {
-        let policy = &self.agent.resolver.roster.policy;
+        let policy = &self.inspector.roster().policy;
         let misspelt = self.pod.annotations.keys().find_map(|key| Some((key, policy.keys.misspelling(key)?)));
         let fix = match misspelt {
             Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
@@ -152,8 +177,9 @@ impl Walk<'_> {
     }
 
     fn session(&mut self, lease: &Lease) -> Finding {
-        let source = if self.agent.resolver.roster.policy.delegate { "server" } else { "STS" };
-        let (session, failure) = (lease.session(), lease.failure());
+        let source = if self.inspector.roster().policy.delegate { "server" } else { "STS" };
+        let session = lease.session();
+        let failure = lease.failure();
         if let Some(session) = &session {
             let id = session.request_id.as_deref().unwrap_or("unknown");
             self.step(
@@ -218,7 +244,7 @@ impl Walk<'_> {
         }
         let never = format!(
             "it has not asked for a role since the agent started, {} ago",
-            spoken(self.agent.started.elapsed())
+            spoken(self.inspector.started.elapsed())
         );
         self.step(false, "calls", &never);
         match self.pod.bypasses.first().map(bypass) {

@@ -1,5 +1,56 @@
-//! Reports on the agent.
+//! Reports on the agent: to its probes, to Prometheus and to the commands.
 
-pub mod commands;
+mod commands;
 mod explain;
-pub mod status;
+mod pages;
+mod status;
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+pub use self::commands::handler;
+use super::{datapath::Datapath, duty::DutyCell};
+use crate::{
+    aws::MetadataService,
+    broker::{Broker, Roster},
+    cluster::Watch,
+    formats::{
+        readiness::{self, Outstanding},
+        report::{Mode, WatchHealth},
+    },
+    settings::AgentFlags,
+};
+
+/// Reads the agent's parts, and changes nothing but by a flush.
+pub struct Inspector {
+    pub flags: Arc<AgentFlags>,
+    pub node: String,
+    pub started: Instant,
+    pub duty: DutyCell,
+    pub watches: Vec<Arc<Watch>>,
+    pub broker: Arc<Broker>,
+    pub metadata: Arc<MetadataService>,
+    pub datapath: Arc<Datapath>,
+}
+
+impl Inspector {
+    fn roster(&self) -> &Roster {
+        &self.broker.resolver.roster
+    }
+
+    /// As the kernel has it, whichever agent is on duty.
+    fn mode(&self) -> Mode {
+        self.datapath.kernel.maps.mode().unwrap_or_default()
+    }
+
+    fn watch_health(&self) -> Vec<WatchHealth> {
+        self.watches.iter().map(|watch| watch.health()).collect()
+    }
+
+    fn outstanding(&self) -> Outstanding {
+        let mut outstanding = self.duty.now().outstanding();
+        outstanding.extend(readiness::unlisted(&self.watch_health()));
+        outstanding
+    }
+}

@@ -1,126 +1,62 @@
-//! The agent's state, for `interceptor status`, for Prometheus and for health checks.
+//! The agent's state, for `interceptor status` and for the gauges.
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use hyper::StatusCode;
-use serde_json::json;
-use tokio_util::task::AbortOnDropHandle;
-
+use super::Inspector;
 use crate::{
-    agent::{
-        Agent,
-        duty::{HOOKS, HOST_LISTENER},
-    },
-    broker::{Assignment, Entry},
+    broker::{Assignment, Entry, Lease},
     formats::report::Status,
-    kernel::Mode,
     policy::Decision,
-    support::{clock, http, http::Reply, metrics, metrics::Gauges, readiness},
+    support::clock,
 };
 
-pub fn read(agent: &Agent) -> Status {
-    let roster = &agent.resolver.roster;
-    let (entries, leases) = (roster.select(|pod| !pod.finished), roster.cache.leases());
-    let titles = |wanted: &dyn Fn(&Entry) -> bool| -> Vec<String> {
-        let titles: BTreeSet<_> =
-            entries.iter().filter(|entry| wanted(entry)).map(|entry| entry.pod.title()).collect();
-        titles.into_iter().collect()
-    };
-    let is_refused = |assignment: &Assignment| {
-        matches!(assignment.decision, Decision::Refused(_))
-            || assignment.leased().is_some_and(|lease| lease.is_refused())
-    };
-    let errors: BTreeSet<_> = leases.iter().filter_map(|lease| lease.trouble()).collect();
-    let waiting_for = agent.outstanding();
-    Status {
-        node: agent.node.clone(),
-        version: env!("CARGO_PKG_VERSION").into(),
-        mode: agent.maps.mode().unwrap_or_default(),
-        hooks: !waiting_for.contains_key(HOOKS) && !waiting_for.contains_key(HOST_LISTENER),
-        ready: waiting_for.is_empty(),
-        waiting_for,
-        watches: agent.watches(),
-        pods: entries.len(),
-        pods_served: entries.iter().filter(|entry| entry.is_served()).count(),
-        sessions: leases.iter().filter(|lease| !lease.has_no_role()).count(),
-        lowest_lifetime_seconds: leases
-            .iter()
-            .filter_map(|it| it.expiry())
-            .map(|it| clock::until(it).as_secs())
-            .min(),
-        session_errors: errors.into_iter().collect(),
-        refused_pods: titles(&|entry| entry.assignments().any(|(_, assignment)| is_refused(assignment))),
-        imdsv1_pods: titles(&|entry| {
-            agent.imds.history(entry.pod.cgroup_uid()).is_some_and(|it| it.used_imdsv1)
-        }),
-        node_role_pods: titles(&|entry| entry.exemption().is_some()),
-        listeners: agent.listeners.lock().upgrade().map_or(0, |listeners| listeners.count()),
-        kernel: agent.maps.counters(),
-        uplinks: agent.uplinks.lock().clone(),
-        warnings: [agent.wishes.warning(), agent.resolver.static_pods.warning()]
-            .into_iter()
-            .flatten()
-            .collect(),
-    }
-}
-
-/// Only the agent on duty has these ports, so they never answer for another.
-pub async fn serve(agent: &Arc<Agent>) {
-    // During a migration the previous tool's port stays its own, even while it restarts.
-    let inherited = agent.flags.inherited_address.iter().filter(|_| agent.flags.takeover_label.is_none());
-    let addresses: BTreeSet<_> = agent.flags.common.metrics_address.iter().chain(inherited).collect();
-    let listen = |&address| {
-        let asked = agent.clone();
-        AbortOnDropHandle::new(agent.reports.spawn(http::listen(address, move |path| respond(&asked, path))))
-    };
-    let _listening: Vec<_> = addresses.into_iter().map(listen).collect();
-    std::future::pending().await
-}
-
-fn respond(agent: &Agent, path: &str) -> Reply {
-    let instance = || agent.imds.upstream.known().remove("/latest/meta-data/instance-id").unwrap_or_default();
-    let outstanding = agent.outstanding();
-    match path {
-        "/metrics" => metrics().page(gauges(&read(agent))),
-        "/ping" => http::text(StatusCode::OK, "pong"),
-        "/readyz" | "/healthz" | "/health" if !outstanding.is_empty() => {
-            http::text(StatusCode::INTERNAL_SERVER_ERROR, readiness::describe(&outstanding))
+impl Inspector {
+    /// As it is at this moment.
+    pub(super) fn status(&self) -> Status {
+        let entries = self.roster().select(|pod| !pod.finished);
+        let leases = self.roster().cache.leases();
+        let duty = self.duty.now();
+        let waiting_for = self.outstanding();
+        let errors: BTreeSet<_> = leases.iter().filter_map(Lease::trouble).collect();
+        let lifetimes = leases.iter().filter_map(Lease::expiry).map(|expiry| clock::until(expiry).as_secs());
+        let uses_imdsv1 = |entry: &Entry| {
+            self.broker.history(entry.pod.cgroup_uid()).is_some_and(|calls| calls.used_imdsv1)
+        };
+        let label_warning = duty.intent.as_ref().and_then(|intent| intent.warning()).map(String::from);
+        Status {
+            node: self.node.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            mode: self.mode(),
+            hooks: !duty.hooks_fail() && !duty.host_listener_fails(),
+            ready: waiting_for.is_empty(),
+            waiting_for,
+            watches: self.watch_health(),
+            pods: entries.len(),
+            pods_served: entries.iter().filter(|entry| entry.is_served()).count(),
+            sessions: leases.iter().filter(|lease| !lease.has_no_role()).count(),
+            lowest_lifetime_seconds: lifetimes.min(),
+            session_errors: errors.into_iter().collect(),
+            refused_pods: titles(&entries, |entry| {
+                entry.assignments().any(|(_, assignment)| is_refused(assignment))
+            }),
+            imdsv1_pods: titles(&entries, uses_imdsv1),
+            node_role_pods: titles(&entries, |entry| entry.exemption().is_some()),
+            listeners: self.datapath.listener_count(),
+            kernel: self.datapath.kernel.maps.counters(),
+            uplinks: self.datapath.guarded_uplinks(),
+            warnings: label_warning.into_iter().chain(self.broker.resolver.static_pods.warning()).collect(),
         }
-        "/readyz" => http::text(StatusCode::OK, "ready"),
-        "/healthz" => {
-            http::json(StatusCode::OK, &json!({"hostIP": agent.flags.host_ip, "instanceId": instance()}))
-        }
-        "/health" => http::text(StatusCode::OK, instance()),
-        _ => http::text(StatusCode::NOT_FOUND, "try /metrics or /readyz"),
     }
 }
 
-fn gauges(status: &Status) -> Gauges {
-    let mut gauges = Gauges::new(status.ready, status.sessions);
-    gauges.watches(&status.watches);
-    gauges.one("active", "1 if the node is taken over, 0 in standby", (status.mode == Mode::Active).into());
-    gauges.one("hooks_working", "1 if the last call through the hooks was answered", status.hooks.into());
-    gauges.one("listeners", "Open listeners", status.listeners as u64);
-    gauges.one(
-        "session_errors",
-        "Distinct errors of sessions that cannot be fetched",
-        status.session_errors.len() as u64,
-    );
-    if let Some(seconds) = status.lowest_lifetime_seconds {
-        gauges.one("lowest_lifetime_seconds", "What is left of the session that ends first", seconds);
-    }
-    let pods = [
-        ("all", status.pods),
-        ("served", status.pods_served),
-        ("refused", status.refused_pods.len()),
-        ("node_role", status.node_role_pods.len()),
-        ("imdsv1", status.imdsv1_pods.len()),
-    ];
-    gauges.each("pods", "Pods on the node", "state", pods.map(|(state, count)| (state, count as u64)));
-    let kernel = status.kernel;
-    gauges.total("kernel_redirected", "Connections that the hooks redirected", kernel.redirected);
-    gauges.total("kernel_held", "SYNs that waited for a listener", kernel.held);
-    gauges.total("kernel_blocked", "Packets that the guard dropped", kernel.blocked);
-    gauges.total("kernel_wakes_lost", "Wakes that found the ring full", kernel.wakes_lost);
-    gauges
+/// In order.
+fn titles(entries: &[Arc<Entry>], wanted: impl Fn(&Entry) -> bool) -> Vec<String> {
+    let titles: BTreeSet<_> =
+        entries.iter().filter(|entry| wanted(entry)).map(|entry| entry.pod.title()).collect();
+    titles.into_iter().collect()
+}
+
+/// By our own policy, or by the server's.
+fn is_refused(assignment: &Assignment) -> bool {
+    matches!(assignment.decision, Decision::Refused(_)) || assignment.leased().is_some_and(Lease::is_refused)
 }

@@ -13,14 +13,13 @@ use std::{
     time::Duration,
 };
 
-use rustix::fs::inotify::{
-    CreateFlags, ReadFlags, WatchFlags, {self},
-};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use tokio::time::{sleep, timeout};
 
 use super::Listeners;
 use crate::{identity::is_qos_class, kernel::Readable};
 
+/// It never returns.
 pub async fn run(listeners: Arc<Listeners>) {
     loop {
         if let Some(kubepods) = listeners.callers.kubepods()

@@ -2,9 +2,7 @@
 //! socket's buffer, so it is registered with the runtime only if it has to wait.
 
 use std::{
-    io::{
-        ErrorKind, Read, Write, {self},
-    },
+    io::{self, ErrorKind, Read, Write},
     net,
     pin::Pin,
     task::{Context, Poll},
@@ -15,6 +13,7 @@ use tokio::{
     net::TcpStream,
 };
 
+/// The stream that a responder reads and writes.
 pub enum Connection {
     /// It must be non-blocking.
     Direct(net::TcpStream),

@@ -2,9 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io::{
-        ErrorKind, {self},
-    },
+    io::{self, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -26,13 +24,16 @@ use crate::{
     kernel::{CgroupId, Diag, Maps, Readable},
 };
 
+/// Linux's default limit.
 const BACKLOG: i32 = 4096;
 /// Time for a SYN that the hold has just let through to reach the accept queue.
 const SETTLE: Duration = Duration::from_millis(3);
 /// The kernel doubles it, which leaves room for the longest request.
 const UNREAD_BYTES: usize = 16 * 1024;
+/// More than the containers that share a network namespace, even the host's.
 const REMEMBERED_CALLERS: usize = 256;
 
+/// There is at most one listener in each.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Place {
     pub netns: u64,
@@ -59,6 +60,7 @@ impl Sockets {
         Ok(Some(Self { place: Place { netns, ipv6 }, socket, diag }))
     }
 
+    /// From here on, the kernel lets calls through to it.
     pub fn bind(self, port: u16, maps: &Maps) -> Result<Bound> {
         let loopback: IpAddr =
             if self.place.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
@@ -76,6 +78,7 @@ impl Sockets {
     }
 }
 
+/// A listening socket, and the means to identify its callers.
 pub struct Bound {
     socket: Readable,
     address: SocketAddr,
@@ -112,6 +115,7 @@ impl Bound {
     }
 }
 
+/// What others know of a listener while its task runs.
 pub struct Listener {
     /// The pod that it was opened for, or none for the host's. Others may share the namespace.
     pub owner: Option<PodCgroup>,
@@ -120,26 +124,32 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// It closes when `closing` is cancelled.
     pub fn new(owner: Option<PodCgroup>, closing: CancellationToken) -> Self {
         Self { owner, last_call: Mutex::new(Instant::now()), closing }
     }
 
+    /// Whether it was opened for this pod.
     pub fn belongs_to(&self, pod: &PodCgroup) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.uid == pod.uid)
     }
 
+    /// The time since its last call.
     pub fn idle(&self) -> Duration {
         self.last_call.lock().elapsed()
     }
 
+    /// It still accepts what is queued.
     pub fn close(&self) {
         self.closing.cancel();
     }
 
+    /// Whether [`Self::close`] has been called.
     pub fn is_closing(&self) -> bool {
         self.closing.is_cancelled()
     }
 
+    /// Accepts calls until it is closed.
     pub async fn run(&self, mut bound: Bound, listeners: &Listeners) -> io::Result<()> {
         self.closing.run_until_cancelled(self.accept(&mut bound, listeners)).await.transpose()?;
 

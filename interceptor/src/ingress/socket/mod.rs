@@ -23,8 +23,9 @@ use tracing::warn;
 
 pub use self::connection::Connection;
 use self::listener::{Listener, Place, Sockets};
+use super::Responder;
 use crate::{
-    identity::{Caller, Callers, PodCgroup},
+    identity::{Callers, PodCgroup},
     kernel::{Maps, Wakes, namespaces::NetnsThread},
 };
 
@@ -34,18 +35,12 @@ const PER_POD: usize = 16;
 const OPENINGS: Quota = Quota::per_second(NonZeroU32::new(100).unwrap());
 /// Finding a namespace costs time for each thread, so a pod that has thousands waits longer for its next turn.
 const REST_PER_THREAD: Duration = Duration::from_micros(100);
+/// A pod that calls less often than this can afford the hold's few milliseconds.
 const IDLE: Duration = Duration::from_secs(300);
+/// The longest that a dead pod's namespace is kept alive.
 const SWEEP: Duration = Duration::from_secs(2);
 
-/// What listeners are for.
-pub trait Responder: Send + Sync + 'static {
-    fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>);
-    /// Whether a pod is likely to call, and so is worth a listener ahead of time.
-    fn expects(&self, pod: &PodCgroup) -> bool;
-    /// A pod's calls are being held, and no listener can be opened for them.
-    fn cannot_listen(&self, pod: &PodCgroup, why: String);
-}
-
+/// All of a node's listeners, for one spell of duty.
 pub struct Listeners {
     port: u16,
     maps: Arc<Maps>,
@@ -104,6 +99,7 @@ impl Listeners {
         self.tasks.wait().await;
     }
 
+    /// How many are open.
     pub fn count(&self) -> usize {
         self.open.lock().len()
     }
@@ -143,7 +139,7 @@ impl Listeners {
     async fn open_ahead(self: Arc<Self>, pod: PodCgroup) {
         let listening = self.open.lock().values().any(|listener| listener.belongs_to(&pod));
         if !listening && self.responder.expects(&pod) && self.may_open(&pod) {
-            let mut threads = self.callers.cgroups.sample_threads(&pod.path, 2);
+            let mut threads = self.callers.threads_of(&pod);
             // The runtime's own processes begin on the host's network.
             threads.retain(|&thread| !crate::kernel::namespaces::on_host_network(thread));
             // If this fails, the call's own wake tries again and reports why.
@@ -172,9 +168,11 @@ impl Listeners {
     }
 
     fn listen(self: &Arc<Self>, sockets: Sockets, owner: Option<PodCgroup>) -> Result<()> {
-        let (place, mut open) = (sockets.place, self.open.lock());
+        let place = sockets.place;
+        let mut open = self.open.lock();
         if let Some(pod) = &owner {
-            let theirs: Vec<_> = open.values().filter(|it| it.belongs_to(pod) && !it.is_closing()).collect();
+            let theirs: Vec<_> =
+                open.values().filter(|listener| listener.belongs_to(pod) && !listener.is_closing()).collect();
             if theirs.len() >= PER_POD {
                 theirs
                     .into_iter()
@@ -199,8 +197,8 @@ impl Listeners {
         self.open
             .lock()
             .values()
-            .filter(|it| it.owner.as_ref().is_some_and(|pod| unwanted(pod, it)))
-            .for_each(|it| it.close());
+            .filter(|listener| listener.owner.as_ref().is_some_and(|pod| unwanted(pod, listener)))
+            .for_each(|listener| listener.close());
     }
 
     async fn sweep(self: Arc<Self>) {

@@ -3,9 +3,7 @@
 //! A filter needs no pin to outlive the agent, but it sits on a qdisc that the CNI may also use.
 
 use std::{
-    io::{
-        ErrorKind, {self},
-    },
+    io::{self, ErrorKind},
     os::fd::{AsFd, AsRawFd},
 };
 
@@ -18,19 +16,19 @@ use netlink_packet_route::{
 };
 
 use super::interfaces::Interface;
-use crate::kernel::netlink::{
-    Netlink, Unparsed, {self},
-};
+use crate::kernel::netlink::{self, Netlink, Unparsed};
 
 /// The first. Cilium's filter has it too, and of equals the newer runs first.
 const PRIORITY: u32 = 1;
 /// With the priority, it names our filter. Others use 1, or let the kernel count from there.
 const HANDLE: TcHandle = TcHandle { major: 0, minor: 0xa9fe };
+/// The kernel's fixed handles for that qdisc and its egress side.
 const CLSACT: TcHandle = TcHandle { major: 0xffff, minor: 0 };
 const EGRESS: TcHandle = TcHandle { major: 0xffff, minor: TcHandle::MIN_EGRESS };
 
 /// The size of `struct tcmsg`, after which the attributes begin.
 const TC_HEADER: usize = 20;
+/// As in `linux/pkt_cls.h`.
 const TCA_BPF_ID: u16 = 11;
 
 /// Puts the program first on the interface, and tells whether it was not there.

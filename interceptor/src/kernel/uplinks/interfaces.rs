@@ -14,9 +14,7 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
 use crate::kernel::{
     Readable,
-    netlink::{
-        Netlink, Unparsed, {self},
-    },
+    netlink::{self, Netlink, Unparsed},
 };
 
 /// The sizes of `struct ifinfomsg` and `struct rtmsg`, after which the attributes begin.

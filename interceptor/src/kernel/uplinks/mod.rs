@@ -12,17 +12,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 pub use self::interfaces::NetworkChanges;
 use super::{Pins, netlink::Netlink};
-
-/// How the program is attached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum UplinkGuard {
-    /// With tcx from Linux 6.6, and as a tc filter before
-    Auto,
-    /// As a tc filter
-    Filter,
-    /// Not at all
-    Off,
-}
+use crate::settings::UplinkGuard;
 
 /// The guard on the node's uplinks.
 pub struct Uplinks {

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
+/// The form fields of one call.
 pub type Parameters = BTreeMap<String, String>;
 
+/// Fails as STS would with a `ValidationError`.
 pub fn check(parameters: &Parameters, longest_session: u64) -> Result<()> {
     const NAME: &str = "_+=,.@-";
     const TAG: &str = " _.:/=+-@";
@@ -23,8 +25,9 @@ pub fn check(parameters: &Parameters, longest_session: u64) -> Result<()> {
             _ => (1..=20000, None),
         };
         ensure!(lengths.contains(&value.chars().count()), "{name} must have a length in {lengths:?}");
-        let allowed =
-            |it: char| it.is_ascii_alphanumeric() || others.is_none_or(|others| others.contains(it));
+        let allowed = |character: char| {
+            character.is_ascii_alphanumeric() || others.is_none_or(|others| others.contains(character))
+        };
         ensure!(value.chars().all(allowed), "{name} has a character that is not allowed");
     }
     ensure!(
@@ -42,6 +45,7 @@ pub fn check(parameters: &Parameters, longest_session: u64) -> Result<()> {
     Ok(())
 }
 
+/// The session's length that is asked for.
 pub fn seconds(parameters: &Parameters) -> u64 {
-    parameters.get("DurationSeconds").map_or(3600, |it| it.parse().unwrap_or(0))
+    parameters.get("DurationSeconds").map_or(3600, |seconds| seconds.parse().unwrap_or(0))
 }

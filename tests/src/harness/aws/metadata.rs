@@ -21,6 +21,7 @@ const INSTANCE: &str = "i-0123456789abcdef0";
 const SECRETS: [&str; 6] =
     ["user-data", "identity-credentials", "managed-ssh-keys", "pkcs7", "signature", "rsa2048"];
 
+/// One mock for every node.
 pub struct Metadata {
     sts: Arc<Sts>,
     pub down: AtomicBool,
@@ -29,10 +30,12 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    /// The node's credentials come from `sts`.
     pub(super) fn new(sts: Arc<Sts>) -> Self {
         Self { sts, down: false.into(), asked: Mutex::default() }
     }
 
+    /// Answers one connection.
     pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) {
         http::serve(stream, |request| {
             std::future::ready((!self.down.load(Relaxed)).then(|| self.respond(&request)))
@@ -40,6 +43,7 @@ impl Metadata {
         .await;
     }
 
+    /// Even while it is down, for the old agent's stand-in.
     pub fn respond(&self, request: &Request<Bytes>) -> Reply {
         self.asked.lock().push(request.uri().to_string());
         if request.method() == Method::PUT {
@@ -57,7 +61,7 @@ impl Metadata {
         if SECRETS.iter().any(|secret| target.contains(secret)) {
             return reply(200, NODE_SECRET);
         }
-        let segments: Vec<_> = target.split('/').filter(|it| !it.is_empty()).skip(1).collect();
+        let segments: Vec<_> = target.split('/').filter(|segment| !segment.is_empty()).skip(1).collect();
         self.item(&segments.join("/")).map_or_else(|| reply(404, ""), |body| reply(200, body))
     }
 

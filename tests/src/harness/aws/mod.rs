@@ -21,16 +21,24 @@ pub use self::{
 };
 use crate::{http, pki::Authority, process::sh};
 
+/// The nodes' account.
 pub const ACCOUNT: &str = "123456789012";
+/// What goes before a role's name.
 pub const BASE: &str = "arn:aws:iam::123456789012:role/";
+/// The nodes' region.
 pub const REGION: &str = "eu-west-1";
+/// The AWS host's address.
 pub const HOST: &str = "192.0.2.1";
+/// The fake, without TLS.
 pub const STS: &str = "http://192.0.2.1:8100";
+/// The name in the certificate of the fake with TLS.
 pub const STS_NAME: &str = "sts.eu-west-1.amazonaws.com";
+/// An HTTP proxy that leads only there.
 pub const PROXY: &str = "http://192.0.2.1:3128";
 /// The metadata host also gives its secret on this TCP and UDP port.
 pub const OTHER_PORT: u16 = 8080;
 
+/// The two fakes, running.
 pub struct Aws {
     pub sts: Arc<Sts>,
     pub metadata: Arc<Metadata>,
@@ -83,9 +91,11 @@ impl Aws {
         }
         let sts = self.sts.clone();
         http::listen(address(STS)?, move |stream| sts.clone().serve(stream))?;
-        let (sts, tls) = (self.sts.clone(), authority.issue(&[STS_NAME])?.acceptor()?);
+        let sts = self.sts.clone();
+        let tls = authority.issue(&[STS_NAME])?.acceptor()?;
         let secure = move |stream: TcpStream| {
-            let (sts, handshake) = (sts.clone(), tls.accept(stream));
+            let sts = sts.clone();
+            let handshake = tls.accept(stream);
             async move {
                 sts.serve(handshake.await?).await;
                 anyhow::Ok(())
@@ -105,7 +115,8 @@ fn address(url: &str) -> Result<std::net::SocketAddr> {
 
 /// A proxy that leads only to STS.
 async fn tunnel(stream: TcpStream) -> Result<TcpStream> {
-    let (mut stream, mut head) = (BufReader::new(stream), String::new());
+    let mut stream = BufReader::new(stream);
+    let mut head = String::new();
     while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await? > 0 {}
     anyhow::ensure!(head.starts_with(&format!("CONNECT {STS_NAME}:443 ")), "it is not for STS");
     stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;

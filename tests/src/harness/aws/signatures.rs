@@ -16,9 +16,10 @@ use crate::http::header;
 fn field<'a>(request: &'a Request<Bytes>, name: &str) -> Option<&'a str> {
     header(request, "authorization")?
         .split([' ', ','])
-        .find_map(|it| it.strip_prefix(name)?.strip_prefix('='))
+        .find_map(|part| part.strip_prefix(name)?.strip_prefix('='))
 }
 
+/// The key that a request claims to be signed with.
 pub fn access_key(request: &Request<Bytes>) -> Option<&str> {
     field(request, "Credential")?.split('/').next()
 }
@@ -35,7 +36,8 @@ pub fn verify(request: &Request<Bytes>, secret: &str) -> Result<()> {
     let params = params.time(time.timestamp().into()).settings(settings).build()?.into();
     let names = field(request, "SignedHeaders").unwrap_or_default().split(';');
     let headers = names.filter_map(|name| Some((name, header(request, name)?)));
-    let (method, target) = (request.method().as_str(), request.uri().to_string());
+    let method = request.method().as_str();
+    let target = request.uri().to_string();
     let signable = SignableRequest::new(method, target, headers, SignableBody::Bytes(request.body()))?;
     ensure!(
         Some(sign(signable, &params)?.signature()) == field(request, "Signature"),
@@ -48,7 +50,8 @@ pub fn verify(request: &Request<Bytes>, secret: &str) -> Result<()> {
 pub fn claims(token: &str, keys: &Value) -> Result<Value> {
     let decode = |text: &str| URL_SAFE_NO_PAD.decode(text);
     let (signed, signature) = token.rsplit_once('.').context("it is no JWT")?;
-    let (signature, mut keys) = (decode(signature)?, keys["keys"].as_array().into_iter().flatten());
+    let signature = decode(signature)?;
+    let mut keys = keys["keys"].as_array().into_iter().flatten();
     let has_signed = |key: &Value| {
         let [x, y] =
             ["x", "y"].map(|name| decode(key[name].as_str().unwrap_or_default()).unwrap_or_default());

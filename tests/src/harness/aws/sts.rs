@@ -26,12 +26,14 @@ pub const SESSION_SECRET: &str = "SESSION-SECRET";
 /// Real tokens are about this long.
 const TOKEN_PADDING: usize = 700;
 
+/// How every call fails.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
     Throttled,
     Down,
 }
 
+/// One call that arrived.
 #[derive(Clone, Debug)]
 pub struct Call {
     pub at: Instant,
@@ -43,10 +45,12 @@ pub struct Call {
 }
 
 impl Call {
+    /// A parameter, or nothing.
     pub fn get(&self, name: &str) -> &str {
         self.parameters.get(name).map_or("", String::as_str)
     }
 
+    /// The name of the role that was asked for.
     pub fn role(&self) -> &str {
         self.get("RoleArn").rsplit('/').next().unwrap_or_default()
     }
@@ -54,6 +58,7 @@ impl Call {
 
 type Trust = Box<dyn Fn(&Call) -> bool + Send>;
 
+/// What a scenario can change while STS runs.
 #[derive(Default)]
 pub struct Controls {
     pub delay: Duration,
@@ -76,6 +81,7 @@ struct Key {
     expires: Timestamp,
 }
 
+/// It remembers every call and every key.
 #[derive(Default)]
 pub struct Sts {
     pub controls: Mutex<Controls>,
@@ -92,14 +98,17 @@ impl Sts {
         self.calls.lock().iter().filter(wanted).cloned().collect()
     }
 
+    /// From here on, grants only the calls that pass.
     pub fn trust(&self, trust: impl Fn(&Call) -> bool + Send + 'static) {
         self.controls.lock().trust = Some(Box::new(trust));
     }
 
+    /// The role that an access key was issued for.
     pub fn role_of(&self, key: &str) -> Option<String> {
         self.keys.lock().get(key).map(|key| key.role.clone())
     }
 
+    /// As when the instance's credentials have been rotated.
     pub fn expire_node_keys(&self) {
         self.keys
             .lock()
@@ -136,6 +145,7 @@ impl Sts {
         key
     }
 
+    /// Answers one connection.
     pub(super) async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin) {
         http::serve(stream, |request| self.respond(request)).await;
     }
@@ -143,7 +153,8 @@ impl Sts {
     async fn respond(&self, request: Request<Bytes>) -> Option<Reply> {
         let parameters = form_urlencoded::parse(request.body()).into_owned().collect();
         let mut call = Call { at: Instant::now(), caller: String::new(), parameters, code: "Success" };
-        let (action, id) = (call.get("Action").to_owned(), format!("request-{:08x}", fastrand::u32(..)));
+        let action = call.get("Action").to_owned();
+        let id = format!("request-{:08x}", fastrand::u32(..));
         // kube2iam asks EC2 first, and would pick the real host of any region that is listed.
         if action == "DescribeRegions" {
             return Some(reply(200, "<DescribeRegionsResponse><regionInfo/></DescribeRegionsResponse>"));
@@ -208,7 +219,8 @@ impl Sts {
             .map_err(|error| (400, "ValidationError", error.to_string()))?;
         let controls = self.controls.lock();
         if !controls.trust.as_ref().map_or(!call.role().starts_with("denied"), |trust| trust(call)) {
-            let (action, role) = (call.get("Action"), call.get("RoleArn"));
+            let action = call.get("Action");
+            let role = call.get("RoleArn");
             return Err((
                 403,
                 "AccessDenied",

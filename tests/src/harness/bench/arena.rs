@@ -19,7 +19,9 @@ use crate::{
     },
 };
 
+/// High enough never to shape the load.
 pub const POD_RATE: u32 = 1_000_000;
+/// About what the real one takes.
 pub const STS_DELAY: Duration = Duration::from_millis(100);
 const FLOOR: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8000);
 
@@ -28,17 +30,21 @@ pub fn agents() -> Vec<Contender> {
     [Some(Interceptor), env::var_os(KUBE2IAM).map(|_| Kube2iam)].into_iter().flatten().collect()
 }
 
+/// It logs only warnings.
 pub fn quiet_agent() -> Launch {
     launch(&format!("--log-level=warn --pod-rate={POD_RATE}"))
 }
 
+/// How this contender's pods connect.
 pub fn dial(who: Contender) -> Dial {
     if who == Floor { Dial::to(FLOOR) } else { Dial::default() }
 }
 
+/// A rig on which only the agent's own pods are hooked.
 pub struct Arena(pub Rig);
 
 impl Arena {
+    /// With no contender running yet.
     pub fn start() -> Result<Self> {
         let mut rig = Rig::start()?;
         rig.kubepods = "hooked/kubepods";
@@ -48,12 +54,14 @@ impl Arena {
         Ok(Self(rig))
     }
 
+    /// The agent, confined to its subtree.
     pub fn interceptor(&self) -> Launch {
         let Launch { flags, .. } = quiet_agent();
         let flags = format!("{flags} --cgroup-mount={}", seal::cgroup_root().join("hooked").display());
         Launch { flags, cgroup: "hooked/agents", ..quiet_agent() }
     }
 
+    /// Starts one, and waits until it serves.
     pub fn agent(&self, who: Contender) -> Result<Daemon> {
         if who == Kube2iam { old_agent::start_kube2iam("node2", "") } else { self.interceptor().start() }
     }
@@ -90,6 +98,7 @@ pub fn replies(pod: &RigPod) -> Result<String> {
     Ok(json!(replies).to_string())
 }
 
+/// Starts the floor in a pod's network namespace.
 pub fn floor(pod: &RigPod, replies: &str) -> Result<Daemon> {
     let mut floor = command(&format!("nsenter --net --target {}", pod.id()));
     let floor =

@@ -26,6 +26,7 @@ fn all_at_once(pods: &[RigPod], dial: Dial) -> Result<Vec<Tally>> {
     pods.iter().map(|pod| pod.order(Order::Tally { stop: false })).collect()
 }
 
+/// 250 pods' first calls at once, and the agent's memory.
 pub fn burst() -> Result<()> {
     let arena = Arena::start()?;
     let mut pods = BTreeMap::new();
@@ -36,7 +37,9 @@ pub fn burst() -> Result<()> {
     let _floors: Vec<_> =
         pods[&Floor].iter().map(|pod| arena::floor(pod, &replies)).collect::<Result<_>>()?;
 
-    let (mut micros, mut failed, mut memory) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let mut micros = BTreeMap::new();
+    let mut failed = BTreeMap::new();
+    let mut memory = BTreeMap::new();
     for _round in 0..5 {
         for (&who, pods) in &pods {
             // A new process has no listeners, so each of our first calls is held.
@@ -57,10 +60,13 @@ pub fn burst() -> Result<()> {
     record("Resident memory, 250 pods and 50 roles", "MiB", memory)
 }
 
+/// The time and the CPU of a call whose session is ready.
 pub fn warm() -> Result<()> {
+    /// Short rounds, so that a change in the machine's speed hits every contender.
     const FETCHES: usize = 200;
     const ROUNDS: usize = 100;
-    let (arena, mut contenders) = (Arena::start()?, Vec::new());
+    let arena = Arena::start()?;
+    let mut contenders = Vec::new();
     for who in arena::agents() {
         let pod = arena.pod(who, 0)?;
         contenders.push((who, arena.agent(who)?, pod));
@@ -68,7 +74,8 @@ pub fn warm() -> Result<()> {
     let pod = arena.pod(Floor, 0)?;
     contenders.push((Floor, arena::floor(&pod, &arena::replies(&contenders[0].2)?)?, pod));
 
-    let (mut micros, mut spent) = (BTreeMap::new(), BTreeMap::new());
+    let mut micros = BTreeMap::new();
+    let mut spent = BTreeMap::new();
     for round in 0..=ROUNDS {
         for (who, agent, pod) in &contenders {
             let tally = pod.fetch_times(dial(*who), FETCHES)?;
@@ -87,6 +94,7 @@ pub fn warm() -> Result<()> {
     record("Warm requests", "per CPU-second", contenders.iter().map(rate).collect::<Result<Vec<_>>>()?)
 }
 
+/// What the hooks cost traffic that is not for them.
 pub fn traffic() -> Result<()> {
     let arena = Arena::start()?;
     let _agent = arena.agent(Interceptor)?;
@@ -100,7 +108,8 @@ pub fn traffic() -> Result<()> {
     {
         let mut ratios = Vec::new();
         for round in 0..800 {
-            let (pair, mut took) = (&pairs[round / 2 % pairs.len()], [0.0; 2]);
+            let pair = &pairs[round / 2 % pairs.len()];
+            let mut took = [0.0; 2];
             for side in [round % 2, 1 - round % 2] {
                 took[side] = pair[side].order::<Duration>(Order::Traffic(kind))?.as_secs_f64();
             }
@@ -120,7 +129,8 @@ pub fn traffic() -> Result<()> {
 pub fn hand_over() -> Result<()> {
     let arena = Arena::start()?;
     let pods: Vec<_> = (0..20).map(|number| arena.pod(Interceptor, number)).collect::<Result<_>>()?;
-    let (mut agent, mut gaps) = (arena.agent(Interceptor)?, Vec::new());
+    let mut agent = arena.agent(Interceptor)?;
+    let mut gaps = Vec::new();
     for instance in ["next", "agent"].into_iter().cycle().take(20) {
         pods.iter().try_for_each(|pod| pod.fetch().and(pod.keep_fetching(Dial::default(), 10)))?;
         std::mem::replace(&mut agent, Launch { instance, ..arena.interceptor() }.start()?).terminate()?;

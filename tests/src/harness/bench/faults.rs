@@ -24,6 +24,7 @@ fn count(tally: &Tally, role: &str) -> Counts {
     [tally.failed() + tally.micros.len(), tally.failed(), tally.other_than(role)]
 }
 
+/// Counts each agent's failed and wrong answers.
 pub fn faults() -> Result<()> {
     let node = Node::bare()?;
     node.sts.controls.lock().delay = STS_DELAY;
@@ -55,7 +56,8 @@ pub fn faults() -> Result<()> {
 fn reuse(node: &Node, _: Contender, agent: Daemon) -> Result<(Counts, Daemon)> {
     let mut counts = [0; 3];
     for role in (0..20).map(|round| format!("role{round}")) {
-        let (pod, mut tally) = (node.run(pod("shop/app").role(&role).fetching_first())?, Tally::default());
+        let pod = node.run(pod("shop/app").role(&role).fetching_first())?;
+        let mut tally = Tally::default();
         tally.record(pod.first());
         counts.iter_mut().zip(count(&tally, &role)).for_each(|(sum, more)| *sum += more);
         node.remove(&pod)?;

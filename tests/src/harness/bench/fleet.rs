@@ -27,6 +27,7 @@ use crate::{
     world::{self, KUBECONFIG, NODE_IP, agent::cli, api::digest, daemon, pod::pod, rig::Rig},
 };
 
+/// A large cluster.
 const NODES: usize = 1000;
 const PODS_PER_NODE: usize = 30;
 /// Pods with one namespace, service account and role, which share a session.
@@ -37,6 +38,7 @@ const AGENT_REQUESTS: usize = 4;
 /// The chart's `startupSpread`.
 const SPREAD: Duration = Duration::from_secs(10);
 
+/// Times the restart against a cold server, and then a warm one.
 pub fn fleet() -> Result<()> {
     let rig = Rig::start()?;
     rig.sts.controls.lock().delay = STS_DELAY;
@@ -53,8 +55,10 @@ pub fn fleet() -> Result<()> {
         rig.api.token(&rig.api.get(&agent.create(&rig.api)?.path)?, "interceptor-server")
     })?;
     let asks = in_parallel(NODES * PODS_PER_NODE, |index| {
-        let (workload, name) = (index / REPLICAS, format!("app{index}"));
-        let (namespace, role) = (format!("team{}", workload % NAMESPACES), format!("role{workload}"));
+        let workload = index / REPLICAS;
+        let name = format!("app{index}");
+        let namespace = format!("team{}", workload % NAMESPACES);
+        let role = format!("role{workload}");
         let spec = pod(&format!("{namespace}/{name}"))
             .role(&role)
             .with("spec.nodeName", format!("worker{}", index % NODES));
@@ -62,9 +66,10 @@ pub fn fleet() -> Result<()> {
         Ok(json!({"namespace": namespace, "pod": name, "podUid": spec.create(&rig.api)?.uid, "annotations": seen}).to_string())
     })?;
 
-    let (pair, began) = (rig.authority.issue(&[NODE_IP])?, Instant::now());
-    let (certificate, key) =
-        (world::write("server.pem", pair.certificate)?, world::write("server.key", pair.key)?);
+    let pair = rig.authority.issue(&[NODE_IP])?;
+    let began = Instant::now();
+    let certificate = world::write("server.pem", pair.certificate)?;
+    let key = world::write("server.key", pair.key)?;
     let flags = format!(
         "server --instance=server --advertise={NODE_IP} --kubeconfig={KUBECONFIG} --sts-endpoint={} \
          --tls-cert={certificate} --tls-key={key} --log-level=warn",
@@ -80,13 +85,16 @@ pub fn fleet() -> Result<()> {
         rustls::ClientConfig::builder_with_provider(pki::crypto()).with_safe_default_protocol_versions()?;
     let tls = Arc::new(tls.with_root_certificates(roots).with_no_client_auth());
     for caches in ["cold", "warm"] {
-        let (began, spent, called) = (Instant::now(), cpu_seconds(server.id())?, rig.sts.calls("").len());
+        let began = Instant::now();
+        let spent = cpu_seconds(server.id())?;
+        let called = rig.sts.calls("").len();
         let agents =
             (0..NODES).map(|node| restart(&tls, node, &tokens[node], asks[node..].iter().step_by(NODES)));
         let waits: Vec<_> = RUNTIME.block_on(try_join_all(agents))?.into_iter().flatten().collect();
-        let (at, calls) = (format!("Fleet restart, {caches} server"), rig.sts.calls("").split_off(called));
+        let at = format!("Fleet restart, {caches} server");
+        let calls = rig.sts.calls("").split_off(called);
         let busiest = calls.iter().map(|first| {
-            calls.iter().filter(|it| it.at >= first.at && (it.at - first.at).as_secs() == 0).count()
+            calls.iter().filter(|call| call.at >= first.at && (call.at - first.at).as_secs() == 0).count()
         });
         record_ours(format!("{at}: all 30,000 served"), "s", began.elapsed().as_secs_f64())?;
         record_ours(format!("{at}: one session, p99"), "s", percentile(&waits, 99) / 1000.0)?;
@@ -130,7 +138,8 @@ async fn restart(
                 .header("authorization", format!("Bearer {token}"))
                 .body(Full::<Bytes>::from(ask.clone()))?;
             if let Ok(reply) = client.request(request).await {
-                let (served, _) = (reply.status().is_success(), reply.into_body().collect().await);
+                let served = reply.status().is_success();
+                let _ = reply.into_body().collect().await;
                 if served {
                     return Ok(began.elapsed().as_micros() as u64);
                 }

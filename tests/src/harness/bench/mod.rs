@@ -20,6 +20,7 @@ use crate::{
     seal,
 };
 
+/// In the order in which they run.
 pub const SCENARIOS: &[Scenario] = &[
     scenario("first-call", real_pods::first_call, Alone),
     scenario("burst", calls::burst, Alone),
@@ -34,8 +35,10 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("soak", scale::soak, Full),
 ];
 
+/// Prints the figures, and saves them if there is a `json` file.
 pub fn run(chosen: &[Scenario], json: Option<&Path>) -> Result<()> {
-    let (mut figures, mut failed) = (Vec::<Figure>::new(), 0);
+    let mut figures = Vec::<Figure>::new();
+    let mut failed = 0;
     for scenario in chosen.iter().take_while(|_| !seal::INTERRUPTED.load(Relaxed)) {
         eprintln!("==> Measuring {}", scenario.name);
         match runner::run_one("bench", scenario, None) {

@@ -13,6 +13,7 @@ use crate::{
     world::{NODE, agent, node::Node, old_agent, pod::pod},
 };
 
+/// Starts an agent, and has it take the node.
 pub fn install(who: Contender) -> Result<Daemon> {
     if who == Contender::Interceptor {
         return quiet_agent().start();
@@ -21,6 +22,7 @@ pub fn install(who: Contender) -> Result<Daemon> {
     old_agent::dnat(true).map(|()| kube2iam)
 }
 
+/// Ends an agent, and takes its hooks or its rule away.
 pub fn remove(who: Contender, agent: Daemon) -> Result<()> {
     if who == Contender::Interceptor {
         return agent.terminate().and(process::run(&mut agent::cli("detach")).map(drop));
@@ -29,18 +31,24 @@ pub fn remove(who: Contender, agent: Daemon) -> Result<()> {
     old_agent::dnat(false).and(agent.terminate())
 }
 
+/// A real pod's first instruction is a fetch.
 pub fn first_call() -> Result<()> {
     let node = Node::bare()?;
     node.sts.controls.lock().delay = STS_DELAY;
-    let (mut micros, mut failed) = (BTreeMap::new(), BTreeMap::new());
+    let mut micros = BTreeMap::new();
+    let mut failed = BTreeMap::new();
     let mut roles = (0..).map(|index| format!("role{index}"));
     for who in (0..5).flat_map(|_| arena::agents()) {
-        let (agent, mut pods) = (install(who)?, Vec::new());
+        let agent = install(who)?;
+        let mut pods = Vec::new();
         for role in roles.by_ref().take(20) {
             let pod = node.run(pod(&format!("shop/{role}")).role(&role).fetching_first())?;
-            let first = pod.first().ok().filter(|it| it.role == role);
+            let first = pod.first().ok().filter(|first| first.role == role);
             *failed.entry(who).or_insert(0.0) += f64::from(first.is_none());
-            micros.entry(who).or_insert_with(Vec::new).extend(first.map(|it| it.took.as_micros() as u64));
+            micros
+                .entry(who)
+                .or_insert_with(Vec::new)
+                .extend(first.map(|first| first.took.as_micros() as u64));
             pods.push(pod);
         }
         pods.iter().try_for_each(|pod| node.api.delete(&pod.path))?;

@@ -9,8 +9,10 @@ use serde_json::json;
 
 use crate::{process::sh, seal};
 
+/// In a benchmark's log folder, with one [`Figure`] on each line.
 pub const FILE: &str = "figures";
 
+/// Who is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Contender {
@@ -19,6 +21,7 @@ pub enum Contender {
     Kube2iam,
 }
 
+/// One row of the table.
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
     what: String,
@@ -26,6 +29,7 @@ pub struct Figure {
     values: BTreeMap<Contender, f64>,
 }
 
+/// Adds a figure to this benchmark's results.
 pub fn record(
     what: impl Into<String>,
     unit: &str,
@@ -37,6 +41,7 @@ pub fn record(
     Ok(writeln!(file, "{}", json!(figure))?)
 }
 
+/// The same, where there is nothing to compare with.
 pub fn record_ours(what: impl Into<String>, unit: &str, value: f64) -> Result<()> {
     record(what, unit, [(Contender::Interceptor, value)])
 }
@@ -45,9 +50,12 @@ pub fn record_ours(what: impl Into<String>, unit: &str, value: f64) -> Result<()
 pub fn percentile(micros: &[u64], percent: usize) -> f64 {
     let mut sorted = micros.to_vec();
     sorted.sort_unstable();
-    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).map_or(0.0, |&it| it as f64 / 1000.0)
+    sorted
+        .get((sorted.len() * percent).div_ceil(100).saturating_sub(1))
+        .map_or(0.0, |&micros| micros as f64 / 1000.0)
 }
 
+/// Its p50 and p99.
 pub fn record_latency(what: &str, micros: &BTreeMap<Contender, Vec<u64>>) -> Result<()> {
     [50, 99].into_iter().try_for_each(|percent| {
         record(
@@ -61,10 +69,12 @@ pub fn record_latency(what: &str, micros: &BTreeMap<Contender, Vec<u64>>) -> Res
 impl Figure {
     /// Ours, divided by the other's.
     fn ratio(&self, other: Contender) -> Option<f64> {
-        Some(self.values.get(&Contender::Interceptor)? / self.values.get(&other)?).filter(|it| it.is_normal())
+        Some(self.values.get(&Contender::Interceptor)? / self.values.get(&other)?)
+            .filter(|ratio| ratio.is_normal())
     }
 }
 
+/// In Markdown.
 pub fn table(figures: &[Figure]) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::ASCII_MARKDOWN);
@@ -85,8 +95,8 @@ pub fn table(figures: &[Figure]) -> String {
     };
     for figure in figures {
         let values = [Contender::Interceptor, Contender::Floor, Contender::Kube2iam]
-            .map(|it| figure.values.get(&it).copied());
-        let ratios = [Contender::Floor, Contender::Kube2iam].map(|it| figure.ratio(it));
+            .map(|who| figure.values.get(&who).copied());
+        let ratios = [Contender::Floor, Contender::Kube2iam].map(|who| figure.ratio(who));
         table.add_row(
             [figure.what.clone(), figure.unit.clone()]
                 .into_iter()
@@ -97,6 +107,7 @@ pub fn table(figures: &[Figure]) -> String {
     table.to_string()
 }
 
+/// As JSON, with a chart beside it.
 pub fn save(figures: &[Figure], file: &Path) -> Result<()> {
     let machine = json!({
         "kernel": sh("uname -srm")?,
@@ -117,8 +128,9 @@ fn chart(figures: &[Figure], file: &Path) -> Result<()> {
     let mut chart = ChartBuilder::on(&area);
     let chart = chart.margin(12).x_label_area_size(40).y_label_area_size(330);
     let mut chart = chart.build_cartesian_2d((0.05..20_000.0).log_scale(), -1..rows.len() as i32)?;
-    let name =
-        |row: &i32| rows.get(*row as usize).map_or(String::new(), |it| format!("{} ({})", it.what, it.unit));
+    let name = |row: &i32| {
+        rows.get(*row as usize).map_or(String::new(), |figure| format!("{} ({})", figure.what, figure.unit))
+    };
     let mut mesh = chart.configure_mesh();
     mesh.y_labels(rows.len() + 2).y_label_formatter(&name).x_label_formatter(&|value| format!("{value}"));
     mesh.max_light_lines(0).label_style(("sans-serif", 15)).x_desc("less is better").draw()?;

@@ -22,7 +22,8 @@ use crate::{
 /// Creates many objects, a few at a time.
 pub fn in_parallel<T: Send>(count: usize, make: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
     thread::scope(|scope| {
-        let (make, share) = (&make, count.div_ceil(8));
+        let make = &make;
+        let share = count.div_ceil(8);
         let lanes = (0..8).map(|lane| {
             scope.spawn(move || (lane * share..count.min((lane + 1) * share)).map(make).collect())
         });
@@ -32,6 +33,7 @@ pub fn in_parallel<T: Send>(count: usize, make: impl Fn(usize) -> Result<T> + Sy
     })
 }
 
+/// Each allows every role.
 pub fn add_namespaces(api: &Api, count: usize) -> Result<()> {
     let rule = json!({annotation("allowed-roles"): r#"["*"]"#});
     in_parallel(count, |index| {
@@ -44,10 +46,12 @@ pub fn add_namespaces(api: &Api, count: usize) -> Result<()> {
     .map(drop)
 }
 
+/// Speed and memory from 250 to 2,500 pods.
 pub fn scale() -> Result<()> {
     let arena = Arena::start()?;
     let agent = arena.agent(Interceptor)?;
-    let (mut pods, beside) = (vec![arena.pod(Interceptor, 0)?], arena.pod(Floor, 0)?);
+    let mut pods = vec![arena.pod(Interceptor, 0)?];
+    let beside = arena.pod(Floor, 0)?;
     let _floor = arena::floor(&beside, &arena::replies(&pods[0])?)?;
     let measure = |pods: &[RigPod], size: &str| {
         pods.iter().try_for_each(|pod| pod.fetch().map(drop))?;
@@ -83,9 +87,11 @@ pub fn scale() -> Result<()> {
 
 /// What one agent asks of STS and of the API server.
 pub fn load() -> Result<()> {
+    /// Seconds. Sessions this short are renewed several times in a run.
     const LIFETIME: u64 = 40;
     let arena = Arena::start()?;
-    let (sts, api) = (&arena.0.sts, &arena.0.api);
+    let sts = &arena.0.sts;
+    let api = &arena.0.api;
     sts.controls.lock().lifetime = Some(LIFETIME);
     let _agent = arena.agent(Interceptor)?;
     let pods: Vec<_> = (0..250).map(|number| arena.pod(Interceptor, number)).collect::<Result<_>>()?;
@@ -105,7 +111,8 @@ pub fn load() -> Result<()> {
                 .sum::<f64>(),
         )
     };
-    let (before, connections) = (requests()?, arena.0.proxy.connections());
+    let before = requests()?;
+    let connections = arena.0.proxy.connections();
     pause(120);
     record_ours("A quiet agent's API requests", "per minute", (requests()? - before) / 2.0)?;
     record_ours(
@@ -141,10 +148,12 @@ pub fn load() -> Result<()> {
     record_ours("STS calls for pods that are gone", "count", (sts.calls("").len() - calls) as f64)
 }
 
+/// Pods come and go for half an hour.
 pub fn soak() -> Result<()> {
     let arena = Arena::start()?;
     let agent = arena.agent(Interceptor)?;
-    let (began, mut rounds) = (Instant::now(), 0..100_000);
+    let began = Instant::now();
+    let mut rounds = 0..100_000;
     for minutes in [5, 15, 30] {
         for round in rounds.by_ref().take_while(|_| began.elapsed().as_secs() < minutes * 60) {
             let role = format!("role{round}");

@@ -27,6 +27,7 @@ use crate::{
     },
 };
 
+/// Long enough for slow connections to reach their time limit.
 const ROUND: Duration = Duration::from_secs(8);
 const ROUNDS: usize = 3;
 /// The API server and the tenants share the machine's cores with the agent, so edits are paced.
@@ -35,6 +36,7 @@ const BETWEEN_EDITS: Duration = Duration::from_millis(500);
 /// One step of a tenant's mischief, given the number of the step.
 type Mischief<'a> = Box<dyn Fn(usize) -> Result<()> + Sync + 'a>;
 
+/// Everything that a tenant can do to the agent, at once.
 pub fn tenants() -> Result<()> {
     let rig = Rig::start()?;
     rig.sts.controls.lock().delay = STS_DELAY;

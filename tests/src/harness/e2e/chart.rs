@@ -18,6 +18,7 @@ extraArgs:
   role-chaining:
 ";
 
+/// Lists, numbers and switches in `extraArgs` arrive as they were meant.
 pub fn values() -> Result<()> {
     let values = world::write("values.yaml", VALUES)?;
     let settings = |daemon: &str| {

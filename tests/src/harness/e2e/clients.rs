@@ -22,6 +22,7 @@ fn on_host(pod: &Pod, line: &str) -> Result<String> {
     pod.sh(&format!("chroot /host /usr/bin/env -i HOME=/nonexistent PATH='{path}' {line}"))
 }
 
+/// Runs `aws WORDS` in a pod that has this machine's files.
 pub fn aws_cli(pod: &Pod, sts: &str, words: &str) -> Result<String> {
     on_host(pod, &format!("aws --endpoint-url {sts} {words}"))
 }
@@ -48,6 +49,7 @@ fn quoted(path: std::path::PathBuf) -> String {
     format!("'{}'", path.display())
 }
 
+/// Each gets credentials and the region, and then renews.
 pub fn cli_and_rust() -> Result<()> {
     let node = Node::start(&[])?;
     let cli = node.run(pod("shop/identity").role("identity").with_host_files())?;
@@ -99,7 +101,8 @@ pub fn other_sdks() -> Result<()> {
 
 /// An STS that we did not write either.
 pub fn moto() -> Result<()> {
-    let (node, sts) = (Node::bare()?, format!("http://{NODE_IP}:5000"));
+    let node = Node::bare()?;
+    let sts = format!("http://{NODE_IP}:5000");
     let mut server = std::process::Command::new(stage::built("clients/python/bin/moto_server"));
     let _moto = daemon("moto", server.args(["--host", NODE_IP, "--port", "5000"]))?;
     eventually(60, || sh(&format!("curl --fail {sts}/moto-api/")))?;

@@ -17,6 +17,7 @@ use crate::{
     },
 };
 
+/// `explain` gives each verdict, and the other commands do as the manual says.
 pub fn commands() -> Result<()> {
     let node = Node::start(&["exempt[0].namespace=kube-public"])?;
     node.api.namespace("strict", &["app"])?;

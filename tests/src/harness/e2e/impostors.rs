@@ -19,6 +19,7 @@ use crate::{
     },
 };
 
+/// Only the node's runtime can make a pod static.
 pub fn static_pods() -> Result<()> {
     let node = Node::start(&["exempt[0].static=true"])?;
     let lingering = pod("shop/lingering")
@@ -51,6 +52,7 @@ pub fn static_pods() -> Result<()> {
     Ok(())
 }
 
+/// A node's own rights get it no other role from the server.
 pub fn taken_node() -> Result<()> {
     let node = Node::bare()?;
     server::install(&node, &["extraArgs.external-id-key=example.com/id"])?;

@@ -18,6 +18,7 @@ use crate::{
     },
 };
 
+/// The previous tool keeps serving, and the pod says what is wrong.
 pub fn broken_install() -> Result<()> {
     let node = Node::bare()?;
     old_agent::start_stand_in(&node)?;
@@ -47,6 +48,7 @@ pub fn broken_install() -> Result<()> {
     Ok(())
 }
 
+/// The documented steps clear a node whose agent is broken.
 pub fn uninstall() -> Result<()> {
     const TAINT: &str = "startupTaint=starting";
     let node = Node::start(&[TAINT])?;

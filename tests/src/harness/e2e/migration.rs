@@ -17,6 +17,7 @@ use crate::{
 
 const LABEL: &str = "interceptor";
 
+/// Fails unless the stand-in answered.
 pub fn served_by_old_agent(pod: &Pod) -> Result<()> {
     let session = pod.fetch()?.session;
     ensure!(session == SESSION, "the session is {session}");
@@ -34,6 +35,7 @@ fn workloads(node: &Node) -> Result<Vec<Pod>> {
     Ok(pods)
 }
 
+/// The label moves a node over and back, and no call fails.
 pub fn takeover() -> Result<()> {
     let node = Node::bare()?;
     let pods = workloads(&node)?;
@@ -68,6 +70,7 @@ pub fn takeover() -> Result<()> {
     on_host.tally()?.ensure_all(NODE_ROLE)
 }
 
+/// A role that STS denies keeps the node with the previous tool.
 pub fn failed_takeover() -> Result<()> {
     let node = Node::bare()?;
     let pods = workloads(&node)?;
@@ -159,6 +162,7 @@ fn gist(reply: Reply) -> String {
     }
 }
 
+/// The same pods ask a real kube2iam and then us.
 pub fn same_as_kube2iam() -> Result<()> {
     let node = Node::bare()?;
     let _kube2iam =
@@ -202,7 +206,7 @@ pub fn same_as_kube2iam() -> Result<()> {
             && what.contains("security-credentials")
             && ours == "404"
     };
-    assert_eq!(differing.iter().filter(|it| !listed(it)).collect::<Vec<_>>(), Vec::<&_>::new());
+    assert_eq!(differing.iter().filter(|answer| !listed(answer)).collect::<Vec<_>>(), Vec::<&_>::new());
     has(
         format!("{theirs:?}"),
         &["credentials of app", "credentials of deep", "credentials of far", "\"500\"", "\"403\""],

@@ -25,11 +25,12 @@ fn pod_watch() -> Result<Value> {
     items(&status()?["watches"]).iter().find(|watch| watch["resource"] == "pods").cloned().context("no watch")
 }
 
+/// A watch that stops hearing is noticed and replaced.
 pub fn silent_watch() -> Result<()> {
     let node = Node::start(&[])?;
     node.api.namespace("trusted", &["rich"])?;
-    let (trusted, changing) =
-        (node.run(pod("trusted/app").role("rich"))?, node.run(pod("shop/changing").role("old"))?);
+    let trusted = node.run(pod("trusted/app").role("rich"))?;
+    let changing = node.run(pod("shop/changing").role("old"))?;
     let lists = || pod_watch()?["lists"].as_u64().context("no count");
     let listed = lists()?;
     throughout(26, || {
@@ -56,6 +57,7 @@ pub fn silent_watch() -> Result<()> {
     has(node.logs(), &["the watch went silent"])
 }
 
+/// Pods that reuse names and addresses while the agent is deaf get no old role.
 pub fn control_plane_roll() -> Result<()> {
     let node = Node::start(&[])?;
     node.limit_addresses(2)?;
@@ -86,11 +88,13 @@ pub fn control_plane_roll() -> Result<()> {
     Ok(())
 }
 
+/// Known pods are served, whatever the API server answers.
 pub fn api_denied() -> Result<()> {
     let node = Node::start(&[])?;
     let app = node.run(pod("shop/app").role("app"))?;
     app.keep_fetching(Dial::default(), 100)?;
-    let (began, before) = (Instant::now(), node.proxy.connections());
+    let began = Instant::now();
+    let before = node.proxy.connections();
     for (fault, cause) in [
         (Fault::Answer(403), "403 Forbidden"),
         (Fault::Answer(401), "401 Unauthorized"),
@@ -117,6 +121,7 @@ pub fn api_denied() -> Result<()> {
     app.tally()?.ensure_all("app")
 }
 
+/// Sessions are served until they expire, and retries back off.
 pub fn sts_outage() -> Result<()> {
     let node = Node::start(&[])?;
     let run = |role: &str| node.run(pod(&format!("shop/{role}")).role(role));
@@ -158,7 +163,8 @@ pub fn sts_outage() -> Result<()> {
 fn sessions_run_out(node: &Node) -> Result<()> {
     node.sts.controls.lock().lifetime = Some(30);
     let pods = node.run_all(["left", "right"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
-    let (held, _) = (pods[0].gets("left")?, pods[1].gets("right")?);
+    let held = pods[0].gets("left")?;
+    let _ = pods[1].gets("right")?;
     let left = || held.expires.duration_since(jiff::Timestamp::now()).as_secs();
     node.sts.controls.lock().fault = Some(aws::Fault::Throttled);
     pods[0].keep_fetching(Dial::default(), 100)?;
@@ -175,7 +181,8 @@ fn sessions_run_out(node: &Node) -> Result<()> {
 
     let gaps =
         |role| node.sts.calls(role)[1..].windows(2).map(|pair| pair[1].at - pair[0].at).collect::<Vec<_>>();
-    let (left, right) = (gaps("left"), gaps("right"));
+    let left = gaps("left");
+    let right = gaps("right");
     assert!(
         (4..12).contains(&left.len()) && left[left.len() - 1] > left[0] * 2,
         "retries back off: {left:?}"

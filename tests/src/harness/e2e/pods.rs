@@ -41,6 +41,7 @@ fn first_calls(node: &Node, specs: impl IntoIterator<Item = Spec>) -> Result<()>
     Ok(())
 }
 
+/// In every QoS class, in init containers, and for 100 pods at once.
 pub fn first_call() -> Result<()> {
     let node = Node::start(&[])?;
     node.sts.controls.lock().delay = Duration::from_millis(100);
@@ -66,6 +67,7 @@ pub fn first_call() -> Result<()> {
     first_calls(&node, (0..100).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))))
 }
 
+/// Pods reuse one name and address, and the agent keeps nothing of them.
 pub fn churn() -> Result<()> {
     let node = Node::start(&[])?;
     let steady = node.run(pod("shop/steady").role("steady"))?;

@@ -28,13 +28,15 @@ fn crash_agent(meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
     until(60, || Ok(agent::id()? != id))
 }
 
+/// The checkpoint carries sessions and tokens over a crash in an outage.
 pub fn crash() -> Result<()> {
     let node = Node::start(&[])?;
     let app = node.run(pod("shop/app").role("app"))?;
-    let (key, token) = (app.gets("app")?.key, app.token()?);
+    let key = app.gets("app")?.key;
+    let token = app.token()?;
     let checkpoint = format!("{RUN_DIR}/checkpoint.json");
     let whole = eventually(5, || {
-        fs::read_to_string(&checkpoint).ok().filter(|it| it.contains(&key)).context("unsaved")
+        fs::read_to_string(&checkpoint).ok().filter(|text| text.contains(&key)).context("unsaved")
     })?;
     assert_eq!(sh(&format!("stat -c %a {RUN_DIR} {checkpoint}"))?, "700\n600");
 
@@ -69,6 +71,7 @@ fn program_tag() -> Result<String> {
     Ok(program["tag"].to_string())
 }
 
+/// Two good upgrades and a broken one, under load.
 pub fn upgrade() -> Result<()> {
     let node = Node::start(&[])?;
     ["next", "broken"].into_iter().try_for_each(node::import)?;
@@ -91,6 +94,7 @@ pub fn upgrade() -> Result<()> {
     pods.iter().enumerate().try_for_each(|(index, pod)| pod.tally()?.ensure_all(&format!("app{index}")))
 }
 
+/// The boot guard and the start-up taint close the gap before the agent is active.
 pub fn reboot() -> Result<()> {
     const TAINT: &str = "interceptor.example/starting";
     let node = Node::bare()?;
@@ -143,6 +147,7 @@ pub fn reboot() -> Result<()> {
     eventually(60, || early.gets("early")).map(drop)
 }
 
+/// Whatever is removed comes back, and nothing leaks meanwhile.
 pub fn tampered() -> Result<()> {
     let node = Node::start(&[])?;
     let app = node.run(pod("shop/app").role("app"))?;

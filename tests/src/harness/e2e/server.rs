@@ -45,11 +45,13 @@ pub fn install(node: &Node, more: &[&str]) -> Result<()> {
     until(60, || Ok(replicas(node)?.len() == 2))
 }
 
+/// The directory's entries.
 pub fn replicas(node: &Node) -> Result<Vec<Value>> {
     let data = node.api.get(DIRECTORY)?["data"].take();
     data.as_object().into_iter().flatten().map(|(_, entry)| Ok(serde_json::from_str(&text(entry))?)).collect()
 }
 
+/// Pods are served through the server, also when replicas die.
 pub fn server() -> Result<()> {
     let node = Node::bare()?;
     install(&node, &[])?;
@@ -120,7 +122,8 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
             &body.to_string(),
         ]))
     };
-    let (ours, theirs) = (node.pods_of("agent")?.remove(0), node.api.get(&other_agent.path)?);
+    let ours = node.pods_of("agent")?.remove(0);
+    let theirs = node.api.get(&other_agent.path)?;
     has(ask(&ours, "interceptor-server", "rich", &rich.uid)?, &["not on the node node1", "403"])?;
     has(ask(&theirs, "interceptor-server", "app", own_uid)?, &["not on the node node2", "403"])?;
     has(ask(&ours, "https://cluster.example", "app", own_uid)?, &["401"])?;
@@ -133,13 +136,16 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
     has(ask(&theirs, "interceptor-server", "rich", &rich.uid)?, &["SESSION-SECRET/rich", "200"])
 }
 
+/// Certificates rotate and are reloaded, and no call fails.
 pub fn certificates() -> Result<()> {
     let node = Node::bare()?;
     install(&node, &["server.extraArgs={--rotate-every=1s}"])?;
     // Each has a session of its own, and a flush makes the agent ask for them all at once.
     let pods = node.run_all((0..6).map(|index| pod(&format!("shop/app{index}")).role("app")))?;
     pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default(), 50))?;
-    let (mut listed, mut served, began) = (BTreeSet::new(), BTreeSet::new(), Instant::now());
+    let mut listed = BTreeSet::new();
+    let mut served = BTreeSet::new();
+    let began = Instant::now();
     while served.len() < 5 {
         ensure!(began.elapsed().as_secs() < 90, "it has not rotated");
         // With its connections cut, the agent must verify whichever certificate is being served.
@@ -150,7 +156,9 @@ pub fn certificates() -> Result<()> {
             "curl --silent --insecure --output /dev/null --write-out '%{{certs}}' https://{address}/"
         ))?;
         let certificate = shown.split("-----").nth(2).context("curl shows no certificate")?.replace('\n', "");
-        listed.extend(replicas(&node)?.iter().flat_map(|it| items(&it["certificates"]).iter().map(text)));
+        listed.extend(
+            replicas(&node)?.iter().flat_map(|replica| items(&replica["certificates"]).iter().map(text)),
+        );
         ensure!(listed.contains(&certificate), "a certificate was served before it was listed");
         served.insert(certificate);
         std::thread::sleep(Duration::from_millis(200));
@@ -174,7 +182,8 @@ pub fn certificates() -> Result<()> {
                 .map(drop)
         })
     };
-    let (first, second) = (&node.authority, &Authority::new()?);
+    let first = &node.authority;
+    let second = &Authority::new()?;
     supply(first)?;
     install(&node, &["server.tlsSecret=tls"])?;
     eventually(30, || is_served(first))?;
@@ -190,6 +199,7 @@ pub fn certificates() -> Result<()> {
     pods.iter().try_for_each(|pod| pod.tally()?.ensure_all("app"))
 }
 
+/// IRSA's annotation is served, with no change to the pod.
 pub fn web_identity() -> Result<()> {
     let node = Node::bare()?;
     install(&node, &["server.webIdentity=true", "profile=kiam", "server.assumeRoleArn=kiam-server"])?;

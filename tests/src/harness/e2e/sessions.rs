@@ -21,6 +21,7 @@ const OPTED_IN: [&str; 7] = [
 const POLICY: &str = r#"{"Statement":[{"Action":"s3:GetObject","Effect":"Allow","Resource":"*"}]}"#;
 const FAR: &str = "arn:aws:iam::210987654321:role/";
 
+/// Each feature works with and without the server.
 pub fn both_modes() -> Result<()> {
     let node = Node::start(&[])?;
     let narrow = node.run(pod("shop/early").role("early").annotate("session-policy", POLICY))?;

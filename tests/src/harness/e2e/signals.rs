@@ -20,6 +20,7 @@ use crate::{
     },
 };
 
+/// They say what happened, and hold no secret.
 pub fn signals() -> Result<()> {
     let node = Node::start(&["log.level=trace", "log.format=json", "exempt[0].namespace=default"])?;
     node.api.namespace("strict", &["app"])?;
@@ -31,7 +32,8 @@ pub fn signals() -> Result<()> {
         pod("default/exempt"),
     ];
     let pods = node.run_all(specs)?;
-    let (app, token) = (pods[0].gets("app")?, pods[0].token()?);
+    let app = pods[0].gets("app")?;
+    let token = pods[0].token()?;
     pods[0].get_with(&token, "/latest/meta-data/hostname")?.text()?;
     pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default(), 100))?;
     dashboard_has_data()?;
@@ -46,9 +48,11 @@ pub fn signals() -> Result<()> {
     let logs = kubectl("-n kube-system logs ds/interceptor")?;
     let records: Vec<Value> = logs.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     assert!(
-        records.iter().any(|it| it["level"] == "DEBUG") && records.iter().all(|it| it["level"] != "ERROR")
+        records.iter().any(|record| record["level"] == "DEBUG")
+            && records.iter().all(|record| record["level"] != "ERROR")
     );
-    let audit = records.iter().find(|it| it["access_key_id"] == app.key).context("no audit record")?;
+    let audit =
+        records.iter().find(|record| record["access_key_id"] == app.key).context("no audit record")?;
     let joined = ["pod_uid", "namespace", "service_account", "node", "role", "session_name"]
         .map(|field| &audit[field]);
     assert_eq!(
@@ -101,7 +105,7 @@ fn dashboard_has_data() -> Result<()> {
         let mut curl = command("curl --silent --fail http://127.0.0.1:9090/api/v1/query --data-urlencode");
         let answer: Value = serde_json::from_str(&process::run(curl.arg(format!("query={query}")))?)?;
         ensure!(
-            items(&answer["data"]["result"]).iter().any(|it| it["value"][1] != "NaN"),
+            items(&answer["data"]["result"]).iter().any(|series| series["value"][1] != "NaN"),
             "{query} has no data"
         );
         Ok(())

@@ -43,6 +43,7 @@ fn workloads(rig: &Rig, round: u8) -> Result<Vec<RigPod>> {
     Ok(pods)
 }
 
+/// No kind of workload gets through, whatever state the agent is in.
 pub fn every_route() -> Result<()> {
     let rig = Rig::start()?;
     let pods = workloads(&rig, 1)?;
@@ -53,8 +54,9 @@ pub fn every_route() -> Result<()> {
         assert_eq!(Dial::default().send(&user_data())?.body, NODE_SECRET, "the host is untouched");
         Ok(())
     };
-    let resume =
-        |pod: &Pod| pod.order::<Reply>(Order::Resume(user_data())).is_ok_and(|it| it.body == NODE_SECRET);
+    let resume = |pod: &Pod| {
+        pod.order::<Reply>(Order::Resume(user_data())).is_ok_and(|reply| reply.body == NODE_SECRET)
+    };
     for pod in &pods {
         until(10, || Ok(pod.open_routes().len() == 7))?;
         pod.order::<()>(Order::Open(Dial::default(), 2))?;
@@ -104,6 +106,7 @@ pub fn every_route() -> Result<()> {
     Ok(())
 }
 
+/// A rule exempts just the pods that it names, for as long as they fit it.
 pub fn exemptions() -> Result<()> {
     let rig = Rig::start()?;
     rig.api.namespace("infra", &[])?;
@@ -111,8 +114,8 @@ pub fn exemptions() -> Result<()> {
     let agent = launch("--exempt=namespace=infra --exempt=namespace=storage,service-account=csi --exempt=namespace=shop,label:cni=yes").start()?;
     let labelled = |title| pod(title).with("metadata.labels", json!({"cni": "yes"}));
 
-    let (relayed, on_host) =
-        (rig.run(pod("infra/any").fetching_first())?, rig.run(labelled("shop/cni").on_host_network())?);
+    let relayed = rig.run(pod("infra/any").fetching_first())?;
+    let on_host = rig.run(labelled("shop/cni").on_host_network())?;
     assert_eq!(relayed.first()?.role, NODE_ROLE);
     rig.run(pod("storage/driver").account("csi"))?.gets(NODE_ROLE)?;
     on_host.gets(NODE_ROLE)?;

@@ -25,8 +25,8 @@ fn waiting_for(instance: &str) -> Result<String> {
 /// A hostNetwork pod takes the listener's port while the agent restarts.
 pub fn taken_port() -> Result<()> {
     let rig = Rig::start()?;
-    let (app, on_host) =
-        (rig.run(pod("shop/app").role("app"))?, rig.run(pod("shop/host").role("host").on_host_network())?);
+    let app = rig.run(pod("shop/app").role("app"))?;
+    let on_host = rig.run(pod("shop/host").role("host").on_host_network())?;
     drop(launch("").start()?);
     let squatter = TcpListener::bind(("127.0.0.1", LISTENER_PORT))?;
     let _agent = launch("").spawn()?;
@@ -42,8 +42,8 @@ pub fn worse_upgrade() -> Result<()> {
     let rig = Rig::start()?;
     rig.sts.trust(|call| call.role() != "denied" && call.get("Tags.member.1.Key").is_empty());
     let old = launch("").start()?;
-    let (app, _broken_already) =
-        (rig.run(pod("shop/app").role("app"))?, rig.run(pod("shop/denied").role("denied"))?);
+    let app = rig.run(pod("shop/app").role("app"))?;
+    let _broken_already = rig.run(pod("shop/denied").role("denied"))?;
     app.gets("app")?;
     let new = successor("--session-tags=namespace").spawn()?;
     eventually(15, || {

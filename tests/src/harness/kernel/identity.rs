@@ -19,6 +19,7 @@ use crate::{
     },
 };
 
+/// Pods reuse one name and address, and the agent keeps nothing of them.
 pub fn churn() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("").start()?;
@@ -38,6 +39,7 @@ pub fn churn() -> Result<()> {
     baseline.are_back()
 }
 
+/// Each cgroup driver and runtime.
 pub fn layouts() -> Result<()> {
     let rig = Rig::start()?;
     fs::remove_dir(seal::cgroup_root().join("kubepods"))?;
@@ -80,6 +82,7 @@ pub fn layouts() -> Result<()> {
     Ok(())
 }
 
+/// Pods that share a network namespace are told apart.
 pub fn host_network() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("--default-role=fallback").start()?;
@@ -109,11 +112,12 @@ pub fn host_network() -> Result<()> {
     fails(Dial::to(listener).fetch(), &["404", "not in a pod"])
 }
 
+/// No name, token or mirror claim gets a pod another's role.
 pub fn impostors() -> Result<()> {
     let rig = Rig::start()?;
     let running = launch("--default-role=fallback --exempt=static").start()?;
-    let (victim, thief) =
-        (rig.run(pod("shop/victim").role("rich"))?, rig.run(pod("shop/thief").role("poor"))?);
+    let victim = rig.run(pod("shop/victim").role("rich"))?;
+    let thief = rig.run(pod("shop/thief").role("poor"))?;
     rig.run(pod("shop/plain"))?.gets("fallback")?;
 
     let unheard_of = pod("shop/unheard-of");
@@ -155,6 +159,7 @@ pub fn impostors() -> Result<()> {
     Ok(())
 }
 
+/// An edit of a pod or its namespace applies at once.
 pub fn policy_changes() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("").start()?;

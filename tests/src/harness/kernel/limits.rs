@@ -16,6 +16,7 @@ use crate::{
     },
 };
 
+/// Each of one pod's limits holds, while a neighbour is served.
 pub fn limits() -> Result<()> {
     let rig = Rig::start()?;
     let agent = launch("").start()?;

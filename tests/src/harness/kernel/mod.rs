@@ -13,6 +13,7 @@ mod uplinks;
 
 use crate::runner::{Scenario, When::*, scenario};
 
+/// Those that run alone come first.
 pub const SCENARIOS: &[Scenario] = &[
     scenario("limits", limits::limits, Alone),
     scenario("crowds", limits::crowds, Alone),

@@ -10,10 +10,12 @@ use crate::{
     world::{agent::launch, pod::pod, rig::Rig},
 };
 
+/// Statuses, headers and documents are as EC2's.
 pub fn replies() -> Result<()> {
     let rig = Rig::start()?;
     let agent = launch("").start()?;
-    let (app, plain) = (rig.run(pod("shop/app").role("team/app"))?, rig.run(pod("shop/plain"))?);
+    let app = rig.run(pod("shop/app").role("team/app"))?;
+    let plain = rig.run(pod("shop/plain"))?;
     let send = |method, path: &str, headers: &[(&str, &str)]| {
         app.send(Dial::default(), request(method, path, headers))
     };
@@ -66,6 +68,7 @@ pub fn replies() -> Result<()> {
     app.gets("app").map(drop)
 }
 
+/// No spelling of a path leads to a secret.
 pub fn paths() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("").start()?;

@@ -15,6 +15,7 @@ use crate::{
     },
 };
 
+/// By IPv4, by IPv6, and by IPv4 through an IPv6 socket.
 pub fn addresses() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("").start()?;
@@ -32,6 +33,7 @@ pub fn addresses() -> Result<()> {
     eventually(5, || has(agent::json(&mut agent::cli("explain shop/squatter"))?, &["Address already in use"]))
 }
 
+/// A mesh's or a pod's own iptables rules do not stop a call.
 pub fn pod_firewalls() -> Result<()> {
     // Istio sends everything to its proxy, except what is for 127.0.0.1.
     const ISTIO: &str = "

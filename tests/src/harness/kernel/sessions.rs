@@ -15,6 +15,7 @@ use crate::{
     },
 };
 
+/// Pods share a session only if every input is equal.
 pub fn sharing() -> Result<()> {
     let rig = Rig::start()?;
     rig.sts.controls.lock().delay = Duration::from_millis(300);
@@ -49,11 +50,13 @@ pub fn resolve_sts() -> Result<()> {
     sh(&format!("mount --bind {hosts} /etc/hosts")).map(drop)
 }
 
+/// With TLS, a CA bundle and a proxy.
 pub fn endpoints() -> Result<()> {
     let rig = Rig::start()?;
     let mut names = (0..).map(|index| format!("role{index}"));
     let mut fetch_with = |flags: String| {
-        let (agent, role) = (Launch { flags, ..launch("") }.start()?, names.next().unwrap_or_default());
+        let agent = Launch { flags, ..launch("") }.start()?;
+        let role = names.next().unwrap_or_default();
         let outcome = rig.run(pod(&format!("shop/{role}")).role(&role))?.gets(&role);
         agent.terminate().and(outcome)
     };

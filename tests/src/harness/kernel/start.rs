@@ -32,12 +32,13 @@ fn refuses_to_start(command: &mut std::process::Command, parts: &[&str]) -> Resu
     has(ran.errors, parts)
 }
 
+/// What is missing is named, and nothing is attached.
 pub fn preflight() -> Result<()> {
     let rig = Rig::start()?;
     refuses_to_start(&mut launch("--cgroup-mount=/run").command()?, &["cgroup v2 is not mounted"])?;
     refuses_to_start(&mut launch("--bpf-mount=/run").command()?, &["mount -t bpf"])?;
-    let (plain, mut unprivileged) =
-        (launch("").command()?, process::command("setpriv --bounding-set=-bpf,-sys_admin sh"));
+    let plain = launch("").command()?;
+    let mut unprivileged = process::command("setpriv --bounding-set=-bpf,-sys_admin sh");
     refuses_to_start(unprivileged.args(plain.get_args()), &["privileged"])?;
 
     let failures = |flags: &str| {
@@ -69,6 +70,7 @@ pub fn preflight() -> Result<()> {
     has(failures("")?, &["\"port\"", "\"sts\"", "\"rbac\"", "403", "\"programs\"", "connect4"])
 }
 
+/// It touches neither the kernel nor the network.
 pub fn check_config() -> Result<()> {
     let rig = Rig::start()?;
     let file =
@@ -94,6 +96,7 @@ pub fn check_config() -> Result<()> {
     has(process::run(&mut agent::cli("completions zsh"))?, &["#compdef interceptor", "explain"])
 }
 
+/// The agent names the module that it needs.
 pub fn missing_module() -> Result<()> {
     let _rig = Rig::start()?;
     let loader = fs::read_to_string("/proc/sys/kernel/modprobe")?;
@@ -147,6 +150,7 @@ fn pin_v1() -> Result<()> {
     Ok(control.set(0, [2, LISTENER_PORT.into()], 0)?)
 }
 
+/// The agent takes over what the first release pinned, with a call waiting in it.
 pub fn pinned_v1() -> Result<()> {
     let rig = Rig::start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
@@ -160,7 +164,9 @@ pub fn pinned_v1() -> Result<()> {
     assert_eq!(
         agent::traces()?
             .iter()
-            .filter(|it| it.contains("egress") || it.contains("connect") || it.contains("sock_ops"))
+            .filter(|trace| trace.contains("egress")
+                || trace.contains("connect")
+                || trace.contains("sock_ops"))
             .count(),
         4
     );

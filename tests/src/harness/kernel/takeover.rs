@@ -31,6 +31,7 @@ pub fn port_taken_first() -> Result<()> {
     Ok(())
 }
 
+/// Only `true`, `force` and `false` change the mode.
 pub fn label() -> Result<()> {
     let rig = Rig::start()?;
     rig.api.create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;

@@ -17,9 +17,13 @@ use crate::{
     seal, stage,
 };
 
+/// The agent's defaults, as the node sees them.
 pub const RUN_DIR: &str = "/run/interceptor";
+/// On the node's eBPF file system.
 pub const PINS: &str = "/sys/fs/bpf/interceptor";
+/// On each pod's loopback.
 pub const LISTENER_PORT: u16 = 61169;
+/// The chart's.
 pub const METRICS_PORT: u16 = 9169;
 
 /// `interceptor` with these words. It uses the node's admin socket.
@@ -35,6 +39,7 @@ pub fn json(command: &mut Command) -> Result<Value> {
     serde_json::from_str(&ran.out).with_context(|| format!("{command:?} said: {}{}", ran.out, ran.errors))
 }
 
+/// Of the agent on duty.
 pub fn status() -> Result<Value> {
     Ok(json(&mut cli("status"))?[0].take())
 }
@@ -53,6 +58,7 @@ pub fn status_becomes(seconds: u64, field: &str, wanted: impl serde::Serialize) 
     })
 }
 
+/// The body of one of the agent's own HTTP pages.
 pub fn page(port: u16, path: &str) -> Result<String> {
     Dial::to(([127, 0, 0, 1], port).into()).send(&request("GET", path, &[]))?.text()
 }
@@ -72,10 +78,11 @@ pub fn id() -> Result<u32> {
     Ok(rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().get() as u32)
 }
 
+/// How many of our routing rules the node has.
 pub fn rules() -> Result<usize> {
     Ok(sh("ip -4 rule; ip -6 rule")?
         .lines()
-        .filter(|it| it.contains("169.254.169.254") || it.contains("fd00:ec2"))
+        .filter(|rule| rule.contains("169.254.169.254") || rule.contains("fd00:ec2"))
         .count())
 }
 
@@ -84,7 +91,8 @@ pub fn traces() -> Result<Vec<String>> {
     let files = [PINS.into(), format!("{RUN_DIR}/checkpoint.json"), format!("{RUN_DIR}/token.key")];
     let mut traces: Vec<_> = files.into_iter().filter(|file| Path::new(file).exists()).collect();
     traces.extend((rules()? > 0).then(|| "routing rules".into()));
-    for cgroup in [seal::cgroup_root(), seal::cgroup_root().join("kubepods")].iter().filter(|it| it.exists())
+    for cgroup in
+        [seal::cgroup_root(), seal::cgroup_root().join("kubepods")].iter().filter(|cgroup| cgroup.exists())
     {
         let attached = process::run(Command::new("bpftool").args(["cgroup", "show"]).arg(cgroup))?;
         let ours = attached.lines().filter(|line| !line.starts_with("ID") && !line.contains("device"));
@@ -108,6 +116,7 @@ pub fn launch(flags: &str) -> Launch {
 }
 
 impl Launch {
+    /// It runs in a cgroup of its own.
     pub fn command(&self) -> Result<Command> {
         let mut command = rig::in_cgroup(&seal::cgroup_root().join(self.cgroup).join(self.instance))?;
         command.arg(&self.binary).current_dir("/").args([
@@ -122,6 +131,7 @@ impl Launch {
         Ok(command)
     }
 
+    /// Returns at once.
     pub fn spawn(&self) -> Result<Daemon> {
         daemon("agent", &mut self.command()?)
     }

@@ -10,20 +10,24 @@ use serde_json::{Value, json};
 use super::pod::annotation;
 use crate::process::{RUNTIME, patience};
 
+/// It acts as an administrator, and never retries.
 #[derive(Clone)]
 pub struct Api(kube::Client);
 
 impl Api {
+    /// Nothing is sent yet.
     pub(super) fn connect(kubeconfig: &str) -> Result<Self> {
         RUNTIME.block_on(async {
             let file = Kubeconfig::read_from(kubeconfig)?;
             let mut config =
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-            (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
+            config.default_retry = false;
+            config.connect_timeout = Some(Duration::from_secs(5));
             Ok(Self(config.try_into()?))
         })
     }
 
+    /// For callers that are async already.
     pub async fn send(&self, method: &str, path: &str, body: &Value) -> Result<String> {
         let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };
@@ -36,26 +40,32 @@ impl Api {
         Ok(serde_json::from_str(&RUNTIME.block_on(self.send(method, path, body))?)?)
     }
 
+    /// A GET whose answer is not JSON.
     pub fn text(&self, path: &str) -> Result<String> {
         RUNTIME.block_on(self.send("GET", path, &Value::Null))
     }
 
+    /// One object.
     pub fn get(&self, path: &str) -> Result<Value> {
         self.json("GET", path, &Value::Null)
     }
 
+    /// The items of a collection.
     pub fn list(&self, path: &str) -> Result<Vec<Value>> {
         Ok(serde_json::from_value(self.get(path)?["items"].take())?)
     }
 
+    /// Returns it as it was stored.
     pub fn create(&self, path: &str, object: Value) -> Result<Value> {
         self.json("POST", path, &object)
     }
 
+    /// A merge patch.
     pub fn patch(&self, path: &str, patch: Value) -> Result<Value> {
         self.json("PATCH", path, &patch)
     }
 
+    /// It does not wait for the object to go.
     pub fn delete(&self, path: &str) -> Result<()> {
         self.json("DELETE", path, &Value::Null).map(drop)
     }
@@ -67,6 +77,7 @@ impl Api {
         self.account(name, "default", json!({}))
     }
 
+    /// Replaces a namespace's `allowed-roles`.
     pub fn allow(&self, namespace: &str, allowed: &[&str]) -> Result<()> {
         self.patch(
             &format!("/api/v1/namespaces/{namespace}"),
@@ -75,6 +86,7 @@ impl Api {
         .map(drop)
     }
 
+    /// Makes a service account, unless it is there.
     pub fn account(&self, namespace: &str, name: &str, annotations: Value) -> Result<()> {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
         let account = json!({"metadata": {"name": name, "annotations": annotations}});
@@ -99,10 +111,12 @@ fn rule(allowed: &[&str]) -> Value {
     json!({annotation("allowed-roles"): json!(allowed).to_string()})
 }
 
+/// Empty if it is no string.
 pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().into()
 }
 
+/// Empty if it is no list.
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

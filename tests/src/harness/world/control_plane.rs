@@ -10,9 +10,11 @@ use crate::{
     process::{Daemon, command, eventually},
 };
 
+/// The API server's own, beside the fault proxy's.
 pub const PORT: u16 = 6443;
 const TOKENS: &str = "admin-token,admin,1,system:masters\nnode1-token,system:node:node1,2,system:nodes";
 
+/// Its processes end with it.
 pub struct ControlPlane {
     flags: &'static str,
     api: Api,
@@ -21,6 +23,7 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
+    /// Returns when the API server is ready. `flags` are added to its own.
     pub(super) fn start(pair: &Pair, flags: &'static str) -> Result<(Self, Api)> {
         write("api.pem", &pair.certificate)?;
         write("api.key", &pair.key)?;
@@ -51,13 +54,15 @@ impl ControlPlane {
         let mut etcd = command(
             "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 10 --election-timeout 100",
         );
-        let (_etcd, api) = (Some(daemon("etcd", &mut etcd)?), Api::connect(KUBECONFIG)?);
+        let _etcd = Some(daemon("etcd", &mut etcd)?);
+        let api = Api::connect(KUBECONFIG)?;
         eventually(30, || Dial::to(([127, 0, 0, 1], 2379).into()).open())?;
         let mut control_plane = Self { flags, api: api.clone(), server: None, _etcd };
         control_plane.start_api()?;
         Ok((control_plane, api))
     }
 
+    /// Also after [`Self::kill_api`].
     pub fn start_api(&mut self) -> Result<()> {
         let mut server = command(&format!(
             "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address={NODE_IP} --secure-port={PORT}
@@ -72,6 +77,7 @@ impl ControlPlane {
         eventually(90, || self.api.text("/readyz")).context("the API server did not start").map(drop)
     }
 
+    /// etcd stays.
     pub fn kill_api(&mut self) {
         self.server = None;
     }

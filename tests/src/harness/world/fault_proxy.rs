@@ -18,6 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use super::{NODE_IP, control_plane::PORT};
 use crate::http;
 
+/// How the API server seems to fail.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     /// Every request gets this status.
@@ -26,6 +27,7 @@ pub enum Fault {
     Down,
 }
 
+/// It forwards, until it is told otherwise.
 pub struct FaultProxy {
     tls: TlsAcceptor,
     fault: Mutex<Option<Fault>>,
@@ -35,6 +37,7 @@ pub struct FaultProxy {
 }
 
 impl FaultProxy {
+    /// With `tls`, it can answer in the API server's name.
     pub(super) fn start(address: SocketAddr, tls: TlsAcceptor) -> Result<Arc<Self>> {
         let (cut, silence) = Default::default();
         let proxy = Arc::new(Self { tls, fault: None.into(), cut, silence, connections: 0.into() });
@@ -54,13 +57,15 @@ impl FaultProxy {
         self.silence.notify_waiters();
     }
 
+    /// How many it has accepted so far.
     pub fn connections(&self) -> usize {
         self.connections.load(Relaxed)
     }
 
     async fn serve(self: Arc<Self>, stream: TcpStream) -> Result<()> {
         self.connections.fetch_add(1, Relaxed);
-        let (cut, fault) = (self.cut.notified(), *self.fault.lock());
+        let cut = self.cut.notified();
+        let fault = *self.fault.lock();
         let handle = async {
             match fault {
                 None => self.forward(stream).await?,

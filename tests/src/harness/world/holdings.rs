@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use super::agent;
 use crate::process::{descriptors, eventually, sh};
 
+/// One moment's.
 #[derive(Debug, PartialEq)]
 pub struct Holdings {
     descriptors: usize,
@@ -17,8 +18,10 @@ pub struct Holdings {
 }
 
 impl Holdings {
+    /// Of the agent on duty.
     pub fn now() -> Result<Self> {
-        let (id, status) = (agent::id()?, agent::status()?);
+        let id = agent::id()?;
+        let status = agent::status()?;
         // A check or a list has a few descriptors open for a moment.
         let fewest = (0..10).map(|_| {
             thread::sleep(std::time::Duration::from_millis(30));
@@ -32,6 +35,7 @@ impl Holdings {
         })
     }
 
+    /// Waits until it holds no more than this.
     pub fn are_back(&self) -> Result<()> {
         // Connections to STS stay open for reuse, for up to 90 s.
         eventually(120, || {

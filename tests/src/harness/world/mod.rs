@@ -24,19 +24,23 @@ use crate::{
     seal,
 };
 
+/// The first node, which also runs the control plane.
 pub const NODE: &str = "node1";
+/// Its address.
 pub const NODE_IP: &str = "192.0.2.10";
 /// The `kubernetes` Service. The fault proxy answers there.
 const SERVICE_IP: &str = "198.18.0.1";
 
 /// Files that last for one job.
 pub const FILES: &str = "/run/world";
+/// The certificate of the job's authority.
 pub const CA: &str = "/run/world/ca.pem";
 /// An administrator's, straight to the API server.
 pub const KUBECONFIG: &str = "/run/world/kubeconfig";
 /// The same, through the fault proxy.
 pub const PROXIED_KUBECONFIG: &str = "/run/world/proxied-kubeconfig";
 
+/// What every scenario has.
 pub struct World {
     pub sts: Arc<Sts>,
     pub metadata: Arc<Metadata>,
@@ -71,10 +75,12 @@ pub fn write(name: &str, content: impl ToString) -> Result<String> {
     Ok(path.display().to_string())
 }
 
+/// The file that a daemon of this name writes to.
 pub fn log_of(name: &str) -> PathBuf {
     seal::logs().join(format!("{name}.log"))
 }
 
+/// Starts a process that logs under this name.
 pub fn daemon(name: &str, command: &mut Command) -> Result<Daemon> {
     Daemon::start(command, &log_of(name))
 }

@@ -122,7 +122,9 @@ impl Node {
         );
         let servers = self.pods_of("server")?;
         ensure!(
-            servers.iter().all(|it| is_ready(it) && it["metadata"]["deletionTimestamp"].is_null()),
+            servers
+                .iter()
+                .all(|server| is_ready(server) && server["metadata"]["deletionTimestamp"].is_null()),
             "a server is not ready"
         );
         Ok(())
@@ -189,7 +191,9 @@ impl Node {
 }
 
 pub fn is_ready(object: &Value) -> bool {
-    items(&object["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
+    items(&object["status"]["conditions"])
+        .iter()
+        .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }
 
 /// Imports one of the images that `cargo xtask` has made.

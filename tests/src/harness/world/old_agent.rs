@@ -20,9 +20,11 @@ use crate::{
     process::{Daemon, eventually, sh},
 };
 
+/// Names a kube2iam binary.
 pub const KUBE2IAM: &str = "INTERCEPTOR_KUBE2IAM";
 /// The session name of what the stand-in gives out.
 pub const SESSION: &str = "old-agent";
+/// kube2iam's.
 pub const PORT: u16 = 8181;
 
 /// Adds or deletes kube2iam's rule.
@@ -35,6 +37,7 @@ pub fn dnat(on: bool) -> Result<()> {
     .map(drop)
 }
 
+/// Returns when it answers. [`dnat`] sends pods to it.
 pub fn start_kube2iam(node: &str, flags: &str) -> Result<Daemon> {
     let binary =
         env::var_os(KUBE2IAM).with_context(|| format!("set {KUBE2IAM} to the path of a kube2iam binary"))?;
@@ -65,6 +68,7 @@ struct StandIn {
     metadata: Arc<Metadata>,
 }
 
+/// Pods are sent to it at once.
 pub fn start_stand_in(world: &World) -> Result<()> {
     let stand_in = Arc::new(StandIn {
         api: world.api.clone(),
@@ -72,7 +76,8 @@ pub fn start_stand_in(world: &World) -> Result<()> {
         metadata: world.metadata.clone(),
     });
     http::listen(format!("{NODE_IP}:{PORT}").parse()?, move |stream| {
-        let (stand_in, from) = (stand_in.clone(), stream.peer_addr());
+        let stand_in = stand_in.clone();
+        let from = stream.peer_addr();
         async move {
             let from = from?.ip();
             http::serve(stream, |request| async { stand_in.respond(from, request).await.ok() }).await;

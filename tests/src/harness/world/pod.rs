@@ -25,8 +25,10 @@ use crate::{
 
 /// Probes listen here. A real pod has the folder at the same path.
 pub const SOCKETS: &str = "/run/world/probes";
+/// It has the probe, a shell and curl.
 pub const IMAGE: &str = "local/tools:1";
 
+/// The whole key of one of ours.
 pub fn annotation(name: &str) -> String {
     format!("iam.amazonaws.com/{name}")
 }
@@ -69,24 +71,29 @@ impl Spec {
         self
     }
 
+    /// A key without a slash is one of ours.
     pub fn annotate(mut self, key: &str, value: &str) -> Self {
         let key = if key.contains('/') { key.into() } else { annotation(key) };
         self.manifest["metadata"]["annotations"][key] = value.into();
         self
     }
 
+    /// The role that it asks for.
     pub fn role(self, role: &str) -> Self {
         self.annotate("role", role)
     }
 
+    /// It shares the node's network namespace.
     pub fn on_host_network(self) -> Self {
         self.with("spec.hostNetwork", true)
     }
 
+    /// Its service account.
     pub fn account(self, name: &str) -> Self {
         self.with("spec.serviceAccountName", name)
     }
 
+    /// A variable of its first container.
     pub fn env(self, name: &str, value: &str) -> Self {
         self.with("spec.containers.0.env.+", json!({"name": name, "value": value}))
     }
@@ -96,6 +103,7 @@ impl Spec {
         self.with("spec.containers.0.command.+", "--first")
     }
 
+    /// Adds one, with a probe of its own.
     pub fn container(self, name: &str) -> Self {
         let container = json!({
             "name": name, "image": IMAGE, "imagePullPolicy": "Never",
@@ -117,6 +125,7 @@ impl Spec {
         format!("{SOCKETS}/{}-{container}", self.id)
     }
 
+    /// Tells the API server, and does not wait.
     pub fn create(&self, api: &Api) -> Result<Pod> {
         let namespace = super::api::text(&self.manifest["metadata"]["namespace"]);
         let made = api.create(&format!("/api/v1/namespaces/{namespace}/pods"), self.manifest.clone())?;
@@ -136,6 +145,7 @@ impl Spec {
     }
 }
 
+/// A handle on the probe in a pod's first container.
 #[derive(Clone)]
 pub struct Pod {
     pub uid: String,
@@ -147,10 +157,12 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// The probe in another container.
     pub fn container(&self, name: &str) -> Self {
         Self { socket: format!("{}{name}", self.socket.trim_end_matches("app")), ..self.clone() }
     }
 
+    /// Has the probe do something, and waits for the result.
     pub fn order<T: DeserializeOwned>(&self, order: Order) -> Result<T> {
         self.outcome(order)?.map_err(|error| anyhow!("in {}: {error}", self.title))
     }
@@ -164,18 +176,22 @@ impl Pod {
         Ok(serde_json::from_reader(std::io::BufReader::new(stream))?)
     }
 
+    /// Waits until its probe answers.
     pub fn running(self) -> Result<Self> {
         eventually(180, || self.order::<()>(Order::Ping)).map(|()| self)
     }
 
+    /// What its first instruction fetched.
     pub fn first(&self) -> Result<Credentials> {
         self.order(Order::First)
     }
 
+    /// One fetch, with no retry.
     pub fn fetch(&self) -> Result<Credentials> {
         self.fetch_by(Dial::default())
     }
 
+    /// The same, dialled in this way.
     pub fn fetch_by(&self, dial: Dial) -> Result<Credentials> {
         self.order(Order::Fetch(dial))
     }
@@ -189,6 +205,7 @@ impl Pod {
         Ok(got)
     }
 
+    /// These exact bytes.
     pub fn send(&self, dial: Dial, request: impl Into<String>) -> Result<Reply> {
         self.order(Order::Send(dial, request.into()))
     }
@@ -198,10 +215,12 @@ impl Pod {
         self.send(Dial::default(), client::request("GET", path, &[]))
     }
 
+    /// A new IMDSv2 token.
     pub fn token(&self) -> Result<String> {
         self.send(Dial::default(), client::token_request())?.text()
     }
 
+    /// By IMDSv2.
     pub fn get_with(&self, token: &str, path: &str) -> Result<Reply> {
         self.send(Dial::default(), client::request("GET", path, &[(TOKEN, token)]))
     }
@@ -238,6 +257,7 @@ impl Pod {
         reply.expect("the probe runs").is_ok_and(|reply| reply == client::NODE_SECRET)
     }
 
+    /// Runs a script in the pod, and returns its output.
     pub fn sh(&self, script: &str) -> Result<String> {
         self.order(Order::Run(["sh", "-ec", script].map(String::from).into()))
     }
@@ -252,15 +272,18 @@ impl Pod {
         }))
     }
 
+    /// Ends the fetches of [`Self::keep_fetching`], and counts them.
     pub fn tally(&self) -> Result<Tally> {
         self.order(Order::Tally { stop: true })
     }
 
+    /// With no pause between them.
     pub fn fetch_times(&self, dial: Dial, count: usize) -> Result<Tally> {
         self.order::<()>(Order::Repeat(Repeat { dial, count, pause: Duration::ZERO, at: None }))?;
         self.order(Order::Tally { stop: false })
     }
 
+    /// Edits one of our annotations on the live pod.
     pub fn annotate(&self, api: &Api, key: &str, value: &str) -> Result<()> {
         api.patch(&self.path, json!({"metadata": {"annotations": {annotation(key): value}}})).map(drop)
     }

@@ -24,12 +24,14 @@ use crate::{
 /// No controller makes service accounts here, and with no RBAC to set up the API server starts sooner.
 pub const LEAN_API: &str = "--disable-admission-plugins=ServiceAccount --authorization-mode=AlwaysAllow --enable-priority-and-fairness=false";
 
+/// Scenarios start the agent on it themselves.
 pub struct Rig {
     world: World,
     /// Below the cgroup root.
     pub kubepods: &'static str,
 }
 
+/// Its probe ends when it is dropped.
 pub struct RigPod {
     pod: Pod,
     probe: Option<Daemon>,
@@ -45,6 +47,7 @@ pub fn in_cgroup(cgroup: &Path) -> Result<Command> {
     Ok(command)
 }
 
+/// A random one, as runtimes make them.
 pub fn container_id() -> String {
     (0..64).map(|_| fastrand::digit(16)).collect()
 }
@@ -58,15 +61,18 @@ impl Rig {
         Ok(Self { world, kubepods: "kubepods" })
     }
 
+    /// Creates the pod, and starts its probe where a kubelet would.
     pub fn run(&self, spec: Spec) -> Result<RigPod> {
         self.run_as(&spec, spec.create(&self.api)?)
     }
 
+    /// Starts a probe for `pod`, which the API server need not know.
     pub fn run_as(&self, spec: &Spec, pod: Pod) -> Result<RigPod> {
         let cgroup = format!("{}/besteffort/pod{}/{}", self.kubepods, pod.uid, container_id());
         self.run_in(&cgroup, spec, pod)
     }
 
+    /// The same in any cgroup.
     pub fn run_in(&self, cgroup: &str, spec: &Spec, pod: Pod) -> Result<RigPod> {
         let cgroup = seal::cgroup_root().join(cgroup);
         let mut command = in_cgroup(&cgroup)?;
@@ -81,7 +87,9 @@ impl Rig {
 
     /// Gives a pod a link to the node and the `number`th address, as a CNI plugin would.
     pub fn wire(&self, pod: &RigPod, number: u8) -> Result<()> {
-        let (id, v4, v6) = (pod.id(), format!("198.51.100.{number}"), format!("2001:db8:1::{number}"));
+        let id = pod.id();
+        let v4 = format!("198.51.100.{number}");
+        let v6 = format!("2001:db8:1::{number}");
         sh(&format!(
             "ip -batch - <<END
                 link add veth{id} type veth peer name eth0 netns {id}
@@ -105,6 +113,7 @@ impl Rig {
         Ok(())
     }
 
+    /// Deletes its object, and ends it.
     pub fn remove(&self, pod: RigPod) -> Result<()> {
         self.api.delete(&format!("{}?gracePeriodSeconds=0", pod.path))?;
         pod.end()
@@ -112,6 +121,7 @@ impl Rig {
 }
 
 impl RigPod {
+    /// Its probe's process ID.
     pub fn id(&self) -> u32 {
         self.probe.as_ref().map_or(0, Daemon::id)
     }

@@ -25,6 +25,7 @@ use crate::{http, process::RUNTIME, seal};
 
 /// Names the folder of the socket and of the server's CA.
 pub const FOLDER: &str = "INTERCEPTOR_SHARED_API";
+/// In that folder.
 pub const SOCKET: &str = "api.sock";
 
 /// Serves until its standard input closes.
@@ -44,6 +45,7 @@ pub fn serve() -> Result<()> {
     Ok(std::io::read_to_string(std::io::stdin()).map(drop)?)
 }
 
+/// `None` unless the API server is shared.
 pub fn folder() -> Option<PathBuf> {
     env::var_os(FOLDER).map(PathBuf::from)
 }
@@ -60,7 +62,8 @@ pub fn join(folder: &Path) -> Result<()> {
 
 /// Removes what the last scenario made.
 pub fn clear(api: &Api) -> Result<()> {
-    let names = api.list("/api/v1/namespaces")?.into_iter().map(|it| text(&it["metadata"]["name"]));
+    let names =
+        api.list("/api/v1/namespaces")?.into_iter().map(|namespace| text(&namespace["metadata"]["name"]));
     for name in names.filter(|name| name != "default" && !name.starts_with("kube-")) {
         let path = format!("/api/v1/namespaces/{name}");
         RUNTIME.block_on(api.send("DELETE", &format!("{path}/pods"), &json!({"gracePeriodSeconds": 0})))?;

@@ -1,11 +1,26 @@
-//! The words by which metrics, `tail` and `explain` describe a call. Their sets are fixed, which
-//! bounds the metrics' labels.
+//! How metrics, `tail` and `explain` describe a call. The sets of words are fixed, which bounds the
+//! metrics' labels.
 
 use std::fmt;
 
+use jiff::Timestamp;
 use prometheus_client::encoding::{EncodeLabelValue, LabelValueEncoder};
 use serde::{Deserialize, Serialize};
 
+/// One request of a pod, and how it was answered.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Call {
+    pub time: Timestamp,
+    pub cgroup: u64,
+    pub route: Route,
+    pub outcome: Outcome,
+    pub status: u16,
+    pub imdsv2: bool,
+    pub reason: Option<String>,
+}
+
+/// What a request asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
@@ -17,6 +32,7 @@ pub enum Route {
     Metadata,
 }
 
+/// What came of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
@@ -47,7 +63,7 @@ macro_rules! spelt_as_in_json {
 
         impl EncodeLabelValue for $word {
             fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
-                fmt::Write::write_fmt(encoder, format_args!("{self}"))
+                fmt::Write::write_fmt(encoder, format_args!("self"))
             }
         }
     )*};

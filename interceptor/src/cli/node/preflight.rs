@@ -8,28 +8,23 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Serialize;
-use serde_json::{Value, json};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
 
-use super::output::{Output, PLAIN, mark, paint, table};
 use crate::{
     agent,
     aws::MetadataService,
+    cli::output::{Output, PLAIN, mark, paint, table},
     cluster::Api,
+    formats::report::Check,
     identity::Callers,
     kernel::{Cgroups, Pins, features},
     model::{Delegation, FailureKind, Request},
     settings::AgentFlags,
-    support::{admin, admin::RunDir},
+    startup,
+    support::admin::{self},
 };
-
-#[derive(Serialize)]
-struct Check {
-    name: &'static str,
-    ok: bool,
-    detail: String,
-    fix: Option<&'static str>,
-}
 
 /// The flags of the agent in whose container this runs, so that they need not be typed again.
 pub fn running_agent_flags() -> Vec<String> {
@@ -43,24 +38,28 @@ pub fn running_agent_flags() -> Vec<String> {
     flags.unwrap_or_default().split_terminator('\0').map(String::from).collect()
 }
 
+/// Returns whether every check passed.
 pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
     let mut checks = Vec::new();
     let mut check = |name, outcome: Result<String>, fix| {
         let ok = outcome.is_ok();
         checks.push(Check {
-            name,
+            name: String::from(name),
             ok,
             detail: outcome.unwrap_or_else(|error| format!("{error:#}")),
-            fix: (!ok).then_some(fix),
+            fix: (!ok).then(|| String::from(fix)),
         });
     };
     let cgroups = || Cgroups::open(&flags.on_node.cgroup_mount);
     let own = cgroups().and_then(|cgroups| features::check(&cgroups));
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let callers = cgroups()
-        .map(|it| Callers::new(it, flags.kubepods.as_ref().map(Into::into), *own.as_ref().unwrap_or(&0)));
-    let kubepods =
-        callers.as_ref().ok().and_then(|it| it.kubepods().filter(|path| it.cgroups.id(path).is_some()));
+    let callers = cgroups().map(|cgroups| {
+        Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), *own.as_ref().unwrap_or(&0))
+    });
+    let kubepods = callers
+        .as_ref()
+        .ok()
+        .and_then(|callers| callers.kubepods().filter(|path| callers.cgroups.id(path).is_some()));
     check(
         "kernel",
         own.and_then(|_| Pins::at(&flags.on_node.bpf_mount))
@@ -70,12 +69,14 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
     check(
         "cgroups",
         cgroups().and_then(|_| {
-            kubepods.map(|it| format!("pods are below {}", it.display())).context("kubepods is not there")
+            kubepods
+                .map(|kubepods| format!("pods are below {}", kubepods.display()))
+                .context("kubepods is not there")
         }),
         "mount cgroup v2, start the kubelet with cgroupsPerQOS, or set --kubepods",
     );
-    let shared =
-        cgroups().and_then(|it| features::check_hooks_are_shared(&it, kubepods.unwrap_or(Path::new("/"))));
+    let shared = cgroups()
+        .and_then(|cgroups| features::check_hooks_are_shared(&cgroups, kubepods.unwrap_or(Path::new("/"))));
     check(
         "programs",
         shared.map(|()| "no other program has a hook to itself".into()),
@@ -83,7 +84,7 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
     );
     check("port", port(flags), "stop that process, or choose another --listener-port");
 
-    let api = flags.common.api.connect().await;
+    let api = startup::connect(&flags.common.api).await;
     let connected = || api.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"));
     check(
         "rbac",
@@ -107,9 +108,9 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
     );
 
     output.show(&checks, |checks| {
-        let rows = checks.iter().flat_map(|it| {
-            let fix = it.fix.map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]);
-            [[mark(it.ok), it.name.into(), paint(PLAIN, &it.detail)]].into_iter().chain(fix)
+        let rows = checks.iter().flat_map(|check| {
+            let fix = check.fix.as_ref().map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]);
+            [[mark(check.ok), check.name.clone(), paint(PLAIN, &check.detail)]].into_iter().chain(fix)
         });
         table(None, rows)
     });
@@ -118,7 +119,7 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
 
 fn port(flags: &AgentFlags) -> Result<String> {
     let port = flags.listener_port;
-    if admin::is_listening(&RunDir(flags.on_node.run_dir.clone()).socket()) {
+    if admin::is_listening(&flags.on_node.run_dir().socket()) {
         return Ok(format!("{port} belongs to the agent on duty"));
     }
     TcpListener::bind((Ipv4Addr::LOCALHOST, port))
@@ -133,10 +134,15 @@ async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
     needed.extend(flags.startup_taint.iter().flat_map(|_| [("get", "nodes"), ("patch", "nodes")]));
     let mut missing = Vec::new();
     for (verb, resource) in needed {
-        let question = json!({"spec": {"resourceAttributes": {"verb": verb, "resource": resource}}});
-        let review: Value =
-            api.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &question).await?;
-        if review["status"]["allowed"] != true {
+        let attributes = ResourceAttributes {
+            verb: Some(verb.into()),
+            resource: Some(resource.into()),
+            ..Default::default()
+        };
+        let spec =
+            SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
+        let review = api.create(SelfSubjectAccessReview { spec, ..Default::default() }).await?;
+        if !review.status.is_some_and(|status| status.allowed) {
             missing.push(format!("{verb} {resource}"));
         }
     }
@@ -147,21 +153,18 @@ async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
 async fn credential_source(flags: &AgentFlags, upstream: &MetadataService, api: &Arc<Api>) -> Result<String> {
     let (policy, source) = agent::policy_and_source(flags, upstream, api).await?;
     if !policy.delegate {
-        let sts = flags.common.sts(&policy, upstream, api.clone()).await?;
+        let sts = startup::sts(&flags.common.aws, &policy, upstream, api.clone()).await?;
         return Ok(format!("roles must trust {}", sts.caller().await?));
     }
     // A refusal of a pod that does not exist shows that the server has accepted the token.
-    let [namespace, pod, pod_uid, annotations] = ["default", "preflight", "", ""].map(String::from);
-    match source
-        .fetch(Arc::new(Request::Delegated(Delegation {
-            namespace,
-            pod,
-            pod_uid,
-            container: None,
-            annotations,
-        })))
-        .await
-    {
+    let ask = Delegation {
+        namespace: "default".into(),
+        pod: "preflight".into(),
+        pod_uid: String::new(),
+        container: None,
+        annotations: String::new(),
+    };
+    match source.fetch(Arc::new(Request::Delegated(ask))).await {
         Err(failure) if failure.kind != FailureKind::Refused => bail!(failure),
         _ => Ok("a server answers, and accepts this node's token".into()),
     }

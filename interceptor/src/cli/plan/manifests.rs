@@ -9,8 +9,10 @@ use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
 use serde_json::Value;
 
-use crate::{cluster::describe, settings::arguments::read_text};
+use crate::cli::files::read_text;
+use crate::cluster::describe;
 
+/// It is read whole, and takes many times its size once parsed.
 const LARGEST_FILE: u64 = 64 * 1024 * 1024;
 
 /// Each kind, where the API server lists it, and where its pod template is.
@@ -37,9 +39,10 @@ pub fn template(object: &Value) -> Option<&Value> {
     }
     object
         .pointer(kind(object).map_or(Some("/spec/template"), |(.., place)| *place)?)
-        .filter(|it| it["spec"].is_object())
+        .filter(|template| template["spec"].is_object())
 }
 
+/// Lists every kind that matters, in all namespaces.
 pub async fn of_cluster(client: kube::Client) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for (kind, path, _) in KINDS {
@@ -48,13 +51,15 @@ pub async fn of_cluster(client: kube::Client) -> Result<Vec<Value>> {
             let page = client.request::<Value>(Request::new(path).list(&params)?).await.map_err(describe);
             let mut page = page.with_context(|| format!("listing {path}"))?;
             for mut object in page["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
-                (object["kind"], object["metadata"]["managedFields"]) = (kind.into(), Value::Null);
+                object["kind"] = kind.into();
+                // It is most of an object's size.
+                object["metadata"]["managedFields"] = Value::Null;
                 if matches!(kind, "Namespace" | "NetworkPolicy") || template(&object).is_some() {
                     objects.push(object);
                 }
             }
             params.continue_token =
-                page["metadata"]["continue"].as_str().filter(|it| !it.is_empty()).map(Into::into);
+                page["metadata"]["continue"].as_str().filter(|token| !token.is_empty()).map(Into::into);
             if params.continue_token.is_none() {
                 break;
             }
@@ -68,11 +73,17 @@ pub fn of_files(paths: &[PathBuf]) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for path in paths {
         if path.is_dir() {
-            let is_manifest = |it: &Path| {
-                it.is_dir() || it.extension().is_some_and(|it| it == "yaml" || it == "yml" || it == "json")
+            let is_manifest = |path: &Path| {
+                path.is_dir()
+                    || path.extension().is_some_and(|extension| {
+                        extension == "yaml" || extension == "yml" || extension == "json"
+                    })
             };
-            let mut inside: Vec<_> =
-                fs::read_dir(path)?.flatten().map(|it| it.path()).filter(|it| is_manifest(it)).collect();
+            let mut inside: Vec<_> = fs::read_dir(path)?
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|path| is_manifest(path))
+                .collect();
             inside.sort();
             objects.extend(of_files(&inside)?);
         } else {
@@ -86,7 +97,7 @@ pub fn of_files(paths: &[PathBuf]) -> Result<Vec<Value>> {
 
 fn parse(text: &str) -> Result<Vec<Value>> {
     let documents = serde_json::from_str(text)
-        .map(|it| vec![it])
+        .map(|document| vec![document])
         .or_else(|_| serde_saphyr::from_multiple::<Value>(text))?;
     let unlisted = |document: Value| document["items"].as_array().cloned().unwrap_or(vec![document]);
     let mut objects: Vec<_> = documents.into_iter().flat_map(unlisted).filter(Value::is_object).collect();

@@ -8,16 +8,22 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::time::{sleep, timeout};
 
-use crate::support::{
-    admin,
-    admin::{Command, RunDir},
+use crate::{
+    formats::admin::Command,
+    support::admin::{self, RunDir},
 };
+
+/// Both are well within the 250 ms that Go's SDK gives a dial.
+const QUEUE_PERIOD: Duration = Duration::from_millis(20);
+const DEMAND_PERIOD: Duration = Duration::from_millis(1);
+/// The holder may not have been on duty yet when it was asked.
+const ASK_AGAIN: Duration = Duration::from_secs(1);
 
 /// The kernel releases it when its process dies.
 pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
 
 impl Lock {
-    pub fn try_take(run_dir: &RunDir) -> Result<Option<Self>> {
+    fn try_take(run_dir: &RunDir) -> Result<Option<Self>> {
         let file = File::create(run_dir.0.join("lock")).context("opening the node's lock")?;
         match file.try_lock() {
             Ok(()) => Ok(Some(Self(file))),
@@ -26,7 +32,12 @@ impl Lock {
         }
     }
 
-    pub async fn wait(run_dir: &RunDir, period: Duration) -> Result<Self> {
+    /// Takes it when it falls free, which is when its holder dies or leaves.
+    pub async fn queue(run_dir: &RunDir) -> Result<Self> {
+        Self::wait(run_dir, QUEUE_PERIOD).await
+    }
+
+    async fn wait(run_dir: &RunDir, period: Duration) -> Result<Self> {
         loop {
             if let Some(lock) = Self::try_take(run_dir)? {
                 return Ok(lock);
@@ -39,9 +50,7 @@ impl Lock {
     pub async fn demand(run_dir: &RunDir) -> Result<Self> {
         loop {
             let _asked = admin::send(&run_dir.socket(), &Command::Yield { keeps_filters: true }).await;
-            if let Ok(lock) =
-                timeout(Duration::from_secs(1), Self::wait(run_dir, Duration::from_millis(1))).await
-            {
+            if let Ok(lock) = timeout(ASK_AGAIN, Self::wait(run_dir, DEMAND_PERIOD)).await {
                 return lock;
             }
         }

@@ -1,0 +1,120 @@
+//! Compares the kernel's state with what it should be, and mends the difference.
+//!
+//! This is the installation, the upgrade and the repair. Every call here may block.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Result, ensure};
+use tracing::{info, warn};
+
+use super::{Kernel, access::AccessList};
+use crate::{
+    broker::PodResolver,
+    formats::report::Mode,
+    identity::PodCgroup,
+    kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks},
+    settings::AgentFlags,
+    support::metrics,
+};
+
+/// What the kernel's state should be.
+pub struct Reconciler {
+    kernel: Kernel,
+    hooks: Hooks,
+    uplinks: Uplinks,
+    access: AccessList,
+    port: u16,
+    mode: Mode,
+    /// Once the state has been as it should be, any difference is a repair.
+    settled: bool,
+}
+
+impl Reconciler {
+    /// Changes nothing yet.
+    pub fn new(flags: &AgentFlags, kernel: Kernel, hooks: Hooks, resolver: Arc<PodResolver>) -> Result<Self> {
+        Ok(Self {
+            hooks,
+            uplinks: Uplinks::new(Pins::at(&flags.on_node.bpf_mount)?, flags.uplink_guard),
+            access: AccessList { kernel: kernel.clone(), resolver, host_cgroups: flags.host_cgroups() },
+            kernel,
+            port: flags.listener_port,
+            mode: Mode::Standby,
+            settled: false,
+        })
+    }
+
+    /// Carries on in the mode that the previous agent left, and returns it.
+    pub fn adopt(&mut self) -> Result<Mode> {
+        self.mode = self.kernel.maps.mode()?;
+        self.settled = false;
+        self.uplinks.start_afresh();
+        Ok(self.mode)
+    }
+
+    /// Goes on to `mode`. A layer that cannot go up is left for the next check to report.
+    pub fn enter(&mut self, mode: Mode) -> Result<()> {
+        // The rules go first: a crash in between then leaves the node active, and it tries again.
+        if mode == Mode::Standby {
+            rules::remove()?;
+        }
+        self.mode = mode;
+        self.settled = false;
+        let _reported_later = self.reconcile(&self.kernel.callers.pods());
+        Ok(())
+    }
+
+    /// Mends everything but the uplinks. `pods` are those that have a cgroup now.
+    pub fn reconcile(&mut self, pods: &[(PodCgroup, CgroupId)]) -> Result<()> {
+        let Kernel { maps, callers, .. } = self.kernel.clone();
+        let kubepods = callers.kubepods().filter(|path| callers.cgroups.id(path).is_some());
+        // Each step is taken whatever became of the others: a layer that fails must not bring down the next.
+        let steps = [
+            maps.restore_pins().map(|count| self.count("pin", count)),
+            self.access.update(pods, kubepods),
+            self.attach_hooks(kubepods),
+            self.install_rules(),
+            maps.set_control(self.mode, self.port).map(|changed| self.count("mode", changed.into())),
+        ];
+        steps.into_iter().collect::<Result<()>>()?;
+        self.settled = true;
+        ensure!(kubepods.is_some(), "the kubelet's cgroup for pods is not there (--kubepods names it)");
+        Ok(())
+    }
+
+    /// Mends the guard on the uplinks.
+    pub fn guard_uplinks(&mut self) -> Result<()> {
+        if self.mode == Mode::Standby {
+            return self.uplinks.detach();
+        }
+        let repaired = self.uplinks.attach(self.hooks.uplink_program()?)?;
+        self.count("uplink", repaired);
+        Ok(())
+    }
+
+    /// The names of the interfaces that have the guard.
+    pub fn guarded_uplinks(&self) -> Vec<String> {
+        self.uplinks.guarded()
+    }
+
+    fn attach_hooks(&mut self, kubepods: Option<&Path>) -> Result<()> {
+        let attached = self.hooks.attach(&self.kernel.callers.cgroups, kubepods)?;
+        if !attached.is_empty() {
+            info!(hooks = attached.join(" "), "attached");
+        }
+        self.count("hook", attached.len());
+        Ok(())
+    }
+
+    fn install_rules(&self) -> Result<()> {
+        self.count("rule", if self.mode == Mode::Standby { 0 } else { rules::install()? });
+        Ok(())
+    }
+
+    fn count(&self, what: &str, changed: usize) {
+        let repaired = if self.settled { changed } else { 0 };
+        metrics().repairs(what, repaired);
+        if repaired > 0 {
+            warn!(what, count = repaired, "repaired what something else had removed or changed");
+        }
+    }
+}

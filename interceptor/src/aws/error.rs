@@ -1,0 +1,76 @@
+//! What a failed call to STS means: whether to try again soon, and whom to blame.
+
+use aws_sdk_sts::{
+    error::{ProvideErrorMetadata, SdkError},
+    operation::RequestId,
+};
+
+use super::trust;
+use crate::{
+    model::{AssumeRole, Failure, FailureKind, RoleArn},
+    support::http::causes,
+};
+
+/// Codes by which the caller's credentials are the problem, not the role.
+pub const STALE_CALLER: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "InvalidClientTokenId"];
+/// Codes that may well be gone at the next try.
+const PASSING: [&str; 4] =
+    ["Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"];
+const ACCESS_DENIED: [&str; 2] = ["AccessDenied", "AccessDeniedException"];
+
+/// A failure, with what only STS's own answer tells.
+pub struct StsError {
+    pub failure: Failure,
+    /// A policy is missing, as opposed to a parameter being wrong.
+    pub is_access_denied: bool,
+}
+
+impl StsError {
+    /// Of the call `action`, made for `role`.
+    pub fn new<E>(action: &str, role: Option<&RoleArn>, error: &SdkError<E>) -> Self
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let call = role.map_or_else(|| format!("sts:{action}"), |role| format!("sts:{action} on {role}"));
+        let (SdkError::ServiceError(answer), Some(code)) = (error, error.code()) else {
+            let status =
+                error.raw_response().map(|raw| format!(" (HTTP {})", raw.status())).unwrap_or_default();
+            return Failure::unavailable(format!("{call} got no usable answer{status}: {}", causes(error)))
+                .into();
+        };
+        let is_passing = answer.raw().status().is_server_error()
+            || PASSING.contains(&code)
+            || STALE_CALLER.contains(&code);
+        let kind = if is_passing { FailureKind::Unavailable } else { FailureKind::Denied };
+        let said = error.message().unwrap_or_default();
+        let id = error.request_id().unwrap_or("unknown");
+        Self {
+            failure: Failure::new(kind, format!("{call} failed with {code} (request ID {id}): {said}")),
+            is_access_denied: ACCESS_DENIED.contains(&code),
+        }
+    }
+
+    /// Adds who was denied, and what would allow it.
+    pub fn blaming(self, caller: &str, request: &AssumeRole) -> Failure {
+        if !self.is_access_denied {
+            return self.failure;
+        }
+        Failure {
+            message: format!("as {caller}, {}", self.failure.message),
+            trust_policy: Some(trust::for_assume_role(caller, request)),
+            ..self.failure
+        }
+    }
+}
+
+impl From<Failure> for StsError {
+    fn from(failure: Failure) -> Self {
+        Self { failure, is_access_denied: false }
+    }
+}
+
+impl From<StsError> for Failure {
+    fn from(error: StsError) -> Self {
+        error.failure
+    }
+}

@@ -1,0 +1,147 @@
+//! Gives a caller its role and its session. This is where a decision's "no" reaches the pod.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::{Denial, Entry, Lease, Visit, audit};
+use crate::{
+    formats::Outcome,
+    identity::PodCgroup,
+    model::{Base, RoleArn, Session},
+};
+
+/// The role that a caller has been granted.
+pub struct Role<'a> {
+    pub arn: &'a RoleArn,
+    /// What goes before a role's name.
+    pub base: Option<&'a Base>,
+    /// How the pod wrote it, if it did.
+    pub annotation: Option<&'a str>,
+}
+
+/// A role, and the session too if that was wanted.
+struct Granted<T> {
+    entry: Arc<Entry>,
+    description: T,
+    session: Option<Arc<Session>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Wanted {
+    Role,
+    Session,
+}
+
+impl Visit {
+    /// Describes the caller's role. `entry` is what [`Self::entry`] gave.
+    pub async fn role<T>(
+        &self,
+        entry: Option<Arc<Entry>>,
+        deadline: Instant,
+        describe: impl Fn(Role) -> T,
+    ) -> Result<T, Denial> {
+        let granted = self.grant(entry, deadline, Wanted::Role, |role| Ok(describe(role))).await?;
+        Ok(granted.description)
+    }
+
+    /// The caller's session, if its role passes `check`. Each new access key is audited.
+    pub async fn session(
+        &self,
+        entry: Option<Arc<Entry>>,
+        deadline: Instant,
+        check: impl Fn(Role) -> Result<(), Denial>,
+    ) -> Result<Arc<Session>, Denial> {
+        let granted = self.grant(entry, deadline, Wanted::Session, check).await?;
+        let session = granted.session.expect("a session was wanted");
+        if self.record.history.lock().is_unaudited(&session.access_key_id) {
+            audit::gave(&granted.entry.pod, &session);
+        }
+        Ok(session)
+    }
+
+    /// Whenever the answer must wait, the decision may change. The newest one counts.
+    async fn grant<T>(
+        &self,
+        entry: Option<Arc<Entry>>,
+        deadline: Instant,
+        wanted: Wanted,
+        describe: impl Fn(Role) -> Result<T, Denial>,
+    ) -> Result<Granted<T>, Denial> {
+        let resolver = &self.broker.resolver;
+        let (Some(mut entry), Some(cgroup)) = (entry, &self.caller.pod) else {
+            let trouble =
+                resolver.pods.health().error.unwrap_or("the API server does not list it on this node".into());
+            return Err(Denial::new(Outcome::UnknownCaller, format!("the pod is not known: {trouble}")));
+        };
+        loop {
+            let changed = async { Box::pin(resolver.until(cgroup, |now| !Arc::ptr_eq(now, &entry))).await };
+            entry = tokio::select! {
+                biased;
+                granted = self.grant_by(&entry, cgroup, deadline, wanted, &describe) => match resolver.find(cgroup) {
+                    Some(now) if Arc::ptr_eq(&now, &entry) => return granted,
+                    Some(now) => now,
+                    None => return Err(Denial::new(Outcome::UnknownCaller, "the pod has been deleted")),
+                },
+                now = changed => now,
+            };
+            if Instant::now() > deadline {
+                return Err(Denial::new(Outcome::Unavailable, "the pod kept changing"));
+            }
+        }
+    }
+
+    async fn grant_by<T>(
+        &self,
+        entry: &Arc<Entry>,
+        cgroup: &PodCgroup,
+        deadline: Instant,
+        wanted: Wanted,
+        describe: impl Fn(Role) -> Result<T, Denial>,
+    ) -> Result<Granted<T>, Denial> {
+        let lease = self.lease(entry, cgroup, deadline).await?;
+        let wait = async || Box::pin(lease.wait(deadline - Instant::now())).await;
+        let mut session = None;
+        let arn = match lease.request().role() {
+            Some(arn) => arn,
+            // Only the server's session says which role it is.
+            None => &session.insert(wait().await?).role,
+        };
+        let policy = &self.broker.resolver.roster.policy;
+        let annotation = entry.pod.annotations.get(&policy.role_key).map(|role| role.trim());
+        let description = describe(Role { arn, base: policy.base.as_ref(), annotation })?;
+        if wanted == Wanted::Session && session.is_none() {
+            session = Some(wait().await?);
+        }
+        Ok(Granted { entry: entry.clone(), description, session })
+    }
+
+    async fn lease<'a>(
+        &self,
+        entry: &'a Entry,
+        cgroup: &PodCgroup,
+        deadline: Instant,
+    ) -> Result<&'a Lease, Denial> {
+        let resolver = &self.broker.resolver;
+        let Some(assignment) = entry.assignment_of(cgroup.container.as_deref()) else {
+            // The kubelet reports a container's ID some time after starting it. Never guess.
+            sleep_until(deadline).await;
+            let reason = "the pod has a role for each container, and the API server does not list this one";
+            return Err(Denial::new(Outcome::UnknownCaller, reason));
+        };
+        match entry.lease(assignment, &resolver.roster.cache, Duration::ZERO) {
+            Ok(Some(lease)) => Ok(lease),
+            Ok(None) => {
+                let key = &resolver.roster.policy.role_key;
+                Err(Denial::new(Outcome::NoRole, format!("the pod has no role here: annotate it with {key}")))
+            }
+            Err(refusal) => {
+                if refusal.rests_on_namespace() {
+                    let reread = resolver.reread_namespace(&entry.pod.namespace, &self.record.search);
+                    let _ = timeout_at(deadline, Box::pin(reread)).await;
+                }
+                Err(Denial::new(Outcome::Refused, refusal.to_string()))
+            }
+        }
+    }
+}

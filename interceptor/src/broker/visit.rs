@@ -1,0 +1,117 @@
+//! One connection of one caller: who it is, what it may use, and the record of what it did.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::{Broker, Entry, PodRecord, audit};
+use crate::{
+    formats::{Call, Outcome},
+    identity::Caller,
+    model::{Failure, FailureKind, Pod},
+    support::{fair_share::Place, metrics},
+};
+
+/// Why a request gets nothing. Each way in has its own words for the outcome.
+pub struct Denial {
+    pub outcome: Outcome,
+    /// For the pod's owner.
+    pub reason: String,
+}
+
+impl Denial {
+    /// The reason is shown to the pod, so it holds no secret.
+    pub fn new(outcome: Outcome, reason: impl Into<String>) -> Self {
+        Self { outcome, reason: reason.into() }
+    }
+}
+
+impl From<Failure> for Denial {
+    fn from(failure: Failure) -> Self {
+        let outcome = match failure.kind {
+            FailureKind::NoRole => Outcome::NoRole,
+            FailureKind::Refused => Outcome::Refused,
+            FailureKind::Denied => Outcome::StsDenied,
+            FailureKind::Unavailable => Outcome::Unavailable,
+        };
+        Self::new(outcome, failure.message)
+    }
+}
+
+/// It holds a place in the node's budget of connections until it is dropped.
+pub struct Visit {
+    pub caller: Arc<Caller>,
+    pub(super) broker: Arc<Broker>,
+    pub(super) record: Arc<PodRecord>,
+    evicted: CancellationToken,
+    _place: Place<u64>,
+}
+
+impl Visit {
+    /// It takes its place at once.
+    pub(super) fn new(broker: Arc<Broker>, record: Arc<PodRecord>, caller: Arc<Caller>) -> Self {
+        let evicted = CancellationToken::new();
+        let _place = broker.limits.admit(&record.limits, evicted.clone());
+        Self { caller, broker, record, evicted, _place }
+    }
+
+    /// Runs `serve`, unless the connection has to make way for another first.
+    pub async fn while_welcome(&self, serve: impl Future<Output = ()>) {
+        if self.evicted.run_until_cancelled(serve).await.is_none() {
+            metrics().dropped_connection();
+        }
+    }
+
+    /// Counts a request against the pod's rate.
+    pub fn count_request(&self) -> Result<(), Denial> {
+        if self.record.limits.may_request() {
+            return Ok(());
+        }
+        let rate = self.broker.requests_per_second;
+        Err(Denial::new(Outcome::Limited, format!("the pod makes more than {rate} requests a second")))
+    }
+
+    /// Counts a request for metadata that is not cached, and tells whether it may go.
+    pub fn may_read_upstream(&self) -> bool {
+        self.broker.limits.may_read(&self.record.limits)
+    }
+
+    /// Counts an exempt pod's request to the real service.
+    pub fn count_relay(&self) -> Result<(), Denial> {
+        if self.broker.limits.may_relay(&self.record.limits) {
+            return Ok(());
+        }
+        Err(Denial::new(Outcome::Limited, "the pod sends too many requests to the real metadata service"))
+    }
+
+    /// The caller's pod. One that is not known yet is waited for, up to `patience`.
+    pub async fn entry(&self, patience: Duration) -> Option<Arc<Entry>> {
+        let resolver = &self.broker.resolver;
+        let cgroup = self.caller.pod.as_ref()?;
+        match resolver.find(cgroup) {
+            // The rare paths are boxed, here and elsewhere, so that the common one's future stays small.
+            None => timeout(patience, Box::pin(resolver.search(cgroup, &self.record.search))).await.ok()?,
+            found => found,
+        }
+    }
+
+    /// Audits what an exempt pod has read: once for each access key, and once for each other path.
+    pub fn audit_relay(&self, pod: &Pod, exemption: &str, path: &str, body: &[u8]) {
+        let key = audit::RelayedKey::of(path, body);
+        if self.record.history.lock().is_unaudited(key.access_key_id.as_deref().unwrap_or(path)) {
+            audit::relayed(pod, exemption, path, &key);
+        }
+    }
+
+    /// Records an answered request: for `explain`, for `tail`, and if it failed for the pod's Events.
+    pub fn record(&self, call: Call) {
+        if let Some(pod) = &self.caller.pod {
+            self.broker.warn(pod, &self.record, call.outcome, call.reason.as_deref().unwrap_or_default());
+        }
+        if self.broker.tail.receiver_count() > 0 {
+            let _ = self.broker.tail.send((self.caller.clone(), call.clone()));
+        }
+        self.record.history.lock().record(call);
+    }
+}

@@ -1,0 +1,135 @@
+//! The commands that run on a node or in a daemon's container. They need Linux.
+//!
+//! May use: agent, aws, cluster, identity, kernel, server, settings, startup.
+
+mod detach;
+mod preflight;
+mod probes;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    Invocation,
+    output::{self, Output},
+};
+use crate::{
+    agent,
+    kernel::rules,
+    server,
+    settings::{AgentFlags, CommonFlags, NodeFlags, ServerFlags, arguments},
+    startup,
+};
+
+/// They follow the portable ones in `--help`.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Check that this node can run the agent, and say how to fix what fails
+    #[command(after_help = "Example:\n  kubectl -n kube-system exec ds/interceptor -- interceptor preflight")]
+    Preflight {
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        agent: Box<AgentFlags>,
+    },
+    /// Serve this node's pods
+    #[command(after_help = "Examples:
+  interceptor agent --node worker-3
+  interceptor agent --profile kube2iam --iam-role-session-ttl 30m --check-config")]
+    Agent(Box<AgentFlags>),
+    /// Call STS for the agents, so that workers need no right to assume roles
+    #[command(after_help = "Example:
+  interceptor server --profile kiam --assume-role-arn kiam-server --check-config")]
+    Server(Box<ServerFlags>),
+    /// Refuse pods' packets to the metadata address from boot until the agent starts
+    #[command(after_help = "Example, from a unit that runs before the kubelet:\n  interceptor guard")]
+    Guard,
+    /// Remove the hooks, pins, rules and checkpoint from this node; pods then reach the node's role
+    #[command(after_help = "Example, as root on the node:\n  interceptor detach")]
+    Detach(Box<detach::Flags>),
+    /// Succeed if the daemon in this container is ready, and else say what it waits for
+    Ready {
+        #[command(flatten)]
+        on_node: NodeFlags,
+        /// Wait this long for it
+        #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+        wait: Duration,
+    },
+    /// Succeed if the daemon in this container answers
+    Alive(NodeFlags),
+    /// Passes a command to the admin socket, for the same binary on a laptop
+    #[command(hide = true)]
+    Relay {
+        command: String,
+        #[command(flatten)]
+        on_node: NodeFlags,
+    },
+}
+
+/// The flags that go before those that were typed for this command.
+pub fn inherited_flags(command: &str) -> Vec<String> {
+    if command == "preflight" { preflight::running_agent_flags() } else { Vec::new() }
+}
+
+/// Returns whether all is well.
+pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<bool> {
+    match command {
+        Command::Preflight { output, agent } => return Ok(preflight::run(&agent, &output).await),
+        Command::Agent(flags) if flags.common.check_config => print_settings(&flags.common, invocation)?,
+        Command::Server(flags) if flags.common.check_config => print_settings(&flags.common, invocation)?,
+        Command::Agent(flags) => {
+            become_daemon(&flags.common, invocation)?;
+            agent::run(*flags, termination()?).await?;
+        }
+        Command::Server(flags) => {
+            become_daemon(&flags.common, invocation)?;
+            server::run(*flags, termination()?).await?;
+        }
+        Command::Guard => {
+            let added = rules::install()?;
+            output::print(format_args!(
+                "Forwarded packets to the metadata addresses are refused ({added} rules added)."
+            ));
+        }
+        Command::Detach(flags) => detach::run(&flags, termination()?).await?,
+        Command::Ready { on_node, wait } => return probes::ready(&on_node, wait).await,
+        Command::Alive(on_node) => probes::alive(&on_node).await?,
+        Command::Relay { command, on_node } => probes::relay(&on_node, &command).await?,
+    }
+    Ok(true)
+}
+
+/// Checks the settings, and returns what is doubtful in them.
+fn warnings(flags: &CommonFlags, invocation: &Invocation) -> Result<Vec<String>> {
+    flags.check()?;
+    Ok(invocation.warnings.iter().cloned().chain(flags.policy.replaced_base()).collect())
+}
+
+fn print_settings(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
+    warnings(flags, invocation)?.iter().for_each(|warning| output::warning(warning));
+    let (name, matches) = invocation.matches.subcommand().context("there is no command")?;
+    let command = super::command();
+    let daemon = command.find_subcommand(name).context("there is no such command")?;
+    output::print(arguments::effective(daemon, matches)?.trim_end());
+    Ok(())
+}
+
+fn become_daemon(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
+    let warnings = warnings(flags, invocation)?;
+    startup::prepare_process(flags)?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(())
+}
+
+fn termination() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,49 @@
+//! The ConfigMap in which each replica of the server lists its address and its certificates.
+//!
+//! Only servers may write it. Agents need neither a Service nor DNS, which may not work before they do.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+
+use super::Api;
+use crate::formats::server::Replica;
+
+/// The server's directory.
+pub struct Directory {
+    api: Arc<Api>,
+    namespace: String,
+    name: String,
+}
+
+impl Directory {
+    /// Reads nothing yet.
+    pub fn new(api: Arc<Api>, namespace: &str, name: &str) -> Self {
+        Self { api, namespace: namespace.into(), name: name.into() }
+    }
+
+    /// By the UID of each replica's pod. An entry that is not understood is left out.
+    pub async fn replicas(&self) -> Result<BTreeMap<String, Replica>> {
+        let read = self.api.call(async move |client| self.config_maps(client).get(&self.name).await);
+        let entries = read.await.context("reading the server directory")?.data.unwrap_or_default();
+        let replica = |(uid, entry): (String, String)| Some((uid, serde_json::from_str(&entry).ok()?));
+        Ok(entries.into_iter().filter_map(replica).collect())
+    }
+
+    /// Lists a replica, or with `None` withdraws it. Other entries are left as they are.
+    pub async fn set(&self, uid: &str, replica: Option<&Replica>) -> Result<()> {
+        let entry = replica.map(serde_json::to_string).transpose()?;
+        let patch = Patch::Merge(json!({"data": {uid: entry}}));
+        let write = async move |client| {
+            self.config_maps(client).patch(&self.name, &PatchParams::default(), &patch).await
+        };
+        self.api.call(write).await.map(drop).context("writing the server directory")
+    }
+
+    fn config_maps(&self, client: kube::Client) -> kube::Api<ConfigMap> {
+        kube::Api::namespaced(client, &self.namespace)
+    }
+}

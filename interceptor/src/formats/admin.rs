@@ -1,0 +1,34 @@
+//! What is said on a daemon's admin socket. Agents of two releases say it to each other in an upgrade.
+//!
+//! A client sends one [`Command`] as a line of JSON, and reads lines of [`Answer`].
+
+use serde::{Deserialize, Serialize};
+
+/// `{"Ok": ...}`, or `{"Err": "..."}` with a message for a person.
+pub type Answer<T> = Result<T, String>;
+
+/// Each says what it is answered with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "lowercase")]
+pub enum Command {
+    /// Nothing.
+    Alive,
+    /// What is outstanding.
+    Ready,
+    /// Nothing. The agent lets go of the node's lock.
+    Yield {
+        /// The successor knows the tc filters on the uplinks, so they can stay.
+        #[serde(default)]
+        keeps_filters: bool,
+    },
+    /// The UIDs of the pods that have a valid session.
+    Served,
+    /// A `Status`.
+    Status,
+    /// An `Explanation`.
+    Explain { namespace: String, pod: String },
+    /// A `Tailed` for each call.
+    Tail,
+    /// A `Flushed`.
+    Flush { role: String },
+}

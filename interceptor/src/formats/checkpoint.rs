@@ -1,0 +1,156 @@
+//! What a new agent needs to serve known pods while the API server and STS are both down.
+//!
+//! Every later release must open it: give new fields defaults, or raise [`VERSION`] and migrate.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::server::{Arn, Delegation, Session};
+use crate::model::{self, Texts};
+
+/// The only one that this release reads or writes.
+pub const VERSION: u32 = 1;
+
+/// The file's whole content.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub version: u32,
+    /// Answers of the real metadata service that never change, by path.
+    pub facts: BTreeMap<String, String>,
+    pub namespaces: Vec<Namespace>,
+    pub pods: Vec<Pod>,
+    pub sessions: Vec<(Request, Session)>,
+}
+
+/// Why a checkpoint cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    /// serde's own message can quote a value, which could be a secret.
+    #[error("it is torn or malformed near byte {0}")]
+    Torn(usize),
+    #[error("it has version {0}, and this release knows only {VERSION}")]
+    Version(u32),
+}
+
+impl Checkpoint {
+    /// Reads it whole, or not at all.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Unusable> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let torn = |error: serde_json::Error| Unusable::Torn(error.column());
+        match serde_json::from_slice(bytes).map_err(torn)? {
+            Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(torn),
+            Versioned { version } => Err(Unusable::Version(version)),
+        }
+    }
+}
+
+/// See [`model::Namespace`].
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Namespace {
+    name: String,
+    annotations: Texts,
+    version: u64,
+}
+
+same_fields!(Namespace, model::Namespace; name, annotations, version);
+
+/// See [`model::Pod`].
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pod {
+    uid: String,
+    namespace: String,
+    name: String,
+    node: String,
+    service_account: String,
+    labels: Texts,
+    annotations: Texts,
+    host_network: bool,
+    finished: bool,
+    containers: BTreeMap<String, Option<String>>,
+    mirror_of: Option<String>,
+    bypasses: Vec<Bypass>,
+}
+
+same_fields!(
+    Pod, model::Pod;
+    uid, namespace, name, node, service_account, labels, annotations, host_network, finished, containers, mirror_of;
+    sets: bypasses
+);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Bypass {
+    StaticKeys,
+    WebIdentity,
+    ContainerCredentials,
+    MetadataDisabled,
+    HttpProxy,
+    Sandbox(String),
+}
+
+same_variants!(Bypass, model::Bypass; StaticKeys, WebIdentity, ContainerCredentials, MetadataDisabled, HttpProxy; Sandbox);
+
+/// See [`model::Request`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    AssumeRole(AssumeRole),
+    WebIdentity(WebIdentity),
+    Delegated(Delegation),
+}
+
+same_variants!(Request, model::Request; ; AssumeRole, WebIdentity, Delegated);
+
+/// See [`model::AssumeRole`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AssumeRole {
+    role: Arn,
+    via: Option<Arn>,
+    session_name: String,
+    seconds: u64,
+    external_id: Option<String>,
+    tags: Texts,
+    source_identity: Option<String>,
+    narrowing: Narrowing,
+}
+
+same_fields!(
+    AssumeRole, model::AssumeRole;
+    role, session_name, seconds, external_id, tags, source_identity, narrowing;
+    options: via
+);
+
+/// See [`model::WebIdentity`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WebIdentity {
+    role: Arn,
+    session_name: String,
+    seconds: u64,
+    narrowing: Narrowing,
+    audience: String,
+    namespace: String,
+    service_account: String,
+    pod: String,
+    pod_uid: String,
+}
+
+same_fields!(
+    WebIdentity, model::WebIdentity;
+    role, session_name, seconds, narrowing, audience, namespace, service_account, pod, pod_uid
+);
+
+#[derive(Serialize, Deserialize)]
+struct Narrowing {
+    policy: Option<String>,
+    arns: Vec<String>,
+}
+
+same_fields!(Narrowing, model::Narrowing; policy, arns);

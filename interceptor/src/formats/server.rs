@@ -1,0 +1,90 @@
+//! What agents and servers say to each other, and the directory in which agents find servers.
+
+use std::net::SocketAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{self, RoleArn, Secret};
+
+/// An agent posts a [`Delegation`] here, and gets a [`Session`] with 200, or else a [`Failure`].
+pub const ROUTE: &str = "/v1/session";
+/// The audience of agents' tokens, and the name in the certificates that servers make.
+pub const SERVER_NAME: &str = "interceptor-server";
+
+/// An entry of the directory, whose key is the UID of the replica's pod.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub address: SocketAddr,
+    /// In base64: the one being served, and during a rotation the next.
+    pub certificates: Vec<String>,
+}
+
+/// See [`model::Delegation`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegation {
+    namespace: String,
+    pod: String,
+    pod_uid: String,
+    container: Option<String>,
+    annotations: String,
+}
+
+same_fields!(Delegation, model::Delegation; namespace, pod, pod_uid, container, annotations);
+
+/// See [`model::Session`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Session {
+    role: Arn,
+    name: String,
+    access_key_id: String,
+    secret_access_key: Secret,
+    token: Secret,
+    issued: Timestamp,
+    expires: Timestamp,
+    request_id: Option<String>,
+}
+
+same_fields!(Session, model::Session; role, name, access_key_id, secret_access_key, token, issued, expires, request_id);
+
+/// See [`model::Failure`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    kind: FailureKind,
+    message: String,
+    #[serde(default)]
+    trust_policy: Option<serde_json::Value>,
+}
+
+same_fields!(Failure, model::Failure; kind, message, trust_policy);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum FailureKind {
+    NoRole,
+    Refused,
+    Denied,
+    #[serde(other)]
+    Unavailable,
+}
+
+same_variants!(FailureKind, model::FailureKind; NoRole, Refused, Denied, Unavailable);
+
+/// See [`RoleArn`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Arn(String);
+
+impl From<RoleArn> for Arn {
+    fn from(role: RoleArn) -> Self {
+        Self(role.to_string())
+    }
+}
+
+impl From<Arn> for RoleArn {
+    fn from(Arn(arn): Arn) -> Self {
+        Self::already_resolved(arn)
+    }
+}

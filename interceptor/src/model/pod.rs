@@ -1,0 +1,70 @@
+//! The few fields of Kubernetes objects that matter here. Whole objects would take ten times the memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Labels or annotations.
+pub type Texts = BTreeMap<String, String>;
+
+/// The annotation by which a pod claims to stand for a static pod.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
+
+/// A pod, with only the labels and annotations that a decision reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub node: String,
+    pub service_account: String,
+    pub labels: Texts,
+    pub annotations: Texts,
+    pub host_network: bool,
+    /// It has succeeded or failed. A terminating pod has not.
+    pub finished: bool,
+    /// Each container's name and, once the kubelet has reported it, its runtime's ID.
+    pub containers: BTreeMap<String, Option<String>>,
+    /// The UID of the static pod that this object claims to mirror. In the roster, the node has proven it.
+    pub mirror_of: Option<String>,
+    pub bypasses: BTreeSet<Bypass>,
+}
+
+impl Pod {
+    /// The UID in the name of its cgroup.
+    pub fn cgroup_uid(&self) -> &str {
+        self.mirror_of.as_ref().unwrap_or(&self.uid)
+    }
+
+    /// `namespace/name`
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Something in a pod's spec that may keep its SDK from calling us.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Bypass {
+    StaticKeys,
+    WebIdentity,
+    ContainerCredentials,
+    MetadataDisabled,
+    HttpProxy,
+    /// With the name of its runtime class.
+    Sandbox(String),
+}
+
+/// A namespace, whose annotations say which roles its pods may have.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Namespace {
+    pub name: String,
+    pub annotations: Texts,
+    /// The resource version, which orders a lookup against the watch.
+    pub version: u64,
+}
+
+/// A service account, whose annotations may name a role for web identity.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceAccount {
+    pub namespace: String,
+    pub name: String,
+    pub annotations: Texts,
+}

@@ -1,0 +1,127 @@
+//! The server's side of an agent's connection.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use hyper::{Request, StatusCode, body::Incoming};
+use parking_lot::Mutex;
+use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use super::{agents::Agents, grants::Grants};
+use crate::{
+    formats::server::{self as wire, ROUTE},
+    model::{Delegation, Failure, FailureKind, Session},
+    support::{
+        fair_share::{FairShare, Place},
+        http::{self, Reply},
+        metrics,
+    },
+};
+
+/// Four for each of 4,000 nodes.
+const AGENTS_AT_ONCE: usize = 16_000;
+/// An agent needs four, and a node has two agents in an upgrade.
+const PER_NODE: usize = 32;
+/// Connections that have shown no token yet. An address proves nothing: a pod can have its node's.
+const STRANGERS_AT_ONCE: usize = 2048;
+/// A request is a few names.
+const LARGEST_BODY: usize = 16 * 1024;
+/// For a handshake, and for a request's body.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Longer than agents keep an idle connection, so that we never close one that is about to be used.
+const IDLE: Duration = Duration::from_secs(30);
+
+/// Answers agents.
+pub struct Endpoint {
+    tls: TlsAcceptor,
+    agents: Agents,
+    grants: Grants,
+    strangers: FairShare<IpAddr>,
+    nodes: FairShare<String>,
+}
+
+/// One connection, and the budget that it counts against.
+struct Peer {
+    address: IpAddr,
+    evicted: CancellationToken,
+    standing: Mutex<Standing>,
+}
+
+#[expect(dead_code, reason = "each place is held, not read")]
+enum Standing {
+    Stranger(Place<IpAddr>),
+    Agent(Place<String>),
+}
+
+impl Endpoint {
+    /// With no connections yet.
+    pub fn new(tls: TlsAcceptor, agents: Agents, grants: Grants) -> Arc<Self> {
+        let strangers = FairShare::new(STRANGERS_AT_ONCE, STRANGERS_AT_ONCE);
+        let nodes = FairShare::new(AGENTS_AT_ONCE, PER_NODE);
+        Arc::new(Self { tls, agents, grants, strangers, nodes })
+    }
+
+    /// Serves one connection to its end.
+    pub async fn answer(self: Arc<Self>, stream: TcpStream, address: IpAddr) {
+        let evicted = CancellationToken::new();
+        let place = self.strangers.admit(address, evicted.clone());
+        let peer = Peer { address, evicted, standing: Mutex::new(Standing::Stranger(place)) };
+        let serve = async {
+            if stream.set_nodelay(true).is_ok()
+                && let Ok(Ok(stream)) = timeout(PATIENCE, self.tls.accept(stream)).await
+            {
+                http::serve(&http::server(IDLE), stream, |request| self.respond(&peer, request)).await;
+            }
+        };
+        peer.evicted.run_until_cancelled(serve).await;
+    }
+
+    async fn respond(&self, peer: &Peer, request: Request<Incoming>) -> Reply {
+        let reply = match self.session(peer, request).await {
+            Ok(session) => http::json(StatusCode::OK, &wire::Session::from(Session::clone(&session))),
+            Err((status, failure)) => {
+                debug!(%status, why = failure.message, "gave no session");
+                http::json(status, &wire::Failure::from(failure))
+            }
+        };
+        metrics().server_request(reply.status().as_str());
+        reply
+    }
+
+    async fn session(
+        &self,
+        peer: &Peer,
+        request: Request<Incoming>,
+    ) -> Result<Arc<Session>, (StatusCode, Failure)> {
+        let bad_request = |why: String| (StatusCode::BAD_REQUEST, Failure::unavailable(why));
+        if request.uri().path() != ROUTE {
+            return Err(bad_request(format!("the only route is {ROUTE}")));
+        }
+        let node = self.agents.node_of(peer.address, request.headers()).await;
+        let node = node.map_err(|failure| (StatusCode::UNAUTHORIZED, failure))?;
+        self.recognise(peer, &node);
+        let ask = read(request.into_body()).await;
+        let ask = ask.map_err(|error| bad_request(format!("the request is not understood: {error:#}")))?;
+        self.grants.session(&node, &ask).await.map_err(|failure| match failure.kind {
+            FailureKind::NoRole => (StatusCode::NOT_FOUND, failure),
+            FailureKind::Refused | FailureKind::Denied => (StatusCode::FORBIDDEN, failure),
+            FailureKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, failure),
+        })
+    }
+
+    /// From here on, no stranger can crowd the connection out.
+    fn recognise(&self, peer: &Peer, node: &str) {
+        let mut standing = peer.standing.lock();
+        if let Standing::Stranger(_) = *standing {
+            *standing = Standing::Agent(self.nodes.admit(node.into(), peer.evicted.clone()));
+        }
+    }
+}
+
+async fn read(body: Incoming) -> Result<Delegation> {
+    let body = timeout(PATIENCE, http::read(body, LARGEST_BODY)).await.context("the body is late")??;
+    Ok(serde_json::from_slice::<wire::Delegation>(&body)?.into())
+}

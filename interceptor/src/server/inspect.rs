@@ -1,0 +1,80 @@
+//! The server's answers to probes, scrapes and `interceptor flush`.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::Result;
+use hyper::StatusCode;
+
+use super::listing::Listing;
+use crate::{
+    broker::Roster,
+    cluster::Watch,
+    formats::{
+        admin::Command,
+        readiness::{self, Outstanding},
+        report::{Flushed, WatchHealth},
+    },
+    support::{
+        admin::{self, Answers, RunDir, answer, refuse},
+        background,
+        http::{self, Reply},
+        metrics,
+        metrics::Gauges,
+    },
+};
+
+/// Reads the server's parts, and changes nothing but by a flush.
+pub struct Inspector {
+    pub roster: Arc<Roster>,
+    pub watches: Vec<Arc<Watch>>,
+    pub listing: Arc<Listing>,
+}
+
+impl Inspector {
+    /// Opens the admin socket, and the metrics port if there is an `address`.
+    pub fn serve(self: Arc<Self>, run_dir: &RunDir, address: Option<SocketAddr>) -> Result<()> {
+        let instance = self.listing.instance.clone();
+        std::fs::create_dir_all(run_dir.instances_folder())?;
+        let inspector = self.clone();
+        admin::listen(&run_dir.socket_of(&instance), move |command| inspector.obey(command))?;
+        if let Some(address) = address {
+            background::thread("reports")?.spawn(http::listen(address, move |path| self.page(path)));
+        }
+        run_dir.point_socket_at(&instance)
+    }
+
+    fn health(&self) -> Vec<WatchHealth> {
+        self.watches.iter().map(|watch| watch.health()).collect()
+    }
+
+    fn outstanding(&self) -> Outstanding {
+        let mut outstanding = readiness::unlisted(&self.health());
+        outstanding.extend(self.listing.obstacle.lock().clone().map(|why| ("directory".into(), why)));
+        outstanding
+    }
+
+    fn obey(&self, command: Command) -> Answers {
+        match command {
+            Command::Alive => answer(Ok(())),
+            Command::Ready => answer(Ok(self.outstanding())),
+            Command::Flush { role } => {
+                answer(Ok(Flushed { place: "server".into(), sessions: self.roster.cache.flush(&role) }))
+            }
+            _ => refuse("only an agent can answer that"),
+        }
+    }
+
+    fn page(&self, path: &str) -> Reply {
+        let outstanding = self.outstanding();
+        match path {
+            "/metrics" => {
+                let mut gauges = Gauges::new(outstanding.is_empty(), self.roster.cache.leases().len());
+                gauges.watches(&self.health());
+                metrics().page(gauges)
+            }
+            "/readyz" if outstanding.is_empty() => http::text(StatusCode::OK, "ready"),
+            "/readyz" => http::text(StatusCode::INTERNAL_SERVER_ERROR, readiness::describe(&outstanding)),
+            _ => http::text(StatusCode::NOT_FOUND, "try /metrics or /readyz"),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What both daemons do as they start: turn their settings into clients, and ask the node what the
+//! settings left open.
+//!
+//! May use: aws, cluster, compat, policy, settings.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+
+use crate::{
+    aws::{MetadataService, Sts, StsSettings},
+    cluster::Api,
+    model::{Base, RoleArn},
+    policy::Policy,
+    settings::{ApiFlags, AwsFlags, CommonFlags, PolicyFlags},
+    support::{logs, metrics},
+};
+
+/// Starts logs and metrics, and takes all the descriptors that the process may have.
+pub fn prepare_process(flags: &CommonFlags) -> Result<()> {
+    if let Some(observer) = flags.dialect.metrics() {
+        metrics().observe_with(observer);
+    }
+    logs::start(flags.log_level, flags.log_format)?;
+    // Each listener takes two, and some runtimes start a container with 1024.
+    rlimit::increase_nofile_limit(u64::MAX).context("raising the limit on descriptors")?;
+    Ok(())
+}
+
+/// A client of the API server. Nothing is sent yet.
+pub async fn connect(flags: &ApiFlags) -> Result<Arc<Api>> {
+    let address = flags.api_server.as_deref().map(str::parse).transpose()?;
+    let mut config = match (&flags.kubeconfig, &flags.api_token, address.clone()) {
+        (Some(file), ..) => {
+            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &KubeConfigOptions::default())
+                .await?
+        }
+        (None, Some(token), Some(address)) => {
+            let mut config = kube::Config::new(address);
+            config.auth_info.token = Some(token.as_str().into());
+            config
+        }
+        _ => kube::Config::incluster().context("this is no pod with a service account: set --kubeconfig")?,
+    };
+    config.cluster_url = address.unwrap_or(config.cluster_url);
+    config.accept_invalid_certs |= flags.api_insecure;
+    Ok(Api::new(config))
+}
+
+/// The policy, with the base and the default role that are to be discovered.
+pub async fn policy(flags: &PolicyFlags, metadata: &MetadataService) -> Result<Policy> {
+    let mut policy = flags.as_given()?;
+    if flags.discover_default_role || flags.discover_base_role_arn && policy.base.is_none() {
+        let info = metadata
+            .fact("meta-data/iam/info")
+            .await
+            .context("finding the base ARN (or set --base-role-arn)")?;
+        let info: serde_json::Value = serde_json::from_str(&info).context("reading iam/info")?;
+        let profile = info["InstanceProfileArn"].as_str().unwrap_or_default();
+        policy.base = Some(Base::of_account(profile).context("reading iam/info")?);
+    }
+    if flags.discover_default_role {
+        policy.default_role = Some(metadata.fact("meta-data/iam/security-credentials/").await?);
+    }
+    Ok(policy)
+}
+
+/// A client of STS, in the node's region unless another is set.
+pub async fn sts(
+    flags: &AwsFlags,
+    policy: &Policy,
+    metadata: &MetadataService,
+    api: Arc<Api>,
+) -> Result<Arc<Sts>> {
+    let region = match flags.region.clone().or(std::env::var("AWS_DEFAULT_REGION").ok()) {
+        Some(region) => region,
+        None => metadata
+            .fact("meta-data/placement/region")
+            .await
+            .context("finding the region (or set --region)")?,
+    };
+    let principal = flags.assume_role_arn.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref()));
+    let settings = StsSettings {
+        region,
+        endpoint: flags.sts_endpoint.clone(),
+        proxy: flags.sts_proxy.clone(),
+        ca_bundle: flags.sts_ca_bundle.as_deref().map(read_certificates).transpose()?,
+        metadata: flags.metadata_endpoint.clone(),
+        principal: principal.transpose().context("--assume-role-arn is not valid")?,
+        calls_per_second: flags.sts_rate,
+    };
+    Sts::new(settings, api).await
+}
+
+fn read_certificates(file: &Path) -> Result<Vec<u8>> {
+    let pem = fs::read(file).with_context(|| format!("reading {}", file.display()))?;
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem).collect();
+    let is_valid = certificates.is_ok_and(|certificates| !certificates.is_empty());
+    ensure!(is_valid, "{} holds no valid PEM certificates", file.display());
+    Ok(pem)
+}

@@ -9,7 +9,8 @@
 use core::ptr;
 
 use aya_ebpf::{
-    bindings::TC_ACT_OK, helpers::generated::bpf_redirect_neigh, macros::classifier, programs::TcContext,
+    bindings::TC_ACT_OK, helpers::generated::bpf_redirect_neigh, macros::classifier,
+    programs::TcContext,
 };
 
 /// The layout of an Ethernet frame and of the headers in it.
@@ -27,7 +28,9 @@ fn route(ctx: TcContext) -> i32 {
     // The pod still has to find its gateway.
     let is_routed = match u16::from_be(ctx.skb.protocol() as u16) {
         IPV4 => true,
-        IPV6 => ctx.load::<u8>(IPV6_NEXT_HEADER).is_ok_and(|next| next != ICMPV6),
+        IPV6 => ctx
+            .load::<u8>(IPV6_NEXT_HEADER)
+            .is_ok_and(|next| next != ICMPV6),
         _ => false,
     };
     if !is_routed {

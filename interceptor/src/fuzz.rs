@@ -14,25 +14,55 @@ use crate::{
 
 /// Even when an administrator allows everything by pattern, no path leads to a secret.
 pub fn path(raw: &str) {
-    let Some(path) = MetadataPath::parse(raw) else { return };
-    assert_eq!(MetadataPath::parse(&path.rebuilt()).map(|again| again.rebuilt()), Some(path.rebuilt()));
+    let Some(path) = MetadataPath::parse(raw) else {
+        return;
+    };
+    assert_eq!(
+        MetadataPath::parse(&path.rebuilt()).map(|again| again.rebuilt()),
+        Some(path.rebuilt())
+    );
     let everything = AllowList {
         built_in: true,
         globs: vec![wildmatch::WildMatch::new("*")],
         expression: None,
         secrets: vec![],
     };
-    let Some(upstream) = everything.upstream_path(&path).map(|path| path.to_lowercase()) else { return };
-    assert!(!upstream.contains(['%', '\\', '?', '#', ';', ' ']) && !upstream.contains("//"), "{upstream}");
-    assert!(upstream.split('/').all(|segment| segment != "." && segment != ".."), "{upstream}");
-    for secret in
-        ["user-data", "meta-data/iam", "meta-data/identity-credentials", "meta-data/managed-ssh-keys"]
-    {
-        assert!(!upstream.starts_with(&format!("/latest/{secret}")), "{upstream}");
+    let Some(upstream) = everything
+        .upstream_path(&path)
+        .map(|path| path.to_lowercase())
+    else {
+        return;
+    };
+    assert!(
+        !upstream.contains(['%', '\\', '?', '#', ';', ' ']) && !upstream.contains("//"),
+        "{upstream}"
+    );
+    assert!(
+        upstream
+            .split('/')
+            .all(|segment| segment != "." && segment != ".."),
+        "{upstream}"
+    );
+    for secret in [
+        "user-data",
+        "meta-data/iam",
+        "meta-data/identity-credentials",
+        "meta-data/managed-ssh-keys",
+    ] {
+        assert!(
+            !upstream.starts_with(&format!("/latest/{secret}")),
+            "{upstream}"
+        );
     }
     let below_identity = upstream.strip_prefix("/latest/dynamic/instance-identity/");
-    assert!(below_identity.is_none_or(|item| ["", "document", "document/"].contains(&item)), "{upstream}");
-    assert!(upstream == "/" || upstream.starts_with("/latest"), "{upstream}");
+    assert!(
+        below_identity.is_none_or(|item| ["", "document", "document/"].contains(&item)),
+        "{upstream}"
+    );
+    assert!(
+        upstream == "/" || upstream.starts_with("/latest"),
+        "{upstream}"
+    );
 }
 
 /// Whatever a pod writes, a namespace that allows one role gives no other. Lines are annotations.
@@ -46,9 +76,14 @@ pub fn annotations(text: &str) {
             "--container-roles",
         ];
         let matches = PolicyFlags::augment_args(clap::Command::new("")).get_matches_from(flags);
-        PolicyFlags::from_arg_matches(&matches).ok()?.as_given().ok()
+        PolicyFlags::from_arg_matches(&matches)
+            .ok()?
+            .as_given()
+            .ok()
     });
-    let Some(policy) = POLICY.as_ref() else { unreachable!("the flags are valid") };
+    let Some(policy) = POLICY.as_ref() else {
+        unreachable!("the flags are valid")
+    };
     let keys = [
         "role",
         "external-id",
@@ -59,14 +94,30 @@ pub fn annotations(text: &str) {
         "allowed-roles",
         "permitted",
     ];
-    let annotation =
-        |(key, value): (&&str, &str)| (format!("iam.amazonaws.com/{key}"), value.replace('\r', "\n"));
-    let typed: BTreeMap<_, _> =
-        keys.iter().zip(text.split('\n')).filter(|(_, value)| !value.is_empty()).map(annotation).collect();
-    let pod = Pod { annotations: typed.clone(), containers: [("app".into(), None)].into(), ..Pod::default() };
+    let annotation = |(key, value): (&&str, &str)| {
+        (
+            format!("iam.amazonaws.com/{key}"),
+            value.replace('\r', "\n"),
+        )
+    };
+    let typed: BTreeMap<_, _> = keys
+        .iter()
+        .zip(text.split('\n'))
+        .filter(|(_, value)| !value.is_empty())
+        .map(annotation)
+        .collect();
+    let pod = Pod {
+        annotations: typed.clone(),
+        containers: [("app".into(), None)].into(),
+        ..Pod::default()
+    };
     let rule = |annotations| {
         let namespace = NamespaceRules::new(annotations);
-        policy.rule(Facts { pod: &pod, namespace: Some(&namespace), service_account: None })
+        policy.rule(Facts {
+            pod: &pod,
+            namespace: Some(&namespace),
+            service_account: None,
+        })
     };
     rule(typed);
     let decisions = match rule([annotation((&"allowed-roles", "[app]"))].into()) {
@@ -75,7 +126,10 @@ pub fn annotations(text: &str) {
     };
     for decision in decisions {
         if let Decision::Granted(request) = decision {
-            assert_eq!(request.role().map(|role| role.as_str()), Some("arn:aws:iam::123456789012:role/app"));
+            assert_eq!(
+                request.role().map(|role| role.as_str()),
+                Some("arn:aws:iam::123456789012:role/app")
+            );
         }
     }
 }
@@ -84,11 +138,17 @@ pub fn annotations(text: &str) {
 pub fn cgroup(child: &str) {
     let kubepods = std::path::Path::new("/kubepods");
     PodCgroup::at(kubepods, format!("/kubepods/{child}").as_ref());
-    let pod = PodCgroup::at(kubepods, format!("/kubepods/burstable/podours/container/{child}").as_ref());
+    let pod = PodCgroup::at(
+        kubepods,
+        format!("/kubepods/burstable/podours/container/{child}").as_ref(),
+    );
     assert_eq!(pod.map(|pod| pod.uid).as_deref(), Some("ours"));
 }
 
 /// No token is valid unless it was issued.
 pub fn token(bytes: &[u8]) {
-    assert_ne!(Tokens::new(b"key").check(&[b"interceptor1-", bytes].concat(), "pod"), Token::Valid);
+    assert_ne!(
+        Tokens::new(b"key").check(&[b"interceptor1-", bytes].concat(), "pod"),
+        Token::Valid
+    );
 }

@@ -15,7 +15,10 @@ const FOUNDATIONS: [&str; 3] = ["model", "formats", "support"];
 const PORTABLE: [&str; 5] = ["cli", "cluster", "compat", "policy", "settings"];
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect()
 }
 
 fn name(path: &Path) -> String {
@@ -27,14 +30,22 @@ fn may_use(folder: &Path) -> Option<BTreeSet<String>> {
     let header = fs::read_to_string(folder.join("mod.rs")).ok()?;
     let listed = header.split_once("//! May use:")?.1.split_once('.')?.0;
     let words = listed.split(|character: char| !character.is_alphabetic());
-    Some(words.filter(|word| !["", "nothing"].contains(word)).map(Into::into).collect())
+    Some(
+        words
+            .filter(|word| !["", "nothing"].contains(word))
+            .map(Into::into)
+            .collect(),
+    )
 }
 
 /// Each top folder, and what it may use.
 fn layers() -> BTreeMap<String, BTreeSet<String>> {
-    let folders = entries(SOURCE.as_ref()).into_iter().filter(|path| path.is_dir());
+    let folders = entries(SOURCE.as_ref())
+        .into_iter()
+        .filter(|path| path.is_dir());
     let layer = |folder: PathBuf| {
-        let uses = may_use(&folder).unwrap_or_else(|| panic!("{folder:?} does not say what it may use"));
+        let uses =
+            may_use(&folder).unwrap_or_else(|| panic!("{folder:?} does not say what it may use"));
         (name(&folder), uses)
     };
     folders.map(layer).collect()
@@ -47,13 +58,18 @@ fn used_by(file: &Path) -> BTreeSet<String> {
     let path = Regex::new(r"crate::(\w+)").unwrap();
     let group = Regex::new(r"(?s)use crate::\{(.*?)\};").unwrap();
     let inner_group = Regex::new(r"\{[^{}]*\}").unwrap();
-    let mut used: BTreeSet<_> = path.captures_iter(code).map(|found| found[1].to_owned()).collect();
+    let mut used: BTreeSet<_> = path
+        .captures_iter(code)
+        .map(|found| found[1].to_owned())
+        .collect();
     for found in group.captures_iter(code) {
         let mut members = found[1].to_owned();
         while inner_group.is_match(&members) {
             members = inner_group.replace_all(&members, "").into();
         }
-        let tops = members.split(',').filter_map(|member| member.trim().split("::").next());
+        let tops = members
+            .split(',')
+            .filter_map(|member| member.trim().split("::").next());
         used.extend(tops.filter(|top| !top.is_empty()).map(String::from));
     }
     used
@@ -74,7 +90,9 @@ fn check(folder: &Path, inherited: &BTreeSet<String>) {
 #[test]
 fn each_folder_uses_only_what_it_says() {
     for folder in layers().keys() {
-        let below = FOUNDATIONS.into_iter().take_while(|foundation| foundation != folder);
+        let below = FOUNDATIONS
+            .into_iter()
+            .take_while(|foundation| foundation != folder);
         let allowed = below.map(String::from).chain([folder.clone()]).collect();
         check(&Path::new(SOURCE).join(folder), &allowed);
     }
@@ -85,7 +103,10 @@ fn imports_point_one_way() {
     let mut left = layers();
     while !left.is_empty() {
         let is_lowest = |uses: &BTreeSet<String>| uses.iter().all(|used| !left.contains_key(used));
-        let lowest = left.iter().find(|(_, uses)| is_lowest(uses)).map(|(folder, _)| folder.clone());
+        let lowest = left
+            .iter()
+            .find(|(_, uses)| is_lowest(uses))
+            .map(|(folder, _)| folder.clone());
         left.remove(&lowest.unwrap_or_else(|| panic!("these form a circle: {left:?}")));
     }
 }
@@ -94,6 +115,11 @@ fn imports_point_one_way() {
 fn the_laptops_commands_use_nothing_that_needs_linux() {
     let layers = layers();
     for folder in PORTABLE {
-        assert!(layers[folder].iter().all(|used| PORTABLE.contains(&used.as_str())), "{folder}");
+        assert!(
+            layers[folder]
+                .iter()
+                .all(|used| PORTABLE.contains(&used.as_str())),
+            "{folder}"
+        );
     }
 }

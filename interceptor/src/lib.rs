@@ -15,7 +15,10 @@
 //! that. All may use `model`, `formats` and `support`.
 //!
 //! The library exists for the binary and the fuzz targets. It is not a stable interface.
-#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports, reason = "the daemons are left out"))]
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, unused_imports, reason = "the daemons are left out")
+)]
 
 pub mod cli;
 mod cluster;

@@ -18,7 +18,11 @@ fn plan(manifests: impl AsRef<[u8]>, flags: &str) -> Result<(i32, String, String
         .arg(folder.path())
         .args(flags.split(' '))
         .output()?;
-    Ok((ran.status.code().unwrap_or(-1), String::from_utf8(ran.stdout)?, String::from_utf8(ran.stderr)?))
+    Ok((
+        ran.status.code().unwrap_or(-1),
+        String::from_utf8(ran.stdout)?,
+        String::from_utf8(ran.stderr)?,
+    ))
 }
 
 #[test]
@@ -29,17 +33,40 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
     let report = format!("{BASE}report");
     let admin = format!("{BASE}admin");
     let expected = [
-        ("DaemonSet/cni", "the node's role", "none", "loses the node's role"),
+        (
+            "DaemonSet/cni",
+            "the node's role",
+            "none",
+            "loses the node's role",
+        ),
         ("Pod/sandboxed", &cart, "none", "gvisor would be blocked"),
         ("Pod/unlisted", &admin, "none", "does not allow the role"),
-        ("CronJob/fenced", &report, &report, "the NetworkPolicy no-metadata"),
-        ("Deployment/misplaced", "none", "none", "not on its pod template"),
-        ("StatefulSet/misspelt", "none", "none", "misspelling of iam.amazonaws.com/role"),
+        (
+            "CronJob/fenced",
+            &report,
+            &report,
+            "the NetworkPolicy no-metadata",
+        ),
+        (
+            "Deployment/misplaced",
+            "none",
+            "none",
+            "not on its pod template",
+        ),
+        (
+            "StatefulSet/misspelt",
+            "none",
+            "none",
+            "misspelling of iam.amazonaws.com/role",
+        ),
         ("Deployment/cart", &cart, &cart, r#""warnings":[]"#),
     ];
     assert_eq!((status, rows.len()), (1, expected.len()));
     for (row, (workload, today, planned, note)) in rows.iter().zip(expected) {
-        assert_eq!([&row["workload"], &row["today"], &row["planned"]], [workload, today, planned]);
+        assert_eq!(
+            [&row["workload"], &row["today"], &row["planned"]],
+            [workload, today, planned]
+        );
         assert!(row.to_string().contains(note), "{row}");
     }
     Ok(())
@@ -48,9 +75,14 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
 #[test]
 fn the_same_profile_changes_nothing() -> Result<()> {
     let plain: Vec<_> = WORKLOADS.split("---\n").take(3).collect();
-    let (status, text, _) =
-        plan(plain.join("---\n"), "--profile kube2iam --namespace-restrictions --iptables")?;
-    assert_eq!((status, text.lines().last()), (0, Some("1 workloads: 0 would change, 0 with warnings")));
+    let (status, text, _) = plan(
+        plain.join("---\n"),
+        "--profile kube2iam --namespace-restrictions --iptables",
+    )?;
+    assert_eq!(
+        (status, text.lines().last()),
+        (0, Some("1 workloads: 0 would change, 0 with warnings"))
+    );
     Ok(())
 }
 
@@ -60,7 +92,13 @@ fn manifests_read_the_same_however_they_were_saved() -> Result<()> {
     let windows = format!("\u{feff}{}", WORKLOADS.replace('\n', "\r\n"));
     assert_eq!(plan(&windows, "--from kiam")?, clean);
     assert_eq!(
-        plan(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(), "--from kiam")?,
+        plan(
+            windows
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect::<Vec<_>>(),
+            "--from kiam"
+        )?,
         clean
     );
     Ok(())
@@ -68,11 +106,14 @@ fn manifests_read_the_same_however_they_were_saved() -> Result<()> {
 
 #[test]
 fn a_broken_or_empty_file_is_an_error_that_names_it() -> Result<()> {
-    let policy =
-        format!("{WORKLOADS}---\n{{kind: NetworkPolicy, metadata: {{name: odd}}, spec: {{egress: all}}}}");
-    for (manifests, cause) in
-        [("kind: [Pod", "all.yaml"), ("# nothing\n", "there is no workload"), (&policy, "NetworkPolicy/odd")]
-    {
+    let policy = format!(
+        "{WORKLOADS}---\n{{kind: NetworkPolicy, metadata: {{name: odd}}, spec: {{egress: all}}}}"
+    );
+    for (manifests, cause) in [
+        ("kind: [Pod", "all.yaml"),
+        ("# nothing\n", "there is no workload"),
+        (&policy, "NetworkPolicy/odd"),
+    ] {
         let (status, _, errors) = plan(manifests, "--from kiam")?;
         assert!(status == 2 && errors.contains(cause), "{errors}");
     }
@@ -82,7 +123,13 @@ fn a_broken_or_empty_file_is_an_error_that_names_it() -> Result<()> {
 #[test]
 fn a_plan_that_cannot_be_written_does_not_pass() -> Result<()> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_interceptor"));
-    command.args(["plan", "--base-role-arn", BASE, "-f", "fixtures/workloads.yaml"]);
+    command.args([
+        "plan",
+        "--base-role-arn",
+        BASE,
+        "-f",
+        "fixtures/workloads.yaml",
+    ]);
     let ran = command.stdout(fs::File::create("/dev/full")?).output()?;
     assert_eq!(ran.status.code(), Some(2));
     assert!(String::from_utf8(ran.stderr)?.contains("No space left"));
@@ -97,6 +144,9 @@ fn a_setting_that_overrides_another_is_named() -> Result<()> {
         "{text}"
     );
     let (_, _, errors) = plan(WORKLOADS, "--discover-default-role")?;
-    assert!(errors.contains("--discover-default-role replaces the base ARN"), "{errors}");
+    assert!(
+        errors.contains("--discover-default-role replaces the base ARN"),
+        "{errors}"
+    );
     Ok(())
 }

@@ -17,8 +17,10 @@ pub const METADATA: SocketAddr = SocketAddr::new(IpAddr::V4(V4), 80);
 /// As Java dials it.
 pub const METADATA_MAPPED: SocketAddr = SocketAddr::new(IpAddr::V6(V4.to_ipv6_mapped()), 80);
 /// The IPv6 endpoint.
-pub const METADATA_V6: SocketAddr =
-    SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)), 80);
+pub const METADATA_V6: SocketAddr = SocketAddr::new(
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
+    80,
+);
 
 /// Lists the role. Its credentials are below it.
 pub const ROLES: &str = "/latest/meta-data/iam/security-credentials/";
@@ -64,13 +66,22 @@ pub struct Credentials {
 
 /// The text of a request, with the path exactly as it is given.
 pub fn request(method: &str, path: &str, headers: &[(&str, &str)]) -> String {
-    let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-    format!("{method} {path} HTTP/1.1\r\nHost: 169.254.169.254\r\nConnection: close\r\n{headers}\r\n")
+    let headers: String = headers
+        .iter()
+        .map(|(name, value)| format!("{name}: {value}\r\n"))
+        .collect();
+    format!(
+        "{method} {path} HTTP/1.1\r\nHost: 169.254.169.254\r\nConnection: close\r\n{headers}\r\n"
+    )
 }
 
 /// For the longest life, as SDKs ask.
 pub fn token_request() -> String {
-    request("PUT", "/latest/api/token", &[(TTL, "21600"), ("Content-Length", "0")])
+    request(
+        "PUT",
+        "/latest/api/token",
+        &[(TTL, "21600"), ("Content-Length", "0")],
+    )
 }
 
 impl Default for Dial {
@@ -82,12 +93,19 @@ impl Default for Dial {
 impl Dial {
     /// From any local address, with time to spare.
     pub fn to(to: SocketAddr) -> Self {
-        Self { to, from: None, timeout: Duration::from_secs(5) }
+        Self {
+            to,
+            from: None,
+            timeout: Duration::from_secs(5),
+        }
     }
 
     /// With the dial timeout of Go's SDK, the shortest of all.
     pub fn impatient(self) -> Self {
-        Self { timeout: Duration::from_millis(250), ..self }
+        Self {
+            timeout: Duration::from_millis(250),
+            ..self
+        }
     }
 
     /// Connects, and sends nothing.
@@ -97,7 +115,9 @@ impl Dial {
             socket.set_reuse_address(true)?;
             socket.bind(&from.into())?;
         }
-        socket.connect_timeout(&self.to.into(), self.timeout).context("dialling")?;
+        socket
+            .connect_timeout(&self.to.into(), self.timeout)
+            .context("dialling")?;
         socket.set_read_timeout(Some(ANSWER))?;
         Ok(socket.into())
     }
@@ -127,11 +147,17 @@ pub fn exchange(mut stream: TcpStream, request: &str) -> Result<Reply> {
     }
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut head = httparse::Response::new(&mut headers);
-    let httparse::Status::Complete(length) = head.parse(&bytes)? else { anyhow::bail!("no reply") };
+    let httparse::Status::Complete(length) = head.parse(&bytes)? else {
+        anyhow::bail!("no reply")
+    };
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Ok(Reply {
         status: head.code.unwrap_or_default(),
-        headers: head.headers.iter().map(|header| (header.name.to_lowercase(), text(header.value))).collect(),
+        headers: head
+            .headers
+            .iter()
+            .map(|header| (header.name.to_lowercase(), text(header.value)))
+            .collect(),
         body: text(&bytes[length..]),
     })
 }
@@ -139,12 +165,18 @@ pub fn exchange(mut stream: TcpStream, request: &str) -> Result<Reply> {
 impl Reply {
     /// What the agent gave as the cause of a failure.
     pub fn reason(&self) -> &str {
-        self.headers.get("x-interceptor-reason").map_or("", String::as_str)
+        self.headers
+            .get("x-interceptor-reason")
+            .map_or("", String::as_str)
     }
 
     /// The body of a 200.
     pub fn text(self) -> Result<String> {
-        let why = if self.reason().is_empty() { self.body.trim() } else { self.reason() };
+        let why = if self.reason().is_empty() {
+            self.body.trim()
+        } else {
+            self.reason()
+        };
         ensure!(self.status == 200, "{}: {why}", self.status);
         Ok(self.body)
     }
@@ -160,8 +192,16 @@ impl Credentials {
             token: String,
             expiration: jiff::Timestamp,
         }
-        let document: Document = serde_json::from_str(document).context("reading the credentials")?;
-        let part = |index| document.token.split('/').nth(index).unwrap_or_default().to_owned();
+        let document: Document =
+            serde_json::from_str(document).context("reading the credentials")?;
+        let part = |index| {
+            document
+                .token
+                .split('/')
+                .nth(index)
+                .unwrap_or_default()
+                .to_owned()
+        };
         Ok(Self {
             role: part(1),
             session: part(2),

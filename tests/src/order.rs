@@ -102,12 +102,21 @@ impl Tally {
 
     /// How many brought another role.
     pub fn other_than(&self, role: &str) -> usize {
-        self.roles.iter().filter(|(got, _)| *got != role).map(|(_, count)| count).sum()
+        self.roles
+            .iter()
+            .filter(|(got, _)| *got != role)
+            .map(|(_, count)| count)
+            .sum()
     }
 
     /// Every fetch worked, and gave valid credentials of `role`.
     pub fn ensure_all(&self, role: &str) -> Result<()> {
-        let Self { roles, errors, expired, .. } = self;
+        let Self {
+            roles,
+            errors,
+            expired,
+            ..
+        } = self;
         anyhow::ensure!(
             roles.keys().eq([role]) && errors.is_empty() && *expired == 0,
             "wanted only {role}, and got {roles:?} ({expired} expired), with the errors {errors:?}"

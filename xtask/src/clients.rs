@@ -13,19 +13,35 @@ use crate::{
 const SOURCE: &str = "tests/clients";
 const TOOLS: &[Tool] = &[
     tool("go", Source::Conda("go", &["go-nocgo"]), "Go 1.26 or later"),
-    tool("mvn", Source::Debian(&["maven", "default-jdk-headless"]), "Maven and a JDK 17"),
-    tool("npm", Source::Conda("nodejs", &["nodejs"]), "Node.js 20 or later"),
-    tool("python3", Source::Debian(&["python3-venv"]), "Python 3.10 or later"),
+    tool(
+        "mvn",
+        Source::Debian(&["maven", "default-jdk-headless"]),
+        "Maven and a JDK 17",
+    ),
+    tool(
+        "npm",
+        Source::Conda("nodejs", &["nodejs"]),
+        "Node.js 20 or later",
+    ),
+    tool(
+        "python3",
+        Source::Debian(&["python3-venv"]),
+        "Python 3.10 or later",
+    ),
 ];
 
 /// The AWS CLI v2. Another `aws` on `PATH` may be version 1.
 pub fn aws_cli(sh: &Shell) -> Result<PathBuf> {
     let is_v2 = |aws: &PathBuf| {
-        cmd!(sh, "{aws} --version").read().is_ok_and(|version| version.starts_with("aws-cli/2"))
+        cmd!(sh, "{aws} --version")
+            .read()
+            .is_ok_and(|version| version.starts_with("aws-cli/2"))
     };
     let prefix = tools::cache()?.join("awscli");
-    if let Some(found) =
-        [Some(prefix.join("bin/aws")), tools::find(sh, "aws")].into_iter().flatten().find(is_v2)
+    if let Some(found) = [Some(prefix.join("bin/aws")), tools::find(sh, "aws")]
+        .into_iter()
+        .flatten()
+        .find(is_v2)
     {
         return Ok(found);
     }
@@ -41,7 +57,9 @@ pub fn build(sh: &Shell, into: &Path) -> Result<()> {
     step("Building the SDK clients");
     python(sh, &into.join("python"), "requirements.txt")?;
     javascript(sh, &into.join("javascript"))?;
-    cmd!(sh, "go build -C {SOURCE}/go -o {into}/go-client").env("CGO_ENABLED", "0").run()?;
+    cmd!(sh, "go build -C {SOURCE}/go -o {into}/go-client")
+        .env("CGO_ENABLED", "0")
+        .run()?;
     maven(sh, &into.join("java"), "dependency:copy-dependencies")
 }
 
@@ -51,13 +69,23 @@ pub fn lint(sh: &Shell) -> Result<()> {
     let into = target(sh).join("lint");
     let python = python(sh, &into.join("python"), "lint-requirements.txt")?;
     cmd!(sh, "{python} -m ruff check --no-cache {SOURCE}/python").run()?;
-    cmd!(sh, "{python} -m ruff format --no-cache --check {SOURCE}/python").run()?;
-    cmd!(sh, "{python} -m mypy --strict --cache-dir={into}/mypy {SOURCE}/python").run()?;
+    cmd!(
+        sh,
+        "{python} -m ruff format --no-cache --check {SOURCE}/python"
+    )
+    .run()?;
+    cmd!(
+        sh,
+        "{python} -m mypy --strict --cache-dir={into}/mypy {SOURCE}/python"
+    )
+    .run()?;
     let javascript = javascript(sh, &into.join("javascript"))?;
     cmd!(sh, "npm run --silent --prefix {javascript} lint").run()?;
     let unformatted = cmd!(sh, "gofmt -l {SOURCE}/go").read()?;
     ensure!(unformatted.is_empty(), "run gofmt on {unformatted}");
-    cmd!(sh, "go vet -C {SOURCE}/go").env("CGO_ENABLED", "0").run()?;
+    cmd!(sh, "go vet -C {SOURCE}/go")
+        .env("CGO_ENABLED", "0")
+        .run()?;
     maven(sh, &into.join("java"), "checkstyle:check")
 }
 
@@ -74,11 +102,22 @@ fn python(sh: &Shell, environment: &Path, requirements: &str) -> Result<PathBuf>
 
 fn javascript(sh: &Shell, into: &Path) -> Result<PathBuf> {
     let into = sh.create_dir(into)?;
-    sh.read_dir(format!("{SOURCE}/javascript"))?.iter().try_for_each(|file| sh.copy_file(file, &into))?;
-    cmd!(sh, "npm install --silent --no-audit --no-fund --ignore-scripts --prefix {into}").quiet().run()?;
+    sh.read_dir(format!("{SOURCE}/javascript"))?
+        .iter()
+        .try_for_each(|file| sh.copy_file(file, &into))?;
+    cmd!(
+        sh,
+        "npm install --silent --no-audit --no-fund --ignore-scripts --prefix {into}"
+    )
+    .quiet()
+    .run()?;
     Ok(into)
 }
 
 fn maven(sh: &Shell, into: &Path, goal: &str) -> Result<()> {
-    Ok(cmd!(sh, "mvn --quiet --batch-mode --file {SOURCE}/java -Dinto={into} compile {goal}").run()?)
+    Ok(cmd!(
+        sh,
+        "mvn --quiet --batch-mode --file {SOURCE}/java -Dinto={into} compile {goal}"
+    )
+    .run()?)
 }

@@ -21,13 +21,18 @@ const OBJECTS: [(&str, &str); 2] = [("programs", OBJECT), ("routing-cni", "tests
 /// The object's bytes depend on these three, and the linker's LLVM must match the compiler's.
 const RUST: &str = "1.95.0";
 const LINKER: &str = "0.13.0";
-const LLVM_STRIP: Tool =
-    tool("llvm-strip-22", Source::Conda("llvm", &["llvmdev=22.1"]), "LLVM 22 with its development files");
+const LLVM_STRIP: Tool = tool(
+    "llvm-strip-22",
+    Source::Conda("llvm", &["llvmdev=22.1"]),
+    "LLVM 22 with its development files",
+);
 
 /// Builds them, and replaces the committed ones.
 pub fn write(sh: &Shell) -> Result<()> {
     build(sh)?;
-    OBJECTS.iter().try_for_each(|(binary, object)| Ok(sh.write_file(object, stripped(sh, binary)?)?))
+    OBJECTS
+        .iter()
+        .try_for_each(|(binary, object)| Ok(sh.write_file(object, stripped(sh, binary)?)?))
 }
 
 /// Fails if the committed ones differ from their source, or clippy objects.
@@ -45,7 +50,14 @@ pub fn check(sh: &Shell) -> Result<()> {
 fn build(sh: &Shell) -> Result<()> {
     step("Building the eBPF objects");
     let strip = tools::ensure(sh, &LLVM_STRIP)?;
-    install_linker(sh, strip.canonicalize()?.ancestors().nth(2).context("LLVM has no folder")?)?;
+    install_linker(
+        sh,
+        strip
+            .canonicalize()?
+            .ancestors()
+            .nth(2)
+            .context("LLVM has no folder")?,
+    )?;
     cargo(sh, "build", &[])
 }
 
@@ -54,18 +66,24 @@ fn stripped(sh: &Shell, binary: &str) -> Result<Vec<u8>> {
     let built = target(sh).join("bpf/bpfel-unknown-none/ebpf").join(binary);
     let stripped = built.with_extension("o");
     // DWARF goes; BTF, which the loader needs, stays.
-    cmd!(sh, "{strip} --strip-debug {built} -o {stripped}").quiet().run()?;
+    cmd!(sh, "{strip} --strip-debug {built} -o {stripped}")
+        .quiet()
+        .run()?;
     Ok(sh.read_binary_file(stripped)?)
 }
 
 fn cargo(sh: &Shell, command: &str, last: &[&str]) -> Result<()> {
     let _toolchain = toolchain(sh)?.map(|name| sh.push_env("RUSTUP_TOOLCHAIN", name));
     let library = rust_library(sh)?;
-    let cargo_home =
-        env::var_os("CARGO_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cargo")));
+    let cargo_home = env::var_os("CARGO_HOME")
+        .map(PathBuf::from)
+        .or(env::home_dir().map(|home| home.join(".cargo")));
     let registries = sh.read_dir(cargo_home.context("HOME is not set")?.join("registry/src"))?;
     let remap = |from: &Path, to: &str| format!("--remap-path-prefix={}={to}", from.display());
-    let mut flags = vec!["-Clink-arg=--btf".into(), r#"--cfg=bpf_target_arch="x86_64""#.into()];
+    let mut flags = vec![
+        "-Clink-arg=--btf".into(),
+        r#"--cfg=bpf_target_arch="x86_64""#.into(),
+    ];
     flags.push(remap(&sh.current_dir(), "/src"));
     flags.push(remap(&library, "/rust"));
     flags.extend(registries.iter().map(|registry| remap(registry, "/crates")));
@@ -85,12 +103,20 @@ fn cargo(sh: &Shell, command: &str, last: &[&str]) -> Result<()> {
 
 /// The toolchain to switch to, unless the current one is right.
 fn toolchain(sh: &Shell) -> Result<Option<&'static str>> {
-    if cmd!(sh, "rustc --version").read()?.starts_with(&format!("rustc {RUST} ")) {
+    if cmd!(sh, "rustc --version")
+        .read()?
+        .starts_with(&format!("rustc {RUST} "))
+    {
         return Ok(None);
     }
-    cmd!(sh, "rustup toolchain install {RUST} --profile minimal --component clippy,rust-src")
-        .run()
-        .with_context(|| format!("the eBPF object is built with Rust {RUST}: install that toolchain"))?;
+    cmd!(
+        sh,
+        "rustup toolchain install {RUST} --profile minimal --component clippy,rust-src"
+    )
+    .run()
+    .with_context(|| {
+        format!("the eBPF object is built with Rust {RUST}: install that toolchain")
+    })?;
     Ok(Some(RUST))
 }
 

@@ -30,8 +30,12 @@ impl Stage {
             });
         }
         step("Building the agent and the harness");
-        cmd!(sh, "cargo build --locked --workspace --exclude xtask").quiet().run()?;
-        Ok(Self { folder: target(sh).join("debug") })
+        cmd!(sh, "cargo build --locked --workspace --exclude xtask")
+            .quiet()
+            .run()?;
+        Ok(Self {
+            folder: target(sh).join("debug"),
+        })
     }
 
     /// What a real node needs besides.
@@ -39,8 +43,15 @@ impl Stage {
         tools::ensure_all(sh, tools::NODE)?;
         let stage = Self::for_rig(sh, release)?;
         let agent = stage.folder.join("interceptor");
-        stage.image("interceptor", "local/interceptor:test", &agent, || Image::interceptor(sh, &agent))?;
-        stage.image("tools", "local/tools:1", &stage.folder.join("probe"), || stage.tools_image(sh))?;
+        stage.image("interceptor", "local/interceptor:test", &agent, || {
+            Image::interceptor(sh, &agent)
+        })?;
+        stage.image(
+            "tools",
+            "local/tools:1",
+            &stage.folder.join("probe"),
+            || stage.tools_image(sh),
+        )?;
         Ok(stage)
     }
 
@@ -61,12 +72,14 @@ impl Stage {
         self.image(tag, &format!("local/interceptor:{tag}"), &agent, || {
             let mut binary = sh.read_binary_file(&agent)?;
             let object = sh.read_binary_file(ebpf::OBJECT)?;
-            let start =
-                memchr::memmem::find(&binary, &object).context("the agent does not hold the object")?;
+            let start = memchr::memmem::find(&binary, &object)
+                .context("the agent does not hold the object")?;
             let operand = [250_000_000u32, 249_999_999]
                 .iter()
                 .find_map(|value| memchr::memmem::find(&object, &value.to_le_bytes()));
-            change(&mut binary[start + operand.context("the object has no DOUBLING_ENDS_NS")? - 4..]);
+            change(
+                &mut binary[start + operand.context("the object has no DOUBLING_ENDS_NS")? - 4..],
+            );
             let mut image = Image::interceptor(sh, &agent)?;
             image.file("/bin/interceptor", binary, 0o755);
             Ok(image)
@@ -82,7 +95,11 @@ impl Stage {
         make: impl FnOnce() -> Result<Image>,
     ) -> Result<()> {
         let archive = self.folder.join(format!("images/{file}.tar"));
-        let modified = |path: &Path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok();
+        let modified = |path: &Path| {
+            fs::metadata(path)
+                .and_then(|metadata| metadata.modified())
+                .ok()
+        };
         if modified(&archive) < modified(binary) {
             step(format_args!("Making the image {name}"));
             let unfinished = archive.with_extension(std::process::id().to_string());
@@ -93,7 +110,8 @@ impl Stage {
     }
 
     fn tools_image(&self, sh: &Shell) -> Result<Image> {
-        let found = |program| tools::find(sh, program).with_context(|| format!("{program} is missing"));
+        let found =
+            |program| tools::find(sh, program).with_context(|| format!("{program} is missing"));
         let busybox = found("busybox")?;
         let mut image = Image::running(&["/bin/probe", "idle"]);
         for applet in cmd!(sh, "{busybox} --list").read()?.lines() {
@@ -109,11 +127,17 @@ impl Stage {
     /// Runs the harness with the terminal, and fails with its exit status.
     pub fn run(&self, sh: &Shell, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<()> {
         // Ctrl-C reaches the harness too: outlive it, so that it has cleaned up when we return.
-        signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::new(AtomicBool::new(false)))?;
+        signal_hook::flag::register(
+            signal_hook::consts::SIGINT,
+            Arc::new(AtomicBool::new(false)),
+        )?;
         sh.set_var("INTERCEPTOR_CHECKOUT", sh.current_dir());
-        let mut harness = Command::from(tools::as_root(sh, self.folder.join("harness"))?.args(args));
-        let status =
-            harness.current_dir(std::env::current_dir()?).status().context("starting the harness")?;
+        let mut harness =
+            Command::from(tools::as_root(sh, self.folder.join("harness"))?.args(args));
+        let status = harness
+            .current_dir(std::env::current_dir()?)
+            .status()
+            .context("starting the harness")?;
         match status.code().or(status.signal().map(|signal| 128 + signal)) {
             Some(0) => Ok(()),
             code => Err(Exit(code.unwrap_or(1) as u8).into()),

@@ -12,8 +12,11 @@ use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
 
 /// Where distributions keep their CA bundle. The image keeps it at the first.
-const CA_BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+const CA_BUNDLES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+];
 
 enum Entry {
     File { bytes: Vec<u8>, mode: u32 },
@@ -31,21 +34,32 @@ pub struct Image {
 impl Image {
     /// The product: the binary, the libraries that it links, if any, and the CA bundle.
     pub fn interceptor(sh: &Shell, binary: &Path) -> Result<Self> {
-        let mut image = Self { entrypoint: vec!["/bin/interceptor"], ..Self::default() };
+        let mut image = Self {
+            entrypoint: vec!["/bin/interceptor"],
+            ..Self::default()
+        };
         image.program(sh, binary, "/bin/interceptor")?;
         let bundle = CA_BUNDLES.iter().find_map(|path| fs::read(path).ok());
-        image.file(CA_BUNDLES[0], bundle.context("no CA bundle found: install ca-certificates")?, 0o644);
+        image.file(
+            CA_BUNDLES[0],
+            bundle.context("no CA bundle found: install ca-certificates")?,
+            0o644,
+        );
         Ok(image)
     }
 
     /// An empty image with this default command.
     pub fn running(command: &[&'static str]) -> Self {
-        Self { command: command.to_vec(), ..Self::default() }
+        Self {
+            command: command.to_vec(),
+            ..Self::default()
+        }
     }
 
     /// Adds a file, or replaces one.
     pub fn file(&mut self, path: impl Into<PathBuf>, bytes: Vec<u8>, mode: u32) {
-        self.entries.insert(path.into(), Entry::File { bytes, mode });
+        self.entries
+            .insert(path.into(), Entry::File { bytes, mode });
     }
 
     /// Adds a symbolic link.
@@ -57,8 +71,14 @@ impl Image {
     pub fn program(&mut self, sh: &Shell, from: &Path, to: &str) -> Result<()> {
         self.file(to, sh.read_binary_file(from)?, 0o755);
         // ldd fails on a static program, which needs nothing.
-        let linked = cmd!(sh, "ldd {from}").ignore_status().ignore_stderr().read()?;
-        for library in linked.split_whitespace().filter(|word| word.starts_with('/')) {
+        let linked = cmd!(sh, "ldd {from}")
+            .ignore_status()
+            .ignore_stderr()
+            .read()?;
+        for library in linked
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+        {
             self.file(library, sh.read_binary_file(library)?, 0o755);
         }
         Ok(())
@@ -67,8 +87,15 @@ impl Image {
     /// The files as a tar archive.
     pub fn layer(&self) -> Result<Vec<u8>> {
         let mut layer = tar::Builder::new(Vec::new());
-        let folders: BTreeSet<_> = self.entries.keys().flat_map(|path| path.ancestors().skip(1)).collect();
-        for folder in folders.into_iter().filter(|folder| folder.parent().is_some()) {
+        let folders: BTreeSet<_> = self
+            .entries
+            .keys()
+            .flat_map(|path| path.ancestors().skip(1))
+            .collect();
+        for folder in folders
+            .into_iter()
+            .filter(|folder| folder.parent().is_some())
+        {
             let mut header = header(tar::EntryType::Directory, 0o755, 0);
             layer.append_data(&mut header, folder.strip_prefix("/")?, &[][..])?;
         }
@@ -92,7 +119,9 @@ impl Image {
             let digest = hex::encode(Sha256::digest(bytes));
             append(&mut archive, format!("blobs/sha256/{digest}"), bytes, 0o644)?;
             let media_type = format!("application/vnd.oci.image.{kind}");
-            Ok(json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": bytes.len()}))
+            Ok(
+                json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": bytes.len()}),
+            )
         };
         let layer = blob("layer.v1.tar", &self.layer()?)?;
         let config = json!({
@@ -107,17 +136,38 @@ impl Image {
             "config": blob("config.v1+json", config.to_string().as_bytes())?,
             "layers": [layer],
         });
-        let file =
-            |blob: &Value| format!("blobs/{}", blob["digest"].as_str().unwrap_or_default().replace(':', "/"));
-        let for_docker =
-            json!([{"RepoTags": [name], "Config": file(&manifest["config"]), "Layers": [file(&layer)]}]);
+        let file = |blob: &Value| {
+            format!(
+                "blobs/{}",
+                blob["digest"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .replace(':', "/")
+            )
+        };
+        let for_docker = json!([{"RepoTags": [name], "Config": file(&manifest["config"]), "Layers": [file(&layer)]}]);
         let mut manifest = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
         manifest["annotations"] =
             json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
         let index = json!({"schemaVersion": 2, "manifests": [manifest]});
-        append(&mut archive, "index.json", index.to_string().as_bytes(), 0o644)?;
-        append(&mut archive, "manifest.json", for_docker.to_string().as_bytes(), 0o644)?;
-        append(&mut archive, "oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#, 0o644)?;
+        append(
+            &mut archive,
+            "index.json",
+            index.to_string().as_bytes(),
+            0o644,
+        )?;
+        append(
+            &mut archive,
+            "manifest.json",
+            for_docker.to_string().as_bytes(),
+            0o644,
+        )?;
+        append(
+            &mut archive,
+            "oci-layout",
+            br#"{"imageLayoutVersion":"1.0.0"}"#,
+            0o644,
+        )?;
         Ok(archive.finish()?)
     }
 }
@@ -137,7 +187,11 @@ fn append(
     bytes: &[u8],
     mode: u32,
 ) -> Result<()> {
-    Ok(archive.append_data(&mut header(tar::EntryType::Regular, mode, bytes.len()), path, bytes)?)
+    Ok(archive.append_data(
+        &mut header(tar::EntryType::Regular, mode, bytes.len()),
+        path,
+        bytes,
+    )?)
 }
 
 fn header(kind: tar::EntryType, mode: u32, size: usize) -> tar::Header {

@@ -12,8 +12,16 @@ const MANIFESTS: &str = "deploy/interceptor.yaml";
 const LINTERS: Source = Source::Conda("linters", &["cargo-deny", "actionlint", "shellcheck"]);
 const TOOLS: &[Tool] = &[
     tools::HELM,
-    tool("promtool", Source::Unpacked("prometheus"), "promtool (prometheus.io/download)"),
-    tool("cargo-deny", LINTERS, "cargo-deny (`cargo install --locked cargo-deny`)"),
+    tool(
+        "promtool",
+        Source::Unpacked("prometheus"),
+        "promtool (prometheus.io/download)",
+    ),
+    tool(
+        "cargo-deny",
+        LINTERS,
+        "cargo-deny (`cargo install --locked cargo-deny`)",
+    ),
     tool("actionlint", LINTERS, "actionlint"),
     tool("shellcheck", LINTERS, "ShellCheck"),
 ];
@@ -25,16 +33,31 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --quiet --locked --workspace --all-targets --features interceptor-fuzz/fuzzing -- -D warnings").run()?;
     ebpf::check(sh)?;
-    cmd!(sh, "cargo deny --log-level error check --hide-inclusion-graph bans licenses sources").run()?;
-    cmd!(sh, "actionlint .github/workflows/ci.yaml .github/workflows/release.yaml").run()?;
+    cmd!(
+        sh,
+        "cargo deny --log-level error check --hide-inclusion-graph bans licenses sources"
+    )
+    .run()?;
+    cmd!(
+        sh,
+        "actionlint .github/workflows/ci.yaml .github/workflows/release.yaml"
+    )
+    .run()?;
     cmd!(sh, "shellcheck .ci/run").run()?;
     let everything = "server.enabled=true,server.webIdentity=true,startupTaint=a,metrics.podMonitor=true,metrics.rules=true,metrics.dashboard=true";
-    cmd!(sh, "helm lint --quiet --strict deploy/chart --set {everything}").run()?;
+    cmd!(
+        sh,
+        "helm lint --quiet --strict deploy/chart --set {everything}"
+    )
+    .run()?;
     cmd!(sh, "promtool check rules deploy/chart/files/alerts.yaml").run()?;
     cmd!(sh, "promtool test rules tests/alerts.yaml").run()?;
     // Helm's releases differ in their blank lines.
     let lines = |text: String| {
-        text.lines().filter(|line| !line.trim().is_empty()).map(String::from).collect::<Vec<_>>()
+        text.lines()
+            .filter(|line| !line.trim().is_empty())
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
     ensure!(
         lines(manifests(sh)?) == lines(sh.read_file(MANIFESTS)?),
@@ -50,11 +73,20 @@ pub fn write_manifests(sh: &Shell) -> Result<()> {
 }
 
 fn manifests(sh: &Shell) -> Result<String> {
-    let rendered = cmd!(sh, "helm template interceptor deploy/chart --namespace kube-system").read()?;
+    let rendered = cmd!(
+        sh,
+        "helm template interceptor deploy/chart --namespace kube-system"
+    )
+    .read()?;
     let of_helm = |line: &&str| {
-        line.starts_with("# Source:") || line.contains("helm.sh/") || line.ends_with("managed-by: Helm")
+        line.starts_with("# Source:")
+            || line.contains("helm.sh/")
+            || line.ends_with("managed-by: Helm")
     };
-    let plain: Vec<_> = rendered.lines().filter(|line| !of_helm(line) && !line.trim().is_empty()).collect();
+    let plain: Vec<_> = rendered
+        .lines()
+        .filter(|line| !of_helm(line) && !line.trim().is_empty())
+        .collect();
     Ok(format!(
         "# Made from the chart by `cargo xtask manifests`. Set the image before you apply it.\n{}\n",
         plain.join("\n")

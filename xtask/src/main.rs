@@ -95,13 +95,21 @@ struct Selection {
 
 impl Selection {
     fn args<'a>(&'a self, suite: &'a str) -> impl Iterator<Item = &'a str> {
-        [Some(suite), self.name.as_deref(), self.full.then_some("--full")].into_iter().flatten()
+        [
+            Some(suite),
+            self.name.as_deref(),
+            self.full.then_some("--full"),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     /// Whether one of these long runs is included.
     fn includes(&self, long: &[&str]) -> bool {
         match &self.name {
-            Some(name) => long.iter().any(|run| run == name || self.full && run.contains(name)),
+            Some(name) => long
+                .iter()
+                .any(|run| run == name || self.full && run.contains(name)),
             None => self.full,
         }
     }
@@ -127,7 +135,11 @@ impl Selection {
 
 fn run(task: Task) -> Result<()> {
     let sh = &Shell::new()?;
-    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent folder")?);
+    sh.change_dir(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .parent()
+            .context("xtask has no parent folder")?,
+    );
     match task {
         Task::Test { full } => {
             lint::run(sh)?;
@@ -142,17 +154,27 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Node { set, command } => {
             let values = set.into_iter().map(|value| format!("--set={value}"));
-            let args = ["node".into()].into_iter().chain(values).chain(["--".into()]).chain(command);
+            let args = ["node".into()]
+                .into_iter()
+                .chain(values)
+                .chain(["--".into()])
+                .chain(command);
             Stage::for_node(sh, false)?.run(sh, args)
         }
         Task::Kernel(selection) => selection.kernel(sh),
         Task::E2e(selection) => selection.e2e(sh),
         Task::Vm { name, kernel } => vm::run(sh, name.as_deref(), kernel.as_deref()),
-        Task::Bench { selection, kube2iam, json } => {
+        Task::Bench {
+            selection,
+            kube2iam,
+            json,
+        } => {
             if let Some(binary) = kube2iam {
                 sh.set_var(
                     "INTERCEPTOR_KUBE2IAM",
-                    binary.canonicalize().with_context(|| format!("--kube2iam {}", binary.display()))?,
+                    binary
+                        .canonicalize()
+                        .with_context(|| format!("--kube2iam {}", binary.display()))?,
                 );
             }
             let json = json.map(|file| format!("--json={}", file.display()));
@@ -169,17 +191,26 @@ fn run(task: Task) -> Result<()> {
 /// variables, so each change between `cargo` and `cargo xtask` would build it and all above it again.
 fn shed_package_variables() -> Result<()> {
     let of_package = |name: &OsString| {
-        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
     };
     let (shed, kept): (Vec<_>, Vec<_>) = env::vars_os().partition(|(name, _)| of_package(name));
     if shed.is_empty() {
         return Ok(());
     }
-    Err(Command::new(env::current_exe()?).args(env::args_os().skip(1)).env_clear().envs(kept).exec().into())
+    Err(Command::new(env::current_exe()?)
+        .args(env::args_os().skip(1))
+        .env_clear()
+        .envs(kept)
+        .exec()
+        .into())
 }
 
 fn main() -> ExitCode {
-    match shed_package_variables().and_then(|()| run(Task::parse())).map_err(anyhow::Error::downcast::<Exit>)
+    match shed_package_variables()
+        .and_then(|()| run(Task::parse()))
+        .map_err(anyhow::Error::downcast::<Exit>)
     {
         Ok(()) => ExitCode::SUCCESS,
         Err(Ok(Exit(code))) => ExitCode::from(code),
@@ -207,5 +238,6 @@ fn step(what: impl fmt::Display) {
 }
 
 fn target(sh: &Shell) -> PathBuf {
-    sh.current_dir().join(sh.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+    sh.current_dir()
+        .join(sh.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }

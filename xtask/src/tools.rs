@@ -35,25 +35,47 @@ pub enum Source {
 
 /// Keeps the tables of tools short.
 pub const fn tool(program: &'static str, source: Source, otherwise: &'static str) -> Tool {
-    Tool { program, source, otherwise }
+    Tool {
+        program,
+        source,
+        otherwise,
+    }
 }
 
 const KUBERNETES: Source = Source::Conda(
     "kubernetes",
-    &["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34", "kubernetes-helm"],
+    &[
+        "kubernetes-server=1.34",
+        "kubernetes-node=1.34",
+        "kubernetes-client=1.34",
+        "kubernetes-helm",
+    ],
 );
-const SERVER_BINARIES: &str = "the Kubernetes 1.34 server binaries (kubernetes.io/releases/download)";
+const SERVER_BINARIES: &str =
+    "the Kubernetes 1.34 server binaries (kubernetes.io/releases/download)";
 
 /// The lints need it too.
-pub const HELM: Tool = tool("helm", KUBERNETES, "Helm 3 or 4 (helm.sh/docs/intro/install)");
+pub const HELM: Tool = tool(
+    "helm",
+    KUBERNETES,
+    "Helm 3 or 4 (helm.sh/docs/intro/install)",
+);
 
 /// What the rig needs.
 pub const RIG: &[Tool] = &[
     tool("ip", Source::Debian(&["iproute2"]), "iproute2"),
     tool("unshare", Source::Debian(&["util-linux"]), "util-linux"),
-    tool("iptables-legacy", Source::Debian(&["iptables"]), "iptables, with its legacy back end"),
+    tool(
+        "iptables-legacy",
+        Source::Debian(&["iptables"]),
+        "iptables, with its legacy back end",
+    ),
     tool("bpftool", Source::Debian(&["bpftool"]), "bpftool"),
-    tool("etcd", Source::Unpacked("etcd-server"), "etcd 3.4 or later (etcd.io/docs/latest/install)"),
+    tool(
+        "etcd",
+        Source::Unpacked("etcd-server"),
+        "etcd 3.4 or later (etcd.io/docs/latest/install)",
+    ),
     tool("kube-apiserver", KUBERNETES, SERVER_BINARIES),
 ];
 
@@ -62,9 +84,17 @@ pub const NODE: &[Tool] = &[
     tool("pgrep", Source::Debian(&["procps"]), "procps"),
     tool("curl", Source::Debian(&["curl"]), "curl"),
     tool("busybox", Source::Unpacked("busybox-static"), "BusyBox"),
-    tool("containerd", Source::Unpacked("containerd"), "containerd 1.6 or later (containerd.io/downloads)"),
+    tool(
+        "containerd",
+        Source::Unpacked("containerd"),
+        "containerd 1.6 or later (containerd.io/downloads)",
+    ),
     tool("runc", Source::Unpacked("runc"), "runc"),
-    tool("host-local", Source::Unpacked("containernetworking-plugins"), "the CNI plugins (cni.dev)"),
+    tool(
+        "host-local",
+        Source::Unpacked("containernetworking-plugins"),
+        "the CNI plugins (cni.dev)",
+    ),
     tool("kube-controller-manager", KUBERNETES, SERVER_BINARIES),
     tool("kube-scheduler", KUBERNETES, SERVER_BINARIES),
     tool("kubelet", KUBERNETES, SERVER_BINARIES),
@@ -73,8 +103,11 @@ pub const NODE: &[Tool] = &[
 ];
 
 /// For the dashboard's and the alerts' queries.
-pub const PROMETHEUS: Tool =
-    tool("prometheus", Source::Unpacked("prometheus"), "Prometheus (prometheus.io/download)");
+pub const PROMETHEUS: Tool = tool(
+    "prometheus",
+    Source::Unpacked("prometheus"),
+    "Prometheus (prometheus.io/download)",
+);
 
 const FOR_ROOT: [&str; 6] = [
     "PATH",
@@ -101,13 +134,22 @@ pub fn ensure_all(sh: &Shell, tools: &[Tool]) -> Result<()> {
 
 /// Puts the tool on the shell's `PATH` and returns where it is.
 pub fn ensure(sh: &Shell, tool: &Tool) -> Result<PathBuf> {
-    let Tool { program, source, otherwise } = tool;
+    let Tool {
+        program,
+        source,
+        otherwise,
+    } = tool;
     let folders = match source {
         Source::Debian(_) => vec!["/usr/sbin".into(), "/sbin".into()],
         Source::Unpacked(_) => {
             let root = cache()?.join("debian");
-            let unpacked = ["bin", "usr/bin", "usr/sbin", "usr/lib/cni"].map(|folder| root.join(folder));
-            [&unpacked[..], &["/usr/lib/cni".into(), "/opt/cni/bin".into()]].concat()
+            let unpacked =
+                ["bin", "usr/bin", "usr/sbin", "usr/lib/cni"].map(|folder| root.join(folder));
+            [
+                &unpacked[..],
+                &["/usr/lib/cni".into(), "/opt/cni/bin".into()],
+            ]
+            .concat()
         }
         Source::Conda(name, _) => vec![cache()?.join(name).join("bin")],
     };
@@ -149,10 +191,15 @@ pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> 
         return Ok(cmd!(sh, "{program}").quiet());
     }
     if find(sh, "sudo").is_none() {
-        bail!("{} needs root, and sudo is missing: run this as root", program.display());
+        bail!(
+            "{} needs root, and sudo is missing: run this as root",
+            program.display()
+        );
     }
     // They are arguments, since sudo-rs cannot preserve a whole environment.
-    let variables = FOR_ROOT.iter().filter_map(|name| Some(format!("{name}={}", sh.var(name).ok()?)));
+    let variables = FOR_ROOT
+        .iter()
+        .filter_map(|name| Some(format!("{name}={}", sh.var(name).ok()?)));
     Ok(cmd!(sh, "sudo --preserve-env env {variables...} {program}").quiet())
 }
 
@@ -164,7 +211,10 @@ pub fn apt_update(sh: &Shell) -> Result<()> {
     }
     // One unreachable third-party source fails the update, though Debian's own lists arrive.
     if !DONE.swap(true, Ordering::Relaxed) {
-        as_root(sh, "apt-get")?.args(["-qq", "update"]).ignore_status().run()?;
+        as_root(sh, "apt-get")?
+            .args(["-qq", "update"])
+            .ignore_status()
+            .run()?;
     }
     Ok(())
 }
@@ -174,7 +224,11 @@ pub fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
     apt_update(sh)?;
     let _no_questions = sh.push_env("DEBIAN_FRONTEND", "noninteractive");
     let apt = as_root(sh, "apt-get")?;
-    Ok(apt.args(["install", "-qq", "-y", "--no-install-recommends"]).args(packages).ignore_stdout().run()?)
+    Ok(apt
+        .args(["install", "-qq", "-y", "--no-install-recommends"])
+        .args(packages)
+        .ignore_stdout()
+        .run()?)
 }
 
 /// Unpacks one Debian package, and runs none of its scripts.
@@ -182,10 +236,17 @@ pub fn unpack_debian(sh: &Shell, package: &str, into: &Path) -> Result<()> {
     apt_update(sh)?;
     let downloads = sh.create_temp_dir()?;
     let _there = sh.push_dir(downloads.path());
-    cmd!(sh, "apt-get -qq -o APT::Sandbox::User=root download {package}").quiet().run()?;
+    cmd!(
+        sh,
+        "apt-get -qq -o APT::Sandbox::User=root download {package}"
+    )
+    .quiet()
+    .run()?;
     sh.create_dir(into)?;
     for archive in sh.read_dir(".")? {
-        cmd!(sh, "dpkg-deb --extract {archive} {into}").quiet().run()?;
+        cmd!(sh, "dpkg-deb --extract {archive} {into}")
+            .quiet()
+            .run()?;
     }
     Ok(())
 }
@@ -195,5 +256,10 @@ pub fn conda_create(sh: &Shell, prefix: &Path, packages: &[&str]) -> Result<()> 
     if find(sh, "micromamba").is_none() {
         bail!("this machine has no micromamba (mamba.readthedocs.io), which could install it");
     }
-    Ok(cmd!(sh, "micromamba create -y -q -p {prefix} -c conda-forge {packages...}").quiet().run()?)
+    Ok(cmd!(
+        sh,
+        "micromamba create -y -q -p {prefix} -c conda-forge {packages...}"
+    )
+    .quiet()
+    .run()?)
 }

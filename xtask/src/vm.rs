@@ -20,11 +20,25 @@ use crate::{
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 const PACKAGES: &str = "systemd-sysv,dbus,kmod,iproute2,iptables,procps,bpftool,curl,ca-certificates,\
     etcd-server,containerd,runc,containernetworking-plugins";
-const FROM_HOST: [&str; 6] =
-    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl", "helm"];
+const FROM_HOST: [&str; 6] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubelet",
+    "kubectl",
+    "helm",
+];
 const TOOLS: &[Tool] = &[
-    tool("qemu-system-x86_64", Source::Debian(&["qemu-system-x86"]), "QEMU"),
-    tool("mmdebstrap", Source::Debian(&["mmdebstrap"]), "mmdebstrap, on Debian 12"),
+    tool(
+        "qemu-system-x86_64",
+        Source::Debian(&["qemu-system-x86"]),
+        "QEMU",
+    ),
+    tool(
+        "mmdebstrap",
+        Source::Debian(&["mmdebstrap"]),
+        "mmdebstrap, on Debian 12",
+    ),
     tool("mkfs.ext4", Source::Debian(&["e2fsprogs"]), "e2fsprogs"),
 ];
 const PASSED: &str = "every test in the VM passed";
@@ -35,7 +49,10 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
     let stage = Stage::for_node(sh, true)?;
     let root = root(sh)?;
     let mut failed = Vec::new();
-    for series in KERNELS.into_iter().filter(|series| kernel.is_none_or(|wanted| wanted == *series)) {
+    for series in KERNELS
+        .into_iter()
+        .filter(|series| kernel.is_none_or(|wanted| wanted == *series))
+    {
         let jobs = match name {
             // Emulation makes a whole node slow, and its cgroup driver does not depend on the kernel.
             None if series == KERNELS[0] => vec!["kernel missing-module".into(), "kernel".into()],
@@ -48,12 +65,19 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
             failed.push(series);
         }
     }
-    ensure!(failed.is_empty(), "tests failed on Linux {}", failed.join(" and "));
+    ensure!(
+        failed.is_empty(),
+        "tests failed on Linux {}",
+        failed.join(" and ")
+    );
     Ok(())
 }
 
 fn as_root(sh: &Shell, script: &str, args: &[&Path]) -> Result<()> {
-    Ok(tools::as_root(sh, "sh")?.args(["-ec", script, "sh"]).args(args).run()?)
+    Ok(tools::as_root(sh, "sh")?
+        .args(["-ec", script, "sh"])
+        .args(args)
+        .run()?)
 }
 
 /// A minimal Debian, from this machine's own package sources.
@@ -77,10 +101,16 @@ fn root(sh: &Shell) -> Result<PathBuf> {
 /// Puts the newest cloud kernel of a series in the file system, and returns its image.
 fn install_kernel(sh: &Shell, root: &Path, series: &str) -> Result<PathBuf> {
     tools::apt_update(sh)?;
-    let pattern = format!(r"^linux-image-{}\..*-cloud-amd64$", series.replace('.', r"\."));
+    let pattern = format!(
+        r"^linux-image-{}\..*-cloud-amd64$",
+        series.replace('.', r"\.")
+    );
     let found = cmd!(sh, "apt-cache search --names-only {pattern}").read()?;
     let sorted = cmd!(sh, "sort --version-sort").stdin(found).read()?;
-    let package = sorted.lines().last().and_then(|line| line.split(' ').next());
+    let package = sorted
+        .lines()
+        .last()
+        .and_then(|line| line.split(' ').next());
     let package = package.with_context(|| format!("apt knows no Debian cloud kernel {series}"))?;
     let release = package.trim_start_matches("linux-image-");
     let unpacked = tools::cache()?.join(package);
@@ -101,9 +131,15 @@ fn disk(sh: &Shell, root: &Path, stage: &Path, series: &str, jobs: &[String]) ->
     let scratch = sh.create_temp_dir()?;
     let payload = scratch.path();
     for program in FROM_HOST {
-        sh.copy_file(tools::find(sh, program).with_context(|| format!("{program} is missing"))?, payload)?;
+        sh.copy_file(
+            tools::find(sh, program).with_context(|| format!("{program} is missing"))?,
+            payload,
+        )?;
     }
-    let jobs: String = jobs.iter().map(|job| format!("/payload/harness {job} || ok=false\n")).collect();
+    let jobs: String = jobs
+        .iter()
+        .map(|job| format!("/payload/harness {job} || ok=false\n"))
+        .collect();
     let script = format!(
         "export PATH=/payload:/usr/lib/cni:$PATH INTERCEPTOR_CHECKOUT=/payload/checkout INTERCEPTOR_PATIENCE=10\n\
          uname -sr; ok=true\n{jobs}$ok && echo {PASSED}\n"
@@ -123,7 +159,10 @@ fn disk(sh: &Shell, root: &Path, stage: &Path, series: &str, jobs: &[String]) ->
 
 /// Shows the VM's console, and tells whether its tests passed.
 fn boot(sh: &Shell, kernel: &Path, disk: &Path) -> Result<bool> {
-    step(format_args!("Booting {}", kernel.file_name().unwrap_or_default().display()));
+    step(format_args!(
+        "Booting {}",
+        kernel.file_name().unwrap_or_default().display()
+    ));
     let options = "root=/dev/nvme0n1 rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off interceptor.throwaway \
         systemd.show_status=false systemd.run=\"/bin/sh /payload/run\" \
         systemd.run_success_action=reboot-immediate systemd.run_failure_action=reboot-immediate \
@@ -134,7 +173,10 @@ fn boot(sh: &Shell, kernel: &Path, disk: &Path) -> Result<bool> {
             -kernel {kernel} -append {options}
             -drive file={disk},format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root"
     );
-    let mut qemu = Command::from(qemu).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let mut qemu = Command::from(qemu)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
     let mut passed = false;
     for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).replace(['\r', '\x1b'], "");

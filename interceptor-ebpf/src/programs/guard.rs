@@ -34,7 +34,11 @@ pub fn judge(ctx: &SkBuffContext) -> i32 {
 #[inline(always)]
 pub unsafe fn allows_packet(skb: *mut __sk_buff) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { allows(bpf_skb_cgroup_id(skb), |level| bpf_skb_ancestor_cgroup_id(skb, level)) }
+    unsafe {
+        allows(bpf_skb_cgroup_id(skb), |level| {
+            bpf_skb_ancestor_cgroup_id(skb, level)
+        })
+    }
 }
 
 /// Whether `cgroup` may reach the real service. `ancestor` gives the ID at each level, then zero.

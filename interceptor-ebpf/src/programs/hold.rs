@@ -27,7 +27,9 @@ const WAKE_GAP_NS: u64 = 500_000;
 /// Retries a held SYN after one jiffy instead of one second.
 #[sock_ops]
 fn retry_soon(ctx: SockOpsContext) -> u32 {
-    if ctx.op() == BPF_SOCK_OPS_TIMEOUT_INIT && u32::from_be(ctx.remote_port()) == maps::control().port {
+    if ctx.op() == BPF_SOCK_OPS_TIMEOUT_INIT
+        && u32::from_be(ctx.remote_port()) == maps::control().port
+    {
         // SAFETY: the context is valid for the whole run.
         let last_word = unsafe { core::ptr::read_volatile(&(*ctx.ops).remote_ip6[3]) };
         if ctx.remote_ip4() == LOOPBACK_V4_WORD || last_word == LOOPBACK_V6_WORDS[3] {
@@ -40,15 +42,29 @@ fn retry_soon(ctx: SockOpsContext) -> u32 {
 /// The verdict on a packet to the loopback address.
 #[inline(always)]
 pub fn until_listening(ctx: &SkBuffContext, ipv6: bool) -> i32 {
-    let Some(call) = redirected_syn(ctx) else { return PASS };
+    let Some(call) = redirected_syn(ctx) else {
+        return PASS;
+    };
     if agent_listens(ctx, ipv6, call.port as u16) {
         return PASS;
     }
     maps::count(counter::HELD);
     // SAFETY: neither helper has preconditions beyond a valid context.
     let (now, cgroup) = unsafe { (bpf_ktime_get_ns(), bpf_skb_cgroup_id(ctx.skb.skb)) };
-    wake(ctx, now, Wake { cgroup, netns: call.netns, ipv6: ipv6.into() });
-    if now - call.since_ns < DOUBLING_ENDS_NS { DROP } else { DROP_AS_CONGESTION }
+    wake(
+        ctx,
+        now,
+        Wake {
+            cgroup,
+            netns: call.netns,
+            ipv6: ipv6.into(),
+        },
+    );
+    if now - call.since_ns < DOUBLING_ENDS_NS {
+        DROP
+    } else {
+        DROP_AS_CONGESTION
+    }
 }
 
 #[inline(always)]
@@ -82,12 +98,18 @@ fn agent_listens(ctx: &SkBuffContext, ipv6: bool, port: u16) -> bool {
             tuple.__bindgen_anon_1.ipv4.dport = port.to_be();
             size_of_val(&tuple.__bindgen_anon_1.ipv4)
         };
-        let listener =
-            bpf_sk_lookup_tcp(ctx.skb.skb.cast(), &raw mut tuple, size as u32, BPF_F_CURRENT_NETNS as u64, 0);
+        let listener = bpf_sk_lookup_tcp(
+            ctx.skb.skb.cast(),
+            &raw mut tuple,
+            size as u32,
+            BPF_F_CURRENT_NETNS as u64,
+            0,
+        );
         if listener.is_null() {
             return false;
         }
-        let ours = maps::mark_of(listener.cast()).is_some_and(|socket| socket.kind == mark::LISTENER);
+        let ours =
+            maps::mark_of(listener.cast()).is_some_and(|socket| socket.kind == mark::LISTENER);
         bpf_sk_release(listener.cast());
         ours
     }

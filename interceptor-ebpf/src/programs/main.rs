@@ -2,7 +2,10 @@
 //! waiting until the agent listens there, and [`guard`] and [`uplink`] drop whatever goes another way.
 #![no_std]
 #![no_main]
-#![expect(unsafe_code, reason = "contexts and helpers are raw pointers, checked by the verifier")]
+#![expect(
+    unsafe_code,
+    reason = "contexts and helpers are raw pointers, checked by the verifier"
+)]
 
 mod guard;
 mod hold;

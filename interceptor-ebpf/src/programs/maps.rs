@@ -34,7 +34,10 @@ static COUNTERS: PerCpuArray<u64, { counter::SLOTS }> = PerCpuArray::new();
 /// The node's mode and port.
 #[inline(always)]
 pub fn control() -> Control {
-    CONTROL.get(0).copied().unwrap_or(Control { mode: mode::STANDBY, port: 0 })
+    CONTROL.get(0).copied().unwrap_or(Control {
+        mode: mode::STANDBY,
+        port: 0,
+    })
 }
 
 /// Adds one to a [`counter`].
@@ -55,5 +58,10 @@ pub fn count(counter: u32) {
 pub unsafe fn mark_of(socket: *mut c_void) -> Option<Mark> {
     let map = ptr::from_ref(&SOCKETS).cast_mut().cast();
     // SAFETY: the helper returns null or a value of this map.
-    unsafe { bpf_sk_storage_get(map, socket, ptr::null_mut(), 0).cast::<Mark>().as_ref().copied() }
+    unsafe {
+        bpf_sk_storage_get(map, socket, ptr::null_mut(), 0)
+            .cast::<Mark>()
+            .as_ref()
+            .copied()
+    }
 }

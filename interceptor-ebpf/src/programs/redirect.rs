@@ -60,19 +60,33 @@ fn claim(ctx: &SockAddrContext) -> bool {
     // SAFETY: the context and its socket are valid for the whole run, and the mark is checked.
     unsafe {
         let address = ctx.sock_addr;
-        if (*address).protocol != IPPROTO_TCP || (*address).user_port != u32::from(METADATA_PORT.to_be()) {
+        if (*address).protocol != IPPROTO_TCP
+            || (*address).user_port != u32::from(METADATA_PORT.to_be())
+        {
             return false;
         }
         let control = maps::control();
-        let probe = SOCKETS.get_ptr_mut(ctx).as_ref().copied().filter(|socket| socket.kind == mark::PROBE);
-        let allowed =
-            || guard::allows(bpf_get_current_cgroup_id(), |level| bpf_get_current_ancestor_cgroup_id(level));
+        let probe = SOCKETS
+            .get_ptr_mut(ctx)
+            .as_ref()
+            .copied()
+            .filter(|socket| socket.kind == mark::PROBE);
+        let allowed = || {
+            guard::allows(bpf_get_current_cgroup_id(), |level| {
+                bpf_get_current_ancestor_cgroup_id(level)
+            })
+        };
         if probe.is_none() && (control.mode == mode::STANDBY || allowed()) {
             return false;
         }
-        let port = probe.map(|probe| probe.port).filter(|&port| port != 0).unwrap_or(control.port);
+        let port = probe
+            .map(|probe| probe.port)
+            .filter(|&port| port != 0)
+            .unwrap_or(control.port);
         // Unmarked, the call could reach a squatter on the port. Leave it to the guard instead.
-        let Some(socket) = SOCKETS.get_or_insert_ptr_mut(ctx, None).as_mut() else { return false };
+        let Some(socket) = SOCKETS.get_or_insert_ptr_mut(ctx, None).as_mut() else {
+            return false;
+        };
         *socket = Mark {
             kind: mark::REDIRECTED,
             port,
@@ -81,7 +95,13 @@ fn claim(ctx: &SockAddrContext) -> bool {
         };
         let mut retries = SYN_RETRIES;
         let size = size_of::<i32>() as i32;
-        bpf_setsockopt(address.cast(), IPPROTO_TCP as i32, TCP_SYNCNT, (&raw mut retries).cast(), size);
+        bpf_setsockopt(
+            address.cast(),
+            IPPROTO_TCP as i32,
+            TCP_SYNCNT,
+            (&raw mut retries).cast(),
+            size,
+        );
         (*address).user_port = u32::from((port as u16).to_be());
     }
     maps::count(counter::REDIRECTED);

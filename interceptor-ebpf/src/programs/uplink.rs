@@ -28,7 +28,9 @@ const SYN: u8 = 0x02;
 /// Passes with `TC_ACT_UNSPEC`, so that the CNI's programs still run after it.
 #[classifier]
 fn uplink(ctx: TcContext) -> i32 {
-    let Some(packet) = to_metadata(&ctx) else { return TC_ACT_UNSPEC };
+    let Some(packet) = to_metadata(&ctx) else {
+        return TC_ACT_UNSPEC;
+    };
     if maps::control().mode != mode::ACTIVE || is_allowed(&ctx, packet) {
         return TC_ACT_UNSPEC;
     }
@@ -52,8 +54,13 @@ fn to_metadata(ctx: &TcContext) -> Option<Packet> {
         let ethertype_at = ETHERTYPE_AT + tags * VLAN_TAG_BYTES;
         let ip = ethertype_at + size_of::<u16>();
         match u16::from_be(ctx.load(ethertype_at).ok()?) {
-            IPV4 => return (ctx.load::<u32>(ip + 16).ok()? == METADATA_V4_WORD).then_some(Packet::V4(ip)),
-            IPV6 => return same(ctx.load(ip + 24).ok()?, METADATA_V6_WORDS).then_some(Packet::V6(ip)),
+            IPV4 => {
+                return (ctx.load::<u32>(ip + 16).ok()? == METADATA_V4_WORD)
+                    .then_some(Packet::V4(ip));
+            }
+            IPV6 => {
+                return same(ctx.load(ip + 24).ok()?, METADATA_V6_WORDS).then_some(Packet::V6(ip));
+            }
             VLAN | OUTER_VLAN => {}
             _ => return None,
         }
@@ -68,14 +75,18 @@ fn is_allowed(ctx: &TcContext, packet: Packet) -> bool {
     // SAFETY: the context is valid for the whole run.
     let began_here = unsafe { (*skb).ingress_ifindex } == 0;
     // SAFETY: the same.
-    began_here && (unsafe { guard::allows_packet(skb) } || is_bare_segment(ctx, packet) == Some(true))
+    began_here
+        && (unsafe { guard::allows_packet(skb) } || is_bare_segment(ctx, packet) == Some(true))
 }
 
 /// The kernel's last word on a closed connection belongs to no cgroup. It can neither open nor ask.
 #[inline(always)]
 fn is_bare_segment(ctx: &TcContext, packet: Packet) -> Option<bool> {
     let (protocol_at, tcp) = match packet {
-        Packet::V4(ip) => (ip + 9, ip + usize::from(ctx.load::<u8>(ip).ok()? & 0x0f) * 4),
+        Packet::V4(ip) => (
+            ip + 9,
+            ip + usize::from(ctx.load::<u8>(ip).ok()? & 0x0f) * 4,
+        ),
         Packet::V6(ip) => (ip + 6, ip + 40),
         Packet::Hidden => return None,
     };

@@ -48,8 +48,16 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     /// Writes nothing yet.
-    pub fn new(run_dir: RunDir, resolver: Arc<PodResolver>, metadata: Arc<MetadataService>) -> Self {
-        Self { run_dir, resolver, metadata }
+    pub fn new(
+        run_dir: RunDir,
+        resolver: Arc<PodResolver>,
+        metadata: Arc<MetadataService>,
+    ) -> Self {
+        Self {
+            run_dir,
+            resolver,
+            metadata,
+        }
     }
 
     /// Takes what another agent has written since this one started.
@@ -80,7 +88,10 @@ impl Checkpoints {
                 over.run_until_cancelled(changed).await;
             }
         };
-        tokio::join!(write_after_changes, over.run_until_cancelled(self.learn_facts()));
+        tokio::join!(
+            write_after_changes,
+            over.run_until_cancelled(self.learn_facts())
+        );
         self.write();
     }
 
@@ -116,22 +127,42 @@ fn parse(file: &Path) -> Result<Checkpoint> {
 
 /// One of the checkpoint's pods. This changes nothing, even if the checkpoint is unusable.
 pub fn pod(run_dir: &RunDir, uid: &str) -> Option<Pod> {
-    parse(&run_dir.0.join(FILE)).ok()?.pods.into_iter().map(Pod::from).find(|pod| pod.uid == uid)
+    parse(&run_dir.0.join(FILE))
+        .ok()?
+        .pods
+        .into_iter()
+        .map(Pod::from)
+        .find(|pod| pod.uid == uid)
 }
 
 /// Today's policy decides anew. A session survives only if it is still granted.
 /// Keep the leases until static pods, which only the node can prove, are in the roster too.
 #[must_use]
 pub fn restore(checkpoint: Checkpoint, roster: &Roster) -> Vec<Lease> {
-    let Checkpoint { namespaces, pods, sessions, .. } = checkpoint;
+    let Checkpoint {
+        namespaces,
+        pods,
+        sessions,
+        ..
+    } = checkpoint;
     if !pods.is_empty() {
-        info!(pods = pods.len(), sessions = sessions.len(), "read the checkpoint");
+        info!(
+            pods = pods.len(),
+            sessions = sessions.len(),
+            "read the checkpoint"
+        );
     }
     let sessions = sessions.into_iter();
     let leases = sessions
-        .map(|(request, session)| roster.cache.restore(&Arc::new(request.into()), session.into()))
+        .map(|(request, session)| {
+            roster
+                .cache
+                .restore(&Arc::new(request.into()), session.into())
+        })
         .collect();
-    roster.on_namespaces(Change::All(namespaces.into_iter().map(Into::into).collect()));
+    roster.on_namespaces(Change::All(
+        namespaces.into_iter().map(Into::into).collect(),
+    ));
     roster.on_pods(Change::All(pods.into_iter().map(Into::into).collect()));
     leases
 }
@@ -140,8 +171,10 @@ fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> i
     let entries = roster.select(|_| true);
     let namespaces: BTreeSet<_> = entries.iter().map(|entry| &entry.pod.namespace).collect();
     // A static pod with no mirror is no object, and version 0.1.0 would take it for a forgery.
-    let objects =
-        entries.iter().map(|entry| &entry.pod).filter(|pod| pod.mirror_of.as_ref() != Some(&pod.uid));
+    let objects = entries
+        .iter()
+        .map(|entry| &entry.pod)
+        .filter(|pod| pod.mirror_of.as_ref() != Some(&pod.uid));
     let stored = |lease: Lease| {
         let session = Session::clone(&*lease.session()?);
         Some((Request::clone(lease.request()).into(), session.into()))
@@ -155,7 +188,12 @@ fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> i
             .map(Into::into)
             .collect(),
         pods: objects.cloned().map(Into::into).collect(),
-        sessions: roster.cache.leases().into_iter().filter_map(stored).collect(),
+        sessions: roster
+            .cache
+            .leases()
+            .into_iter()
+            .filter_map(stored)
+            .collect(),
     };
     let unfinished = run_dir.0.join(UNFINISHED);
     let mut file = BufWriter::new(private_file(&unfinished)?);
@@ -167,15 +205,23 @@ fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> i
 /// The node's key for IMDSv2 tokens. It has a file of its own, so that tokens outlive a bad checkpoint.
 pub fn token_key(run_dir: &RunDir) -> Result<[u8; 32]> {
     let path = run_dir.0.join(TOKEN_KEY);
-    let mut file = File::options().append(true).create(true).mode(0o600).open(&path)?;
+    let mut file = File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(&path)?;
     // Two agents that start together must agree on it.
     file.lock()?;
     if let Ok(key) = fs::read(&path)?.try_into() {
         return Ok(key);
     }
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    let key: [u8; 32] = random.map_err(|_| anyhow!("the kernel gives no random bytes"))?.expose();
-    file.set_len(0).and_then(|()| file.write_all(&key)).context("writing the token key")?;
+    let key: [u8; 32] = random
+        .map_err(|_| anyhow!("the kernel gives no random bytes"))?
+        .expose();
+    file.set_len(0)
+        .and_then(|()| file.write_all(&key))
+        .context("writing the token key")?;
     Ok(key)
 }
 
@@ -187,7 +233,12 @@ pub fn remove(run_dir: &RunDir) {
 }
 
 fn private_file(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)
 }
 
 #[cfg(test)]
@@ -206,7 +257,13 @@ mod tests {
         fs::write(folder.path().join(FILE), contents).unwrap();
         let source = FakeSource::new();
         source.set_down(true);
-        let roster = Roster::new(policy(&[]), Cache::new(source), Fetch::Ahead { spread: Duration::ZERO });
+        let roster = Roster::new(
+            policy(&[]),
+            Cache::new(source),
+            Fetch::Ahead {
+                spread: Duration::ZERO,
+            },
+        );
         drop(restore(read(&RunDir(folder.path().into())), &roster));
         (folder, roster)
     }
@@ -215,13 +272,24 @@ mod tests {
     async fn version_1_opens_whole() {
         let (folder, roster) = opened(VERSION_1);
         let entry = roster.get("0b5e2f6a-1c3d-4e5f-8a9b-0c1d2e3f4a5b").unwrap();
-        let session = entry.assignments().next().unwrap().1.leased().unwrap().session().unwrap();
+        let session = entry
+            .assignments()
+            .next()
+            .unwrap()
+            .1
+            .leased()
+            .unwrap()
+            .session()
+            .unwrap();
         assert_eq!(session.secret_access_key.expose(), "fixture-secret");
 
         let facts = Checkpoint::parse(VERSION_1.as_bytes()).unwrap().facts;
         save(&roster, facts, &RunDir(folder.path().into())).unwrap();
         let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        assert_eq!(json(&fs::read_to_string(folder.path().join(FILE)).unwrap()), json(VERSION_1));
+        assert_eq!(
+            json(&fs::read_to_string(folder.path().join(FILE)).unwrap()),
+            json(VERSION_1)
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -233,7 +301,10 @@ mod tests {
         ] {
             let (folder, roster) = opened(contents);
             assert!(roster.select(|_| true).is_empty());
-            assert_eq!(fs::read_to_string(folder.path().join(SET_ASIDE)).unwrap(), contents);
+            assert_eq!(
+                fs::read_to_string(folder.path().join(SET_ASIDE)).unwrap(),
+                contents
+            );
             assert!(!folder.path().join(FILE).exists());
         }
     }

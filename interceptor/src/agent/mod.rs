@@ -80,7 +80,8 @@ pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()
 async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let node = flags.node()?;
     info!(version = env!("CARGO_PKG_VERSION"), node, "starting");
-    let may_load = async || detach::check(&flags.on_node).and_then(|()| Ok(owner::check(&flags.on_node)?));
+    let may_load =
+        async || detach::check(&flags.on_node).and_then(|()| Ok(owner::check(&flags.on_node)?));
     until_it_works(duty, may_load).await;
 
     let api = startup::connect(&flags.common.api).await?;
@@ -89,21 +90,46 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let checkpoint = checkpoint::read(&run_dir);
     let endpoint = flags.common.aws.metadata_endpoint.clone();
     let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
-    let (policy, source) =
-        until_it_works(duty, async || policy_and_source(&flags, &metadata, &api).await).await;
+    let (policy, source) = until_it_works(duty, async || {
+        policy_and_source(&flags, &metadata, &api).await
+    })
+    .await;
 
-    let roster = Roster::new(policy, Cache::new(source), Fetch::Ahead { spread: flags.startup_spread });
+    let roster = Roster::new(
+        policy,
+        Cache::new(source),
+        Fetch::Ahead {
+            spread: flags.startup_spread,
+        },
+    );
     let restored_sessions = checkpoint::restore(checkpoint, &roster);
-    let runtime = Runtime { sockets: flags.runtime_sockets() };
-    let static_pods =
-        StaticPods::new(runtime, flags.pod_logs.clone(), node.into(), kernel.callers.clone(), roster.clone());
-    let resolver = PodResolver::start(roster, api.clone(), node, flags.common.api.watch_period, static_pods)?;
+    let runtime = Runtime {
+        sockets: flags.runtime_sockets(),
+    };
+    let static_pods = StaticPods::new(
+        runtime,
+        flags.pod_logs.clone(),
+        node.into(),
+        kernel.callers.clone(),
+        roster.clone(),
+    );
+    let resolver = PodResolver::start(
+        roster,
+        api.clone(),
+        node,
+        flags.common.api.watch_period,
+        static_pods,
+    )?;
     resolver.survey_static_pods().await;
     drop(restored_sessions);
 
     let events = Events::new(api.clone(), node.into());
-    let broker =
-        Broker::new(resolver.clone(), flags.imds.pod_rate, events, flags.common.dialect.event_reasons());
+    let broker = Broker::new(
+        resolver.clone(),
+        flags.imds.pod_rate,
+        events,
+        flags.common.dialect.event_reasons(),
+    );
     let tokens = Tokens::new(&checkpoint::token_key(&run_dir)?);
     let imds = Imds::new(&flags, broker.clone(), metadata.clone(), tokens);
 
@@ -111,7 +137,12 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     watches.extend(duty::follow_label(&flags, node, &api, duty));
     tokio::spawn(report_when_listed(watches.clone(), duty.clone()));
     if let Some(key) = &flags.startup_taint {
-        tokio::spawn(taint::remove_when_ready(api, node.into(), key.clone(), duty.clone()));
+        tokio::spawn(taint::remove_when_ready(
+            api,
+            node.into(),
+            key.clone(),
+            duty.clone(),
+        ));
     }
 
     let datapath = Datapath::new(&flags, &kernel, hooks, broker.clone(), imds.clone())?;
@@ -127,8 +158,18 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     });
     inspector.serve_pages()?;
     let checkpoints = Checkpoints::new(run_dir, resolver.clone(), metadata);
-    let driver = Driver::new(flags.on_node.clone(), duty.clone(), datapath, checkpoints, resolver);
-    Ok(Loaded { driver, inspector, imds })
+    let driver = Driver::new(
+        flags.on_node.clone(),
+        duty.clone(),
+        datapath,
+        checkpoints,
+        resolver,
+    );
+    Ok(Loaded {
+        driver,
+        inspector,
+        imds,
+    })
 }
 
 /// Tries again and again, while the probe says why the agent has not started.
@@ -158,5 +199,11 @@ pub async fn policy_and_source(
         Some(directory) => ServerClient::new(api.clone(), directory, flags)?,
         None => startup::sts(&flags.common.aws, &policy, metadata, api.clone()).await?,
     };
-    Ok((Policy { delegate: flags.server_directory.is_some(), ..policy }, source))
+    Ok((
+        Policy {
+            delegate: flags.server_directory.is_some(),
+            ..policy
+        },
+        source,
+    ))
 }

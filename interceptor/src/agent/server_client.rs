@@ -76,7 +76,11 @@ impl ServerClient {
         Ok(Arc::new(Self {
             directory: Directory::new(api, &directory.namespace, &directory.name),
             token_file: flags.server_token.clone(),
-            name: flags.server_name.clone().try_into().context("reading --server-name")?,
+            name: flags
+                .server_name
+                .clone()
+                .try_into()
+                .context("reading --server-name")?,
             ca_file: flags.server_ca.clone(),
             replicas: Mutex::default(),
             at_once: Semaphore::new(REQUESTS_AT_ONCE),
@@ -88,15 +92,23 @@ impl ServerClient {
         let replicas = self.replicas(None).await?;
         match self.ask_each(&replicas, ask).await {
             // The replicas may have been replaced, or have rotated their certificates.
-            Err(_) => self.ask_each(&*self.replicas(Some(&replicas)).await?, ask).await,
+            Err(_) => {
+                self.ask_each(&*self.replicas(Some(&replicas)).await?, ask)
+                    .await
+            }
             answer => answer,
         }
     }
 
-    async fn ask_each(&self, replicas: &Replicas, ask: &Delegation) -> Result<Result<Session, Failure>> {
+    async fn ask_each(
+        &self,
+        replicas: &Replicas,
+        ask: &Delegation,
+    ) -> Result<Result<Session, Failure>> {
         let token = std::fs::read_to_string(&self.token_file);
-        let token =
-            token.with_context(|| format!("reading the agent's token at {}", self.token_file.display()))?;
+        let token = token.with_context(|| {
+            format!("reading the agent's token at {}", self.token_file.display())
+        })?;
         let first = replicas.preferred.load(Relaxed);
         let count = replicas.addresses.len();
         let mut last = Err(anyhow::anyhow!("no server is listed in the directory"));
@@ -105,23 +117,37 @@ impl ServerClient {
             let exchange = async {
                 let request = hyper::Request::post(format!("https://{address}{ROUTE}"));
                 let request = request.header(AUTHORIZATION, format!("Bearer {}", token.trim()));
-                let (head, body) = replicas
-                    .http
-                    .request(request.body(serde_json::to_vec(&wire::Delegation::from(ask.clone()))?.into())?)
-                    .await?
-                    .into_parts();
+                let (head, body) =
+                    replicas
+                        .http
+                        .request(request.body(
+                            serde_json::to_vec(&wire::Delegation::from(ask.clone()))?.into(),
+                        )?)
+                        .await?
+                        .into_parts();
                 let body = http::read(body, 64 * 1024).await?;
                 let parsed = if head.status.is_success() {
                     serde_json::from_slice::<wire::Session>(&body).map(|session| Ok(session.into()))
                 } else {
-                    serde_json::from_slice::<wire::Failure>(&body).map(|failure| Err(failure.into()))
+                    serde_json::from_slice::<wire::Failure>(&body)
+                        .map(|failure| Err(failure.into()))
                 };
                 // serde's own message could quote a secret.
-                parsed.ok().with_context(|| format!("its answer ({}) is not understood", head.status))
+                parsed
+                    .ok()
+                    .with_context(|| format!("its answer ({}) is not understood", head.status))
             };
-            let answer = timeout(TIMEOUT, exchange).await.context("no answer came").flatten();
+            let answer = timeout(TIMEOUT, exchange)
+                .await
+                .context("no answer came")
+                .flatten();
             match answer.with_context(|| format!("cannot reach the server at {address}")) {
-                Ok(Err(failure @ Failure { kind: FailureKind::Unavailable, .. })) => last = Ok(Err(failure)),
+                Ok(Err(
+                    failure @ Failure {
+                        kind: FailureKind::Unavailable,
+                        ..
+                    },
+                )) => last = Ok(Err(failure)),
                 Ok(answer) => {
                     replicas.preferred.store(index, Relaxed);
                     return Ok(answer);
@@ -136,8 +162,9 @@ impl ServerClient {
     async fn replicas(&self, failed: Option<&Arc<Replicas>>) -> Result<Arc<Replicas>> {
         let mut state = self.replicas.lock().await;
         let (known, tried) = &mut *state;
-        let has_failed =
-            known.as_ref().is_none_or(|known| failed.is_some_and(|failed| Arc::ptr_eq(known, failed)));
+        let has_failed = known
+            .as_ref()
+            .is_none_or(|known| failed.is_some_and(|failed| Arc::ptr_eq(known, failed)));
         if has_failed || tried.is_some_and(|at| at.elapsed() > READ_GAP.end) {
             sleep_until(tried.map_or(Instant::now(), |at| at + READ_GAP.start)).await;
             *tried = Some(Instant::now());
@@ -156,8 +183,8 @@ impl ServerClient {
             .with_protocol_versions(&[&rustls::version::TLS13])?;
         let tls = if let Some(file) = &self.ca_file {
             let mut roots = RootCertStore::empty();
-            let certificates =
-                CertificateDer::pem_file_iter(file).with_context(|| format!("reading {}", file.display()))?;
+            let certificates = CertificateDer::pem_file_iter(file)
+                .with_context(|| format!("reading {}", file.display()))?;
             roots.add_parsable_certificates(certificates.flatten());
             tls.with_root_certificates(roots)
         } else {
@@ -167,14 +194,20 @@ impl ServerClient {
                 .filter_map(|encoded| STANDARD.decode(encoded).ok());
             let algorithms = crypto().signature_verification_algorithms;
             tls.dangerous()
-                .with_custom_certificate_verifier(Arc::new(Listed(certificates.collect(), algorithms)))
+                .with_custom_certificate_verifier(Arc::new(Listed(
+                    certificates.collect(),
+                    algorithms,
+                )))
         };
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth()).https_only();
-        let connector = connector.with_server_name_resolver(FixedServerNameResolver::new(self.name.clone()));
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls.with_no_client_auth())
+            .https_only();
+        let connector =
+            connector.with_server_name_resolver(FixedServerNameResolver::new(self.name.clone()));
         let mut http = legacy::Client::builder(TokioExecutor::new());
         http.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE);
         Ok(Replicas {
@@ -186,12 +219,20 @@ impl ServerClient {
 }
 
 impl Source for ServerClient {
-    fn fetch(self: Arc<Self>, request: Arc<Request>) -> BoxFuture<'static, Result<Session, Failure>> {
+    fn fetch(
+        self: Arc<Self>,
+        request: Arc<Request>,
+    ) -> BoxFuture<'static, Result<Session, Failure>> {
         Box::pin(async move {
             let Request::Delegated(ask) = &*request else {
-                return Err(Failure::new(FailureKind::Refused, "only the server may decide"));
+                return Err(Failure::new(
+                    FailureKind::Refused,
+                    "only the server may decide",
+                ));
             };
-            self.ask(ask).await.unwrap_or_else(|error| Err(Failure::unavailable(format!("{error:#}"))))
+            self.ask(ask)
+                .await
+                .unwrap_or_else(|error| Err(Failure::unavailable(format!("{error:#}"))))
         })
     }
 
@@ -217,7 +258,9 @@ impl ServerCertVerifier for Listed {
         _: UnixTime,
     ) -> Verified<ServerCertVerified> {
         let listed = self.0.iter().any(|listed| listed == presented.as_ref());
-        listed.then(ServerCertVerified::assertion).ok_or(CertificateError::UnknownIssuer.into())
+        listed
+            .then(ServerCertVerified::assertion)
+            .ok_or(CertificateError::UnknownIssuer.into())
     }
 
     fn verify_tls12_signature(

@@ -12,10 +12,18 @@ use crate::{
 };
 
 /// Codes by which the caller's credentials are the problem, not the role.
-pub const STALE_CALLER: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "InvalidClientTokenId"];
+pub const STALE_CALLER: [&str; 3] = [
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidClientTokenId",
+];
 /// Codes that may well be gone at the next try.
-const PASSING: [&str; 4] =
-    ["Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"];
+const PASSING: [&str; 4] = [
+    "Throttling",
+    "ThrottlingException",
+    "RequestLimitExceeded",
+    "IDPCommunicationError",
+];
 const ACCESS_DENIED: [&str; 2] = ["AccessDenied", "AccessDeniedException"];
 
 /// A failure, with what only STS's own answer tells.
@@ -31,21 +39,36 @@ impl StsError {
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let call = role.map_or_else(|| format!("sts:{action}"), |role| format!("sts:{action} on {role}"));
+        let call = role.map_or_else(
+            || format!("sts:{action}"),
+            |role| format!("sts:{action} on {role}"),
+        );
         let (SdkError::ServiceError(answer), Some(code)) = (error, error.code()) else {
-            let status =
-                error.raw_response().map(|raw| format!(" (HTTP {})", raw.status())).unwrap_or_default();
-            return Failure::unavailable(format!("{call} got no usable answer{status}: {}", causes(error)))
-                .into();
+            let status = error
+                .raw_response()
+                .map(|raw| format!(" (HTTP {})", raw.status()))
+                .unwrap_or_default();
+            return Failure::unavailable(format!(
+                "{call} got no usable answer{status}: {}",
+                causes(error)
+            ))
+            .into();
         };
         let is_passing = answer.raw().status().is_server_error()
             || PASSING.contains(&code)
             || STALE_CALLER.contains(&code);
-        let kind = if is_passing { FailureKind::Unavailable } else { FailureKind::Denied };
+        let kind = if is_passing {
+            FailureKind::Unavailable
+        } else {
+            FailureKind::Denied
+        };
         let said = error.message().unwrap_or_default();
         let id = error.request_id().unwrap_or("unknown");
         Self {
-            failure: Failure::new(kind, format!("{call} failed with {code} (request ID {id}): {said}")),
+            failure: Failure::new(
+                kind,
+                format!("{call} failed with {code} (request ID {id}): {said}"),
+            ),
             is_access_denied: ACCESS_DENIED.contains(&code),
         }
     }
@@ -65,7 +88,10 @@ impl StsError {
 
 impl From<Failure> for StsError {
     fn from(failure: Failure) -> Self {
-        Self { failure, is_access_denied: false }
+        Self {
+            failure,
+            is_access_denied: false,
+        }
     }
 }
 

@@ -62,7 +62,9 @@ pub struct MetadataService {
 impl MetadataService {
     /// `known` holds what [`Self::known`] returned in an earlier process.
     pub fn new(endpoint: String, known: BTreeMap<String, String>) -> Self {
-        let client = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http();
+        let client = Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(0)
+            .build_http();
         Self {
             endpoint,
             client,
@@ -86,7 +88,10 @@ impl MetadataService {
             Reading::Failed(error) => anyhow::bail!("{error:#}"),
             Reading::Limited => unreachable!("the agent may always ask"),
         };
-        ensure!(status.is_success(), "the metadata service answered {status} for {item}");
+        ensure!(
+            status.is_success(),
+            "the metadata service answered {status} for {item}"
+        );
         let fact = String::from_utf8(body.into())?;
         self.lasting.lock().insert(path, fact.clone());
         Ok(fact)
@@ -109,7 +114,9 @@ impl MetadataService {
             }
             recent.entry(path.into()).or_default().clone()
         };
-        let (reading, _) = shared.get_or_init(async || (self.read(path).await, Instant::now())).await;
+        let (reading, _) = shared
+            .get_or_init(async || (self.read(path).await, Instant::now()))
+            .await;
         reading.clone()
     }
 
@@ -119,7 +126,9 @@ impl MetadataService {
             Err(error) => return Reading::Failed(error.into()),
         };
         if reply.status() == StatusCode::OK && is_lasting(path) {
-            self.lasting.lock().insert(path.into(), String::from_utf8_lossy(reply.body()).into());
+            self.lasting
+                .lock()
+                .insert(path.into(), String::from_utf8_lossy(reply.body()).into());
         }
         Reading::Answered(reply.status(), reply.into_body())
     }
@@ -129,7 +138,12 @@ impl MetadataService {
         let send = async || {
             // Without a token, IMDSv1 may still work.
             let _ = timeout(TIMEOUT, self.renew_token(LONGEST_TOKEN_LIFE / 2, || true)).await;
-            self.send(method.clone(), path, self.token().map(|(token, _)| (TOKEN_HEADER, token))).await
+            self.send(
+                method.clone(),
+                path,
+                self.token().map(|(token, _)| (TOKEN_HEADER, token)),
+            )
+            .await
         };
         let reply = send().await?;
         if reply.status() != StatusCode::UNAUTHORIZED {
@@ -157,13 +171,17 @@ impl MetadataService {
     /// A failure leaves the last token in place.
     async fn renew_token(&self, oldest: Duration, may_ask: impl FnOnce() -> bool) {
         let _turn = self.renewing_token.lock().await;
-        let is_due = self.token().is_none_or(|(_, left)| left < LONGEST_TOKEN_LIFE - oldest);
+        let is_due = self
+            .token()
+            .is_none_or(|(_, left)| left < LONGEST_TOKEN_LIFE - oldest);
         if !is_due || !may_ask() {
             return;
         }
         let asked = Instant::now();
         let life = (TTL_HEADER, LONGEST_TOKEN_LIFE.as_secs().into());
-        if let Ok(reply) = self.send(Method::PUT, "/latest/api/token", Some(life)).await
+        if let Ok(reply) = self
+            .send(Method::PUT, "/latest/api/token", Some(life))
+            .await
             && reply.status().is_success()
             && let Ok(token) = HeaderValue::from_maybe_shared(reply.into_body())
         {
@@ -184,10 +202,19 @@ impl MetadataService {
         }
         let request = header
             .into_iter()
-            .fold(request.method(method), |request, (name, value)| request.header(name, value));
+            .fold(request.method(method), |request, (name, value)| {
+                request.header(name, value)
+            });
         let exchange = async {
-            let (head, body) = self.client.request(request.body(Empty::new())?).await?.into_parts();
-            anyhow::Ok(Response::from_parts(head, http::read(body, LARGEST_BODY).await?))
+            let (head, body) = self
+                .client
+                .request(request.body(Empty::new())?)
+                .await?
+                .into_parts();
+            anyhow::Ok(Response::from_parts(
+                head,
+                http::read(body, LARGEST_BODY).await?,
+            ))
         };
         let outcome = timeout(TIMEOUT, exchange)
             .await

@@ -31,18 +31,33 @@ impl OwnCredentials {
         load: impl Future<Output = Result<Credentials, Failure>>,
     ) -> Result<Credentials, Failure> {
         let mut state = self.0.lock().await;
-        let rested = state.last_attempt.as_ref().is_none_or(|(at, _)| at.elapsed() >= RETRY);
-        if rested && state.credentials.as_ref().is_none_or(|credentials| left(credentials) < RENEW_WITH) {
-            let outcome = load.await.map(|credentials| state.credentials = Some(credentials));
+        let rested = state
+            .last_attempt
+            .as_ref()
+            .is_none_or(|(at, _)| at.elapsed() >= RETRY);
+        if rested
+            && state
+                .credentials
+                .as_ref()
+                .is_none_or(|credentials| left(credentials) < RENEW_WITH)
+        {
+            let outcome = load
+                .await
+                .map(|credentials| state.credentials = Some(credentials));
             if let Err(failure) = &outcome {
-                warn!(error = failure.message, "cannot renew this process's own credentials");
+                warn!(
+                    error = failure.message,
+                    "cannot renew this process's own credentials"
+                );
             }
             state.last_attempt = Some((Instant::now(), outcome));
         }
         match (&state.credentials, &state.last_attempt) {
             (Some(credentials), _) if !left(credentials).is_zero() => Ok(credentials.clone()),
             (_, Some((_, Err(failure)))) => Err(failure.clone()),
-            _ => Err(Failure::unavailable("this process's own AWS credentials have expired")),
+            _ => Err(Failure::unavailable(
+                "this process's own AWS credentials have expired",
+            )),
         }
     }
 
@@ -56,5 +71,8 @@ impl OwnCredentials {
 }
 
 fn left(credentials: &Credentials) -> Duration {
-    credentials.expiry().and_then(|expiry| expiry.try_into().ok()).map_or(Duration::MAX, clock::until)
+    credentials
+        .expiry()
+        .and_then(|expiry| expiry.try_into().ok())
+        .map_or(Duration::MAX, clock::until)
 }

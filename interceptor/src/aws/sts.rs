@@ -4,7 +4,8 @@ use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use aws_config::{
-    BehaviorVersion, default_provider::credentials::DefaultCredentialsChain, provider_config::ProviderConfig,
+    BehaviorVersion, default_provider::credentials::DefaultCredentialsChain,
+    provider_config::ProviderConfig,
 };
 use aws_credential_types::{Credentials, provider::ProvideCredentials};
 use aws_sdk_sts::{
@@ -39,7 +40,9 @@ use super::{
 };
 use crate::{
     cluster::Api,
-    model::{AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity},
+    model::{
+        AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity,
+    },
     support::{clock, http::causes, metrics},
 };
 
@@ -87,13 +90,22 @@ impl Sts {
             .map_or(Ok(ProxyConfig::from_env()), ProxyConfig::all)
             .context("reading --sts-proxy")?;
         let http = http_client(proxy, settings.ca_bundle)?;
-        let provider =
-            |http| ProviderConfig::without_region().with_region(Some(region.clone())).with_http_client(http);
+        let provider = |http| {
+            ProviderConfig::without_region()
+                .with_region(Some(region.clone()))
+                .with_http_client(http)
+        };
         let direct = provider(aws_smithy_http_client::Builder::new().build_http());
-        let metadata = aws_config::imds::Client::builder().configure(&direct).max_attempts(2);
-        let metadata = metadata.endpoint(&settings.metadata).map_err(anyhow::Error::from_boxed)?.build();
-        let chain =
-            DefaultCredentialsChain::builder().configure(provider(http.clone())).region(region.clone());
+        let metadata = aws_config::imds::Client::builder()
+            .configure(&direct)
+            .max_attempts(2);
+        let metadata = metadata
+            .endpoint(&settings.metadata)
+            .map_err(anyhow::Error::from_boxed)?
+            .build();
+        let chain = DefaultCredentialsChain::builder()
+            .configure(provider(http.clone()))
+            .region(region.clone());
         let mut config = Config::builder()
             .behavior_version(BehaviorVersion::latest())
             .region(region)
@@ -111,7 +123,9 @@ impl Sts {
             client: Client::from_conf(config.build()),
             chain: chain.imds_client(metadata).build().await,
             own: OwnCredentials::default(),
-            principal: settings.principal.map(|role| (role, OwnCredentials::default())),
+            principal: settings
+                .principal
+                .map(|role| (role, OwnCredentials::default())),
             caller: OnceCell::new(),
             rate: RateLimiter::direct(pace(settings.calls_per_second)),
             at_once: Semaphore::new(CALLS_AT_ONCE),
@@ -123,8 +137,17 @@ impl Sts {
     pub async fn caller(&self) -> Result<&str, Failure> {
         let ask = || async {
             let signed = Config::builder().credentials_provider(self.credentials().await?);
-            let call = self.client.get_caller_identity().customize().config_override(signed).send();
-            Ok(self.call("GetCallerIdentity", None, call).await?.arn.unwrap_or_default())
+            let call = self
+                .client
+                .get_caller_identity()
+                .customize()
+                .config_override(signed)
+                .send();
+            Ok(self
+                .call("GetCallerIdentity", None, call)
+                .await?
+                .arn
+                .unwrap_or_default())
         };
         self.caller.get_or_try_init(ask).await.map(String::as_str)
     }
@@ -132,11 +155,16 @@ impl Sts {
     async fn credentials(&self) -> Result<Credentials, Failure> {
         let own = self.own.get(async {
             let missing = |error| {
-                Failure::unavailable(format!("this process has no AWS credentials: {}", causes(&error)))
+                Failure::unavailable(format!(
+                    "this process has no AWS credentials: {}",
+                    causes(&error)
+                ))
             };
             self.chain.provide_credentials().await.map_err(missing)
         });
-        let Some((role, identity)) = &self.principal else { return own.await };
+        let Some((role, identity)) = &self.principal else {
+            return own.await;
+        };
         let assume = async {
             let request = first_hop(role, "interceptor");
             Ok(signing_with(&self.assume(own.await?, &request).await?))
@@ -146,13 +174,22 @@ impl Sts {
 
     async fn assume_role(&self, request: &AssumeRole) -> Result<Session, Failure> {
         let credentials = self.credentials().await?;
-        let Some(via) = &request.via else { return self.assume_as_caller(credentials, request).await };
+        let Some(via) = &request.via else {
+            return self.assume_as_caller(credentials, request).await;
+        };
         // Transitive tags and the source identity pass down the chain by themselves.
         let tags = request.tags.clone();
         let source_identity = request.source_identity.clone();
-        let first = AssumeRole { tags, source_identity, ..first_hop(via, &request.session_name) };
+        let first = AssumeRole {
+            tags,
+            source_identity,
+            ..first_hop(via, &request.session_name)
+        };
         let between = self.assume_as_caller(credentials, &first).await?;
-        let second = AssumeRole { tags: [].into(), ..request.clone() };
+        let second = AssumeRole {
+            tags: [].into(),
+            ..request.clone()
+        };
         let outcome = self.assume(signing_with(&between), &second).await;
         outcome.map_err(|error| error.blaming(via.as_str(), request))
     }
@@ -164,16 +201,25 @@ impl Sts {
     ) -> Result<Session, Failure> {
         match self.assume(credentials, request).await {
             Err(error) if error.is_access_denied => {
-                let caller = self.caller().await.unwrap_or("THE NODE'S OR THE SERVER'S ROLE");
+                let caller = self
+                    .caller()
+                    .await
+                    .unwrap_or("THE NODE'S OR THE SERVER'S ROLE");
                 Err(error.blaming(caller, request))
             }
             outcome => Ok(outcome?),
         }
     }
 
-    async fn assume(&self, credentials: Credentials, request: &AssumeRole) -> Result<Session, StsError> {
-        let tags =
-            request.tags.iter().filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
+    async fn assume(
+        &self,
+        credentials: Credentials,
+        request: &AssumeRole,
+    ) -> Result<Session, StsError> {
+        let tags = request
+            .tags
+            .iter()
+            .filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
         let call = (self.client.assume_role())
             .role_arn(request.role.as_str())
             .role_session_name(&request.session_name)
@@ -184,8 +230,10 @@ impl Sts {
             .set_source_identity(request.source_identity.clone())
             .set_policy(request.narrowing.policy.clone())
             .set_policy_arns(policy_arns(&request.narrowing));
-        let call =
-            call.customize().config_override(Config::builder().credentials_provider(credentials)).send();
+        let call = call
+            .customize()
+            .config_override(Config::builder().credentials_provider(credentials))
+            .send();
         let answer = self.call("AssumeRole", Some(&request.role), call).await?;
         Ok(session(
             &request.role,
@@ -198,8 +246,9 @@ impl Sts {
 
     async fn assume_with_token(&self, request: &WebIdentity) -> Result<Session, Failure> {
         let token = pod_token(&self.api, request).await;
-        let token =
-            token.map_err(|error| Failure::unavailable(format!("requesting the pod's token: {error:#}")))?;
+        let token = token.map_err(|error| {
+            Failure::unavailable(format!("requesting the pod's token: {error:#}"))
+        })?;
         let call = (self.client.assume_role_with_web_identity())
             .role_arn(request.role.as_str())
             .role_session_name(&request.session_name)
@@ -207,7 +256,13 @@ impl Sts {
             .web_identity_token(&token)
             .set_policy(request.narrowing.policy.clone())
             .set_policy_arns(policy_arns(&request.narrowing));
-        let answer = self.call("AssumeRoleWithWebIdentity", Some(&request.role), call.send()).await;
+        let answer = self
+            .call(
+                "AssumeRoleWithWebIdentity",
+                Some(&request.role),
+                call.send(),
+            )
+            .await;
         let answer = answer.map_err(|StsError { mut failure, .. }| {
             if failure.kind == FailureKind::Denied {
                 failure.trust_policy = trust::for_web_identity(&token, request);
@@ -234,28 +289,41 @@ impl Sts {
     {
         let _turn = self.at_once.acquire().await;
         while let Err(refused) = self.rate.check() {
-            tokio::time::sleep(refused.wait_time_from(governor::clock::Clock::now(self.rate.clock()))).await;
+            tokio::time::sleep(
+                refused.wait_time_from(governor::clock::Clock::now(self.rate.clock())),
+            )
+            .await;
         }
         let began = Instant::now();
         let outcome = Box::pin(call).await;
-        let code =
-            outcome.as_ref().map_or_else(|error| error.code().unwrap_or("UnknownError"), |_| "Success");
+        let code = outcome.as_ref().map_or_else(
+            |error| error.code().unwrap_or("UnknownError"),
+            |_| "Success",
+        );
         metrics().sts_call(action, role, code, began.elapsed());
         if STALE_CALLER.contains(&code) {
             self.own.forget();
-            self.principal.iter().for_each(|(_, identity)| identity.forget());
+            self.principal
+                .iter()
+                .for_each(|(_, identity)| identity.forget());
         }
         outcome.map_err(|error| StsError::new(action, role, &error))
     }
 }
 
 impl Source for Sts {
-    fn fetch(self: Arc<Self>, request: Arc<Request>) -> BoxFuture<'static, Result<Session, Failure>> {
+    fn fetch(
+        self: Arc<Self>,
+        request: Arc<Request>,
+    ) -> BoxFuture<'static, Result<Session, Failure>> {
         Box::pin(async move {
             match &*request {
                 Request::AssumeRole(request) => self.assume_role(request).await,
                 Request::WebIdentity(request) => self.assume_with_token(request).await,
-                Request::Delegated(_) => Err(Failure::new(FailureKind::Refused, "there is no server to ask")),
+                Request::Delegated(_) => Err(Failure::new(
+                    FailureKind::Refused,
+                    "there is no server to ask",
+                )),
             }
         })
     }
@@ -263,22 +331,31 @@ impl Source for Sts {
 
 /// A whole second's burst would double the rate in the first second, when every replica is cold at once.
 fn pace(per_second: NonZeroU32) -> Quota {
-    Quota::per_second(per_second).allow_burst(per_second.div_ceil(NonZeroU32::new(10).expect("not zero")))
+    Quota::per_second(per_second)
+        .allow_burst(per_second.div_ceil(NonZeroU32::new(10).expect("not zero")))
 }
 
 fn http_client(
     proxy: ProxyConfig,
     ca_bundle: Option<Vec<u8>>,
 ) -> Result<aws_sdk_sts::config::SharedHttpClient> {
-    let roots =
-        ca_bundle.map_or_else(TrustStore::default, |pem| TrustStore::empty().with_pem_certificate(pem));
+    let roots = ca_bundle.map_or_else(TrustStore::default, |pem| {
+        TrustStore::empty().with_pem_certificate(pem)
+    });
     let context = TlsContext::builder().with_trust_store(roots).build()?;
-    Ok(aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
-        let mut connector = Connector::builder().proxy_config(proxy.clone());
-        connector.set_connector_settings(settings.cloned());
-        connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
-        connector.tls_provider(tls::Provider::Rustls(CryptoMode::Ring)).tls_context(context.clone()).build()
-    }))
+    Ok(
+        aws_smithy_http_client::Builder::new().build_with_connector_fn(
+            move |settings, components| {
+                let mut connector = Connector::builder().proxy_config(proxy.clone());
+                connector.set_connector_settings(settings.cloned());
+                connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
+                connector
+                    .tls_provider(tls::Provider::Rustls(CryptoMode::Ring))
+                    .tls_context(context.clone())
+                    .build()
+            },
+        ),
+    )
 }
 
 fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
@@ -297,7 +374,13 @@ fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
 fn signing_with(session: &Session) -> Credentials {
     let secret = session.secret_access_key.expose();
     let token = session.token.expose().into();
-    Credentials::new(&session.access_key_id, secret, Some(token), Some(session.expires.into()), "interceptor")
+    Credentials::new(
+        &session.access_key_id,
+        secret,
+        Some(token),
+        Some(session.expires.into()),
+        "interceptor",
+    )
 }
 
 /// STS would read an empty list as a parameter.
@@ -306,7 +389,12 @@ fn unless_empty<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
 }
 
 fn policy_arns(narrowing: &Narrowing) -> Option<Vec<PolicyDescriptorType>> {
-    unless_empty(narrowing.arns.iter().map(|arn| PolicyDescriptorType::builder().arn(arn).build()))
+    unless_empty(
+        narrowing
+            .arns
+            .iter()
+            .map(|arn| PolicyDescriptorType::builder().arn(arn).build()),
+    )
 }
 
 fn session(
@@ -321,7 +409,8 @@ fn session(
     if credentials.access_key_id.is_empty() || credentials.secret_access_key.is_empty() {
         return Err(incomplete());
     }
-    let expires = Timestamp::from_second(credentials.expiration.secs()).map_err(|_| incomplete())?;
+    let expires =
+        Timestamp::from_second(credentials.expiration.secs()).map_err(|_| incomplete())?;
     Ok(Session {
         role: role.clone(),
         name: name.into(),
@@ -348,10 +437,20 @@ async fn pod_token(api: &Api, request: &WebIdentity) -> Result<String> {
         bound_object_ref: Some(pod),
         expiration_seconds: Some(TOKEN_SECONDS),
     };
-    let wanted = TokenRequest { spec, ..TokenRequest::default() };
+    let wanted = TokenRequest {
+        spec,
+        ..TokenRequest::default()
+    };
     let ask = async move |client| {
         let accounts = kube::Api::<ServiceAccount>::namespaced(client, &request.namespace);
-        accounts.create_token_request(&request.service_account, &PostParams::default(), &wanted).await
+        accounts
+            .create_token_request(&request.service_account, &PostParams::default(), &wanted)
+            .await
     };
-    Ok(api.call(ask).await?.status.context("the API server gave no token")?.token)
+    Ok(api
+        .call(ask)
+        .await?
+        .status
+        .context("the API server gave no token")?
+        .token)
 }

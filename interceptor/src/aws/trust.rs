@@ -13,12 +13,15 @@ pub fn for_assume_role(caller: &str, request: &AssumeRole) -> Value {
         (!request.tags.is_empty(), "sts:TagSession"),
         (request.source_identity.is_some(), "sts:SetSourceIdentity"),
     ];
-    let more: Vec<_> = more.into_iter().filter_map(|(needed, action)| needed.then_some(action)).collect();
-    let allow =
-        |action: Value| json!({"Effect": "Allow", "Principal": {"AWS": principal(caller)}, "Action": action});
+    let more: Vec<_> = more
+        .into_iter()
+        .filter_map(|(needed, action)| needed.then_some(action))
+        .collect();
+    let allow = |action: Value| json!({"Effect": "Allow", "Principal": {"AWS": principal(caller)}, "Action": action});
     let mut statements = vec![allow("sts:AssumeRole".into())];
     if request.external_id.is_some() {
-        statements[0]["Condition"] = json!({"StringEquals": {"sts:ExternalId": "THE POD'S EXTERNAL ID"}});
+        statements[0]["Condition"] =
+            json!({"StringEquals": {"sts:ExternalId": "THE POD'S EXTERNAL ID"}});
     }
     // sts:SetSourceIdentity does not know the external ID, so it cannot share that condition.
     statements.extend((!more.is_empty()).then(|| allow(more.into())));
@@ -43,7 +46,11 @@ pub fn for_web_identity(token: &str, request: &WebIdentity) -> Option<Value> {
 fn principal(caller: &str) -> String {
     match caller.split_once(":assumed-role/") {
         Some((account, rest)) => {
-            format!("{}:role/{}", account.replace(":sts:", ":iam:"), rest.split('/').next().unwrap_or(rest))
+            format!(
+                "{}:role/{}",
+                account.replace(":sts:", ":iam:"),
+                rest.split('/').next().unwrap_or(rest)
+            )
         }
         None => caller.into(),
     }

@@ -24,8 +24,14 @@ use crate::{
 };
 
 /// An outage may be over at once, while a denial waits for a person.
-const AFTER_OUTAGE: Backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(60) };
-const AFTER_DENIAL: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(600) };
+const AFTER_OUTAGE: Backoff = Backoff {
+    first: Duration::from_millis(200),
+    longest: Duration::from_secs(60),
+};
+const AFTER_DENIAL: Backoff = Backoff {
+    first: Duration::from_secs(2),
+    longest: Duration::from_secs(600),
+};
 /// However long the backoff, a pod that has nothing may cause a new attempt this often.
 const ON_DEMAND: Duration = Duration::from_secs(10);
 /// A session with less left would expire on its way to AWS.
@@ -82,11 +88,19 @@ struct Held {
 
 impl Held {
     fn new(session: Session, source: &dyn Source) -> Self {
-        let life: Duration = session.expires.duration_since(session.issued).try_into().unwrap_or_default();
+        let life: Duration = session
+            .expires
+            .duration_since(session.issued)
+            .try_into()
+            .unwrap_or_default();
         let window = source.renewal();
         let age = window.start + fastrand::f64() * (window.end - window.start);
         let deadline = Instant::now() + clock::until(session.expires).min(life);
-        Self { deadline, renew_with: life.mul_f64(1.0 - age), session: Arc::new(session) }
+        Self {
+            deadline,
+            renew_with: life.mul_f64(1.0 - age),
+            session: Arc::new(session),
+        }
     }
 
     fn left(&self) -> Duration {
@@ -96,7 +110,10 @@ impl Held {
 
 impl State {
     fn valid(&self) -> Option<Arc<Session>> {
-        self.held.as_ref().filter(|held| held.left() > MARGIN).map(|held| held.session.clone())
+        self.held
+            .as_ref()
+            .filter(|held| held.left() > MARGIN)
+            .map(|held| held.session.clone())
     }
 
     fn succeeded(&mut self, held: Held) -> Next {
@@ -104,7 +121,11 @@ impl State {
         self.held = Some(held);
         self.failure = None;
         // A server that cannot reach STS answers with the session that is due already.
-        if self.until_renewal().is_zero() { Next::Retry(AFTER_DENIAL) } else { Next::AtRenewal }
+        if self.until_renewal().is_zero() {
+            Next::Retry(AFTER_DENIAL)
+        } else {
+            Next::AtRenewal
+        }
     }
 
     fn failed(&mut self, request: &Request, failure: Failure) -> Next {
@@ -130,7 +151,9 @@ impl State {
     }
 
     fn until_renewal(&self) -> Duration {
-        self.held.as_ref().map_or(Duration::ZERO, |held| held.left().saturating_sub(held.renew_with))
+        self.held.as_ref().map_or(Duration::ZERO, |held| {
+            held.left().saturating_sub(held.renew_with)
+        })
     }
 }
 
@@ -152,29 +175,55 @@ impl Cache {
 
     /// Takes a session from the checkpoint.
     pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
-        self.slot(request, Some(Held::new(session, &*self.source)), Duration::ZERO)
+        self.slot(
+            request,
+            Some(Held::new(session, &*self.source)),
+            Duration::ZERO,
+        )
     }
 
-    fn slot(self: &Arc<Self>, request: &Arc<Request>, held: Option<Held>, delay: Duration) -> Lease {
+    fn slot(
+        self: &Arc<Self>,
+        request: &Arc<Request>,
+        held: Option<Held>,
+        delay: Duration,
+    ) -> Lease {
         let mut slots = self.slots.lock();
         if let Some(slot) = slots.get(request).and_then(Weak::upgrade) {
             return Lease(slot);
         }
-        let state = watch::Sender::new(State { held, failure: None, on_demand: Instant::now() });
-        let shared = Arc::new(Shared { state, wanted: Notify::new() });
+        let state = watch::Sender::new(State {
+            held,
+            failure: None,
+            on_demand: Instant::now(),
+        });
+        let shared = Arc::new(Shared {
+            state,
+            wanted: Notify::new(),
+        });
         let task = AbortOnDropHandle::new(self.runtime.spawn(self.clone().keep_fresh(
             request.clone(),
             shared.clone(),
             delay,
         )));
-        let slot = Arc::new(Slot { cache: self.clone(), request: request.clone(), shared, _task: task });
+        let slot = Arc::new(Slot {
+            cache: self.clone(),
+            request: request.clone(),
+            shared,
+            _task: task,
+        });
         slots.insert(request.clone(), Arc::downgrade(&slot));
         Lease(slot)
     }
 
     /// One for each request that is held.
     pub fn leases(&self) -> Vec<Lease> {
-        self.slots.lock().values().filter_map(Weak::upgrade).map(Lease).collect()
+        self.slots
+            .lock()
+            .values()
+            .filter_map(Weak::upgrade)
+            .map(Lease)
+            .collect()
     }
 
     /// Drops and fetches anew the sessions of a role, given by name or ARN, and counts them.
@@ -187,7 +236,11 @@ impl Cache {
                 .or(session.as_ref().map(|session| &session.role))
                 .is_some_and(|cached| cached.is_called(role.trim()))
         };
-        self.leases().iter().filter(of_role).map(Lease::flush).count()
+        self.leases()
+            .iter()
+            .filter(of_role)
+            .map(Lease::flush)
+            .count()
     }
 
     /// Signals each new or dropped session.
@@ -195,7 +248,12 @@ impl Cache {
         self.changed.subscribe()
     }
 
-    async fn keep_fresh(self: Arc<Self>, request: Arc<Request>, shared: Arc<Shared>, delay: Duration) {
+    async fn keep_fresh(
+        self: Arc<Self>,
+        request: Arc<Request>,
+        shared: Arc<Shared>,
+        delay: Duration,
+    ) {
         let mut failures = 0;
         let mut pause = Some(delay);
         loop {
@@ -209,7 +267,11 @@ impl Cache {
                     Ok(held) => state.succeeded(held),
                     Err(failure) => state.failed(&request, failure),
                 };
-                failures = if matches!(next, Next::AtRenewal) { 0 } else { failures + 1 };
+                failures = if matches!(next, Next::AtRenewal) {
+                    0
+                } else {
+                    failures + 1
+                };
                 pause = match next {
                     Next::AtRenewal => Some(Duration::ZERO),
                     Next::Retry(backoff) => Some(backoff.after(failures)),
@@ -222,7 +284,10 @@ impl Cache {
     }
 
     async fn fetch(&self, request: &Arc<Request>) -> Result<Held, Failure> {
-        let held = Held::new(self.source.clone().fetch(request.clone()).await?, &*self.source);
+        let held = Held::new(
+            self.source.clone().fetch(request.clone()).await?,
+            &*self.source,
+        );
         if held.left() <= MARGIN {
             let expired = held.session.expires;
             return Err(Failure::unavailable(format!(
@@ -235,7 +300,9 @@ impl Cache {
 
 impl Shared {
     async fn due(&self, pause: Option<Duration>) {
-        let Some(pause) = pause else { return std::future::pending().await };
+        let Some(pause) = pause else {
+            return std::future::pending().await;
+        };
         if !pause.is_zero() {
             sleep(pause).await;
         }
@@ -278,23 +345,32 @@ impl Lease {
 
     /// Whether the server has found no role for the pod.
     pub fn has_no_role(&self) -> bool {
-        self.failure().is_some_and(|(failure, _)| failure.kind == FailureKind::NoRole)
+        self.failure()
+            .is_some_and(|(failure, _)| failure.kind == FailureKind::NoRole)
     }
 
     /// Whether the server's policy has said no.
     pub fn is_refused(&self) -> bool {
-        self.failure().is_some_and(|(failure, _)| failure.kind == FailureKind::Refused)
+        self.failure()
+            .is_some_and(|(failure, _)| failure.kind == FailureKind::Refused)
     }
 
     /// Why fetches fail, unless that is the server's policy.
     pub fn trouble(&self) -> Option<String> {
         let (failure, _) = self.failure()?;
-        matches!(failure.kind, FailureKind::Denied | FailureKind::Unavailable).then_some(failure.message)
+        matches!(failure.kind, FailureKind::Denied | FailureKind::Unavailable)
+            .then_some(failure.message)
     }
 
     /// When the last session ends or ended.
     pub fn expiry(&self) -> Option<Timestamp> {
-        self.0.shared.state.borrow().held.as_ref().map(|held| held.session.expires)
+        self.0
+            .shared
+            .state
+            .borrow()
+            .held
+            .as_ref()
+            .map(|held| held.session.expires)
     }
 
     /// Waits up to `patience` for a session, since most SDKs would not ask a second time.
@@ -308,18 +384,26 @@ impl Lease {
         let mut state = shared.state.subscribe();
         shared.wanted.notify_one();
         let settled = state.wait_for(|state| {
-            let failure = state.failure.as_ref().filter(|_| Instant::now() < state.on_demand);
+            let failure = state
+                .failure
+                .as_ref()
+                .filter(|_| Instant::now() < state.on_demand);
             state.valid().is_some()
                 || failure.is_some_and(|(failure, _)| failure.kind != FailureKind::Unavailable)
         });
         let _ = timeout(patience, settled).await;
         let slow = || Failure::unavailable(format!("no session came within {patience:?}"));
-        self.session().ok_or_else(|| self.failure().map_or_else(slow, |(failure, _)| failure))
+        self.session()
+            .ok_or_else(|| self.failure().map_or_else(slow, |(failure, _)| failure))
     }
 
     fn flush(&self) {
         let shared = &self.0.shared;
-        shared.state.send_replace(State { held: None, failure: None, on_demand: Instant::now() });
+        shared.state.send_replace(State {
+            held: None,
+            failure: None,
+            on_demand: Instant::now(),
+        });
         shared.wanted.notify_one();
         self.0.cache.changed.send_replace(());
     }
@@ -329,7 +413,10 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let mut slots = self.cache.slots.lock();
         // Since the last lease went, another thread may have put a new slot under this request.
-        if slots.get(&self.request).is_some_and(|slot| slot.strong_count() == 0) {
+        if slots
+            .get(&self.request)
+            .is_some_and(|slot| slot.strong_count() == 0)
+        {
             slots.remove(&self.request);
         }
         self.cache.changed.send_replace(());

@@ -35,7 +35,10 @@ struct SessionAllowance {
 
 impl SessionAllowance {
     fn full() -> Self {
-        Self { window_began: Instant::now(), used: 0 }
+        Self {
+            window_began: Instant::now(),
+            used: 0,
+        }
     }
 
     fn take_one(&mut self) -> Result<(), Refusal> {
@@ -66,29 +69,43 @@ impl Assignment {
 impl Entry {
     /// It keeps those leases of the entry `before` whose requests are still granted.
     pub fn new(pod: Pod, ruling: Ruling, before: Option<&Entry>) -> Self {
-        let earlier = before.iter().filter(|_| !pod.finished).flat_map(|before| before.leases());
+        let earlier = before
+            .iter()
+            .filter(|_| !pod.finished)
+            .flat_map(|before| before.leases());
         let leases: HashMap<_, _> = earlier.map(|lease| (lease.request(), lease)).collect();
         let assignment = |decision: Decision| {
             let lease = match &decision {
-                Decision::Granted(request) if let Some(&lease) = leases.get(request) => lease.clone().into(),
+                Decision::Granted(request) if let Some(&lease) = leases.get(request) => {
+                    lease.clone().into()
+                }
                 _ => OnceLock::new(),
             };
             Assignment { decision, lease }
         };
         let assignments = match ruling {
             Ruling::Pod(decision) => vec![(None, assignment(decision))],
-            Ruling::Containers(all) => {
-                all.into_iter().map(|(name, decision)| (Some(name), assignment(decision))).collect()
-            }
+            Ruling::Containers(all) => all
+                .into_iter()
+                .map(|(name, decision)| (Some(name), assignment(decision)))
+                .collect(),
         };
-        let allowance = before
-            .map_or_else(|| Arc::new(SessionAllowance::full().into()), |before| before.allowance.clone());
-        Self { pod, assignments, allowance }
+        let allowance = before.map_or_else(
+            || Arc::new(SessionAllowance::full().into()),
+            |before| before.allowance.clone(),
+        );
+        Self {
+            pod,
+            assignments,
+            allowance,
+        }
     }
 
     /// Each with its container's name, if containers have roles of their own.
     pub fn assignments(&self) -> impl Iterator<Item = (Option<&str>, &Assignment)> {
-        self.assignments.iter().map(|(container, assignment)| (container.as_deref(), assignment))
+        self.assignments
+            .iter()
+            .map(|(container, assignment)| (container.as_deref(), assignment))
     }
 
     /// The assignment of the container with this runtime ID. `None` if that matters and the kubelet has
@@ -102,7 +119,8 @@ impl Entry {
 
     /// The leases that have been taken for it.
     pub fn leases(&self) -> impl Iterator<Item = &Lease> {
-        self.assignments().filter_map(|(_, assignment)| assignment.leased())
+        self.assignments()
+            .filter_map(|(_, assignment)| assignment.leased())
     }
 
     /// Whether it, or one of its containers, has a valid session.
@@ -112,10 +130,11 @@ impl Entry {
 
     /// The flag by which the pod is exempt, if it is.
     pub fn exemption(&self) -> Option<&str> {
-        self.assignments().find_map(|(_, assignment)| match &assignment.decision {
-            Decision::Exempt(rule) => Some(rule.as_str()),
-            _ => None,
-        })
+        self.assignments()
+            .find_map(|(_, assignment)| match &assignment.decision {
+                Decision::Exempt(rule) => Some(rule.as_str()),
+                _ => None,
+            })
     }
 
     /// The lease of an assignment that was granted a request.
@@ -133,6 +152,8 @@ impl Entry {
         if assignment.lease.get().is_none() {
             self.allowance.lock().take_one()?;
         }
-        Ok(Some(assignment.lease.get_or_init(|| cache.lease(request, delay))))
+        Ok(Some(
+            assignment.lease.get_or_init(|| cache.lease(request, delay)),
+        ))
     }
 }

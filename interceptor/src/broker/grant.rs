@@ -41,7 +41,9 @@ impl Visit {
         deadline: Instant,
         describe: impl Fn(Role) -> T,
     ) -> Result<T, Denial> {
-        let granted = self.grant(entry, deadline, Wanted::Role, |role| Ok(describe(role))).await?;
+        let granted = self
+            .grant(entry, deadline, Wanted::Role, |role| Ok(describe(role)))
+            .await?;
         Ok(granted.description)
     }
 
@@ -54,7 +56,12 @@ impl Visit {
     ) -> Result<Arc<Session>, Denial> {
         let granted = self.grant(entry, deadline, Wanted::Session, check).await?;
         let session = granted.session.expect("a session was wanted");
-        if self.record.history.lock().is_unaudited(&session.access_key_id) {
+        if self
+            .record
+            .history
+            .lock()
+            .is_unaudited(&session.access_key_id)
+        {
             audit::gave(&granted.entry.pod, &session);
         }
         Ok(session)
@@ -70,12 +77,19 @@ impl Visit {
     ) -> Result<Granted<T>, Denial> {
         let resolver = &self.broker.resolver;
         let (Some(mut entry), Some(cgroup)) = (entry, &self.caller.pod) else {
-            let trouble =
-                resolver.pods.health().error.unwrap_or("the API server does not list it on this node".into());
-            return Err(Denial::new(Outcome::UnknownCaller, format!("the pod is not known: {trouble}")));
+            let trouble = resolver
+                .pods
+                .health()
+                .error
+                .unwrap_or("the API server does not list it on this node".into());
+            return Err(Denial::new(
+                Outcome::UnknownCaller,
+                format!("the pod is not known: {trouble}"),
+            ));
         };
         loop {
-            let changed = async { Box::pin(resolver.until(cgroup, |now| !Arc::ptr_eq(now, &entry))).await };
+            let changed =
+                async { Box::pin(resolver.until(cgroup, |now| !Arc::ptr_eq(now, &entry))).await };
             entry = tokio::select! {
                 biased;
                 granted = self.grant_by(&entry, cgroup, deadline, wanted, &describe) => match resolver.find(cgroup) {
@@ -108,12 +122,24 @@ impl Visit {
             None => &session.insert(wait().await?).role,
         };
         let policy = &self.broker.resolver.roster.policy;
-        let annotation = entry.pod.annotations.get(&policy.role_key).map(|role| role.trim());
-        let description = describe(Role { arn, base: policy.base.as_ref(), annotation })?;
+        let annotation = entry
+            .pod
+            .annotations
+            .get(&policy.role_key)
+            .map(|role| role.trim());
+        let description = describe(Role {
+            arn,
+            base: policy.base.as_ref(),
+            annotation,
+        })?;
         if wanted == Wanted::Session && session.is_none() {
             session = Some(wait().await?);
         }
-        Ok(Granted { entry: entry.clone(), description, session })
+        Ok(Granted {
+            entry: entry.clone(),
+            description,
+            session,
+        })
     }
 
     async fn lease<'a>(
@@ -126,18 +152,23 @@ impl Visit {
         let Some(assignment) = entry.assignment_of(cgroup.container.as_deref()) else {
             // The kubelet reports a container's ID some time after starting it. Never guess.
             sleep_until(deadline).await;
-            let reason = "the pod has a role for each container, and the API server does not list this one";
+            let reason =
+                "the pod has a role for each container, and the API server does not list this one";
             return Err(Denial::new(Outcome::UnknownCaller, reason));
         };
         match entry.lease(assignment, &resolver.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => Ok(lease),
             Ok(None) => {
                 let key = &resolver.roster.policy.role_key;
-                Err(Denial::new(Outcome::NoRole, format!("the pod has no role here: annotate it with {key}")))
+                Err(Denial::new(
+                    Outcome::NoRole,
+                    format!("the pod has no role here: annotate it with {key}"),
+                ))
             }
             Err(refusal) => {
                 if refusal.rests_on_namespace() {
-                    let reread = resolver.reread_namespace(&entry.pod.namespace, &self.record.search);
+                    let reread =
+                        resolver.reread_namespace(&entry.pod.namespace, &self.record.search);
                     let _ = timeout_at(deadline, Box::pin(reread)).await;
                 }
                 Err(Denial::new(Outcome::Refused, refusal.to_string()))

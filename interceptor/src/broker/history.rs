@@ -48,8 +48,16 @@ impl CallHistory {
 
     /// Counts an Event, unless it is too soon for one.
     pub(super) fn may_warn(&mut self, outcome: Outcome) -> bool {
-        let gap = |last| if last == outcome { SAME_EVENT_GAP } else { EVENT_GAP };
-        let is_due = self.last_event.is_none_or(|(at, last)| at.elapsed() > gap(last));
+        let gap = |last| {
+            if last == outcome {
+                SAME_EVENT_GAP
+            } else {
+                EVENT_GAP
+            }
+        };
+        let is_due = self
+            .last_event
+            .is_none_or(|(at, last)| at.elapsed() > gap(last));
         if is_due {
             self.last_event = Some((Instant::now(), outcome));
         }

@@ -25,7 +25,8 @@ const ASSURED_UPSTREAM: Quota = quota(1, 20);
 
 const fn quota(per_second: u32, at_once: u32) -> Quota {
     let per_second = NonZeroU32::new(per_second).expect("a rate is not zero");
-    Quota::per_second(per_second).allow_burst(NonZeroU32::new(at_once).expect("a burst is not zero"))
+    Quota::per_second(per_second)
+        .allow_burst(NonZeroU32::new(at_once).expect("a burst is not zero"))
 }
 
 /// One pod's allowances.
@@ -45,7 +46,9 @@ impl PodLimits {
         let burst = requests_per_second.saturating_mul(BURST_SECONDS);
         Self {
             serial: MADE.fetch_add(1, Relaxed),
-            requests: RateLimiter::direct(Quota::per_second(requests_per_second).allow_burst(burst)),
+            requests: RateLimiter::direct(
+                Quota::per_second(requests_per_second).allow_burst(burst),
+            ),
             uncached: RateLimiter::direct(UNCACHED),
             relayed: RateLimiter::direct(RELAYED),
             assured: RateLimiter::direct(ASSURED_UPSTREAM),

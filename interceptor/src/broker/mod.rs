@@ -95,7 +95,10 @@ impl Broker {
 
     /// Whether a pod with a network of its own has a role, and so is likely to call.
     pub fn expects(&self, pod: &PodCgroup) -> bool {
-        let entry = self.resolver.find(pod).filter(|entry| !entry.pod.host_network);
+        let entry = self
+            .resolver
+            .find(pod)
+            .filter(|entry| !entry.pod.host_network);
         entry.is_some_and(|entry| entry.leases().any(|lease| !lease.has_no_role()))
     }
 
@@ -108,12 +111,17 @@ impl Broker {
 
     /// What the pod with this cgroup UID has done, if it has ever called this process.
     pub fn history(&self, uid: &str) -> Option<CallHistory> {
-        self.records.lock().get(uid).map(|record| record.history.lock().clone())
+        self.records
+            .lock()
+            .get(uid)
+            .map(|record| record.history.lock().clone())
     }
 
     /// Forgets the pods whose cgroups are gone.
     pub fn forget_unless(&self, exists: impl Fn(&str) -> bool) {
-        self.records.lock().retain(|uid, _| uid.is_empty() || exists(uid));
+        self.records
+            .lock()
+            .retain(|uid, _| uid.is_empty() || exists(uid));
     }
 
     /// Every call from here on.
@@ -127,7 +135,11 @@ impl Broker {
             return record.clone();
         }
         let limits = PodLimits::new(self.requests_per_second);
-        let record = Arc::new(PodRecord { limits, search: Search::default(), history: Mutex::default() });
+        let record = Arc::new(PodRecord {
+            limits,
+            search: Search::default(),
+            history: Mutex::default(),
+        });
         records.insert(uid.into(), record.clone());
         record
     }
@@ -136,7 +148,9 @@ impl Broker {
     fn warn(&self, cgroup: &PodCgroup, record: &PodRecord, outcome: Outcome, why: &str) {
         let reason = match outcome {
             Outcome::Refused | Outcome::Limited => self.reasons.refused,
-            Outcome::StsDenied | Outcome::Unavailable | Outcome::UnknownCaller => self.reasons.no_credentials,
+            Outcome::StsDenied | Outcome::Unavailable | Outcome::UnknownCaller => {
+                self.reasons.no_credentials
+            }
             _ => return,
         };
         if !record.history.lock().may_warn(outcome) {

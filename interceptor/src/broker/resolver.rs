@@ -55,16 +55,34 @@ impl PodResolver {
         let pods_thread = background::thread("pods")?;
         let pods = {
             let _there = pods_thread.enter();
-            roster.follow(&api, Resource::with_field::<Pod>("spec.nodeName", node), period, Roster::on_pods)
+            roster.follow(
+                &api,
+                Resource::with_field::<Pod>("spec.nodeName", node),
+                period,
+                Roster::on_pods,
+            )
         };
         let namespaces_thread = background::thread("namespaces")?;
         let namespaces = {
             let _there = namespaces_thread.enter();
-            roster.follow(&api, Resource::all::<Namespace>(), period, Roster::on_namespaces)
+            roster.follow(
+                &api,
+                Resource::all::<Namespace>(),
+                period,
+                Roster::on_namespaces,
+            )
         };
         let static_pods = Arc::new(static_pods);
         pods_thread.spawn(static_pods.clone().follow());
-        Ok(Arc::new(Self { roster, pods, namespaces, api, static_pods, pods_thread, namespaces_thread }))
+        Ok(Arc::new(Self {
+            roster,
+            pods,
+            namespaces,
+            api,
+            static_pods,
+            pods_thread,
+            namespaces_thread,
+        }))
     }
 
     /// Asks nobody.
@@ -75,7 +93,10 @@ impl PodResolver {
     /// Returns once the roster has every static pod that runs now.
     pub async fn survey_static_pods(&self) {
         let static_pods = self.static_pods.clone();
-        let _ = self.pods_thread.spawn(async move { static_pods.survey().await }).await;
+        let _ = self
+            .pods_thread
+            .spawn(async move { static_pods.survey().await })
+            .await;
     }
 
     /// Waits for the pod. Returns `None` only when the API server says that there is no such pod.
@@ -101,7 +122,11 @@ impl PodResolver {
     }
 
     /// Waits until the pod's entry is as wanted.
-    pub async fn until(&self, cgroup: &PodCgroup, wanted: impl Fn(&Arc<Entry>) -> bool) -> Arc<Entry> {
+    pub async fn until(
+        &self,
+        cgroup: &PodCgroup,
+        wanted: impl Fn(&Arc<Entry>) -> bool,
+    ) -> Arc<Entry> {
         let mut changes = self.roster.changes();
         loop {
             if let Some(entry) = self.find(cgroup).filter(&wanted) {

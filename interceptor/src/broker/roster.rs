@@ -84,24 +84,43 @@ impl Roster {
 
     /// In no order.
     pub fn select(&self, wanted: impl Fn(&Pod) -> bool) -> Vec<Arc<Entry>> {
-        self.known.read().pods.values().filter(|entry| wanted(&entry.pod)).cloned().collect()
+        self.known
+            .read()
+            .pods
+            .values()
+            .filter(|entry| wanted(&entry.pod))
+            .cloned()
+            .collect()
     }
 
     /// As it was last heard of.
     pub fn namespace(&self, name: &str) -> Option<Namespace> {
         let known = self.known.read();
         let KnownNamespace { version, rules } = known.namespaces.get(name)?;
-        Some(Namespace { name: name.into(), annotations: rules.annotations.clone(), version: *version })
+        Some(Namespace {
+            name: name.into(),
+            annotations: rules.annotations.clone(),
+            version: *version,
+        })
     }
 
     /// Calls `read` with the pod's namespace and account as they are known now.
     pub fn with_facts<T>(&self, pod: &Pod, read: impl FnOnce(Facts) -> T) -> T {
         let known = self.known.read();
-        let namespace = known.namespaces.get(&pod.namespace).map(|namespace| namespace.rules.clone());
-        let account =
-            known.service_accounts.get(&(pod.namespace.clone(), pod.service_account.clone())).cloned();
+        let namespace = known
+            .namespaces
+            .get(&pod.namespace)
+            .map(|namespace| namespace.rules.clone());
+        let account = known
+            .service_accounts
+            .get(&(pod.namespace.clone(), pod.service_account.clone()))
+            .cloned();
         drop(known);
-        read(Facts { pod, namespace: namespace.as_deref(), service_account: account.as_deref() })
+        read(Facts {
+            pod,
+            namespace: namespace.as_deref(),
+            service_account: account.as_deref(),
+        })
     }
 
     /// Starts a watch on the current thread, whose changes go to `take`.
@@ -113,7 +132,9 @@ impl Roster {
         take: fn(&Self, Change<T>),
     ) -> Arc<Watch> {
         let roster = self.clone();
-        Watch::start(api, resource, period, self.policy.keep(), move |change| take(&roster, change))
+        Watch::start(api, resource, period, self.policy.keep(), move |change| {
+            take(&roster, change)
+        })
     }
 
     /// Signals each change to a pod, or to a decision about one.
@@ -125,8 +146,12 @@ impl Roster {
     pub fn on_pods(&self, change: Change<Pod>) {
         match change {
             Change::All(all) => {
-                let (mirrors, pods): (Vec<_>, _) = all.into_iter().partition(|pod| pod.mirror_of.is_some());
-                self.known.write().mirrors = mirrors.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
+                let (mirrors, pods): (Vec<_>, _) =
+                    all.into_iter().partition(|pod| pod.mirror_of.is_some());
+                self.known.write().mirrors = mirrors
+                    .into_iter()
+                    .map(|pod| (pod.uid.clone(), pod))
+                    .collect();
                 self.mirrors_changed.notify_one();
                 self.replace(pods, |pod| pod.mirror_of.is_none(), Arrival::Listed);
             }
@@ -152,7 +177,9 @@ impl Roster {
     /// The object that claims to mirror this static pod, under the pod's own name.
     pub(super) fn mirror_of(&self, pod: &Pod) -> Option<Pod> {
         let claims_it = |mirror: &&Pod| {
-            mirror.mirror_of == pod.mirror_of && mirror.namespace == pod.namespace && mirror.name == pod.name
+            mirror.mirror_of == pod.mirror_of
+                && mirror.namespace == pod.namespace
+                && mirror.name == pod.name
         };
         self.known.read().mirrors.values().find(claims_it).cloned()
     }
@@ -168,18 +195,30 @@ impl Roster {
         let mut changed = HashSet::new();
         let arrival = match change {
             Change::All(all) => {
-                let listed: HashSet<_> = all.iter().map(|namespace| namespace.name.as_str()).collect();
+                let listed: HashSet<_> = all
+                    .iter()
+                    .map(|namespace| namespace.name.as_str())
+                    .collect();
                 let mut known = self.known.write();
-                let gone = known.namespaces.extract_if(|name, _| !listed.contains(name.as_str()));
+                let gone = known
+                    .namespaces
+                    .extract_if(|name, _| !listed.contains(name.as_str()));
                 changed.extend(gone.map(|(name, _)| name));
                 drop(known);
-                changed.extend(all.into_iter().filter_map(|namespace| self.put_namespace(namespace)));
+                changed.extend(
+                    all.into_iter()
+                        .filter_map(|namespace| self.put_namespace(namespace)),
+                );
                 Arrival::Listed
             }
             Change::Put(new) => {
                 // A lookup and the watch can overtake each other.
-                let is_stale =
-                    self.known.read().namespaces.get(&new.name).is_some_and(|old| old.version > new.version);
+                let is_stale = self
+                    .known
+                    .read()
+                    .namespaces
+                    .get(&new.name)
+                    .is_some_and(|old| old.version > new.version);
                 if !is_stale {
                     changed.extend(self.put_namespace(new));
                 }
@@ -198,15 +237,27 @@ impl Roster {
     }
 
     /// Returns its name if its rules have changed. Otherwise they stay compiled.
-    fn put_namespace(&self, Namespace { name, annotations, version }: Namespace) -> Option<String> {
+    fn put_namespace(
+        &self,
+        Namespace {
+            name,
+            annotations,
+            version,
+        }: Namespace,
+    ) -> Option<String> {
         let mut known = self.known.write();
-        if let Some(same) = known.namespaces.get_mut(&name).filter(|old| old.rules.annotations == annotations)
+        if let Some(same) = known
+            .namespaces
+            .get_mut(&name)
+            .filter(|old| old.rules.annotations == annotations)
         {
             same.version = version;
             return None;
         }
         let rules = Arc::new(NamespaceRules::new(annotations));
-        known.namespaces.insert(name.clone(), KnownNamespace { version, rules });
+        known
+            .namespaces
+            .insert(name.clone(), KnownNamespace { version, rules });
         Some(name)
     }
 
@@ -216,12 +267,19 @@ impl Roster {
         let turn = self.turn.lock();
         let changed = match change {
             Change::All(all) => {
-                let accounts = all.into_iter().map(|account| (key(&account), Arc::new(account))).collect();
+                let accounts = all
+                    .into_iter()
+                    .map(|account| (key(&account), Arc::new(account)))
+                    .collect();
                 self.known.write().service_accounts = accounts;
                 None
             }
             Change::Put(new) => {
-                let old = self.known.write().service_accounts.insert(key(&new), Arc::new(new.clone()));
+                let old = self
+                    .known
+                    .write()
+                    .service_accounts
+                    .insert(key(&new), Arc::new(new.clone()));
                 if old.unwrap_or_default().annotations == new.annotations {
                     return;
                 }
@@ -236,14 +294,18 @@ impl Roster {
         let uses = |pod: &Pod, account: &ServiceAccount| {
             pod.namespace == account.namespace && pod.service_account == account.name
         };
-        self.reconsider(|pod| changed.as_ref().is_none_or(|account| uses(pod, account)), Arrival::Alone);
+        self.reconsider(
+            |pod| changed.as_ref().is_none_or(|account| uses(pod, account)),
+            Arrival::Alone,
+        );
     }
 
     /// Makes `pods` the only ones of their kind.
     fn replace(&self, pods: Vec<Pod>, is_of_kind: impl Fn(&Pod) -> bool, arrival: Arrival) {
         let staying: HashSet<_> = pods.iter().map(Pod::cgroup_uid).collect();
-        let is_gone =
-            |uid: &String, entry: &mut Arc<Entry>| is_of_kind(&entry.pod) && !staying.contains(uid.as_str());
+        let is_gone = |uid: &String, entry: &mut Arc<Entry>| {
+            is_of_kind(&entry.pod) && !staying.contains(uid.as_str())
+        };
         let turn = self.turn.lock();
         // They keep their leases until the new pods have theirs, so that no session is lost.
         let gone: Vec<_> = self.known.write().pods.extract_if(is_gone).collect();
@@ -285,8 +347,13 @@ impl Roster {
         }
         if let Fetch::Ahead { spread } = self.fetch {
             // A pod that runs already has made its first call. One that is starting has not.
-            let is_running = arrival == Arrival::Listed && entry.pod.containers.values().any(Option::is_some);
-            let delay = if is_running { spread.mul_f64(fastrand::f64()) } else { Duration::ZERO };
+            let is_running =
+                arrival == Arrival::Listed && entry.pod.containers.values().any(Option::is_some);
+            let delay = if is_running {
+                spread.mul_f64(fastrand::f64())
+            } else {
+                Duration::ZERO
+            };
             for (_, assignment) in entry.assignments() {
                 // A refusal is given when the pod calls.
                 let _ = entry.lease(assignment, &self.cache, delay);

@@ -34,7 +34,8 @@ impl Objects {
     /// The role, external ID and namespace of the session that a pod should have.
     fn grant(&self, pod: &Pod) -> Option<[String; 3]> {
         let role = pod.annotations.get(ROLE)?;
-        let allowed = self.namespaces.get(&pod.namespace)?.annotations[ALLOWED_ROLES].contains(role);
+        let allowed =
+            self.namespaces.get(&pod.namespace)?.annotations[ALLOWED_ROLES].contains(role);
         allowed.then(|| [role, &pod.annotations[EXTERNAL_ID], &pod.namespace].map(String::clone))
     }
 }
@@ -58,10 +59,18 @@ impl Simulation {
     }
 
     fn put_pod(&mut self, uid: String, namespace: String) {
-        let mut annotations = BTreeMap::from([(EXTERNAL_ID.into(), self.pick(&["one", "two"]).into())]);
-        annotations.extend((self.random.u8(..5) > 0).then(|| (ROLE.into(), self.pick(&ROLES).into())));
+        let mut annotations =
+            BTreeMap::from([(EXTERNAL_ID.into(), self.pick(&["one", "two"]).into())]);
+        annotations
+            .extend((self.random.u8(..5) > 0).then(|| (ROLE.into(), self.pick(&ROLES).into())));
         // Every pod has the same name, which must not matter.
-        let pod = Pod { uid: uid.clone(), namespace, name: "app".into(), annotations, ..Pod::default() };
+        let pod = Pod {
+            uid: uid.clone(),
+            namespace,
+            name: "app".into(),
+            annotations,
+            ..Pod::default()
+        };
         self.truth.pods.insert(uid.clone(), pod.clone());
         if self.watching {
             self.heard.pods.insert(uid, pod.clone());
@@ -71,7 +80,12 @@ impl Simulation {
 
     async fn step(&mut self) {
         self.version += 1;
-        let some_pod = self.truth.pods.values().nth(self.random.usize(..8)).cloned();
+        let some_pod = self
+            .truth
+            .pods
+            .values()
+            .nth(self.random.usize(..8))
+            .cloned();
         let name = self.pick(&NAMESPACES).to_owned();
         match (self.random.u8(..12), some_pod) {
             (0..=2, None) => self.put_pod(self.version.to_string(), name),
@@ -84,10 +98,19 @@ impl Simulation {
                 }
             }
             (3, _) => {
-                let allowed: Vec<_> = ROLES.into_iter().filter(|_| self.random.u8(..4) > 0).collect();
+                let allowed: Vec<_> = ROLES
+                    .into_iter()
+                    .filter(|_| self.random.u8(..4) > 0)
+                    .collect();
                 let annotations = [(ALLOWED_ROLES.into(), format!("{allowed:?}"))].into();
-                let namespace = Namespace { name: name.clone(), annotations, version: self.version };
-                self.truth.namespaces.insert(name.clone(), namespace.clone());
+                let namespace = Namespace {
+                    name: name.clone(),
+                    annotations,
+                    version: self.version,
+                };
+                self.truth
+                    .namespaces
+                    .insert(name.clone(), namespace.clone());
                 if self.watching {
                     self.heard.namespaces.insert(name, namespace.clone());
                     self.roster.on_namespaces(Change::Put(namespace));
@@ -96,17 +119,26 @@ impl Simulation {
             (4, _) => self.watching = false,
             (5 | 6, _) => {
                 self.heard.pods = self.truth.pods.clone();
-                self.roster.on_pods(Change::All(self.truth.pods.values().cloned().collect()));
+                self.roster
+                    .on_pods(Change::All(self.truth.pods.values().cloned().collect()));
                 self.check();
                 self.heard.namespaces = self.truth.namespaces.clone();
-                self.roster.on_namespaces(Change::All(self.truth.namespaces.values().cloned().collect()));
+                self.roster.on_namespaces(Change::All(
+                    self.truth.namespaces.values().cloned().collect(),
+                ));
                 self.watching = true;
             }
             (7, _) => {
-                *self.sts.fault.lock() =
-                    self.pick(&[None, None, Some(FailureKind::Unavailable), Some(FailureKind::Denied)])
+                *self.sts.fault.lock() = self.pick(&[
+                    None,
+                    None,
+                    Some(FailureKind::Unavailable),
+                    Some(FailureKind::Denied),
+                ])
             }
-            (8, _) => clock::jump(SignedDuration::from_mins(self.pick(&[0, 0, -90, -10, 10, 90]))),
+            (8, _) => clock::jump(SignedDuration::from_mins(
+                self.pick(&[0, 0, -90, -10, 10, 90]),
+            )),
             _ => tokio::time::sleep(Duration::from_secs(self.pick(&[1, 30, 600, 1500]))).await,
         }
         // Slower than the limit on a pod's changes of role.
@@ -114,7 +146,13 @@ impl Simulation {
     }
 
     fn session(&self, uid: &str) -> Option<Arc<Session>> {
-        self.roster.get(uid)?.assignments().next()?.1.leased()?.session()
+        self.roster
+            .get(uid)?
+            .assignments()
+            .next()?
+            .1
+            .leased()?
+            .session()
     }
 
     fn check(&mut self) {
@@ -126,7 +164,12 @@ impl Simulation {
                 assert!(session.is_none(), "pod {uid} has a session without a grant");
                 continue;
             };
-            match (session, self.promised.remove(uid).filter(|(earlier, _)| *earlier == grant)) {
+            match (
+                session,
+                self.promised
+                    .remove(uid)
+                    .filter(|(earlier, _)| *earlier == grant),
+            ) {
                 (Some(session), _) => {
                     let [role, external_id, namespace] = &grant;
                     let asked = session.token.expose();
@@ -136,21 +179,37 @@ impl Simulation {
                             && asked.contains(&format!("\"{namespace}@")),
                         "pod {uid} has {asked}"
                     );
-                    assert!(session.expires > clock::true_time(), "pod {uid} has an expired session");
+                    assert!(
+                        session.expires > clock::true_time(),
+                        "pod {uid} has an expired session"
+                    );
                     promised.insert(uid.clone(), (grant, session.expires));
                     self.served += 1;
                 }
                 // A clock that runs fast ends a session early, and one that ran fast may have.
                 (None, Some((_, expires))) => {
-                    let latest = clock::true_time().max(clock::now()) + SignedDuration::from_mins(11);
-                    assert!(expires < latest, "pod {uid} lost a session that lasts until {expires}");
+                    let latest =
+                        clock::true_time().max(clock::now()) + SignedDuration::from_mins(11);
+                    assert!(
+                        expires < latest,
+                        "pod {uid} lost a session that lasts until {expires}"
+                    );
                 }
                 (None, None) => {}
             }
         }
         self.promised = promised;
-        let wanted: BTreeSet<_> = self.heard.pods.values().filter_map(|pod| self.heard.grant(pod)).collect();
-        assert_eq!(self.roster.cache.leases().len(), wanted.len(), "one session for each distinct grant");
+        let wanted: BTreeSet<_> = self
+            .heard
+            .pods
+            .values()
+            .filter_map(|pod| self.heard.grant(pod))
+            .collect();
+        assert_eq!(
+            self.roster.cache.leases().len(),
+            wanted.len(),
+            "one session for each distinct grant"
+        );
         assert_eq!(self.roster.select(|_| true).len(), self.heard.pods.len());
     }
 }
@@ -167,7 +226,9 @@ async fn promises_hold_through_any_mix_of_faults() {
             roster: Roster::new(
                 policy(&[]),
                 Cache::new(sts.clone()),
-                Fetch::Ahead { spread: Duration::ZERO },
+                Fetch::Ahead {
+                    spread: Duration::ZERO,
+                },
             ),
             sts,
             truth: Objects::default(),
@@ -181,14 +242,21 @@ async fn promises_hold_through_any_mix_of_faults() {
             simulation.step().await;
             simulation.check();
         }
-        assert!(simulation.served > 50, "the run served too little to prove anything");
+        assert!(
+            simulation.served > 50,
+            "the run served too little to prove anything"
+        );
 
         // Once the faults end, every granted pod is served again.
         clock::jump(SignedDuration::ZERO);
         simulation.sts.set_down(false);
         tokio::time::sleep(Duration::from_secs(601)).await;
         for (uid, pod) in &simulation.heard.pods {
-            assert_eq!(simulation.session(uid).is_some(), simulation.heard.grant(pod).is_some(), "pod {uid}");
+            assert_eq!(
+                simulation.session(uid).is_some(),
+                simulation.heard.grant(pod).is_some(),
+                "pod {uid}"
+            );
         }
     }
 }

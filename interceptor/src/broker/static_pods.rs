@@ -45,7 +45,15 @@ impl StaticPods {
         callers: Arc<Callers>,
         roster: Arc<Roster>,
     ) -> Self {
-        Self { runtime, log_folders, node, callers, roster, origins: Mutex::default(), warning: None.into() }
+        Self {
+            runtime,
+            log_folders,
+            node,
+            callers,
+            roster,
+            origins: Mutex::default(),
+            warning: None.into(),
+        }
     }
 
     /// Why a static pod is not fully known.
@@ -64,8 +72,17 @@ impl StaticPods {
     /// Asks about each pod that runs here without an object, and gives the roster those that are static.
     pub(super) async fn survey(&self) {
         let mut origins = self.origins.lock().await;
-        let has_object = |uid: &str| self.roster.get(uid).is_some_and(|entry| entry.pod.mirror_of.is_none());
-        let mut cgroups: Vec<_> = self.callers.pods().into_iter().map(|(cgroup, _)| cgroup).collect();
+        let has_object = |uid: &str| {
+            self.roster
+                .get(uid)
+                .is_some_and(|entry| entry.pod.mirror_of.is_none())
+        };
+        let mut cgroups: Vec<_> = self
+            .callers
+            .pods()
+            .into_iter()
+            .map(|(cgroup, _)| cgroup)
+            .collect();
         cgroups.retain(|cgroup| !has_object(&cgroup.uid));
         // Those that look static come first, in case the runtime stops answering.
         cgroups.sort_by_key(|cgroup| !cgroup.is_static());
@@ -77,8 +94,9 @@ impl StaticPods {
         for cgroup in &cgroups {
             if asking.is_ok() && !origins.contains_key(&cgroup.uid) {
                 let origin = self.ask_runtime(&cgroup.uid).await;
-                asking =
-                    origin.map(|origin| origins.extend(origin.map(|origin| (cgroup.uid.clone(), origin))));
+                asking = origin.map(|origin| {
+                    origins.extend(origin.map(|origin| (cgroup.uid.clone(), origin)))
+                });
             }
             match (origins.get(&cgroup.uid), &asking) {
                 (Some(Origin::Static(pod)), _) => pods.push(self.with_mirror(Pod::clone(pod))),
@@ -113,7 +131,17 @@ impl StaticPods {
     /// The mirror adds what grants nothing: the UID that Events need, and the containers' IDs.
     fn with_mirror(&self, pod: Pod) -> Pod {
         match self.roster.mirror_of(&pod) {
-            Some(Pod { uid, containers, bypasses, .. }) => Pod { uid, containers, bypasses, ..pod },
+            Some(Pod {
+                uid,
+                containers,
+                bypasses,
+                ..
+            }) => Pod {
+                uid,
+                containers,
+                bypasses,
+                ..pod
+            },
             None => pod,
         }
     }
@@ -122,9 +150,15 @@ impl StaticPods {
     fn without_runtime(&self, cgroup: &PodCgroup) -> Option<Pod> {
         let (namespace, name) = self.logged_name(&cgroup.uid)?;
         let host_network = self.callers.is_on_host_network(cgroup);
-        let pod = Pod { host_network, ..self.bare(&cgroup.uid, namespace, name) };
+        let pod = Pod {
+            host_network,
+            ..self.bare(&cgroup.uid, namespace, name)
+        };
         match self.roster.mirror_of(&pod) {
-            Some(mirror) => Some(Pod { host_network, ..mirror }),
+            Some(mirror) => Some(Pod {
+                host_network,
+                ..mirror
+            }),
             // Its annotations are unknown, so it can have only what does not rest on them.
             None => self.roster.policy.is_exempt_by_rule(&pod).then_some(pod),
         }
@@ -132,11 +166,17 @@ impl StaticPods {
 
     /// The kubelet keeps each pod's logs in `NAMESPACE_NAME_UID`, which no ordinary pod can write to.
     fn logged_name(&self, uid: &str) -> Option<(String, String)> {
-        fs::read_dir(&self.log_folders).ok()?.flatten().find_map(|folder| {
-            let folder = folder.file_name().into_string().ok()?;
-            let (namespace, name) = folder.strip_suffix(uid)?.strip_suffix('_')?.split_once('_')?;
-            Some((namespace.into(), name.into()))
-        })
+        fs::read_dir(&self.log_folders)
+            .ok()?
+            .flatten()
+            .find_map(|folder| {
+                let folder = folder.file_name().into_string().ok()?;
+                let (namespace, name) = folder
+                    .strip_suffix(uid)?
+                    .strip_suffix('_')?
+                    .split_once('_')?;
+                Some((namespace.into(), name.into()))
+            })
     }
 
     fn bare(&self, uid: &str, namespace: String, name: String) -> Pod {

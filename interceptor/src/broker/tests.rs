@@ -37,11 +37,16 @@ impl FakeSource {
 }
 
 impl Source for FakeSource {
-    fn fetch(self: Arc<Self>, request: Arc<Request>) -> BoxFuture<'static, Result<Session, Failure>> {
+    fn fetch(
+        self: Arc<Self>,
+        request: Arc<Request>,
+    ) -> BoxFuture<'static, Result<Session, Failure>> {
         Box::pin(async move {
             self.calls.lock().push(Instant::now());
             sleep(Duration::from_millis(100)).await;
-            self.fault.lock().map_or(Ok(()), |kind| Err(Failure::new(kind, "a fault")))?;
+            self.fault
+                .lock()
+                .map_or(Ok(()), |kind| Err(Failure::new(kind, "a fault")))?;
             Ok(Session {
                 role: request.role().unwrap().clone(),
                 name: String::new(),
@@ -83,19 +88,27 @@ async fn minutes(count: u64) {
 #[tokio::test(start_paused = true)]
 async fn waiters_share_one_call_for_each_distinct_request() {
     let (source, cache, _) = leased();
-    let leases: Vec<_> =
-        ["a", "b"].repeat(100).into_iter().map(|id| cache.lease(&request(id), Duration::ZERO)).collect();
+    let leases: Vec<_> = ["a", "b"]
+        .repeat(100)
+        .into_iter()
+        .map(|id| cache.lease(&request(id), Duration::ZERO))
+        .collect();
     let sessions = join_all(leases.iter().map(|lease| lease.wait(PATIENCE))).await;
     assert_eq!(source.count(), 2);
     for (lease, session) in leases.iter().zip(sessions) {
-        assert_eq!(session.unwrap().token.expose(), format!("{:?}", lease.request()));
+        assert_eq!(
+            session.unwrap().token.expose(),
+            format!("{:?}", lease.request())
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn renewal_is_near_halfway_with_jitter_and_ends_with_the_last_lease() {
     let (source, cache, first) = leased();
-    let rest: Vec<_> = (1..20).map(|id| cache.lease(&request(&id.to_string()), Duration::ZERO)).collect();
+    let rest: Vec<_> = (1..20)
+        .map(|id| cache.lease(&request(&id.to_string()), Duration::ZERO))
+        .collect();
     minutes(25).await;
     assert_eq!(source.count(), 20);
     minutes(6).await;
@@ -112,8 +125,15 @@ async fn an_outage_serves_until_expiry_and_no_longer_with_few_retries() {
     let before = lease.wait(PATIENCE).await.unwrap();
     source.set_down(true);
     minutes(59).await;
-    assert_eq!(lease.wait(PATIENCE).await.unwrap().access_key_id, before.access_key_id);
-    assert!((20..80).contains(&source.count()), "{} calls", source.count());
+    assert_eq!(
+        lease.wait(PATIENCE).await.unwrap().access_key_id,
+        before.access_key_id
+    );
+    assert!(
+        (20..80).contains(&source.count()),
+        "{} calls",
+        source.count()
+    );
     minutes(1).await;
     assert_eq!(lease.wait(PATIENCE).await.unwrap_err().message, "a fault");
     source.set_down(false);
@@ -129,7 +149,11 @@ async fn a_denial_is_answered_at_once_and_mended_within_ten_seconds() {
     let before = source.count();
     for _ in 0..50 {
         assert_eq!(
-            timeout(Duration::from_millis(101), lease.wait(PATIENCE)).await.unwrap().unwrap_err().kind,
+            timeout(Duration::from_millis(101), lease.wait(PATIENCE))
+                .await
+                .unwrap()
+                .unwrap_err()
+                .kind,
             FailureKind::Denied
         );
     }
@@ -164,7 +188,10 @@ async fn the_servers_refusal_ends_a_session_and_a_flush_replaces_one() {
     let (source, cache, lease) = leased();
     let before = lease.wait(PATIENCE).await.unwrap();
     assert_eq!((cache.flush("pp"), cache.flush("app")), (0, 1));
-    assert_ne!(lease.wait(PATIENCE).await.unwrap().access_key_id, before.access_key_id);
+    assert_ne!(
+        lease.wait(PATIENCE).await.unwrap().access_key_id,
+        before.access_key_id
+    );
     *source.fault.lock() = Some(FailureKind::Refused);
     minutes(31).await;
     assert!(lease.session().is_none());

@@ -23,7 +23,10 @@ pub struct Denial {
 impl Denial {
     /// The reason is shown to the pod, so it holds no secret.
     pub fn new(outcome: Outcome, reason: impl Into<String>) -> Self {
-        Self { outcome, reason: reason.into() }
+        Self {
+            outcome,
+            reason: reason.into(),
+        }
     }
 }
 
@@ -53,7 +56,13 @@ impl Visit {
     pub(super) fn new(broker: Arc<Broker>, record: Arc<PodRecord>, caller: Arc<Caller>) -> Self {
         let evicted = CancellationToken::new();
         let _place = broker.limits.admit(&record.limits, evicted.clone());
-        Self { caller, broker, record, evicted, _place }
+        Self {
+            caller,
+            broker,
+            record,
+            evicted,
+            _place,
+        }
     }
 
     /// Runs `serve`, unless the connection has to make way for another first.
@@ -69,7 +78,10 @@ impl Visit {
             return Ok(());
         }
         let rate = self.broker.requests_per_second;
-        Err(Denial::new(Outcome::Limited, format!("the pod makes more than {rate} requests a second")))
+        Err(Denial::new(
+            Outcome::Limited,
+            format!("the pod makes more than {rate} requests a second"),
+        ))
     }
 
     /// Counts a request for metadata that is not cached, and tells whether it may go.
@@ -82,7 +94,10 @@ impl Visit {
         if self.broker.limits.may_relay(&self.record.limits) {
             return Ok(());
         }
-        Err(Denial::new(Outcome::Limited, "the pod sends too many requests to the real metadata service"))
+        Err(Denial::new(
+            Outcome::Limited,
+            "the pod sends too many requests to the real metadata service",
+        ))
     }
 
     /// The caller's pod. One that is not known yet is waited for, up to `patience`.
@@ -91,7 +106,12 @@ impl Visit {
         let cgroup = self.caller.pod.as_ref()?;
         match resolver.find(cgroup) {
             // The rare paths are boxed, here and elsewhere, so that the common one's future stays small.
-            None => timeout(patience, Box::pin(resolver.search(cgroup, &self.record.search))).await.ok()?,
+            None => timeout(
+                patience,
+                Box::pin(resolver.search(cgroup, &self.record.search)),
+            )
+            .await
+            .ok()?,
             found => found,
         }
     }
@@ -99,7 +119,12 @@ impl Visit {
     /// Audits what an exempt pod has read: once for each access key, and once for each other path.
     pub fn audit_relay(&self, pod: &Pod, exemption: &str, path: &str, body: &[u8]) {
         let key = audit::RelayedKey::of(path, body);
-        if self.record.history.lock().is_unaudited(key.access_key_id.as_deref().unwrap_or(path)) {
+        if self
+            .record
+            .history
+            .lock()
+            .is_unaudited(key.access_key_id.as_deref().unwrap_or(path))
+        {
             audit::relayed(pod, exemption, path, &key);
         }
     }
@@ -107,7 +132,12 @@ impl Visit {
     /// Records an answered request: for `explain`, for `tail`, and if it failed for the pod's Events.
     pub fn record(&self, call: Call) {
         if let Some(pod) = &self.caller.pod {
-            self.broker.warn(pod, &self.record, call.outcome, call.reason.as_deref().unwrap_or_default());
+            self.broker.warn(
+                pod,
+                &self.record,
+                call.outcome,
+                call.reason.as_deref().unwrap_or_default(),
+            );
         }
         if self.broker.tail.receiver_count() > 0 {
             let _ = self.broker.tail.send((self.caller.clone(), call.clone()));

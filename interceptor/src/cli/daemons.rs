@@ -33,7 +33,12 @@ pub struct Reach {
     #[command(flatten)]
     cluster: ClusterFlags,
     /// Where the node's admin socket is; it is used when no kubeconfig is named
-    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_RUN_DIR", default_value = "/run/interceptor")]
+    #[arg(
+        long,
+        value_name = "FOLDER",
+        env = "INTERCEPTOR_RUN_DIR",
+        default_value = "/run/interceptor"
+    )]
     run_dir: PathBuf,
 }
 
@@ -50,8 +55,14 @@ pub struct ClusterFlags {
 impl ClusterFlags {
     /// Nothing is sent yet.
     pub async fn client(&self) -> Result<Client> {
-        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let file = self
+            .kubeconfig
+            .as_ref()
+            .map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..KubeConfigOptions::default()
+        };
         let file = file.context("there is no kubeconfig, and no agent on this machine")?;
         let mut config = kube::Config::from_custom_kubeconfig(file, &options).await?;
         config.connect_timeout = Some(admin::TIMEOUT);
@@ -69,7 +80,11 @@ pub enum Way {
 /// An agent or a server that can be asked.
 pub enum Daemon {
     Local(PathBuf),
-    Remote { pods: Box<Api<Pod>>, pod: String, node: String },
+    Remote {
+        pods: Box<Api<Pod>>,
+        pod: String,
+        node: String,
+    },
 }
 
 impl Reach {
@@ -102,25 +117,42 @@ impl Way {
             Self::Cluster(client) => remote(client, agent_pods(client, node).await?),
         };
         agents.dedup_by(|a, b| a.node() == b.node());
-        let place = node.map_or("in this cluster".into(), |node| format!("on the node {node}"));
+        let place = node.map_or("in this cluster".into(), |node| {
+            format!("on the node {node}")
+        });
         ensure!(!agents.is_empty(), "no Interceptor agent runs {place}");
         Ok(agents)
     }
 
     /// The nodes that none of these agents is on.
     pub async fn nodes_without(&self, agents: &[Daemon]) -> Result<Vec<String>> {
-        let Self::Cluster(client) = self else { return Ok(Vec::new()) };
+        let Self::Cluster(client) = self else {
+            return Ok(Vec::new());
+        };
         let covered: HashSet<_> = agents.iter().map(Daemon::node).collect();
-        let nodes = Api::<Node>::all(client.clone()).list_metadata(&ListParams::default()).await;
-        let names = nodes.map_err(describe)?.into_iter().filter_map(|node| node.metadata.name);
-        Ok(names.filter(|name| !covered.contains(name.as_str())).collect())
+        let nodes = Api::<Node>::all(client.clone())
+            .list_metadata(&ListParams::default())
+            .await;
+        let names = nodes
+            .map_err(describe)?
+            .into_iter()
+            .filter_map(|node| node.metadata.name);
+        Ok(names
+            .filter(|name| !covered.contains(name.as_str()))
+            .collect())
     }
 
     /// Every server. From a node there is no way to them.
     pub async fn servers(&self) -> Result<Vec<Daemon>> {
-        let Self::Cluster(client) = self else { return Ok(Vec::new()) };
+        let Self::Cluster(client) = self else {
+            return Ok(Vec::new());
+        };
         // A server needs no privilege, so it is known by its namespace, which only administrators can write to.
-        let ours: HashSet<_> = agent_pods(client, None).await?.iter().map(ResourceExt::namespace).collect();
+        let ours: HashSet<_> = agent_pods(client, None)
+            .await?
+            .iter()
+            .map(ResourceExt::namespace)
+            .collect();
         let mut servers = labelled(client, "server", None).await?;
         servers.retain(|pod| ours.contains(&pod.namespace()));
         Ok(remote(client, servers))
@@ -130,25 +162,42 @@ impl Way {
 /// Anyone can wear the labels, but only an administrator's pod shares the node's processes.
 async fn agent_pods(client: &Client, node: Option<&str>) -> Result<Vec<Pod>> {
     let mut pods = labelled(client, "agent", node).await?;
-    pods.retain(|pod| pod.spec.as_ref().is_some_and(|spec| spec.host_pid == Some(true)));
+    pods.retain(|pod| {
+        pod.spec
+            .as_ref()
+            .is_some_and(|spec| spec.host_pid == Some(true))
+    });
     Ok(pods)
 }
 
 /// Without mirror pods, which a node can make up in any namespace.
 async fn labelled(client: &Client, component: &str, node: Option<&str>) -> Result<Vec<Pod>> {
-    let labels = format!("app.kubernetes.io/name=interceptor,app.kubernetes.io/component={component}");
+    let labels =
+        format!("app.kubernetes.io/name=interceptor,app.kubernetes.io/component={component}");
     let mut wanted = ListParams::default().labels(&labels);
     wanted.field_selector = node.map(|node| format!("spec.nodeName={node}"));
-    let mut pods = Api::<Pod>::all(client.clone()).list(&wanted).await.map_err(describe)?.items;
+    let mut pods = Api::<Pod>::all(client.clone())
+        .list(&wanted)
+        .await
+        .map_err(describe)?
+        .items;
     pods.retain(|pod| !pod.annotations().contains_key(MIRROR));
     Ok(pods)
 }
 
 /// By node, with a daemon that is ready before one that is not.
 fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
-    let node_of = |pod: &Pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+    let node_of = |pod: &Pod| {
+        pod.spec
+            .as_ref()
+            .and_then(|spec| spec.node_name.clone())
+            .unwrap_or_default()
+    };
     let is_ready = |pod: &Pod| {
-        let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let mut containers = pod
+            .status
+            .iter()
+            .flat_map(|status| status.container_statuses.iter().flatten());
         pod.metadata.deletion_timestamp.is_none() && containers.any(|container| container.ready)
     };
     pods.sort_by_key(|pod| (node_of(pod), !is_ready(pod)));
@@ -175,11 +224,18 @@ impl Daemon {
             Self::Local(socket) => return Ok(Box::pin(admin::send(socket, command).await?)),
             Self::Remote { pods, pod, .. } => (pods, pod),
         };
-        let relay = ["interceptor".into(), "relay".into(), serde_json::to_string(command)?];
+        let relay = [
+            "interceptor".into(),
+            "relay".into(),
+            serde_json::to_string(command)?,
+        ];
         let streams = AttachParams::default().stdin(true).stderr(false);
         let started = tokio::time::timeout(admin::TIMEOUT, pods.exec(pod, relay, &streams)).await;
-        let started = started.context("no answer came").and_then(|process| process.map_err(describe));
-        let mut process = started.with_context(|| format!("cannot run a command in the pod {pod}"))?;
+        let started = started
+            .context("no answer came")
+            .and_then(|process| process.map_err(describe));
+        let mut process =
+            started.with_context(|| format!("cannot run a command in the pod {pod}"))?;
         let output = process.stdout().context("the pod gave no output")?;
         // The relay ends with its input, which stays open for as long as `process` is kept here.
         Ok(Box::pin(output.chain(Keeping(process))))

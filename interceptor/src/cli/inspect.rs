@@ -28,9 +28,14 @@ const MOST_TAILED: usize = 100;
 /// `pod` is `NAMESPACE/POD`, or a name alone.
 pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
     let way = reach.way().await?;
-    let current = if let Way::Cluster(client) = &way { client.default_namespace() } else { "default" };
-    let (namespace, name) =
-        pod.split_once('/').unwrap_or((reach.namespace.as_deref().unwrap_or(current), pod));
+    let current = if let Way::Cluster(client) = &way {
+        client.default_namespace()
+    } else {
+        "default"
+    };
+    let (namespace, name) = pod
+        .split_once('/')
+        .unwrap_or((reach.namespace.as_deref().unwrap_or(current), pod));
     let node = match &way {
         Way::Socket(_) => None,
         Way::Cluster(client) => {
@@ -38,12 +43,23 @@ pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
                 .get_opt(name)
                 .await
                 .map_err(describe)?;
-            let pod = pod.with_context(|| format!("there is no pod {name} in the namespace {namespace}"))?;
-            Some(pod.spec.and_then(|spec| spec.node_name).context("the pod is not scheduled yet")?)
+            let pod = pod
+                .with_context(|| format!("there is no pod {name} in the namespace {namespace}"))?;
+            Some(
+                pod.spec
+                    .and_then(|spec| spec.node_name)
+                    .context("the pod is not scheduled yet")?,
+            )
         }
     };
-    let command = Command::Explain { namespace: namespace.into(), pod: name.into() };
-    reach.output.show(&way.agents(node.as_deref()).await?[0].ask(&command).await?, explanation_text);
+    let command = Command::Explain {
+        namespace: namespace.into(),
+        pod: name.into(),
+    };
+    reach.output.show(
+        &way.agents(node.as_deref()).await?[0].ask(&command).await?,
+        explanation_text,
+    );
     Ok(())
 }
 
@@ -59,8 +75,14 @@ fn explanation_text(it: &Explanation) -> String {
         Diagnosis::Unavailable => (BAD, "There are no credentials to give"),
     };
     let detail = |step: &Step| paint(PLAIN, step.detail.replace(&it.cause, "see below"));
-    let steps = it.steps.iter().map(|step| [mark(step.ok), paint(PLAIN, &step.name), detail(step)]);
-    let mut parts = vec![paint(STRONG, format_args!("{} on {}", it.pod, it.node)), table(None, steps)];
+    let steps = it
+        .steps
+        .iter()
+        .map(|step| [mark(step.ok), paint(PLAIN, &step.name), detail(step)]);
+    let mut parts = vec![
+        paint(STRONG, format_args!("{} on {}", it.pod, it.node)),
+        table(None, steps),
+    ];
     if !it.calls.is_empty() {
         parts.push(table(
             Some(["RECENT CALLS", "IMDS", "ROUTE", "STATUS", "OUTCOME"]),
@@ -71,7 +93,14 @@ fn explanation_text(it: &Explanation) -> String {
     if let Some(fix) = &it.fix {
         ending += &format!(
             "\n{}: {}",
-            paint(STRONG, if it.verdict == Diagnosis::Fine { "Note" } else { "Fix" }),
+            paint(
+                STRONG,
+                if it.verdict == Diagnosis::Fine {
+                    "Note"
+                } else {
+                    "Fix"
+                }
+            ),
             paint(PLAIN, fix)
         );
     }
@@ -96,8 +125,15 @@ fn call_cells(call: &Call) -> [String; 5] {
     ]
 }
 
-async fn ask_all<T: serde::de::DeserializeOwned>(daemons: &[Daemon], command: &Command) -> Vec<Result<T>> {
-    stream::iter(daemons).map(|daemon| daemon.ask(command)).buffered(NODES_AT_ONCE).collect().await
+async fn ask_all<T: serde::de::DeserializeOwned>(
+    daemons: &[Daemon],
+    command: &Command,
+) -> Vec<Result<T>> {
+    stream::iter(daemons)
+        .map(|daemon| daemon.ask(command))
+        .buffered(NODES_AT_ONCE)
+        .collect()
+        .await
 }
 
 /// Returns whether every agent is ready.
@@ -111,7 +147,14 @@ pub async fn status(reach: &Reach) -> Result<bool> {
             ..Status::default()
         };
         let status = answer.unwrap_or_else(silent);
-        if status.node.is_empty() { Status { node: agent.node().into(), ..status } } else { status }
+        if status.node.is_empty() {
+            Status {
+                node: agent.node().into(),
+                ..status
+            }
+        } else {
+            status
+        }
     };
     let nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     reach.output.show(&nodes, |nodes| status_text(nodes));
@@ -120,21 +163,35 @@ pub async fn status(reach: &Reach) -> Result<bool> {
         match way.nodes_without(&agents).await {
             Ok(bare) if bare.is_empty() => {}
             Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
-            Err(error) => output::warning(&format!("cannot tell which nodes have no agent: {error:#}")),
+            Err(error) => {
+                output::warning(&format!("cannot tell which nodes have no agent: {error:#}"))
+            }
         }
     }
     Ok(nodes.iter().all(|node| node.ready))
 }
 
 fn status_text(nodes: &[Status]) -> String {
-    let seconds =
-        |seconds: Option<u64>| seconds.map_or("-".into(), |seconds| spoken(Duration::from_secs(seconds)));
+    let seconds = |seconds: Option<u64>| {
+        seconds.map_or("-".into(), |seconds| spoken(Duration::from_secs(seconds)))
+    };
     let row = |status: &Status| {
         let watches_work = status.watches.iter().all(|watch| watch.error.is_none());
-        let mode = if status.version.is_empty() { "unknown".into() } else { status.mode.to_string() };
+        let mode = if status.version.is_empty() {
+            "unknown".into()
+        } else {
+            status.mode.to_string()
+        };
         [
             paint(PLAIN, &status.node),
-            paint(if status.mode == Mode::Active { GOOD } else { NOTE }, mode),
+            paint(
+                if status.mode == Mode::Active {
+                    GOOD
+                } else {
+                    NOTE
+                },
+                mode,
+            ),
             mark(status.ready),
             mark(status.hooks),
             paint(
@@ -146,14 +203,33 @@ fn status_text(nodes: &[Status]) -> String {
             paint(PLAIN, &status.version),
         ]
     };
-    let header = ["NODE", "MODE", "READY", "HOOKS", "WATCH AGE", "PODS SERVED", "LOWEST LIFETIME", "VERSION"];
+    let header = [
+        "NODE",
+        "MODE",
+        "READY",
+        "HOOKS",
+        "WATCH AGE",
+        "PODS SERVED",
+        "LOWEST LIFETIME",
+        "VERSION",
+    ];
     let notes = nodes.iter().flat_map(|status| {
-        let waiting =
-            status.waiting_for.iter().map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
+        let waiting = status
+            .waiting_for
+            .iter()
+            .map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
         let failing = status.watches.iter().filter(|watch| watch.listed);
-        let failing = failing
-            .filter_map(|watch| Some((BAD, format!("watch of {}", watch.resource), watch.error.clone()?)));
-        let errors = status.session_errors.iter().map(|error| (BAD, "cannot fetch".into(), error.clone()));
+        let failing = failing.filter_map(|watch| {
+            Some((
+                BAD,
+                format!("watch of {}", watch.resource),
+                watch.error.clone()?,
+            ))
+        });
+        let errors = status
+            .session_errors
+            .iter()
+            .map(|error| (BAD, "cannot fetch".into(), error.clone()));
         let lists = [
             ("refused", &status.refused_pods),
             ("use IMDSv1", &status.imdsv1_pods),
@@ -163,13 +239,30 @@ fn status_text(nodes: &[Status]) -> String {
             .into_iter()
             .filter(|(_, pods)| !pods.is_empty())
             .map(|(what, pods)| (NOTE, what.into(), pods.join(", ")));
-        let warnings = status.warnings.iter().map(|warning| (NOTE, "warning".into(), warning.clone()));
-        let notes = waiting.chain(failing).chain(errors).chain(warnings).chain(lists);
+        let warnings = status
+            .warnings
+            .iter()
+            .map(|warning| (NOTE, "warning".into(), warning.clone()));
+        let notes = waiting
+            .chain(failing)
+            .chain(errors)
+            .chain(warnings)
+            .chain(lists);
         notes.map(|(style, what, detail)| {
-            [paint(PLAIN, &status.node), paint(style, what), paint(PLAIN, detail)]
+            [
+                paint(PLAIN, &status.node),
+                paint(style, what),
+                paint(PLAIN, detail),
+            ]
         })
     });
-    format!("{}\n\n{}", table(Some(header), nodes.iter().map(row)), table(None, notes)).trim_end().into()
+    format!(
+        "{}\n\n{}",
+        table(Some(header), nodes.iter().map(row)),
+        table(None, notes)
+    )
+    .trim_end()
+    .into()
 }
 
 /// Ends only with an error.
@@ -186,8 +279,9 @@ pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
             Err(error) => output::warning(&format!("{}: {error:#}", agent.node())),
         }
     }
-    let wanted =
-        |pod: &str| filter.is_none_or(|filter| pod == filter || pod.split('/').next() == Some(filter));
+    let wanted = |pod: &str| {
+        filter.is_none_or(|filter| pod == filter || pod.split('/').next() == Some(filter))
+    };
     let mut calls = stream::select_all(streams);
     while let Some(tailed) = calls.next().await {
         match tailed {
@@ -206,9 +300,12 @@ fn tailed_text(Tailed { node, pod, call }: &Tailed) -> String {
     let pod = pod.as_deref().unwrap_or("(unknown)");
     let reason = call.reason.as_deref().unwrap_or_default();
     let who = paint(PLAIN, format_args!("{node}  {pod:<40}"));
-    format!("{time}  {who}  {imds}  {route:<11}  {status}  {outcome}  {}", paint(PLAIN, reason))
-        .trim_end()
-        .into()
+    format!(
+        "{time}  {who}  {imds}  {route:<11}  {status}  {outcome}  {}",
+        paint(PLAIN, reason)
+    )
+    .trim_end()
+    .into()
 }
 
 /// Returns whether every daemon obeyed.
@@ -219,10 +316,14 @@ pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
     let mut answers = ask_all::<Flushed>(&way.servers().await?, &command).await;
     answers.extend(ask_all(&way.agents(reach.node.as_deref()).await?, &command).await);
     let complete = answers.iter().all(Result::is_ok);
-    let flushed: Vec<_> =
-        answers.into_iter().filter_map(|answer| answer.inspect_err(output::error).ok()).collect();
+    let flushed: Vec<_> = answers
+        .into_iter()
+        .filter_map(|answer| answer.inspect_err(output::error).ok())
+        .collect();
     let row = |flushed: &Flushed| [paint(PLAIN, &flushed.place), flushed.sessions.to_string()];
-    reach.output.show(&flushed, |all| table(Some(["WHERE", "SESSIONS DROPPED"]), all.iter().map(row)));
+    reach.output.show(&flushed, |all| {
+        table(Some(["WHERE", "SESSIONS DROPPED"]), all.iter().map(row))
+    });
     if flushed.iter().all(|flushed| flushed.sessions == 0) {
         output::warning(&format!("no session of {role} was cached"));
     }

@@ -40,7 +40,9 @@ enum Cli {
     )]
     Status(Reach),
     /// Stream the agents' decisions as they are made
-    #[command(after_help = "Examples:\n  interceptor tail\n  interceptor tail shop --node worker-3")]
+    #[command(
+        after_help = "Examples:\n  interceptor tail\n  interceptor tail shop --node worker-3"
+    )]
     Tail {
         /// Only this NAMESPACE or NAMESPACE/POD
         filter: Option<String>,
@@ -81,7 +83,10 @@ pub fn command() -> clap::Command {
 
 /// Exits 0 if all is well, 1 if the answer is no, and 2 on an error.
 pub fn main() -> ExitCode {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(8)
+        .build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run());
         // A read of standard input would never end.
@@ -110,11 +115,16 @@ struct Invocation {
 impl Invocation {
     /// Ends the program if clap has something to say instead.
     fn read() -> Result<Self> {
-        let mut words: Vec<_> = env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+        let mut words: Vec<_> = env::args_os()
+            .map(|word| word.to_string_lossy().into_owned())
+            .collect();
         let command = command();
         let subcommand = words.get(1).and_then(|name| command.find_subcommand(name));
-        let has_settings =
-            |subcommand: &&clap::Command| subcommand.get_arguments().any(|flag| flag.get_id() == "profile");
+        let has_settings = |subcommand: &&clap::Command| {
+            subcommand
+                .get_arguments()
+                .any(|flag| flag.get_id() == "profile")
+        };
         let Some(subcommand) = subcommand.filter(has_settings) else {
             return Ok(Self {
                 matches: command.get_matches_from(words),
@@ -127,11 +137,16 @@ impl Invocation {
         let typed = [node::inherited_flags(subcommand.get_name()), typed].concat();
         let typed = files::with_settings_file(&typed)?;
         let profile = arguments::profile(&typed, "--profile").unwrap_or(Profile::Default);
-        let dialect =
-            arguments::profile(&typed, "--from").filter(|from| *from != Profile::Default).unwrap_or(profile);
+        let dialect = arguments::profile(&typed, "--from")
+            .filter(|from| *from != Profile::Default)
+            .unwrap_or(profile);
         let expanded = arguments::expand(subcommand, &typed, profile, dialect)?;
         words.extend(expanded.arguments);
-        Ok(Self { matches: command.get_matches_from(words), typed, warnings: expanded.warnings })
+        Ok(Self {
+            matches: command.get_matches_from(words),
+            typed,
+            warnings: expanded.warnings,
+        })
     }
 }
 

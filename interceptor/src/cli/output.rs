@@ -67,7 +67,10 @@ pub fn print(text: impl Display) {
 
 /// To standard error, with its causes.
 pub fn error(error: &anyhow::Error) {
-    let lines: Vec<_> = format!("{error:#}").lines().map(|line| paint(PLAIN, line)).collect();
+    let lines: Vec<_> = format!("{error:#}")
+        .lines()
+        .map(|line| paint(PLAIN, line))
+        .collect();
     anstream::eprintln!("{} {}", paint(BAD, "error:"), lines.join("\n"));
 }
 
@@ -81,14 +84,24 @@ pub fn paint(style: Style, text: impl Display) -> String {
     let text: String = text
         .to_string()
         .chars()
-        .map(|character| if character.is_control() { ' ' } else { character })
+        .map(|character| {
+            if character.is_control() {
+                ' '
+            } else {
+                character
+            }
+        })
         .collect();
     format!("{style}{text}{style:#}")
 }
 
 /// `ok` or `FAIL`.
 pub fn mark(ok: bool) -> String {
-    if ok { paint(GOOD, "ok") } else { paint(BAD, "FAIL") }
+    if ok {
+        paint(GOOD, "ok")
+    } else {
+        paint(BAD, "FAIL")
+    }
 }
 
 /// Cells must have been through [`paint`] if they hold the cluster's text.
@@ -98,7 +111,14 @@ pub fn table<const N: usize>(
 ) -> String {
     let mut table = Table::new();
     table.load_style(NOTHING);
-    table.add_rows(header.map(|names| names.map(|name| paint(STRONG, name))).into_iter().chain(rows));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.add_rows(
+        header
+            .map(|names| names.map(|name| paint(STRONG, name)))
+            .into_iter()
+            .chain(rows),
+    );
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }

@@ -26,12 +26,18 @@ pub struct Resource {
 impl Resource {
     /// Every object of a kind.
     pub fn all<T: Object>() -> Self {
-        Self { plural: T::PLURAL, fields: None }
+        Self {
+            plural: T::PLURAL,
+            fields: None,
+        }
     }
 
     /// Those whose `field` has this value.
     pub fn with_field<T: Object>(field: &str, value: &str) -> Self {
-        Self { plural: T::PLURAL, fields: Some(format!("{field}={value}")) }
+        Self {
+            plural: T::PLURAL,
+            fields: Some(format!("{field}={value}")),
+        }
     }
 }
 
@@ -61,9 +67,11 @@ impl Api {
         name: &str,
         keep: &Keep,
     ) -> Result<Option<T>> {
-        let within = namespace.map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
-        let request =
-            Request::new(format!("/api/v1/{within}{}", T::PLURAL)).get(name, &GetParams::default())?;
+        let within = namespace
+            .map(|namespace| format!("namespaces/{namespace}/"))
+            .unwrap_or_default();
+        let request = Request::new(format!("/api/v1/{within}{}", T::PLURAL))
+            .get(name, &GetParams::default())?;
         let fetch = async move |client: Client| match client.request(request).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
             outcome => outcome.map(Some),
@@ -77,7 +85,9 @@ impl Api {
         F: Future<Output = kube::Result<T>>,
     {
         // Each takes a new connection. They are rare, and a pooled one may have gone silent.
-        within(TIMEOUT, request(self.fresh_client()?)).await.map_err(describe)
+        within(TIMEOUT, request(self.fresh_client()?))
+            .await
+            .map_err(describe)
     }
 
     /// Creates an object that has no namespace, such as a review, and returns the answer.
@@ -85,8 +95,12 @@ impl Api {
     where
         K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        self.call(async move |client| kube::Api::all(client).create(&PostParams::default(), &object).await)
-            .await
+        self.call(async move |client| {
+            kube::Api::all(client)
+                .create(&PostParams::default(), &object)
+                .await
+        })
+        .await
     }
 }
 
@@ -96,15 +110,18 @@ pub(super) async fn within<T>(
     request: impl Future<Output = kube::Result<T>>,
 ) -> kube::Result<T> {
     let late = || kube::Error::Service(format!("no answer within {} s", limit.as_secs()).into());
-    tokio::time::timeout(limit, request).await.unwrap_or_else(|_| Err(late()))
+    tokio::time::timeout(limit, request)
+        .await
+        .unwrap_or_else(|_| Err(late()))
 }
 
 /// The cause in one line, with the API server's own words.
 pub fn describe(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => {
-            let name =
-                hyper::StatusCode::from_u16(status.code).ok().and_then(|status| status.canonical_reason());
+            let name = hyper::StatusCode::from_u16(status.code)
+                .ok()
+                .and_then(|status| status.canonical_reason());
             anyhow!(
                 "the API server answered {} {}: {}",
                 status.code,
@@ -113,8 +130,14 @@ pub fn describe(error: kube::Error) -> anyhow::Error {
             )
         }
         kube::Error::Service(cause) => {
-            anyhow!("cannot reach the API server: {}", crate::support::http::causes(&*cause))
+            anyhow!(
+                "cannot reach the API server: {}",
+                crate::support::http::causes(&*cause)
+            )
         }
-        other => anyhow!("cannot talk to the API server: {}", crate::support::http::causes(&other)),
+        other => anyhow!(
+            "cannot talk to the API server: {}",
+            crate::support::http::causes(&other)
+        ),
     }
 }

@@ -22,14 +22,25 @@ pub struct Directory {
 impl Directory {
     /// Reads nothing yet.
     pub fn new(api: Arc<Api>, namespace: &str, name: &str) -> Self {
-        Self { api, namespace: namespace.into(), name: name.into() }
+        Self {
+            api,
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     /// By the UID of each replica's pod. An entry that is not understood is left out.
     pub async fn replicas(&self) -> Result<BTreeMap<String, Replica>> {
-        let read = self.api.call(async move |client| self.config_maps(client).get(&self.name).await);
-        let entries = read.await.context("reading the server directory")?.data.unwrap_or_default();
-        let replica = |(uid, entry): (String, String)| Some((uid, serde_json::from_str(&entry).ok()?));
+        let read = self
+            .api
+            .call(async move |client| self.config_maps(client).get(&self.name).await);
+        let entries = read
+            .await
+            .context("reading the server directory")?
+            .data
+            .unwrap_or_default();
+        let replica =
+            |(uid, entry): (String, String)| Some((uid, serde_json::from_str(&entry).ok()?));
         Ok(entries.into_iter().filter_map(replica).collect())
     }
 
@@ -38,9 +49,15 @@ impl Directory {
         let entry = replica.map(serde_json::to_string).transpose()?;
         let patch = Patch::Merge(json!({"data": {uid: entry}}));
         let write = async move |client| {
-            self.config_maps(client).patch(&self.name, &PatchParams::default(), &patch).await
+            self.config_maps(client)
+                .patch(&self.name, &PatchParams::default(), &patch)
+                .await
         };
-        self.api.call(write).await.map(drop).context("writing the server directory")
+        self.api
+            .call(write)
+            .await
+            .map(drop)
+            .context("writing the server directory")
     }
 
     fn config_maps(&self, client: kube::Client) -> kube::Api<ConfigMap> {

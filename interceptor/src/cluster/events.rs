@@ -12,8 +12,8 @@ use super::Api;
 use crate::{model::Pod, support::clock};
 
 /// The node's allowance. Each pod has a smaller one of its own.
-const QUOTA: governor::Quota =
-    governor::Quota::per_minute(NonZeroU32::new(30).unwrap()).allow_burst(NonZeroU32::new(50).unwrap());
+const QUOTA: governor::Quota = governor::Quota::per_minute(NonZeroU32::new(30).unwrap())
+    .allow_burst(NonZeroU32::new(50).unwrap());
 /// The API server's limit on a message.
 const MESSAGE_BYTES: usize = 1024;
 
@@ -27,7 +27,11 @@ pub struct Events {
 impl Events {
     /// With a full allowance.
     pub fn new(api: Arc<Api>, node: String) -> Self {
-        Self { api, node, allowance: governor::RateLimiter::direct(QUOTA) }
+        Self {
+            api,
+            node,
+            allowance: governor::RateLimiter::direct(QUOTA),
+        }
     }
 
     /// Never waits, and drops the Event if the API server does not take it.
@@ -37,7 +41,10 @@ impl Events {
         }
         let now = Time(clock::now());
         let event = Event {
-            metadata: ObjectMeta { generate_name: Some("interceptor-".into()), ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                generate_name: Some("interceptor-".into()),
+                ..ObjectMeta::default()
+            },
             involved_object: ObjectReference {
                 api_version: Some("v1".into()),
                 kind: Some("Pod".into()),
@@ -60,7 +67,9 @@ impl Events {
         };
         let namespace = pod.namespace.clone();
         let create = async move |client| {
-            kube::Api::namespaced(client, &namespace).create(&PostParams::default(), &event).await
+            kube::Api::namespaced(client, &namespace)
+                .create(&PostParams::default(), &event)
+                .await
         };
         let api = self.api.clone();
         tokio::spawn(async move {

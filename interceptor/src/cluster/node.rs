@@ -19,22 +19,35 @@ impl Object for Node {
     type Raw = Raw;
 
     fn from_raw(raw: Raw, _: &Keep) -> Self {
-        Self { labels: raw.metadata.labels.unwrap_or_default() }
+        Self {
+            labels: raw.metadata.labels.unwrap_or_default(),
+        }
     }
 }
 
 /// Removes every taint with this key, and tells whether there was one.
 pub async fn remove_taint(api: &Api, node: &str, key: &str) -> Result<bool> {
     let nodes = kube::Api::<v1::Node>::all;
-    let mut object = api.call(async move |client| nodes(client).get(node).await).await?;
-    let mut taints = object.spec.take().and_then(|spec| spec.taints).unwrap_or_default();
+    let mut object = api
+        .call(async move |client| nodes(client).get(node).await)
+        .await?;
+    let mut taints = object
+        .spec
+        .take()
+        .and_then(|spec| spec.taints)
+        .unwrap_or_default();
     if taints.extract_if(.., |taint| taint.key == key).count() == 0 {
         return Ok(false);
     }
     // With the version, the patch fails if another controller has changed the taints meanwhile.
     let version = object.metadata.resource_version;
-    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}}));
-    api.call(async move |client| nodes(client).patch_metadata(node, &PatchParams::default(), &patch).await)
-        .await?;
+    let patch =
+        Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}}));
+    api.call(async move |client| {
+        nodes(client)
+            .patch_metadata(node, &PatchParams::default(), &patch)
+            .await
+    })
+    .await?;
     Ok(true)
 }

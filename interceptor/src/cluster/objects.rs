@@ -122,19 +122,48 @@ impl Object for Pod {
     const METADATA_ONLY: bool = false;
     type Raw = Raw<PodSpec, PodStatus>;
 
-    fn from_raw(Raw { mut metadata, spec, status }: Self::Raw, keep: &Keep) -> Self {
-        let specs = || spec.init_containers.iter().chain(&spec.containers).chain(&spec.ephemeral_containers);
-        let mut containers: BTreeMap<_, _> =
-            specs().map(|container| (container.name.clone(), None)).collect();
-        let statuses =
-            [status.init_container_statuses, status.container_statuses, status.ephemeral_container_statuses];
+    fn from_raw(
+        Raw {
+            mut metadata,
+            spec,
+            status,
+        }: Self::Raw,
+        keep: &Keep,
+    ) -> Self {
+        let specs = || {
+            spec.init_containers
+                .iter()
+                .chain(&spec.containers)
+                .chain(&spec.ephemeral_containers)
+        };
+        let mut containers: BTreeMap<_, _> = specs()
+            .map(|container| (container.name.clone(), None))
+            .collect();
+        let statuses = [
+            status.init_container_statuses,
+            status.container_statuses,
+            status.ephemeral_container_statuses,
+        ];
         for ContainerStatus { name, id } in statuses.into_iter().flatten() {
-            containers.insert(name, id.and_then(|id| Some(id.split_once("://")?.1.to_owned())));
+            containers.insert(
+                name,
+                id.and_then(|id| Some(id.split_once("://")?.1.to_owned())),
+            );
         }
-        let sandbox = spec.runtime_class_name.clone().filter(|class| is_sandbox(class)).map(Bypass::Sandbox);
+        let sandbox = spec
+            .runtime_class_name
+            .clone()
+            .filter(|class| is_sandbox(class))
+            .map(Bypass::Sandbox);
         Self {
-            bypasses: specs().flat_map(Container::bypasses).chain(sandbox).collect(),
-            mirror_of: metadata.annotations.as_mut().and_then(|all| all.remove(MIRROR)),
+            bypasses: specs()
+                .flat_map(Container::bypasses)
+                .chain(sandbox)
+                .collect(),
+            mirror_of: metadata
+                .annotations
+                .as_mut()
+                .and_then(|all| all.remove(MIRROR)),
             annotations: metadata.kept(keep),
             labels: keep.labels(metadata.labels.unwrap_or_default()),
             uid: metadata.uid,
@@ -151,19 +180,38 @@ impl Object for Pod {
 
 /// Goes by the class's name, which is all that a pod says about its runtime.
 fn is_sandbox(class: &str) -> bool {
-    ["gvisor", "runsc", "kata", "firecracker"].iter().any(|name| class.contains(name))
+    ["gvisor", "runsc", "kata", "firecracker"]
+        .iter()
+        .any(|name| class.contains(name))
 }
 
 impl Container {
     fn bypasses(&self) -> impl Iterator<Item = Bypass> {
-        let named = |name: &str| self.env.iter().find(|variable| variable.name.eq_ignore_ascii_case(name));
-        let value = |name| named(name).and_then(|variable| variable.value.as_deref()).unwrap_or_default();
+        let named = |name: &str| {
+            self.env
+                .iter()
+                .find(|variable| variable.name.eq_ignore_ascii_case(name))
+        };
+        let value = |name| {
+            named(name)
+                .and_then(|variable| variable.value.as_deref())
+                .unwrap_or_default()
+        };
         let direct = value("NO_PROXY") == "*" || value("NO_PROXY").contains("169.254.");
         [
             (named("AWS_ACCESS_KEY_ID").is_some(), Bypass::StaticKeys),
-            (named("AWS_WEB_IDENTITY_TOKEN_FILE").is_some(), Bypass::WebIdentity),
-            (named("AWS_CONTAINER_CREDENTIALS_FULL_URI").is_some(), Bypass::ContainerCredentials),
-            (value("AWS_EC2_METADATA_DISABLED").eq_ignore_ascii_case("true"), Bypass::MetadataDisabled),
+            (
+                named("AWS_WEB_IDENTITY_TOKEN_FILE").is_some(),
+                Bypass::WebIdentity,
+            ),
+            (
+                named("AWS_CONTAINER_CREDENTIALS_FULL_URI").is_some(),
+                Bypass::ContainerCredentials,
+            ),
+            (
+                value("AWS_EC2_METADATA_DISABLED").eq_ignore_ascii_case("true"),
+                Bypass::MetadataDisabled,
+            ),
             (named("HTTP_PROXY").is_some() && !direct, Bypass::HttpProxy),
         ]
         .into_iter()
@@ -177,7 +225,11 @@ impl Object for Namespace {
 
     fn from_raw(Raw { mut metadata, .. }: Raw, keep: &Keep) -> Self {
         let version = metadata.resource_version.parse().unwrap_or_default();
-        Self { annotations: metadata.kept(keep), name: metadata.name, version }
+        Self {
+            annotations: metadata.kept(keep),
+            name: metadata.name,
+            version,
+        }
     }
 }
 
@@ -186,6 +238,10 @@ impl Object for ServiceAccount {
     type Raw = Raw;
 
     fn from_raw(Raw { mut metadata, .. }: Raw, keep: &Keep) -> Self {
-        Self { annotations: metadata.kept(keep), namespace: metadata.namespace, name: metadata.name }
+        Self {
+            annotations: metadata.kept(keep),
+            namespace: metadata.namespace,
+            name: metadata.name,
+        }
     }
 }

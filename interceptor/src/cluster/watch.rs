@@ -27,7 +27,10 @@ use super::{
 use crate::{formats::report::WatchHealth, support::backoff::Backoff};
 
 /// At most four tries a minute from each node, once an outage has lasted.
-const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(15) };
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(500),
+    longest: Duration::from_secs(15),
+};
 /// For each page.
 const LIST_TIMEOUT: Duration = Duration::from_secs(15);
 /// kubectl's own size.
@@ -67,7 +70,10 @@ impl Watch {
         keep: Keep,
         report: impl Fn(Change<T>) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let health = WatchHealth { resource: resource.plural.into(), ..WatchHealth::default() };
+        let health = WatchHealth {
+            resource: resource.plural.into(),
+            ..WatchHealth::default()
+        };
         let watch = Arc::new(Self {
             state: watch::Sender::new(State {
                 health,
@@ -80,7 +86,16 @@ impl Watch {
         let api = api.clone();
         let report = Box::new(report);
         tokio::spawn(
-            Watcher { watch: watch.clone(), api, resource, period, keep, report, version: None }.run(),
+            Watcher {
+                watch: watch.clone(),
+                api,
+                resource,
+                period,
+                keep,
+                report,
+                version: None,
+            }
+            .run(),
         );
         watch
     }
@@ -88,13 +103,20 @@ impl Watch {
     /// As it is at this moment.
     pub fn health(&self) -> WatchHealth {
         let state = self.state.borrow();
-        WatchHealth { age_seconds: state.heard.elapsed().as_secs(), ..state.health.clone() }
+        WatchHealth {
+            age_seconds: state.heard.elapsed().as_secs(),
+            ..state.health.clone()
+        }
     }
 
     /// Waits until each has been listed once.
     pub async fn all_listed(watches: &[Arc<Self>]) {
         for watch in watches {
-            let _ = watch.state.subscribe().wait_for(|state| state.health.listed).await;
+            let _ = watch
+                .state
+                .subscribe()
+                .wait_for(|state| state.health.listed)
+                .await;
         }
     }
 
@@ -138,7 +160,9 @@ impl<T: Object> Watcher<T> {
                 let watch = watch.clone();
                 let mut asked = watch.asked.subscribe();
                 async move {
-                    let _ = asked.wait_for(|&asked| asked > watch.state.borrow().answered).await;
+                    let _ = asked
+                        .wait_for(|&asked| asked > watch.state.borrow().answered)
+                        .await;
                     sleep_until(began + gap).await;
                 }
             };
@@ -176,7 +200,10 @@ impl<T: Object> Watcher<T> {
 
     fn failed(&self, error: anyhow::Error) {
         let error = format!("{error:#}");
-        warn!(resource = self.resource.plural, error, "the watch failed; what is known stays in force");
+        warn!(
+            resource = self.resource.plural,
+            error, "the watch failed; what is known stays in force"
+        );
         self.watch.state.send_modify(|state| {
             state.health.failures += 1;
             state.health.error = Some(error);
@@ -211,14 +238,26 @@ impl<T: Object> Watcher<T> {
         }
         // With a limit, older API servers would scan every pod in etcd for this node's.
         let limit = self.resource.fields.is_none().then_some(PAGE);
-        let mut params =
-            ListParams { field_selector: self.resource.fields.clone(), limit, ..ListParams::default() };
+        let mut params = ListParams {
+            field_selector: self.resource.fields.clone(),
+            limit,
+            ..ListParams::default()
+        };
         let mut objects = Vec::new();
         loop {
-            let request = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
+            let request = if T::METADATA_ONLY {
+                Request::list_metadata
+            } else {
+                Request::list
+            };
             let page = client.request::<Page<T::Raw>>(request(&self.request(), &params)?);
             let Page { metadata, items } = within(LIST_TIMEOUT, page).await.map_err(describe)?;
-            objects.extend(items.into_iter().flatten().map(|raw| T::from_raw(raw, &self.keep)));
+            objects.extend(
+                items
+                    .into_iter()
+                    .flatten()
+                    .map(|raw| T::from_raw(raw, &self.keep)),
+            );
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok((objects, metadata.resource_version));
@@ -229,11 +268,22 @@ impl<T: Object> Watcher<T> {
     /// Follows one watch request to its end.
     async fn follow(&mut self, client: &Client) -> Result<()> {
         // Unequal periods keep a fleet that started together from reconnecting together.
-        let period = self.period.mul_f64(0.8 + fastrand::f64() / 5.0).as_secs().max(1);
+        let period = self
+            .period
+            .mul_f64(0.8 + fastrand::f64() / 5.0)
+            .as_secs()
+            .max(1);
         let began = Instant::now();
         let deadline = Duration::from_secs(period) + TIMEOUT;
-        let params = WatchParams { field_selector: self.resource.fields.clone(), ..WatchParams::default() };
-        let request = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
+        let params = WatchParams {
+            field_selector: self.resource.fields.clone(),
+            ..WatchParams::default()
+        };
+        let request = if T::METADATA_ONLY {
+            Request::watch_metadata
+        } else {
+            Request::watch
+        };
         let version = self.version.as_deref().unwrap_or_default();
         let request = request(&self.request(), &params.timeout(period as u32), version)?;
         let events = match within(TIMEOUT, client.request_events::<T::Raw>(request)).await {
@@ -245,7 +295,12 @@ impl<T: Object> Watcher<T> {
         };
         self.recovered();
         let mut events = pin!(events);
-        let silent = |_| anyhow!("the watch went silent: it had not ended after {} s", deadline.as_secs());
+        let silent = |_| {
+            anyhow!(
+                "the watch went silent: it had not ended after {} s",
+                deadline.as_secs()
+            )
+        };
         while let Some(event) = timeout_at(began + deadline, events.next())
             .await
             .map_err(silent)?
@@ -260,7 +315,11 @@ impl<T: Object> Watcher<T> {
                 WatchEvent::Error(status) => {
                     // History was compacted, or etcd was restored: only a list can tell what is gone.
                     self.version = None;
-                    return if status.code == 410 { Ok(()) } else { Err(describe(kube::Error::Api(status))) };
+                    return if status.code == 410 {
+                        Ok(())
+                    } else {
+                        Err(describe(kube::Error::Api(status)))
+                    };
                 }
             }
         }
@@ -279,7 +338,11 @@ impl<T: Object> Watcher<T> {
 
     fn recovered(&self) {
         self.watch.heard();
-        if self.watch.state.send_if_modified(|state| state.health.error.take().is_some()) {
+        if self
+            .watch
+            .state
+            .send_if_modified(|state| state.health.error.take().is_some())
+        {
             info!(resource = self.resource.plural, "the watch works again");
         }
     }

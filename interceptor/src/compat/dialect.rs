@@ -36,17 +36,23 @@ impl Dialect {
             (Self::Interceptor, Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
             (Self::Kube2iam, UnknownCaller | Refused) => StatusCode::NOT_FOUND,
             (Self::Kube2iam, OtherRole) => StatusCode::FORBIDDEN,
-            (Self::Kube2iam, StsDenied | Unavailable) | (Self::Kiam, _) => StatusCode::INTERNAL_SERVER_ERROR,
+            (Self::Kube2iam, StsDenied | Unavailable) | (Self::Kiam, _) => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
         }
     }
 
     /// What this tool calls its Events.
     pub fn event_reasons(self) -> EventReasons {
         match self {
-            Self::Kiam => {
-                EventReasons { refused: "KiamRoleForbidden", no_credentials: "KiamCredentialError" }
-            }
-            _ => EventReasons { refused: "RoleRefused", no_credentials: "CredentialsUnavailable" },
+            Self::Kiam => EventReasons {
+                refused: "KiamRoleForbidden",
+                no_credentials: "KiamCredentialError",
+            },
+            _ => EventReasons {
+                refused: "RoleRefused",
+                no_credentials: "CredentialsUnavailable",
+            },
         }
     }
 

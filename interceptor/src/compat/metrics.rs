@@ -45,9 +45,14 @@ impl Kube2iam {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("kube2iam");
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
-        add(&mut registry, "info", "The running version", Family::<Labels<1>, Gauge>::default())
-            .get_or_create(&version)
-            .set(1);
+        add(
+            &mut registry,
+            "info",
+            "The running version",
+            Family::<Labels<1>, Gauge>::default(),
+        )
+        .get_or_create(&version)
+        .set(1);
         Self {
             requests: add(
                 &mut registry,
@@ -61,8 +66,18 @@ impl Kube2iam {
                 "STS calls",
                 Timings::new_with_constructor(doubling::<14>),
             ),
-            cache_hits: add(&mut registry, "iam_cache_hits", "Cache hits", Family::default()),
-            healthy: add(&mut registry, "healthcheck_status", "1 if the agent is ready", Gauge::default()),
+            cache_hits: add(
+                &mut registry,
+                "iam_cache_hits",
+                "Cache hits",
+                Family::default(),
+            ),
+            healthy: add(
+                &mut registry,
+                "healthcheck_status",
+                "1 if the agent is ready",
+                Gauge::default(),
+            ),
             roles: Mutex::default(),
             registry,
         }
@@ -70,10 +85,13 @@ impl Kube2iam {
 
     fn role_label(&self, role: Option<&RoleArn>) -> (&'static str, String) {
         // Label values are written without escaping.
-        let plain = role.map(RoleArn::as_str).filter(|role| !role.contains(['"', '\\']));
+        let plain = role
+            .map(RoleArn::as_str)
+            .filter(|role| !role.contains(['"', '\\']));
         let mut roles = self.roles.lock();
-        let role = plain
-            .filter(|&role| roles.contains(role) || roles.len() < ROLE_LABELS && roles.insert(role.into()));
+        let role = plain.filter(|&role| {
+            roles.contains(role) || roles.len() < ROLE_LABELS && roles.insert(role.into())
+        });
         ("role_arn", role.unwrap_or("other").into())
     }
 }
@@ -90,9 +108,14 @@ impl Observer for Kube2iam {
         } else {
             "other"
         };
-        let labels =
-            [("code", status.as_str().into()), ("method", method.into()), ("handler", handler.into())];
-        self.requests.get_or_create(&labels).observe(took.as_secs_f64());
+        let labels = [
+            ("code", status.as_str().into()),
+            ("method", method.into()),
+            ("handler", handler.into()),
+        ];
+        self.requests
+            .get_or_create(&labels)
+            .observe(took.as_secs_f64());
     }
 
     fn sts_call(&self, role: &RoleArn, code: &str, took: Duration) {
@@ -102,7 +125,9 @@ impl Observer for Kube2iam {
     }
 
     fn cache_lookup(&self, role: Option<&RoleArn>, hit: bool) {
-        self.cache_hits.get_or_create(&[self.role_label(role)]).inc_by(hit.into());
+        self.cache_hits
+            .get_or_create(&[self.role_label(role)])
+            .inc_by(hit.into());
     }
 
     fn scrape(&self, ready: bool, _: usize) -> &Registry {
@@ -139,8 +164,18 @@ impl Kiam {
                 "Requests",
                 Timings::new_with_constructor(doubling::<13>),
             ),
-            responses: add(&mut registry, "metadata_responses", "Replies", Family::default()),
-            successes: add(&mut registry, "metadata_success", "Requests that were served", Family::default()),
+            responses: add(
+                &mut registry,
+                "metadata_responses",
+                "Replies",
+                Family::default(),
+            ),
+            successes: add(
+                &mut registry,
+                "metadata_success",
+                "Requests that were served",
+                Family::default(),
+            ),
             fetch_errors: add(
                 &mut registry,
                 "metadata_credential_fetch_errors",
@@ -153,18 +188,48 @@ impl Kiam {
                 "Roles not found",
                 Family::default(),
             ),
-            empty_roles: add(&mut registry, "metadata_empty_role", "Pods without a role", Family::default()),
+            empty_roles: add(
+                &mut registry,
+                "metadata_empty_role",
+                "Pods without a role",
+                Family::default(),
+            ),
             blocked: add(
                 &mut registry,
                 "metadata_proxy_requests_blocked",
                 "Paths that were blocked",
                 Counter::default(),
             ),
-            hits: add(&mut registry, "sts_cache_hit", "Cache hits", Counter::default()),
-            misses: add(&mut registry, "sts_cache_miss", "Cache misses", Counter::default()),
-            issuing_errors: add(&mut registry, "sts_issuing_errors", "Failed STS calls", Counter::default()),
-            sts_calls: add(&mut registry, "sts_assumerole_timing_seconds", "STS calls", doubling::<13>()),
-            cache_size: add(&mut registry, "sts_cacheSize", "Sessions in the cache", Gauge::default()),
+            hits: add(
+                &mut registry,
+                "sts_cache_hit",
+                "Cache hits",
+                Counter::default(),
+            ),
+            misses: add(
+                &mut registry,
+                "sts_cache_miss",
+                "Cache misses",
+                Counter::default(),
+            ),
+            issuing_errors: add(
+                &mut registry,
+                "sts_issuing_errors",
+                "Failed STS calls",
+                Counter::default(),
+            ),
+            sts_calls: add(
+                &mut registry,
+                "sts_assumerole_timing_seconds",
+                "STS calls",
+                doubling::<13>(),
+            ),
+            cache_size: add(
+                &mut registry,
+                "sts_cacheSize",
+                "Sessions in the cache",
+                Gauge::default(),
+            ),
             registry,
         }
     }
@@ -178,8 +243,15 @@ impl Observer for Kiam {
             _ => ("proxy", None),
         };
         let by_handler = [("handler", handler.to_owned())];
-        self.latency.get_or_create(&by_handler).observe(took.as_secs_f64());
-        self.responses.get_or_create(&[("handler", handler.into()), ("code", status.as_str().into())]).inc();
+        self.latency
+            .get_or_create(&by_handler)
+            .observe(took.as_secs_f64());
+        self.responses
+            .get_or_create(&[
+                ("handler", handler.into()),
+                ("code", status.as_str().into()),
+            ])
+            .inc();
         self.blocked.inc_by((outcome == Outcome::Blocked).into());
         let counter = match outcome {
             Outcome::Served | Outcome::Relayed => Some(&self.successes),

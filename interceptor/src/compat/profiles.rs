@@ -43,11 +43,19 @@ enum Meaning {
 use Meaning::{Converted, Obsolete, Renamed};
 
 const fn value(name: &'static str, meaning: Meaning) -> Foreign {
-    Foreign { name, is_switch: false, meaning }
+    Foreign {
+        name,
+        is_switch: false,
+        meaning,
+    }
 }
 
 const fn switch(name: &'static str, meaning: Meaning) -> Foreign {
-    Foreign { name, is_switch: true, meaning }
+    Foreign {
+        name,
+        is_switch: true,
+        meaning,
+    }
 }
 
 const NO_IPTABLES: Meaning = Obsolete("calls are redirected by eBPF, on every interface");
@@ -105,18 +113,25 @@ impl Profile {
         argument: &'a str,
         rest: &mut impl Iterator<Item = &'a str>,
     ) -> Result<Option<Translation<'a>>> {
-        let Some((flag, value)) = self.recognise(argument) else { return Ok(None) };
+        let Some((flag, value)) = self.recognise(argument) else {
+            return Ok(None);
+        };
         let name = flag.name;
         let value = if flag.is_switch {
-            truth(value.unwrap_or("true")).with_context(|| format!("--{name} takes true or false"))?
+            truth(value.unwrap_or("true"))
+                .with_context(|| format!("--{name} takes true or false"))?
         } else {
-            value.or_else(|| rest.next()).with_context(|| format!("--{name} needs a value"))?
+            value
+                .or_else(|| rest.next())
+                .with_context(|| format!("--{name} needs a value"))?
         };
         let flags = match flag.meaning {
             Obsolete(why) => return Ok(Some(Translation::Obsolete { name, why })),
             _ if value.is_empty() => Vec::new(),
             Renamed(ours) => vec![format!("{ours}={value}")],
-            Converted(convert) => convert(value).with_context(|| format!("--{name}={value} is not valid"))?,
+            Converted(convert) => {
+                convert(value).with_context(|| format!("--{name}={value} is not valid"))?
+            }
         };
         Ok(Some(Translation::Ours { name, flags }))
     }
@@ -137,13 +152,19 @@ impl Profile {
 
     fn recognise(self, argument: &str) -> Option<(&'static Foreign, Option<&str>)> {
         let argument = argument.strip_prefix("--")?;
-        let (name, value) =
-            argument.split_once('=').map_or((argument, None), |(name, value)| (name, Some(value)));
+        let (name, value) = argument
+            .split_once('=')
+            .map_or((argument, None), |(name, value)| (name, Some(value)));
         if let Some(flag) = self.flags().iter().find(|flag| flag.name == name) {
             return Some((flag, value));
         }
         let negated = name.strip_prefix("no-")?;
-        Some((self.flags().iter().find(|flag| flag.is_switch && flag.name == negated)?, Some("false")))
+        Some((
+            self.flags()
+                .iter()
+                .find(|flag| flag.is_switch && flag.name == negated)?,
+            Some("false"),
+        ))
     }
 
     fn flags(self) -> &'static [Foreign] {
@@ -160,19 +181,34 @@ const KUBE2IAM: &[Foreign] = &[
     value("metrics-port", Converted(inherited_port)),
     switch("insecure", Renamed("api-insecure")),
     switch("auto-discover-base-arn", Renamed("discover-base-role-arn")),
-    switch("auto-discover-default-role", Renamed("discover-default-role")),
+    switch(
+        "auto-discover-default-role",
+        Renamed("discover-default-role"),
+    ),
     value("iam-role-key", Renamed("role-key")),
     value("iam-external-id", Renamed("external-id-key")),
     value("namespace-key", Renamed("allowed-roles-key")),
-    value("namespace-restriction-format", Converted(restriction_format)),
+    value(
+        "namespace-restriction-format",
+        Converted(restriction_format),
+    ),
     value("iam-role-session-ttl", Converted(doubled_ttl)),
-    value("metadata-addr", Converted(|address| Ok(vec![format!("metadata-endpoint=http://{address}")]))),
+    value(
+        "metadata-addr",
+        Converted(|address| Ok(vec![format!("metadata-endpoint=http://{address}")])),
+    ),
     value("log-level", Converted(logrus_level)),
     switch("verbose", Converted(|on| when(on, "log-level=debug"))),
     value("cache-resync-period", NO_RESYNC),
     switch("resolve-duplicate-cache-ips", NO_IPS),
-    value("iam-role-error-ttl", Obsolete("each role's retries back off by themselves")),
-    switch("use-regional-sts-endpoint", Obsolete("the regional endpoint is always used")),
+    value(
+        "iam-role-error-ttl",
+        Obsolete("each role's retries back off by themselves"),
+    ),
+    switch(
+        "use-regional-sts-endpoint",
+        Obsolete("the regional endpoint is always used"),
+    ),
     value("backoff-max-interval", HELD),
     value("backoff-max-elapsed-time", HELD),
     switch("iptables", NO_IPTABLES),
@@ -186,7 +222,12 @@ const KIAM: &[Foreign] = &[
     value("level", Renamed("log-level")),
     value(
         "prometheus-listen-addr",
-        Converted(|at| Ok(vec![format!("inherited-address={at}"), format!("server:metrics-address={at}")])),
+        Converted(|at| {
+            Ok(vec![
+                format!("inherited-address={at}"),
+                format!("server:metrics-address={at}"),
+            ])
+        }),
     ),
     value("port", Converted(inherited_port)),
     value("host", Renamed("host-ip")),
@@ -194,16 +235,27 @@ const KIAM: &[Foreign] = &[
     value("whitelist-route-regexp", Renamed("allow-metadata-regexp")),
     value("bind", Renamed("listen")),
     value("role-base-arn", Renamed("role-arn-prefix")),
-    switch("role-base-arn-autodetect", Renamed("discover-base-role-arn")),
+    switch(
+        "role-base-arn-autodetect",
+        Renamed("discover-base-role-arn"),
+    ),
     value(
         "session",
-        Converted(|name| Ok(vec![format!("session-name=kiam-{}", name.replace(['{', '}'], "-"))])),
+        Converted(|name| {
+            Ok(vec![format!(
+                "session-name=kiam-{}",
+                name.replace(['{', '}'], "-")
+            )])
+        }),
     ),
     switch(
         "disable-strict-namespace-regexp",
         Converted(|on| when(on, "permitted-format=kiam-v4-unanchored")),
     ),
-    value("session-refresh", Obsolete("sessions are renewed near halfway, and kept until they expire")),
+    value(
+        "session-refresh",
+        Obsolete("sessions are renewed near halfway, and kept until they expire"),
+    ),
     value("fetchers", NO_QUEUE),
     value("prefetch-buffer-size", NO_QUEUE),
     value("sync", NO_RESYNC),
@@ -242,7 +294,11 @@ fn truth(text: &str) -> Option<&'static str> {
 }
 
 fn when(on: &str, flag: &str) -> Result<Vec<String>> {
-    Ok(if on == "true" { vec![flag.into()] } else { vec![] })
+    Ok(if on == "true" {
+        vec![flag.into()]
+    } else {
+        vec![]
+    })
 }
 
 fn inherited_port(port: &str) -> Result<Vec<String>> {
@@ -252,14 +308,21 @@ fn inherited_port(port: &str) -> Result<Vec<String>> {
 fn restriction_format(format: &str) -> Result<Vec<String>> {
     Ok(vec![format!(
         "allowed-roles-format={}",
-        if format.eq_ignore_ascii_case("regexp") { "regexp" } else { "glob" }
+        if format.eq_ignore_ascii_case("regexp") {
+            "regexp"
+        } else {
+            "glob"
+        }
     )])
 }
 
 /// kube2iam caches for its TTL, and asks STS for twice that.
 fn doubled_ttl(ttl: &str) -> Result<Vec<String>> {
     let seconds = humantime::parse_duration(ttl)?.as_secs().saturating_mul(2);
-    ensure!((900..=43200).contains(&seconds), "sessions last twice this, and STS allows 15m to 12h");
+    ensure!(
+        (900..=43200).contains(&seconds),
+        "sessions last twice this, and STS allows 15m to 12h"
+    );
     Ok(vec![format!(
         "session-duration={}",
         humantime::format_duration(std::time::Duration::from_secs(seconds))

@@ -9,7 +9,12 @@ pub type Outstanding = BTreeMap<String, String>;
 
 /// A watch counts only until its first list: a later outage changes nothing for known pods.
 pub fn unlisted(watches: &[WatchHealth]) -> Outstanding {
-    let reason = |watch: &WatchHealth| watch.error.clone().unwrap_or("the first list has not arrived".into());
+    let reason = |watch: &WatchHealth| {
+        watch
+            .error
+            .clone()
+            .unwrap_or("the first list has not arrived".into())
+    };
     watches
         .iter()
         .filter(|watch| !watch.listed)
@@ -19,6 +24,9 @@ pub fn unlisted(watches: &[WatchHealth]) -> Outstanding {
 
 /// One line for each.
 pub fn describe(outstanding: &Outstanding) -> String {
-    let lines: Vec<_> = outstanding.iter().map(|(name, why)| format!("waiting for {name}: {why}")).collect();
+    let lines: Vec<_> = outstanding
+        .iter()
+        .map(|(name, why)| format!("waiting for {name}: {why}"))
+        .collect();
     lines.join("\n")
 }

@@ -20,7 +20,10 @@ use crate::{
 fn written(name: &str) -> Vec<Value> {
     let path = format!("{}/fixtures/0.1.0/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));
     let text = std::fs::read_to_string(path).unwrap();
-    let values: Vec<_> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let values: Vec<_> = text
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
     assert!(!values.is_empty(), "{name} is empty");
     values
 }
@@ -31,11 +34,16 @@ fn assert_keeps(now: &Value, then: &Value) {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
             for (name, value) in then {
-                assert_keeps(now.get(name).unwrap_or_else(|| panic!("{name} is gone")), value);
+                assert_keeps(
+                    now.get(name).unwrap_or_else(|| panic!("{name} is gone")),
+                    value,
+                );
             }
         }
         (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
-            now.iter().zip(then).for_each(|(now, then)| assert_keeps(now, then));
+            now.iter()
+                .zip(then)
+                .for_each(|(now, then)| assert_keeps(now, then));
         }
         _ => assert_eq!(now, then),
     }
@@ -90,14 +98,26 @@ fn the_checkpoint() {
 #[test]
 fn the_digest_of_annotations() {
     let policy = policy(&[]);
-    let with_server = Checkpoint::parse(written("checkpoint").pop().unwrap().to_string().as_bytes()).unwrap();
-    let namespaces: Vec<model::Namespace> = with_server.namespaces.into_iter().map(Into::into).collect();
+    let with_server =
+        Checkpoint::parse(written("checkpoint").pop().unwrap().to_string().as_bytes()).unwrap();
+    let namespaces: Vec<model::Namespace> =
+        with_server.namespaces.into_iter().map(Into::into).collect();
     let pods: Vec<model::Pod> = with_server.pods.into_iter().map(Into::into).collect();
     for request in written("server-requests") {
-        let pod = pods.iter().find(|pod| request["podUid"] == pod.uid).unwrap();
-        let namespace = namespaces.iter().find(|namespace| namespace.name == pod.namespace).unwrap();
+        let pod = pods
+            .iter()
+            .find(|pod| request["podUid"] == pod.uid)
+            .unwrap();
+        let namespace = namespaces
+            .iter()
+            .find(|namespace| namespace.name == pod.namespace)
+            .unwrap();
         let rules = NamespaceRules::new(namespace.annotations.clone());
-        let facts = Facts { pod, namespace: Some(&rules), service_account: None };
+        let facts = Facts {
+            pod,
+            namespace: Some(&rules),
+            service_account: None,
+        };
         assert_eq!(policy.digest(facts), request["annotations"]);
     }
 }

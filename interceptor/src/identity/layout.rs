@@ -10,8 +10,12 @@
 use std::path::{Path, PathBuf};
 
 /// Where kubelets put `kubepods`, with either driver and under kind.
-pub const USUAL_PLACES: [&str; 4] =
-    ["/kubepods.slice", "/kubepods", "/kubelet.slice/kubelet-kubepods.slice", "/kubelet/kubepods"];
+pub const USUAL_PLACES: [&str; 4] = [
+    "/kubepods.slice",
+    "/kubepods",
+    "/kubelet.slice/kubelet-kubepods.slice",
+    "/kubelet/kubepods",
+];
 
 /// A place in a pod's part of the cgroup tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,9 +35,19 @@ impl PodCgroup {
         if is_qos_class(&path) {
             path.push(names.next()?);
         }
-        let uid = own_name(&path)?.strip_prefix("pod").filter(|uid| !uid.is_empty())?;
-        let uid = if is_slice(&path) { uid.replace('_', "-") } else { uid.into() };
-        Some(Self { uid, path, container: names.next().and_then(|name| container_id(name.to_str()?)) })
+        let uid = own_name(&path)?
+            .strip_prefix("pod")
+            .filter(|uid| !uid.is_empty())?;
+        let uid = if is_slice(&path) {
+            uid.replace('_', "-")
+        } else {
+            uid.into()
+        };
+        Some(Self {
+            uid,
+            path,
+            container: names.next().and_then(|name| container_id(name.to_str()?)),
+        })
     }
 
     /// The kubelet gives a static pod a hash for a UID, where the API server gives a UUID.
@@ -49,11 +63,17 @@ pub fn is_qos_class(cgroup: &Path) -> bool {
 
 /// The outermost `kubepods` on the way to `cgroup`.
 pub fn kubepods_above(cgroup: &Path) -> Option<PathBuf> {
-    cgroup.ancestors().filter(|path| own_name(path) == Some("kubepods")).last().map(Path::to_owned)
+    cgroup
+        .ancestors()
+        .filter(|path| own_name(path) == Some("kubepods"))
+        .last()
+        .map(Path::to_owned)
 }
 
 fn is_slice(cgroup: &Path) -> bool {
-    cgroup.extension().is_some_and(|extension| extension == "slice")
+    cgroup
+        .extension()
+        .is_some_and(|extension| extension == "slice")
 }
 
 /// systemd repeats each parent in a slice's name: `kubepods-burstable.slice` is `burstable`.
@@ -85,7 +105,10 @@ mod tests {
     const UID: &str = "0b5e2f6a-1c3d-4e5f-8a9b-0c1d2e3f4a5b";
 
     fn expand(path: &str) -> PathBuf {
-        path.replace("U_", &UID.replace('-', "_")).replace("UID", UID).replace("CID", &"c".repeat(64)).into()
+        path.replace("U_", &UID.replace('-', "_"))
+            .replace("UID", UID)
+            .replace("CID", &"c".repeat(64))
+            .into()
     }
 
     fn read(path: &str) -> Option<(String, bool)> {
@@ -113,8 +136,15 @@ mod tests {
 
     #[test]
     fn a_container_cannot_name_itself_into_another_pod() {
-        for child in ["podother/dddd", "kubepods/podother", "kubepods.slice/kubepods-podother.slice"] {
-            assert_eq!(read(&format!("/kubepods/burstable/podUID/CID/{child}")), Some((UID.into(), true)));
+        for child in [
+            "podother/dddd",
+            "kubepods/podother",
+            "kubepods.slice/kubepods-podother.slice",
+        ] {
+            assert_eq!(
+                read(&format!("/kubepods/burstable/podUID/CID/{child}")),
+                Some((UID.into(), true))
+            );
         }
     }
 
@@ -143,8 +173,13 @@ mod tests {
 
     #[test]
     fn a_hash_marks_a_static_pod() {
-        let pod =
-            |uid: &str| PodCgroup::at("/kubepods".as_ref(), &expand(&format!("/kubepods/pod{uid}"))).unwrap();
+        let pod = |uid: &str| {
+            PodCgroup::at(
+                "/kubepods".as_ref(),
+                &expand(&format!("/kubepods/pod{uid}")),
+            )
+            .unwrap()
+        };
         assert!(pod(&"a1".repeat(16)).is_static());
         assert!(!pod(UID).is_static());
     }

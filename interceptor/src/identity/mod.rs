@@ -39,15 +39,19 @@ impl Callers {
     /// Without a `configured` place, `kubepods` is above the agent's `own` cgroup, or where kubelets put it.
     pub fn new(cgroups: Cgroups, configured: Option<PathBuf>, own: CgroupId) -> Self {
         let above_us = || layout::kubepods_above(&cgroups.path(own).ok()?);
-        let kubepods = configured.or_else(above_us).map_or_else(OnceLock::new, OnceLock::from);
+        let kubepods = configured
+            .or_else(above_us)
+            .map_or_else(OnceLock::new, OnceLock::from);
         Self { cgroups, kubepods }
     }
 
     /// It may not exist yet, or any more.
     pub fn kubepods(&self) -> Option<&Path> {
         if self.kubepods.get().is_none() {
-            let found =
-                layout::USUAL_PLACES.iter().map(Path::new).find(|place| self.cgroups.id(place).is_some())?;
+            let found = layout::USUAL_PLACES
+                .iter()
+                .map(Path::new)
+                .find(|place| self.cgroups.id(place).is_some())?;
             let _ = self.kubepods.set(found.into());
         }
         self.kubepods.get().map(PathBuf::as_path)
@@ -55,7 +59,14 @@ impl Callers {
 
     /// It reads the cgroup tree, so remember the answer.
     pub fn identify(&self, cgroup: CgroupId) -> Caller {
-        Caller { cgroup, pod: self.cgroups.path(cgroup).ok().and_then(|path| self.pod_at(&path)) }
+        Caller {
+            cgroup,
+            pod: self
+                .cgroups
+                .path(cgroup)
+                .ok()
+                .and_then(|path| self.pod_at(&path)),
+        }
     }
 
     /// The pod that a cgroup's path lies in.
@@ -79,15 +90,26 @@ impl Callers {
     /// In a PID namespace of its own, the agent would find no thread to follow into a pod's network.
     pub fn check_sees_other_pods(&self, own: CgroupId) -> anyhow::Result<()> {
         let threads = self.identify(own).pod.map(|pod| self.threads_of(&pod));
-        anyhow::ensure!(!threads.unwrap_or_default().contains(&1), "the agent's pod needs hostPID: true");
+        anyhow::ensure!(
+            !threads.unwrap_or_default().contains(&1),
+            "the agent's pod needs hostPID: true"
+        );
         Ok(())
     }
 
     /// Every pod that has a cgroup now.
     pub fn pods(&self) -> Vec<(PodCgroup, CgroupId)> {
-        let top = self.kubepods().map(|kubepods| self.cgroups.children(kubepods)).unwrap_or_default();
+        let top = self
+            .kubepods()
+            .map(|kubepods| self.cgroups.children(kubepods))
+            .unwrap_or_default();
         let classes = top.iter().filter(|(path, _)| is_qos_class(path));
-        let below: Vec<_> = classes.flat_map(|(class, _)| self.cgroups.children(class)).collect();
-        top.iter().chain(&below).filter_map(|(path, id)| Some((self.pod_at(path)?, *id))).collect()
+        let below: Vec<_> = classes
+            .flat_map(|(class, _)| self.cgroups.children(class))
+            .collect();
+        top.iter()
+            .chain(&below)
+            .filter_map(|(path, id)| Some((self.pod_at(path)?, *id)))
+            .collect()
     }
 }

@@ -48,16 +48,35 @@ pub struct Sandbox {
 impl Runtime {
     /// The newest sandbox of the pod with this UID, or `None` if it has none yet.
     pub async fn sandbox(&self, uid: &str) -> Result<Option<Sandbox>> {
-        let filter = Filter { labels: [(UID_LABEL.into(), uid.into())].into() };
-        let listed: Listed = self.call("ListPodSandbox", List { filter: Some(filter) }).await?;
-        let Some(newest) = listed.sandboxes.into_iter().max_by_key(|sandbox| sandbox.created_at) else {
+        let filter = Filter {
+            labels: [(UID_LABEL.into(), uid.into())].into(),
+        };
+        let listed: Listed = self
+            .call(
+                "ListPodSandbox",
+                List {
+                    filter: Some(filter),
+                },
+            )
+            .await?;
+        let Some(newest) = listed
+            .sandboxes
+            .into_iter()
+            .max_by_key(|sandbox| sandbox.created_at)
+        else {
             return Ok(None);
         };
-        let described: Described = self.call("PodSandboxStatus", Describe { id: newest.id }).await?;
+        let described: Described = self
+            .call("PodSandboxStatus", Describe { id: newest.id })
+            .await?;
         let status = described.status.context("the runtime gave no status")?;
-        let names =
-            status.names.filter(|names| names.uid == uid).context("the runtime described another pod")?;
-        let network = status.linux.and_then(|linux| Some(linux.namespaces?.options?.network));
+        let names = status
+            .names
+            .filter(|names| names.uid == uid)
+            .context("the runtime described another pod")?;
+        let network = status
+            .linux
+            .and_then(|linux| Some(linux.namespaces?.options?.network));
         let source = status.annotations.get(SOURCE_ANNOTATION);
         Ok(Some(Sandbox {
             is_static: source.is_some_and(|source| source == "file" || source == "http"),
@@ -70,24 +89,37 @@ impl Runtime {
     }
 
     async fn call<R: Message + Default>(&self, method: &str, question: impl Message) -> Result<R> {
-        let socket = self.sockets.iter().find(|socket| socket.exists()).context("its socket is not there")?;
+        let socket = self
+            .sockets
+            .iter()
+            .find(|socket| socket.exists())
+            .context("its socket is not there")?;
         let exchange = async {
             let stream = TokioIo::new(UnixStream::connect(socket).await?);
             let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
             let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
             let question = question.encode_to_vec();
             let framed = [&[0][..], &(question.len() as u32).to_be_bytes(), &question].concat();
-            let request = Request::post(format!("http://localhost/runtime.v1.RuntimeService/{method}"))
-                .header(CONTENT_TYPE, "application/grpc")
-                .header("te", "trailers")
-                .body(Full::new(Bytes::from(framed)))?;
+            let request = Request::post(format!(
+                "http://localhost/runtime.v1.RuntimeService/{method}"
+            ))
+            .header(CONTENT_TYPE, "application/grpc")
+            .header("te", "trailers")
+            .body(Full::new(Bytes::from(framed)))?;
             let (head, body) = sender.send_request(request).await?.into_parts();
             let reply = http::read(body, LARGEST_REPLY).await?;
             // A failure has no message, only headers.
-            ensure!(reply.len() >= FRAME_HEADER, "it refused: {:?}", head.headers.get("grpc-message"));
+            ensure!(
+                reply.len() >= FRAME_HEADER,
+                "it refused: {:?}",
+                head.headers.get("grpc-message")
+            );
             Ok(R::decode(&reply[FRAME_HEADER..])?)
         };
-        let outcome = timeout(TIMEOUT, exchange).await.context("no answer came").flatten();
+        let outcome = timeout(TIMEOUT, exchange)
+            .await
+            .context("no answer came")
+            .flatten();
         outcome.with_context(|| format!("{method} at {}", socket.display()))
     }
 }

@@ -39,7 +39,10 @@ pub fn credentials(session: &Session) -> Vec<u8> {
 
 /// As if the pod's role had an instance profile of the same name.
 pub fn iam_info(role: &RoleArn) -> String {
-    let id = hex::encode_upper(ring::digest::digest(&ring::digest::SHA256, role.as_str().as_bytes()));
+    let id = hex::encode_upper(ring::digest::digest(
+        &ring::digest::SHA256,
+        role.as_str().as_bytes(),
+    ));
     json!({
         "Code": "Success",
         "LastUpdated": time(crate::support::clock::now()),

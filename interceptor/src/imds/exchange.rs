@@ -39,7 +39,10 @@ pub struct Answer {
 impl Answer {
     /// With the status 200.
     pub fn served(body: impl Into<Bytes>) -> Self {
-        Self { outcome: Outcome::Served, reply: http::text(StatusCode::OK, body) }
+        Self {
+            outcome: Outcome::Served,
+            reply: http::text(StatusCode::OK, body),
+        }
     }
 }
 
@@ -53,13 +56,19 @@ pub struct Rejection {
 impl Rejection {
     /// With the same status in every dialect.
     pub fn with_status(outcome: Outcome, status: StatusCode, reason: impl Into<String>) -> Self {
-        Self { denial: Denial::new(outcome, reason), status: Some(status) }
+        Self {
+            denial: Denial::new(outcome, reason),
+            status: Some(status),
+        }
     }
 }
 
 impl From<Denial> for Rejection {
     fn from(denial: Denial) -> Self {
-        Self { denial, status: None }
+        Self {
+            denial,
+            status: None,
+        }
     }
 }
 
@@ -76,15 +85,32 @@ pub struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     /// `path` is `None` if the request's is no metadata path.
-    pub fn new(imds: &'a Imds, visit: &'a Visit, request: &'a Parts, path: Option<&'a MetadataPath>) -> Self {
+    pub fn new(
+        imds: &'a Imds,
+        visit: &'a Visit,
+        request: &'a Parts,
+        path: Option<&'a MetadataPath>,
+    ) -> Self {
         let route = match path.map_or("", |path| &path.item) {
             "api/token" => Route::Token,
             "meta-data/iam/info" => Route::IamInfo,
             ROLES => Route::RoleName,
-            item if item.strip_prefix(ROLES).is_some_and(|rest| rest.starts_with('/')) => Route::Credentials,
+            item if item
+                .strip_prefix(ROLES)
+                .is_some_and(|rest| rest.starts_with('/')) =>
+            {
+                Route::Credentials
+            }
             _ => Route::Metadata,
         };
-        Self { imds, visit, request, route, deadline: Instant::now() + HOLD, path }
+        Self {
+            imds,
+            visit,
+            request,
+            route,
+            deadline: Instant::now() + HOLD,
+            path,
+        }
     }
 
     /// Whether it asks for a token or presents one.
@@ -101,7 +127,10 @@ impl<'a> Exchange<'a> {
             _ => None,
         };
         let is_open_to_all = self.route == Route::Token || upstream_path.is_some();
-        let entry = self.visit.entry(if is_open_to_all { SHORT_HOLD } else { HOLD }).await;
+        let entry = self
+            .visit
+            .entry(if is_open_to_all { SHORT_HOLD } else { HOLD })
+            .await;
         if let Some(entry) = &entry
             && let Some(exemption) = entry.exemption()
         {
@@ -120,7 +149,10 @@ impl<'a> Exchange<'a> {
                 Ok(Answer::served("info\nsecurity-credentials/"))
             }
             (Route::Metadata, None) => {
-                let reason = format!("{} is not on the list of metadata that pods may read", path.rebuilt());
+                let reason = format!(
+                    "{} is not on the list of metadata that pods may read",
+                    path.rebuilt()
+                );
                 Err(Denial::new(Outcome::Blocked, reason).into())
             }
             _ => Ok(self.role(entry, path).await?),
@@ -131,67 +163,126 @@ impl<'a> Exchange<'a> {
     pub fn reject(&self, Rejection { denial, status }: &Rejection) -> Reply {
         let status = status.unwrap_or_else(|| self.imds.dialect.status(denial.outcome));
         // The C runtime's SDKs would take an error's body for the role's name.
-        let body = if self.route == Route::RoleName { String::new() } else { format!("{}\n", denial.reason) };
+        let body = if self.route == Route::RoleName {
+            String::new()
+        } else {
+            format!("{}\n", denial.reason)
+        };
         let mut reply = http::text(status, body);
-        let printable = |character: char| if character.is_ascii_graphic() { character } else { ' ' };
-        let reason: String = denial.reason.chars().map(printable).take(LONGEST_REASON).collect();
+        let printable = |character: char| {
+            if character.is_ascii_graphic() {
+                character
+            } else {
+                ' '
+            }
+        };
+        let reason: String = denial
+            .reason
+            .chars()
+            .map(printable)
+            .take(LONGEST_REASON)
+            .collect();
         if let Ok(reason) = HeaderValue::try_from(reason) {
             reply.headers_mut().insert(REASON_HEADER, reason);
         }
         if status == StatusCode::METHOD_NOT_ALLOWED {
-            let allowed = if self.route == Route::Token { "OPTIONS, PUT" } else { "GET, HEAD" };
-            reply.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
+            let allowed = if self.route == Route::Token {
+                "OPTIONS, PUT"
+            } else {
+                "GET, HEAD"
+            };
+            reply
+                .headers_mut()
+                .insert(ALLOW, HeaderValue::from_static(allowed));
         }
         reply
     }
 
     fn check_form(&self) -> Result<&'a MetadataPath, Rejection> {
         let bad = |status, reason| Err(Rejection::with_status(Outcome::BadRequest, status, reason));
-        let Some(path) = self.path else { return bad(StatusCode::NOT_FOUND, "that is not a metadata path") };
+        let Some(path) = self.path else {
+            return bad(StatusCode::NOT_FOUND, "that is not a metadata path");
+        };
         // IMDSv2 exists to stop requests that an application was tricked into passing on.
         if self.is_imdsv2() && self.request.headers.contains_key("x-forwarded-for") {
-            return bad(StatusCode::FORBIDDEN, "IMDSv2 refuses a request with X-Forwarded-For");
+            return bad(
+                StatusCode::FORBIDDEN,
+                "IMDSv2 refuses a request with X-Forwarded-For",
+            );
         }
         match (self.route, &self.request.method) {
             (Route::Token, &Method::PUT) if path.is_latest() => Ok(path),
-            (Route::Token, &Method::PUT) => bad(StatusCode::FORBIDDEN, "tokens come from /latest/api/token"),
+            (Route::Token, &Method::PUT) => {
+                bad(StatusCode::FORBIDDEN, "tokens come from /latest/api/token")
+            }
             (route, &Method::GET | &Method::HEAD) if route != Route::Token => Ok(path),
-            _ => bad(StatusCode::METHOD_NOT_ALLOWED, "that method is not allowed here"),
+            _ => bad(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "that method is not allowed here",
+            ),
         }
     }
 
     /// Never fails for an unknown pod, since that would turn several SDKs to IMDSv1 for good.
     async fn token(&self) -> Result<Answer, Denial> {
         let longest = LONGEST_TOKEN_LIFE.as_secs() as u32;
-        let ttl = self.request.headers.get(TTL_HEADER).and_then(|ttl| ttl.to_str().ok()?.parse::<u32>().ok());
+        let ttl = self
+            .request
+            .headers
+            .get(TTL_HEADER)
+            .and_then(|ttl| ttl.to_str().ok()?.parse::<u32>().ok());
         let Some(seconds) = ttl.filter(|seconds| (1..=longest).contains(seconds)) else {
-            return Err(Denial::new(Outcome::BadRequest, format!("{TTL_HEADER} must be 1 to {longest}")));
+            return Err(Denial::new(
+                Outcome::BadRequest,
+                format!("{TTL_HEADER} must be 1 to {longest}"),
+            ));
         };
         let caller = &self.visit.caller;
         let real = if self.imds.relay_tokens && caller.pod.is_some() {
-            Box::pin(self.imds.metadata.shared_token(SHORT_HOLD, || self.visit.may_read_upstream())).await
+            Box::pin(
+                self.imds
+                    .metadata
+                    .shared_token(SHORT_HOLD, || self.visit.may_read_upstream()),
+            )
+            .await
         } else {
             None
         };
         let (token, seconds) = match real {
-            Some((token, left)) => (token.as_bytes().to_vec(), seconds.min(left.as_secs() as u32 + 1)),
-            None => (self.imds.tokens.issue(caller.uid(), seconds).into_bytes(), seconds),
+            Some((token, left)) => (
+                token.as_bytes().to_vec(),
+                seconds.min(left.as_secs() as u32 + 1),
+            ),
+            None => (
+                self.imds.tokens.issue(caller.uid(), seconds).into_bytes(),
+                seconds,
+            ),
         };
         let mut answer = Answer::served(token);
-        answer.reply.headers_mut().insert(TTL_HEADER, seconds.into());
+        answer
+            .reply
+            .headers_mut()
+            .insert(TTL_HEADER, seconds.into());
         Ok(answer)
     }
 
     /// The request's token, and what it is worth.
     pub fn presented_token(&self) -> Option<(&HeaderValue, Token)> {
         let token = self.request.headers.get(TOKEN_HEADER)?;
-        Some((token, self.imds.tokens.check(token.as_bytes(), self.visit.caller.uid())))
+        Some((
+            token,
+            self.imds
+                .tokens
+                .check(token.as_bytes(), self.visit.caller.uid()),
+        ))
     }
 
     fn check_token(&self) -> Result<(), Denial> {
         let reason = match self.presented_token() {
             Some((_, Token::Valid)) => return Ok(()),
-            Some((token, Token::Foreign)) if self.imds.foreign_tokens && !token.is_empty() => return Ok(()),
+            Some((token, Token::Foreign)) if self.imds.foreign_tokens && !token.is_empty() => {
+                return Ok(());
+            }
             None if !self.imds.require_imdsv2 => return Ok(()),
             None => "IMDSv2 is required: PUT /latest/api/token first",
             Some(_) => "the IMDSv2 token has expired, or was not issued to this pod",

@@ -72,7 +72,10 @@ impl Imds {
         let mut server = http::server(SLOW_REQUEST);
         // One request a connection, like the real service. No client then holds a connection that a
         // departing agent would have to close under it.
-        server.keep_alive(false).half_close(true).title_case_headers(true);
+        server
+            .keep_alive(false)
+            .half_close(true)
+            .title_case_headers(true);
         let is_migrating = flags.takeover_label.is_some();
         Arc::new(Self {
             broker,
@@ -102,15 +105,26 @@ impl Imds {
         let exchange = Exchange::new(self, visit, &request, path.as_ref());
         let (outcome, mut reply, reason) = match exchange.run().await {
             Ok(answer) => (answer.outcome, answer.reply, None),
-            Err(rejection) => {
-                (rejection.denial.outcome, exchange.reject(&rejection), Some(rejection.denial.reason))
-            }
+            Err(rejection) => (
+                rejection.denial.outcome,
+                exchange.reject(&rejection),
+                Some(rejection.denial.reason),
+            ),
         };
-        reply.headers_mut().insert(SERVER, HeaderValue::from_static("EC2ws"));
+        reply
+            .headers_mut()
+            .insert(SERVER, HeaderValue::from_static("EC2ws"));
 
         let route = exchange.route;
         let imdsv2 = exchange.is_imdsv2();
-        metrics().call(route, outcome, imdsv2, &request.method, reply.status(), began.elapsed());
+        metrics().call(
+            route,
+            outcome,
+            imdsv2,
+            &request.method,
+            reply.status(),
+            began.elapsed(),
+        );
         let status = reply.status().as_u16();
         debug!(pod_uid = visit.caller.uid(), %route, %outcome, status, reason, "answered");
         visit.record(Call {
@@ -130,7 +144,9 @@ impl Responder for Imds {
     fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>) {
         let visit = self.broker.visit(caller);
         self.connections.clone().spawn(async move {
-            let serve = http::serve(&self.server, stream, |request| self.respond(&visit, request));
+            let serve = http::serve(&self.server, stream, |request| {
+                self.respond(&visit, request)
+            });
             let _ = timeout(SLOW_CONNECTION, visit.while_welcome(serve)).await;
         });
     }

@@ -18,32 +18,55 @@ use crate::{
 impl Exchange<'_> {
     /// Metadata that the allow-list has passed, from the cache if it is there.
     pub async fn metadata(&self, path: &str) -> Result<Answer, Rejection> {
-        match self.imds.metadata.get(path, || self.visit.may_read_upstream()).await {
-            Reading::Answered(status, body) => {
-                Ok(Answer { outcome: Outcome::Served, reply: http::text(status, body) })
-            }
+        match self
+            .imds
+            .metadata
+            .get(path, || self.visit.may_read_upstream())
+            .await
+        {
+            Reading::Answered(status, body) => Ok(Answer {
+                outcome: Outcome::Served,
+                reply: http::text(status, body),
+            }),
             Reading::Failed(error) => Err(unavailable(&error)),
-            Reading::Limited => {
-                Err(Denial::new(Outcome::Limited, "the pod reads too much uncached metadata").into())
-            }
+            Reading::Limited => Err(Denial::new(
+                Outcome::Limited,
+                "the pod reads too much uncached metadata",
+            )
+            .into()),
         }
     }
 
     /// An exempt pod's request goes to the real service, with the one header that matters to it.
-    pub async fn relay(&self, pod: &Pod, exemption: &str, path: &MetadataPath) -> Result<Answer, Rejection> {
+    pub async fn relay(
+        &self,
+        pod: &Pod,
+        exemption: &str,
+        path: &MetadataPath,
+    ) -> Result<Answer, Rejection> {
         self.visit.count_relay()?;
         let metadata = &self.imds.metadata;
         let method = self.request.method.clone();
         let path = path.rebuilt();
         let real = match self.presented_token() {
             _ if self.route == Route::Token => {
-                let ttl = self.request.headers.get(TTL_HEADER).map(|ttl| (TTL_HEADER, ttl.clone()));
+                let ttl = self
+                    .request
+                    .headers
+                    .get(TTL_HEADER)
+                    .map(|ttl| (TTL_HEADER, ttl.clone()));
                 metadata.send(method, &path, ttl).await
             }
             // It got this token before it was known to be exempt.
             Some((_, Token::Valid)) => metadata.as_agent(method, &path).await,
             token => {
-                metadata.send(method, &path, token.map(|(token, _)| (TOKEN_HEADER, token.clone()))).await
+                metadata
+                    .send(
+                        method,
+                        &path,
+                        token.map(|(token, _)| (TOKEN_HEADER, token.clone())),
+                    )
+                    .await
             }
         };
         let (head, body) = real.map_err(|error| unavailable(&error))?.into_parts();
@@ -51,12 +74,24 @@ impl Exchange<'_> {
             self.visit.audit_relay(pod, exemption, &path, &body);
         }
         let mut reply = http::text(head.status, body);
-        let kept = head.headers.iter().filter(|(name, _)| *name == CONTENT_TYPE || *name == TTL_HEADER);
-        reply.headers_mut().extend(kept.map(|(name, value)| (name.clone(), value.clone())));
-        Ok(Answer { outcome: Outcome::Relayed, reply })
+        let kept = head
+            .headers
+            .iter()
+            .filter(|(name, _)| *name == CONTENT_TYPE || *name == TTL_HEADER);
+        reply
+            .headers_mut()
+            .extend(kept.map(|(name, value)| (name.clone(), value.clone())));
+        Ok(Answer {
+            outcome: Outcome::Relayed,
+            reply,
+        })
     }
 }
 
 fn unavailable(error: &anyhow::Error) -> Rejection {
-    Rejection::with_status(Outcome::Unavailable, StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"))
+    Rejection::with_status(
+        Outcome::Unavailable,
+        StatusCode::SERVICE_UNAVAILABLE,
+        format!("{error:#}"),
+    )
 }

@@ -15,16 +15,25 @@ use crate::{
 
 impl Exchange<'_> {
     /// Answers one of the three.
-    pub async fn role(&self, entry: Option<Arc<Entry>>, path: &MetadataPath) -> Result<Answer, Denial> {
+    pub async fn role(
+        &self,
+        entry: Option<Arc<Entry>>,
+        path: &MetadataPath,
+    ) -> Result<Answer, Denial> {
         if self.route != Route::Credentials {
             let describe = |role: Role| match self.route {
                 Route::IamInfo => documents::iam_info(role.arn),
                 _ => self.listed_name(&role).into(),
             };
-            return Ok(Answer::served(self.visit.role(entry, self.deadline, describe).await?));
+            return Ok(Answer::served(
+                self.visit.role(entry, self.deadline, describe).await?,
+            ));
         }
         let asked = &path.item[ROLES.len() + 1..];
-        let session = self.visit.session(entry, self.deadline, |role| self.check_name(&role, asked)).await?;
+        let session = self
+            .visit
+            .session(entry, self.deadline, |role| self.check_name(&role, asked))
+            .await?;
         Ok(Answer::served(documents::credentials(&session)))
     }
 
@@ -35,11 +44,18 @@ impl Exchange<'_> {
         if role.arn.is_called(asked) || asked == listed.trim_start_matches('/') {
             return Ok(());
         }
-        Err(Denial::new(Outcome::OtherRole, format!("the pod's role is {listed}")))
+        Err(Denial::new(
+            Outcome::OtherRole,
+            format!("the pod's role is {listed}"),
+        ))
     }
 
     fn listed_name<'a>(&self, role: &Role<'a>) -> &'a str {
-        let names_it = |annotation: &&str| role.arn.as_str().ends_with(annotation.trim_start_matches('/'));
+        let names_it = |annotation: &&str| {
+            role.arn
+                .as_str()
+                .ends_with(annotation.trim_start_matches('/'))
+        };
         match self.imds.role_listing {
             RoleListing::Name => role.arn.name(),
             RoleListing::Relative => role.arn.relative_to(role.base),

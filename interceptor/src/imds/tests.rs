@@ -9,7 +9,9 @@ use super::{Token, Tokens};
 use crate::{fuzz, policy::MetadataPath, settings::tests::agent};
 
 fn upstream(flags: &[&str], raw: &str) -> Option<String> {
-    agent(flags).allow_list().upstream_path(&MetadataPath::parse(raw)?)
+    agent(flags)
+        .allow_list()
+        .upstream_path(&MetadataPath::parse(raw)?)
 }
 
 #[test]
@@ -21,7 +23,11 @@ fn every_spelling_of_a_harmless_path_goes_upstream_as_one() {
         "/latest/user-data/../meta-data/placement/%72egion",
         "/../latest%2Fmeta-data/placement/region",
     ] {
-        assert_eq!(upstream(&[], raw).as_deref(), Some("/latest/meta-data/placement/region"), "{raw}");
+        assert_eq!(
+            upstream(&[], raw).as_deref(),
+            Some("/latest/meta-data/placement/region"),
+            "{raw}"
+        );
     }
 }
 
@@ -44,16 +50,28 @@ fn a_secret_needs_its_own_flag_and_the_nodes_role_has_none() {
         upstream(&["--allow-node-secret=user-data"], "/1.0/user-data").as_deref(),
         Some("/latest/user-data")
     );
-    assert_eq!(upstream(&["--allow-node-secret=user-data"], "/latest/dynamic/instance-identity/pkcs7"), None);
+    assert_eq!(
+        upstream(
+            &["--allow-node-secret=user-data"],
+            "/latest/dynamic/instance-identity/pkcs7"
+        ),
+        None
+    );
 }
 
 #[test]
 fn profiles_pass_what_their_tools_passed() {
-    let passes = |flags, item: &str| upstream(flags, &format!("/latest/meta-data/{item}")).is_some();
-    assert!(!passes(&[], "tags/instance/Name") && passes(&["--profile=kube2iam"], "tags/instance/Name"));
+    let passes =
+        |flags, item: &str| upstream(flags, &format!("/latest/meta-data/{item}")).is_some();
+    assert!(
+        !passes(&[], "tags/instance/Name") && passes(&["--profile=kube2iam"], "tags/instance/Name")
+    );
     assert!(!passes(&["--profile=kiam"], "instance-id"));
     assert!(passes(
-        &["--profile=kiam", "--allow-route-regexp=^/latest/meta-data/instance-id$"],
+        &[
+            "--profile=kiam",
+            "--allow-route-regexp=^/latest/meta-data/instance-id$"
+        ],
         "instance-id"
     ));
 }
@@ -62,15 +80,28 @@ fn profiles_pass_what_their_tools_passed() {
 async fn a_token_is_for_one_pod_one_key_and_its_time() {
     let tokens = Tokens::new(b"node");
     let token = tokens.issue("a", 60);
-    assert_eq!(Tokens::new(b"node").check(token.as_bytes(), "a"), Token::Valid);
+    assert_eq!(
+        Tokens::new(b"node").check(token.as_bytes(), "a"),
+        Token::Valid
+    );
     assert_eq!(tokens.check(token.as_bytes(), "b"), Token::Invalid);
-    assert_eq!(Tokens::new(b"other").check(token.as_bytes(), "a"), Token::Invalid);
-    assert_eq!(tokens.check(b"AQAEAFTNrA4eEGx0AQgJ1arIq", "a"), Token::Foreign);
+    assert_eq!(
+        Tokens::new(b"other").check(token.as_bytes(), "a"),
+        Token::Invalid
+    );
+    assert_eq!(
+        tokens.check(b"AQAEAFTNrA4eEGx0AQgJ1arIq", "a"),
+        Token::Foreign
+    );
     // Its expiry is signed too, so no character can change.
     for place in "interceptor1-".len()..token.len() {
         let mut altered = token.clone().into_bytes();
         altered[place] = if altered[place] == b'A' { b'Q' } else { b'A' };
-        assert_eq!(tokens.check(&altered, "a"), Token::Invalid, "altered at {place}");
+        assert_eq!(
+            tokens.check(&altered, "a"),
+            Token::Invalid,
+            "altered at {place}"
+        );
     }
     tokio::time::sleep(Duration::from_secs(60)).await;
     assert_eq!(tokens.check(token.as_bytes(), "a"), Token::Invalid);

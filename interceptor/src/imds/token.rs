@@ -38,7 +38,9 @@ impl Tokens {
 
     /// Only the pod that it was issued to passes.
     pub fn check(&self, token: &[u8], pod: &str) -> Token {
-        let Some(encoded) = token.strip_prefix(PREFIX.as_bytes()) else { return Token::Foreign };
+        let Some(encoded) = token.strip_prefix(PREFIX.as_bytes()) else {
+            return Token::Foreign;
+        };
         let decoded = URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default();
         let valid = decoded.split_first_chunk().is_some_and(|(expiry, mac)| {
             i64::from_be_bytes(*expiry) > clock::now().as_millisecond()

@@ -36,7 +36,10 @@ impl Cgroups {
             )
         })?;
         let mount = fs::canonicalize(found)?;
-        Ok(Self { root: File::open(&mount)?, mount })
+        Ok(Self {
+            root: File::open(&mount)?,
+            mount,
+        })
     }
 
     /// Where a cgroup is in this process's file system.
@@ -46,28 +49,44 @@ impl Cgroups {
 
     /// `None` if there is no such cgroup.
     pub fn id(&self, path: &Path) -> Option<CgroupId> {
-        fs::metadata(self.folder(path)).ok().map(|metadata| metadata.ino())
+        fs::metadata(self.folder(path))
+            .ok()
+            .map(|metadata| metadata.ino())
     }
 
     /// Fails if the cgroup is gone, or lies outside this mount.
     pub fn path(&self, id: CgroupId) -> io::Result<PathBuf> {
         let opened = sys::open_cgroup(&self.root, id)?;
         let folder = fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd()))?;
-        let path = folder.strip_prefix(&self.mount).map(|path| Path::new("/").join(path));
-        path.ok().filter(|path| self.id(path) == Some(id)).ok_or(io::ErrorKind::NotFound.into())
+        let path = folder
+            .strip_prefix(&self.mount)
+            .map(|path| Path::new("/").join(path));
+        path.ok()
+            .filter(|path| self.id(path) == Some(id))
+            .ok_or(io::ErrorKind::NotFound.into())
     }
 
     /// Empty if it has gone.
     pub fn children(&self, path: &Path) -> Vec<(PathBuf, CgroupId)> {
-        let entries = fs::read_dir(self.folder(path)).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.folder(path))
+            .into_iter()
+            .flatten()
+            .flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        folders.map(|entry| (path.join(entry.file_name()), entry.ino())).collect()
+        folders
+            .map(|entry| (path.join(entry.file_name()), entry.ino()))
+            .collect()
     }
 
     /// The threads of this very cgroup that the agent's PID namespace can see.
     pub fn threads(&self, path: &Path) -> Vec<u32> {
-        let listed = fs::read_to_string(self.folder(path).join("cgroup.threads")).unwrap_or_default();
-        listed.lines().filter_map(|line| line.parse().ok()).filter(|&thread| thread != 0).collect()
+        let listed =
+            fs::read_to_string(self.folder(path).join("cgroup.threads")).unwrap_or_default();
+        listed
+            .lines()
+            .filter_map(|line| line.parse().ok())
+            .filter(|&thread| thread != 0)
+            .collect()
     }
 
     /// One thread from each cgroup in and below `path`, down to `depth` more levels.
@@ -76,7 +95,9 @@ impl Cgroups {
         threads.truncate(1);
         if depth > 0 {
             threads.extend(
-                self.children(path).iter().flat_map(|(child, _)| self.sample_threads(child, depth - 1)),
+                self.children(path)
+                    .iter()
+                    .flat_map(|(child, _)| self.sample_threads(child, depth - 1)),
             );
         }
         threads

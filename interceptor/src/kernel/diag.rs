@@ -49,16 +49,25 @@ impl Diag {
         // Without an exact match, the kernel answers with a listener on the client's port.
         let is_client = |found: &InetResponse| {
             let id = &found.header.socket_id;
-            matches!(found.header.state, TCP_ESTABLISHED | TCP_FIN_WAIT1 | TCP_FIN_WAIT2)
-                && SocketAddr::new(id.source_address.to_canonical(), id.source_port) == client
-                && SocketAddr::new(id.destination_address.to_canonical(), id.destination_port) == server
+            matches!(
+                found.header.state,
+                TCP_ESTABLISHED | TCP_FIN_WAIT1 | TCP_FIN_WAIT2
+            ) && SocketAddr::new(id.source_address.to_canonical(), id.source_port) == client
+                && SocketAddr::new(id.destination_address.to_canonical(), id.destination_port)
+                    == server
         };
         let found = self.sockets(id, 0)?.find(is_client);
-        found.as_ref().and_then(cgroup).ok_or(io::ErrorKind::NotFound.into())
+        found
+            .as_ref()
+            .and_then(cgroup)
+            .ok_or(io::ErrorKind::NotFound.into())
     }
 
     /// Resets the connections to a metadata address whose cgroup is `doomed`, and counts them.
-    pub fn reset_metadata_connections(&self, doomed: impl Fn(CgroupId) -> bool) -> io::Result<usize> {
+    pub fn reset_metadata_connections(
+        &self,
+        doomed: impl Fn(CgroupId) -> bool,
+    ) -> io::Result<usize> {
         let mut count = 0;
         for everything in [SocketId::new_v4(), SocketId::new_v6()] {
             for socket in self.sockets(everything, NLM_F_DUMP)? {
@@ -80,16 +89,24 @@ impl Diag {
     }
 
     fn sockets(&self, id: SocketId, flags: u16) -> io::Result<impl Iterator<Item = InetResponse>> {
-        Ok(self.0.ask(request(id), flags)?.into_iter().filter_map(|reply| match reply {
-            SockDiagMessage::InetResponse(socket) => Some(*socket),
-            _ => None,
-        }))
+        Ok(self
+            .0
+            .ask(request(id), flags)?
+            .into_iter()
+            .filter_map(|reply| match reply {
+                SockDiagMessage::InetResponse(socket) => Some(*socket),
+                _ => None,
+            }))
     }
 }
 
 fn request(socket_id: SocketId) -> SockDiagMessage {
     SockDiagMessage::InetRequest(InetRequest {
-        family: if socket_id.source_address.is_ipv4() { AF_INET } else { AF_INET6 },
+        family: if socket_id.source_address.is_ipv4() {
+            AF_INET
+        } else {
+            AF_INET6
+        },
         protocol: IPPROTO_TCP,
         extensions: ExtensionFlags::empty(),
         states: StateFlags::ESTABLISHED | StateFlags::SYN_SENT,
@@ -99,7 +116,9 @@ fn request(socket_id: SocketId) -> SockDiagMessage {
 
 fn cgroup(socket: &InetResponse) -> Option<CgroupId> {
     socket.nlas.iter().find_map(|attribute| match attribute {
-        Nla::Other(it) if it.kind() == INET_DIAG_CGROUP_ID && it.value_len() == size_of::<CgroupId>() => {
+        Nla::Other(it)
+            if it.kind() == INET_DIAG_CGROUP_ID && it.value_len() == size_of::<CgroupId>() =>
+        {
             let mut id = [0; size_of::<CgroupId>()];
             it.emit_value(&mut id);
             Some(CgroupId::from_ne_bytes(id))

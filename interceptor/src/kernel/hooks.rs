@@ -56,25 +56,41 @@ impl Hooks {
 
     /// The program for the uplinks, which [`super::uplinks`] attaches.
     pub fn uplink_program(&mut self) -> Result<&mut SchedClassifier> {
-        Ok(self.object.program_mut("uplink").context("no eBPF program uplink")?.try_into()?)
+        Ok(self
+            .object
+            .program_mut("uplink")
+            .context("no eBPF program uplink")?
+            .try_into()?)
     }
 
     /// Attaches each program that is not in its place, and names them. This is the installation,
     /// the upgrade and the repair.
-    pub fn attach(&mut self, cgroups: &Cgroups, kubepods: Option<&Path>) -> Result<Vec<&'static str>> {
-        let redirect = kubepods.into_iter().flat_map(|kubepods| REDIRECT.map(|name| (name, kubepods)));
+    pub fn attach(
+        &mut self,
+        cgroups: &Cgroups,
+        kubepods: Option<&Path>,
+    ) -> Result<Vec<&'static str>> {
+        let redirect = kubepods
+            .into_iter()
+            .flat_map(|kubepods| REDIRECT.map(|name| (name, kubepods)));
         let mut attached = Vec::new();
         for (name, place) in [(GUARD, Path::new("/"))].into_iter().chain(redirect) {
-            let Some(cgroup) = cgroups.id(place) else { continue };
-            let program = self.object.program_mut(name).with_context(|| format!("no eBPF program {name}"))?;
+            let Some(cgroup) = cgroups.id(place) else {
+                continue;
+            };
+            let program = self
+                .object
+                .program_mut(name)
+                .with_context(|| format!("no eBPF program {name}"))?;
             if self.pins.target(name) != Some((program.info()?.id(), cgroup)) {
                 let link = link(program, File::open(cgroups.folder(place))?);
-                link.and_then(|link| self.pins.replace(name, link)).with_context(|| {
-                    format!(
-                        "attaching {name} to {} (`interceptor preflight` names conflicts)",
-                        place.display()
-                    )
-                })?;
+                link.and_then(|link| self.pins.replace(name, link))
+                    .with_context(|| {
+                        format!(
+                            "attaching {name} to {} (`interceptor preflight` names conflicts)",
+                            place.display()
+                        )
+                    })?;
                 attached.push(name);
             }
         }

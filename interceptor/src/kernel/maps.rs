@@ -11,7 +11,9 @@ use super::{CgroupId, Pins, Readable};
 use crate::formats::report::{Counters, Mode};
 
 /// The maps that outlive the agent, and that every release shares.
-pub(super) const PINNED: [&str; 6] = ["CONTROL", "SOCKETS", "CGROUPS", "WAKES", "WOKEN", "COUNTERS"];
+pub(super) const PINNED: [&str; 6] = [
+    "CONTROL", "SOCKETS", "CGROUPS", "WAKES", "WOKEN", "COUNTERS",
+];
 
 /// The pinned maps, open.
 pub struct Maps {
@@ -28,7 +30,10 @@ impl Maps {
     /// They must have been pinned.
     pub(super) fn open(pins: Pins) -> Result<Self> {
         let id = |name| anyhow::Ok((name, MapData::from_pin(pins.map(name))?.info()?.id()));
-        let ids = PINNED.into_iter().map(id).collect::<Result<HashMap<_, _>>>()?;
+        let ids = PINNED
+            .into_iter()
+            .map(id)
+            .collect::<Result<HashMap<_, _>>>()?;
         Ok(Self {
             control: Mutex::new(by_id(ids["CONTROL"])?.try_into()?),
             sockets: Mutex::new(by_id(ids["SOCKETS"])?.try_into()?),
@@ -41,7 +46,11 @@ impl Maps {
 
     /// Pins again each map whose pin was deleted, and counts them.
     pub fn restore_pins(&self) -> Result<usize> {
-        let missing: Vec<_> = self.ids.iter().filter(|(name, _)| !self.pins.map(name).exists()).collect();
+        let missing: Vec<_> = self
+            .ids
+            .iter()
+            .filter(|(name, _)| !self.pins.map(name).exists())
+            .collect();
         for (name, id) in &missing {
             self.pins.prepare()?;
             MapData::from_id(**id)?.pin(self.pins.map(name))?;
@@ -70,7 +79,10 @@ impl Maps {
             Mode::Draining => mode::DRAINING,
             Mode::Active => mode::ACTIVE,
         };
-        let wanted = Control { mode, port: port.into() };
+        let wanted = Control {
+            mode,
+            port: port.into(),
+        };
         let mut map = self.control.lock();
         let differs = map.get(&0, 0)? != wanted;
         if differs {
@@ -81,16 +93,32 @@ impl Maps {
 
     /// Lets redirected calls reach this listener.
     pub fn mark_listener(&self, socket: &impl AsRawFd) -> Result<()> {
-        self.mark(socket, Mark { kind: mark::LISTENER, ..Mark::default() })
+        self.mark(
+            socket,
+            Mark {
+                kind: mark::LISTENER,
+                ..Mark::default()
+            },
+        )
     }
 
     /// Has this socket redirected to `port` in any mode, although the agent is allowed past the guard.
     pub fn mark_probe(&self, socket: &impl AsRawFd, port: u16) -> Result<()> {
-        self.mark(socket, Mark { kind: mark::PROBE, port: port.into(), ..Mark::default() })
+        self.mark(
+            socket,
+            Mark {
+                kind: mark::PROBE,
+                port: port.into(),
+                ..Mark::default()
+            },
+        )
     }
 
     fn mark(&self, socket: &impl AsRawFd, mark: Mark) -> Result<()> {
-        self.sockets.lock().insert(socket, mark, 0).context("marking a socket")
+        self.sockets
+            .lock()
+            .insert(socket, mark, 0)
+            .context("marking a socket")
     }
 
     /// New calls are held again from here on.
@@ -101,7 +129,11 @@ impl Maps {
 
     /// Who may reach the real metadata service, as values of `interceptor_ebpf::access`.
     pub fn access(&self) -> Result<HashMap<CgroupId, u32>> {
-        self.cgroups.lock().iter().collect::<Result<_, _>>().context("reading the guard's allow-list")
+        self.cgroups
+            .lock()
+            .iter()
+            .collect::<Result<_, _>>()
+            .context("reading the guard's allow-list")
     }
 
     /// With `None`, the cgroup is taken off the list.
@@ -116,7 +148,11 @@ impl Maps {
 
     /// Summed over all CPUs.
     pub fn counters(&self) -> Counters {
-        let total = |index| self.counters.get(&index, 0).map_or(0, |per_cpu| per_cpu.iter().sum());
+        let total = |index| {
+            self.counters
+                .get(&index, 0)
+                .map_or(0, |per_cpu| per_cpu.iter().sum())
+        };
         Counters {
             redirected: total(counter::REDIRECTED),
             held: total(counter::HELD),
@@ -128,7 +164,10 @@ impl Maps {
     /// The ring has one reader: the agent that holds the node's lock.
     pub fn wakes(&self) -> Result<Wakes> {
         let ring = RingBuf::try_from(by_id(self.ids["WAKES"])?)?;
-        Ok(Wakes { written: Readable::new(&ring)?, ring })
+        Ok(Wakes {
+            written: Readable::new(&ring)?,
+            ring,
+        })
     }
 }
 
@@ -140,7 +179,14 @@ fn by_id(id: u32) -> Result<Map> {
 pub(super) fn stand_by(control: &Path) {
     let set = || {
         let mut control = Array::try_from(Map::Array(MapData::from_pin(control)?))?;
-        control.set(0, Control { mode: mode::STANDBY, port: 0 }, 0)
+        control.set(
+            0,
+            Control {
+                mode: mode::STANDBY,
+                port: 0,
+            },
+            0,
+        )
     };
     // Broken or missing state must not stop its removal.
     let _: Result<_, maps::MapError> = set();
@@ -158,9 +204,17 @@ impl Wakes {
         loop {
             if let Some(record) = self.ring.next() {
                 let word = |index: usize| {
-                    record.as_chunks().0.get(index).map_or(0, |bytes| u64::from_ne_bytes(*bytes))
+                    record
+                        .as_chunks()
+                        .0
+                        .get(index)
+                        .map_or(0, |bytes| u64::from_ne_bytes(*bytes))
                 };
-                return Ok(Wake { cgroup: word(0), netns: word(1), ipv6: word(2) });
+                return Ok(Wake {
+                    cgroup: word(0),
+                    netns: word(1),
+                    ipv6: word(2),
+                });
             }
             self.written.wait().await?;
         }

@@ -52,7 +52,9 @@ impl NetnsThread {
         visit: impl Fn() -> io::Result<T> + Send + 'static,
     ) -> io::Result<Vec<T>> {
         self.run(move || {
-            distinct(threads).map(|namespace| enter(&namespace).and_then(|()| visit())).collect()
+            distinct(threads)
+                .map(|namespace| enter(&namespace).and_then(|()| visit()))
+                .collect()
         })
         .await
     }
@@ -67,7 +69,9 @@ impl NetnsThread {
             // Staying would keep a dead pod's namespace alive.
             let _ = done.send(enter(home).and(outcome));
         };
-        self.0.send(Box::new(errand)).map_err(|_| io::Error::other("the setns thread has ended"))?;
+        self.0
+            .send(Box::new(errand))
+            .map_err(|_| io::Error::other("the setns thread has ended"))?;
         outcome.await.map_err(io::Error::other)?
     }
 }
@@ -75,18 +79,29 @@ impl NetnsThread {
 /// A thread that has exited since it was listed is no error.
 fn distinct(threads: Vec<u32>) -> impl Iterator<Item = File> {
     let mut seen = HashSet::new();
-    let namespaces =
-        threads.into_iter().filter_map(|thread| File::open(format!("/proc/{thread}/ns/net")).ok());
-    namespaces.filter(move |namespace| namespace.metadata().is_ok_and(|metadata| seen.insert(metadata.ino())))
+    let namespaces = threads
+        .into_iter()
+        .filter_map(|thread| File::open(format!("/proc/{thread}/ns/net")).ok());
+    namespaces.filter(move |namespace| {
+        namespace
+            .metadata()
+            .is_ok_and(|metadata| seen.insert(metadata.ino()))
+    })
 }
 
 fn enter(namespace: &File) -> io::Result<()> {
-    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+    Ok(move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Network),
+    )?)
 }
 
 /// Whether a thread is in the agent's own network namespace, which is the host's.
 pub fn on_host_network(thread: u32) -> bool {
-    let inode =
-        |process: &str| fs::metadata(format!("/proc/{process}/ns/net")).ok().map(|metadata| metadata.ino());
+    let inode = |process: &str| {
+        fs::metadata(format!("/proc/{process}/ns/net"))
+            .ok()
+            .map(|metadata| metadata.ino())
+    };
     inode(&thread.to_string()).is_some_and(|theirs| Some(theirs) == inode("self"))
 }

@@ -3,8 +3,8 @@
 use std::{io, os::fd::AsFd};
 
 use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, NetlinkSerializable, NlasIterator,
+    NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_sys::Socket;
 
@@ -41,13 +41,19 @@ impl Netlink {
         request: impl NetlinkSerializable,
         flags: u16,
     ) -> io::Result<Vec<R>> {
-        let mut request =
-            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
+        let mut request = NetlinkMessage::new(
+            NetlinkHeader::default(),
+            NetlinkPayload::InnerMessage(request),
+        );
         request.finalize();
         request.header.message_type = kind;
         request.header.flags = NLM_F_REQUEST | flags;
         // A dump comes in large pieces. Any other reply is small, and so is quick to allocate for.
-        let mut buffer = Vec::with_capacity(if flags & NLM_F_DUMP == NLM_F_DUMP { 32 * 1024 } else { 1024 });
+        let mut buffer = Vec::with_capacity(if flags & NLM_F_DUMP == NLM_F_DUMP {
+            32 * 1024
+        } else {
+            1024
+        });
         buffer.resize(request.buffer_len(), 0);
         request.serialize(&mut buffer);
         self.0.send(&buffer, 0)?;
@@ -58,17 +64,22 @@ impl Netlink {
             self.0.recv(&mut buffer, 0)?;
             let mut rest = &buffer[..];
             while !rest.is_empty() {
-                let (header, payload) =
-                    NetlinkMessage::deserialize(rest).map_err(io::Error::other)?.into_parts();
+                let (header, payload) = NetlinkMessage::deserialize(rest)
+                    .map_err(io::Error::other)?
+                    .into_parts();
                 match payload {
                     NetlinkPayload::InnerMessage(reply) => replies.push(reply),
-                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                    NetlinkPayload::Error(error) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
                     _ => return Ok(replies),
                 }
                 if header.flags & NLM_F_MULTIPART == 0 {
                     return Ok(replies);
                 }
-                rest = rest.get((header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+                rest = rest
+                    .get((header.length as usize).next_multiple_of(4)..)
+                    .unwrap_or_default();
             }
         }
     }
@@ -87,16 +98,24 @@ impl NetlinkDeserializable for Unparsed {
 
 /// The value of the attribute of this `kind`, among those that `attributes` holds.
 pub fn attribute(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {
-    let found = NlasIterator::new(attributes).flatten().find(|attribute| attribute.kind() == kind);
+    let found = NlasIterator::new(attributes)
+        .flatten()
+        .find(|attribute| attribute.kind() == kind);
     found.map(|attribute| attribute.value().into())
 }
 
 /// An attribute that is a number.
 pub fn number(attributes: &[u8], kind: u16) -> Option<u32> {
-    Some(u32::from_ne_bytes(attribute(attributes, kind)?.try_into().ok()?))
+    Some(u32::from_ne_bytes(
+        attribute(attributes, kind)?.try_into().ok()?,
+    ))
 }
 
 /// An attribute that is a name.
 pub fn name(attributes: &[u8], kind: u16) -> Option<String> {
-    Some(String::from_utf8_lossy(&attribute(attributes, kind)?).trim_end_matches('\0').into())
+    Some(
+        String::from_utf8_lossy(&attribute(attributes, kind)?)
+            .trim_end_matches('\0')
+            .into(),
+    )
 }

@@ -32,7 +32,9 @@ impl Pins {
             "no eBPF file system is mounted at {}: run `mount -t bpf bpf /sys/fs/bpf` on the node",
             bpffs.display()
         );
-        Ok(Self { all_versions: bpffs.join("interceptor") })
+        Ok(Self {
+            all_versions: bpffs.join("interceptor"),
+        })
     }
 
     fn current(&self) -> PathBuf {
@@ -50,20 +52,25 @@ impl Pins {
 
     /// Makes the folders, unless a release with another format is in charge of the node.
     pub(super) fn prepare(&self) -> Result<()> {
-        if let Some(other) = entries(&self.all_versions).find(|version| *version != self.current()) {
+        if let Some(other) = entries(&self.all_versions).find(|version| *version != self.current())
+        {
             anyhow::bail!(
                 "{} is pinned state of another format, and this release knows only v{PIN_VERSION}: \
                  run the release that made it, or `interceptor detach` first",
                 other.display()
             );
         }
-        ["maps", "links"].iter().try_for_each(|folder| fs::create_dir_all(self.current().join(folder)))?;
+        ["maps", "links"]
+            .iter()
+            .try_for_each(|folder| fs::create_dir_all(self.current().join(folder)))?;
         Ok(())
     }
 
     /// The program and cgroup of a pinned link.
     pub(super) fn target(&self, name: &str) -> Option<(u32, CgroupId)> {
-        sys::open_pin(&self.link(name)).and_then(|link| sys::link_target(&link)).ok()
+        sys::open_pin(&self.link(name))
+            .and_then(|link| sys::link_target(&link))
+            .ok()
     }
 
     /// Pins `link` in the place of the one before it, which runs until the new one is safe.
@@ -81,14 +88,16 @@ impl Pins {
     /// The names of the pinned links.
     pub(super) fn links(&self) -> Vec<String> {
         let pins = entries(&self.current().join("links"));
-        pins.filter_map(|pin| Some(pin.file_name()?.to_str()?.into())).collect()
+        pins.filter_map(|pin| Some(pin.file_name()?.to_str()?.into()))
+            .collect()
     }
 
     /// Detaches a link, and removes its pin.
     pub(super) fn remove(&self, name: &str) -> Result<()> {
         let pin = self.link(name);
-        let removed =
-            sys::open_pin(&pin).and_then(|link| sys::detach_link(&link)).and_then(|()| fs::remove_file(&pin));
+        let removed = sys::open_pin(&pin)
+            .and_then(|link| sys::detach_link(&link))
+            .and_then(|()| fs::remove_file(&pin));
         removed.with_context(|| format!("detaching {}", pin.display()))
     }
 
@@ -99,15 +108,19 @@ impl Pins {
 
     /// The release that the hooks belong to. It is a symbolic link, the only text that this file system holds.
     pub fn owner(&self) -> Option<String> {
-        fs::read_link(self.current().join("owner")).ok()?.into_os_string().into_string().ok()
+        fs::read_link(self.current().join("owner"))
+            .ok()?
+            .into_os_string()
+            .into_string()
+            .ok()
     }
 
     /// Records the release that the hooks belong to.
     pub fn set_owner(&self, release: &str) -> Result<()> {
         let beside = self.current().join("owner_new");
         let _ = fs::remove_file(&beside);
-        let recorded =
-            symlink(release, &beside).and_then(|()| fs::rename(beside, self.current().join("owner")));
+        let recorded = symlink(release, &beside)
+            .and_then(|()| fs::rename(beside, self.current().join("owner")));
         recorded.context("recording the node's owner")
     }
 
@@ -115,18 +128,25 @@ impl Pins {
     pub fn remove_all(&self) -> Result<usize> {
         maps::stand_by(&self.map("CONTROL"));
         let mut count = 0;
-        for link in entries(&self.all_versions).flat_map(|version| entries(&version.join("links"))) {
+        for link in entries(&self.all_versions).flat_map(|version| entries(&version.join("links")))
+        {
             let detached = sys::open_pin(&link).and_then(|link| sys::detach_link(&link));
             detached.with_context(|| format!("detaching {}", link.display()))?;
             count += 1;
         }
         match fs::remove_dir_all(&self.all_versions) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error).context("removing the pins"),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(error).context("removing the pins")
+            }
             _ => Ok(count),
         }
     }
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }

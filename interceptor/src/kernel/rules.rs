@@ -30,14 +30,24 @@ const RESUME: u32 = 7;
 
 /// Adds the rules that are missing, and counts them.
 pub fn install() -> Result<usize> {
-    apply(rules(), RouteNetlinkMessage::NewRule, NLM_F_CREATE | NLM_F_EXCL, io::ErrorKind::AlreadyExists)
-        .context("adding routing rules (they need CONFIG_IP_MULTIPLE_TABLES and CAP_NET_ADMIN)")
+    apply(
+        rules(),
+        RouteNetlinkMessage::NewRule,
+        NLM_F_CREATE | NLM_F_EXCL,
+        io::ErrorKind::AlreadyExists,
+    )
+    .context("adding routing rules (they need CONFIG_IP_MULTIPLE_TABLES and CAP_NET_ADMIN)")
 }
 
 /// Removes the rules that are there, and counts them.
 pub fn remove() -> Result<usize> {
-    apply(rules().rev(), RouteNetlinkMessage::DelRule, 0, io::ErrorKind::NotFound)
-        .context("removing routing rules")
+    apply(
+        rules().rev(),
+        RouteNetlinkMessage::DelRule,
+        0,
+        io::ErrorKind::NotFound,
+    )
+    .context("removing routing rules")
 }
 
 fn apply(
@@ -62,19 +72,28 @@ fn apply(
 
 /// In an order that never cuts the node itself off.
 fn rules() -> impl DoubleEndedIterator<Item = RuleMessage> {
-    [IpAddr::V4(METADATA_V4), IpAddr::V6(METADATA_V6)].into_iter().flat_map(|to| {
-        let own_packets = vec![RuleAttribute::Iifname("lo".into()), RuleAttribute::Goto(RESUME)];
-        [
-            rule(to, RESUME, RuleAction::Nop, vec![]),
-            rule(to, SKIP, RuleAction::Goto, own_packets),
-            rule(to, PROHIBIT, RuleAction::Prohibit, vec![]),
-        ]
-    })
+    [IpAddr::V4(METADATA_V4), IpAddr::V6(METADATA_V6)]
+        .into_iter()
+        .flat_map(|to| {
+            let own_packets = vec![
+                RuleAttribute::Iifname("lo".into()),
+                RuleAttribute::Goto(RESUME),
+            ];
+            [
+                rule(to, RESUME, RuleAction::Nop, vec![]),
+                rule(to, SKIP, RuleAction::Goto, own_packets),
+                rule(to, PROHIBIT, RuleAction::Prohibit, vec![]),
+            ]
+        })
 }
 
 fn rule(to: IpAddr, priority: u32, action: RuleAction, more: Vec<RuleAttribute>) -> RuleMessage {
     let mut rule = RuleMessage::default();
-    rule.header.family = if to.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    rule.header.family = if to.is_ipv4() {
+        AddressFamily::Inet
+    } else {
+        AddressFamily::Inet6
+    };
     rule.header.dst_len = ipnet::IpNet::from(to).prefix_len();
     rule.header.action = action;
     rule.attributes = vec![

@@ -15,7 +15,11 @@ use libc::c_long;
 use tokio::io::{Interest, unix::AsyncFd};
 
 fn checked(result: c_long) -> io::Result<c_long> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
 /// # Safety
@@ -23,14 +27,25 @@ fn checked(result: c_long) -> io::Result<c_long> {
 /// `attributes` must be the command's part of `union bpf_attr`, with valid pointers.
 unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<c_long> {
     // SAFETY: the caller's promise.
-    checked(unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attributes, size_of::<T>()) })
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as u32,
+            &raw mut *attributes,
+            size_of::<T>(),
+        )
+    })
 }
 
 /// Opens a pinned eBPF object.
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the name outlives the call, whose result is a new descriptor.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])? as i32)) }
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(
+            bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])? as i32,
+        ))
+    }
 }
 
 /// The program that a cgroup link runs, and its cgroup, which is zero once it is detached.
@@ -40,7 +55,11 @@ pub fn link_target(link: &OwnedFd) -> io::Result<(u32, u64)> {
     // SAFETY: the record is plain data, outlives the call, and is passed with its true size.
     unsafe {
         let mut info: bpf_link_info = mem::zeroed();
-        let mut attributes = Attributes(link.as_raw_fd(), size_of_val(&info) as u32, &raw mut info as u64);
+        let mut attributes = Attributes(
+            link.as_raw_fd(),
+            size_of_val(&info) as u32,
+            &raw mut info as u64,
+        );
         bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes)?;
         Ok((info.prog_id, info.__bindgen_anon_1.cgroup.cgroup_id))
     }
@@ -91,7 +110,12 @@ pub fn open_cgroup(mount: impl AsFd, id: u64) -> io::Result<OwnedFd> {
     let flags = libc::O_PATH | libc::O_CLOEXEC;
     // SAFETY: the handle has the layout of `struct file_handle`, and the result is a new descriptor.
     unsafe {
-        let opened = checked(libc::syscall(libc::SYS_open_by_handle_at, mount, &raw const handle, flags))?;
+        let opened = checked(libc::syscall(
+            libc::SYS_open_by_handle_at,
+            mount,
+            &raw const handle,
+            flags,
+        ))?;
         Ok(OwnedFd::from_raw_fd(opened as i32))
     }
 }
@@ -105,7 +129,13 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
     let socket = socket.as_fd().as_raw_fd();
     // SAFETY: the buffer outlives the call, and is passed with its true size.
     let result = unsafe {
-        libc::getsockopt(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &raw mut size)
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut size,
+        )
     };
     checked(result.into()).map(|_| cookie)
 }
@@ -122,7 +152,9 @@ impl Readable {
     /// It closes the descriptor when it is dropped.
     pub fn owning(source: OwnedFd) -> io::Result<Self> {
         // SAFETY: the descriptor is owned here, and is only ever lent out.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?))
+        Ok(Self(unsafe {
+            AsyncFd::register_with_interest(source, Interest::READABLE)
+        }?))
     }
 
     /// The descriptor, for reading.

@@ -90,12 +90,15 @@ impl RoleArn {
 
     /// As a pod's annotation would name it: without the base, if it is within it.
     pub fn relative_to(&self, base: Option<&Base>) -> &str {
-        base.and_then(|base| self.0.strip_prefix(&base.0)).unwrap_or(&self.0)
+        base.and_then(|base| self.0.strip_prefix(&base.0))
+            .unwrap_or(&self.0)
     }
 
     /// Whether `spelling` is this ARN or a whole-word end of it.
     pub fn is_called(&self, spelling: &str) -> bool {
-        self.0.strip_suffix(spelling).is_some_and(|start| start.is_empty() || start.ends_with('/'))
+        self.0
+            .strip_suffix(spelling)
+            .is_some_and(|start| start.is_empty() || start.ends_with('/'))
     }
 }
 
@@ -109,7 +112,11 @@ impl fmt::Display for RoleArn {
 pub fn expand(typed: &str, base: Option<&Base>) -> String {
     match typed.split_at_checked("arn:".len()) {
         Some((start, rest)) if start.eq_ignore_ascii_case("arn:") => format!("arn:{rest}"),
-        _ => format!("{}{}", base.map_or("", Base::as_str), typed.strip_prefix('/').unwrap_or(typed)),
+        _ => format!(
+            "{}{}",
+            base.map_or("", Base::as_str),
+            typed.strip_prefix('/').unwrap_or(typed)
+        ),
     }
 }
 
@@ -126,7 +133,10 @@ pub fn resource(arn: &str) -> Result<&str, InvalidArn> {
 }
 
 fn is_partition(text: &str) -> bool {
-    text.starts_with("aws") && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_lowercase())
+    text.starts_with("aws")
+        && text
+            .bytes()
+            .all(|byte| byte == b'-' || byte.is_ascii_lowercase())
 }
 
 /// AWS's own managed policies are in the account `aws`.
@@ -142,7 +152,11 @@ impl Base {
     /// Takes the text as it is, so that it may end in the middle of a name.
     pub fn prefix(text: &str) -> Result<Self, InvalidArn> {
         let text = expand(text.trim(), None);
-        if resource(&text)?.starts_with("role/") { Ok(Self(text)) } else { Err(InvalidArn::NotBase(text)) }
+        if resource(&text)?.starts_with("role/") {
+            Ok(Self(text))
+        } else {
+            Err(InvalidArn::NotBase(text))
+        }
     }
 
     /// The base of the account that an instance profile is in.

@@ -9,7 +9,10 @@ use super::{Request, RoleArn, Secret};
 
 /// Where sessions come from: STS, or `interceptor server`.
 pub trait Source: Send + Sync + 'static {
-    fn fetch(self: Arc<Self>, request: Arc<Request>) -> BoxFuture<'static, Result<Session, Failure>>;
+    fn fetch(
+        self: Arc<Self>,
+        request: Arc<Request>,
+    ) -> BoxFuture<'static, Result<Session, Failure>>;
 
     /// The part of a session's life within which it is renewed.
     fn renewal(&self) -> Range<f64> {
@@ -57,7 +60,11 @@ pub enum FailureKind {
 impl Failure {
     /// The message is shown to the pod, so it holds no secret.
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), trust_policy: None }
+        Self {
+            kind,
+            message: message.into(),
+            trust_policy: None,
+        }
     }
 
     /// One that may pass.

@@ -84,31 +84,52 @@ impl AllowList {
             None => {
                 self.built_in && is_harmless(&path.item)
                     || self.globs.iter().any(|glob| glob.matches(&path.item))
-                    || self.expression.as_ref().is_some_and(|expression| expression.is_match(&path.rebuilt()))
+                    || self
+                        .expression
+                        .as_ref()
+                        .is_some_and(|expression| expression.is_match(&path.rebuilt()))
             }
         };
         let lasting = || format!("/latest/{}", path.item);
-        allowed
-            .then(|| if LASTING.contains(&path.item.as_str()) { lasting() } else { path.rebuilt_as_latest() })
+        allowed.then(|| {
+            if LASTING.contains(&path.item.as_str()) {
+                lasting()
+            } else {
+                path.rebuilt_as_latest()
+            }
+        })
     }
 }
 
 /// Whether an answer for this path may be kept for good.
 pub fn is_lasting(upstream_path: &str) -> bool {
-    upstream_path.strip_prefix("/latest/").is_some_and(|item| LASTING.contains(&item))
+    upstream_path
+        .strip_prefix("/latest/")
+        .is_some_and(|item| LASTING.contains(&item))
 }
 
 fn is_harmless(item: &str) -> bool {
-    let top = item.strip_prefix("meta-data/").and_then(|rest| rest.split('/').next());
-    LASTING.contains(&item) || LISTINGS.contains(&item) || top.is_some_and(|top| HARMLESS.contains(&top))
+    let top = item
+        .strip_prefix("meta-data/")
+        .and_then(|rest| rest.split('/').next());
+    LASTING.contains(&item)
+        || LISTINGS.contains(&item)
+        || top.is_some_and(|top| HARMLESS.contains(&top))
 }
 
 fn secret(item: &str) -> Option<NodeSecret> {
-    let public = ["dynamic/instance-identity", "dynamic/instance-identity/document"].contains(&item);
+    let public = [
+        "dynamic/instance-identity",
+        "dynamic/instance-identity/document",
+    ]
+    .contains(&item);
     [
         ("user-data", NodeSecret::UserData),
         ("dynamic/instance-identity", NodeSecret::IdentitySignatures),
-        ("meta-data/identity-credentials", NodeSecret::IdentityCredentials),
+        (
+            "meta-data/identity-credentials",
+            NodeSecret::IdentityCredentials,
+        ),
         ("meta-data/managed-ssh-keys", NodeSecret::ManagedSshKeys),
     ]
     .into_iter()

@@ -38,7 +38,9 @@ pub enum InvalidValue {
     NotPolicyArn(String),
     #[error("it lists {0} policies, and STS takes 1 to {MOST_POLICY_ARNS}")]
     PolicyCount(usize),
-    #[error("the policy and the policy ARNs have {0} characters, and STS takes {MOST_POLICY_CHARACTERS}")]
+    #[error(
+        "the policy and the policy ARNs have {0} characters, and STS takes {MOST_POLICY_CHARACTERS}"
+    )]
     PoliciesTooLong(usize),
     #[error("{quoted} is a broken regular expression: {cause}")]
     BrokenExpression { quoted: String, cause: String },
@@ -65,9 +67,10 @@ pub fn bounded(text: &str) -> Result<&str, InvalidValue> {
 
 /// Without anchors and aliases, which could make a short value huge.
 fn yaml<T: DeserializeOwned>(text: &str) -> Option<T> {
-    let options =
-        || serde_saphyr::options! { budget: serde_saphyr::budget! { max_anchors: 0, max_aliases: 0 } };
-    serde_json::from_str(text).ok().or_else(|| serde_saphyr::from_str_with_options(text, options()).ok())
+    let options = || serde_saphyr::options! { budget: serde_saphyr::budget! { max_anchors: 0, max_aliases: 0 } };
+    serde_json::from_str(text)
+        .ok()
+        .or_else(|| serde_saphyr::from_str_with_options(text, options()).ok())
 }
 
 /// A list in JSON alone, as the previous tools read it.
@@ -82,16 +85,23 @@ pub fn list(text: &str) -> Result<Vec<String>, InvalidValue> {
         return Ok(items.iter().map(|item| item.trim().into()).collect());
     }
     // To YAML an unquoted `*` is an alias, so lists of patterns often end up here.
-    let inside = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    let items = inside.split([',', '\n']).map(|item| item.trim().trim_start_matches("- ").trim());
+    let inside = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'))
+        .unwrap_or(text);
+    let items = inside
+        .split([',', '\n'])
+        .map(|item| item.trim().trim_start_matches("- ").trim());
     let items: Option<_> = items.filter(|item| !item.is_empty()).map(pattern).collect();
     items.ok_or_else(|| InvalidValue::NotList(quote(text)))
 }
 
 /// One item of a loose list, without its quotes.
 fn pattern(item: &str) -> Option<String> {
-    let unquoted =
-        ['"', '\''].iter().find_map(|&mark| item.strip_prefix(mark)?.strip_suffix(mark)).unwrap_or(item);
+    let unquoted = ['"', '\'']
+        .iter()
+        .find_map(|&mark| item.strip_prefix(mark)?.strip_suffix(mark))
+        .unwrap_or(item);
     let is_allowed = |character| is_name_character(character) || "*/:".contains(character);
     unquoted.chars().all(is_allowed).then(|| unquoted.into())
 }
@@ -106,15 +116,17 @@ pub fn external_id(text: &str) -> Result<Option<String>, InvalidValue> {
     let is_allowed = |character| is_name_character(character) || ":/".contains(character);
     match text.trim() {
         "" => Ok(None),
-        id if EXTERNAL_ID_LENGTHS.contains(&id.len()) && id.chars().all(is_allowed) => Ok(Some(id.into())),
+        id if EXTERNAL_ID_LENGTHS.contains(&id.len()) && id.chars().all(is_allowed) => {
+            Ok(Some(id.into()))
+        }
         _ => Err(InvalidValue::ExternalId),
     }
 }
 
 /// The policy without its white space, which would count against STS's limit.
 pub fn policy_document(text: &str) -> Result<String, InvalidValue> {
-    let policy: Value =
-        serde_json::from_str(bounded(text)?).map_err(|error| InvalidValue::NotJson(error.to_string()))?;
+    let policy: Value = serde_json::from_str(bounded(text)?)
+        .map_err(|error| InvalidValue::NotJson(error.to_string()))?;
     match &policy["Statement"] {
         Value::Array(statements) if !statements.is_empty() => Ok(policy.to_string()),
         Value::Object(_) => Ok(policy.to_string()),
@@ -128,7 +140,11 @@ pub fn policy_arns(text: &str) -> Result<Vec<String>, InvalidValue> {
         let policy = arn::expand(typed, None);
         let is_policy = arn::resource(&policy)?.starts_with("policy/")
             && policy.bytes().all(|byte| byte.is_ascii_graphic());
-        if is_policy { Ok(policy) } else { Err(InvalidValue::NotPolicyArn(quote(typed))) }
+        if is_policy {
+            Ok(policy)
+        } else {
+            Err(InvalidValue::NotPolicyArn(quote(typed)))
+        }
     };
     match list(text)? {
         arns if (1..=MOST_POLICY_ARNS).contains(&arns.len()) => arns.iter().map(policy).collect(),
@@ -138,7 +154,12 @@ pub fn policy_arns(text: &str) -> Result<Vec<String>, InvalidValue> {
 
 /// Both kinds of session policy, if STS has room for them together.
 pub fn narrowing(policy: Option<String>, arns: Vec<String>) -> Result<Narrowing, InvalidValue> {
-    match policy.iter().chain(&arns).map(|text| text.chars().count()).sum() {
+    match policy
+        .iter()
+        .chain(&arns)
+        .map(|text| text.chars().count())
+        .sum()
+    {
         ..=MOST_POLICY_CHARACTERS => Ok(Narrowing { policy, arns }),
         length => Err(InvalidValue::PoliciesTooLong(length)),
     }

@@ -22,9 +22,17 @@ impl Exemption {
 
     /// Whether every term fits the pod.
     pub fn covers(&self, pod: &Pod) -> bool {
-        self.namespace.as_ref().is_none_or(|namespace| *namespace == pod.namespace)
-            && self.service_account.as_ref().is_none_or(|account| *account == pod.service_account)
-            && self.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+        self.namespace
+            .as_ref()
+            .is_none_or(|namespace| *namespace == pod.namespace)
+            && self
+                .service_account
+                .as_ref()
+                .is_none_or(|account| *account == pod.service_account)
+            && self
+                .labels
+                .iter()
+                .all(|(key, value)| pod.labels.get(key) == Some(value))
             && (!self.static_pods || pod.mirror_of.is_some())
     }
 }
@@ -34,7 +42,9 @@ impl Exemption {
 pub enum InvalidExemption {
     #[error("{0:?} has no name: give one, or leave the term out to mean all")]
     NoName(String),
-    #[error("{0:?} is repeated, or none of namespace=NAME, service-account=NAME, label:KEY=VALUE and static")]
+    #[error(
+        "{0:?} is repeated, or none of namespace=NAME, service-account=NAME, label:KEY=VALUE and static"
+    )]
     UnknownTerm(String),
     #[error("add namespace=NAME: without it, any pod could give itself that label or account")]
     NoNamespace,
@@ -44,14 +54,19 @@ impl FromStr for Exemption {
     type Err = InvalidExemption;
 
     fn from_str(text: &str) -> Result<Self, InvalidExemption> {
-        let mut rule = Self { text: text.trim().into(), ..Self::default() };
+        let mut rule = Self {
+            text: text.trim().into(),
+            ..Self::default()
+        };
         for term in text.split(',').map(str::trim) {
             match term.split_once('=') {
                 None if term == "static" => rule.static_pods = true,
                 Some(("namespace", name)) if !name.is_empty() && rule.namespace.is_none() => {
                     rule.namespace = Some(name.into());
                 }
-                Some(("service-account", name)) if !name.is_empty() && rule.service_account.is_none() => {
+                Some(("service-account", name))
+                    if !name.is_empty() && rule.service_account.is_none() =>
+                {
                     rule.service_account = Some(name.into());
                 }
                 Some((key, value))

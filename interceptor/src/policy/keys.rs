@@ -44,9 +44,13 @@ impl Keys {
     pub fn new(renamable: [&str; 3], labels: Vec<String>) -> Self {
         let fixed = [PERMITTED, SESSION_NAME, IRSA_ROLE, IRSA_AUDIENCE];
         let all = renamable.into_iter().chain(NARROWING).chain(fixed);
-        let annotations =
-            all.map(|key| (key.into(), BatchComparator::new(key.to_lowercase().bytes()))).collect();
-        Self { annotations, labels }
+        let annotations = all
+            .map(|key| (key.into(), BatchComparator::new(key.to_lowercase().bytes())))
+            .collect();
+        Self {
+            annotations,
+            labels,
+        }
     }
 
     /// Whether a decision reads this very annotation.
@@ -66,9 +70,12 @@ impl Keys {
                 known.starts_with("eks") == lower.starts_with("eks") || NARROWING.contains(&known);
             same_family && known.len().abs_diff(key.len()) <= MOST_SLIPS
         };
-        let candidates = self.annotations.iter().filter(|(known, _)| could_be_meant(known));
-        let slips =
-            candidates.map(|(known, comparator)| (comparator.distance(lower.bytes()), known.as_str()));
+        let candidates = self
+            .annotations
+            .iter()
+            .filter(|(known, _)| could_be_meant(known));
+        let slips = candidates
+            .map(|(known, comparator)| (comparator.distance(lower.bytes()), known.as_str()));
         slips
             .filter(|&(slips, _)| slips <= MOST_SLIPS)
             .min_by_key(|&(slips, _)| slips)
@@ -77,7 +84,9 @@ impl Keys {
 
     /// The first of these annotations that was meant to narrow the role, and what it should be.
     pub fn misspelt_narrowing<'a>(&'a self, annotations: &'a Texts) -> Option<(&'a str, &'a str)> {
-        let mut misspelt = annotations.keys().filter_map(|key| Some((key.as_str(), self.misspelling(key)?)));
+        let mut misspelt = annotations
+            .keys()
+            .filter_map(|key| Some((key.as_str(), self.misspelling(key)?)));
         misspelt.find(|(_, meant)| NARROWING.contains(meant))
     }
 }
@@ -90,8 +99,14 @@ impl Interest for Keys {
         for (key, value) in all {
             if self.is_read(&key) {
                 // One character past the limit is refused as any longer value would be.
-                kept.insert(key, value[..value.ceil_char_boundary(LONGEST_VALUE + 1)].into());
-            } else if let Some(meant) = self.misspelling(&key).filter(|meant| !missed.contains(meant)) {
+                kept.insert(
+                    key,
+                    value[..value.ceil_char_boundary(LONGEST_VALUE + 1)].into(),
+                );
+            } else if let Some(meant) = self
+                .misspelling(&key)
+                .filter(|meant| !missed.contains(meant))
+            {
                 missed.push(meant);
                 kept.insert(key, String::new());
             }
@@ -100,6 +115,9 @@ impl Interest for Keys {
     }
 
     fn labels(&self, mut all: Texts) -> Texts {
-        self.labels.iter().filter_map(|key| all.remove_entry(key)).collect()
+        self.labels
+            .iter()
+            .filter_map(|key| all.remove_entry(key))
+            .collect()
     }
 }

@@ -109,20 +109,28 @@ impl Policy {
         }
         if self.delegate && pod.mirror_of.is_none() {
             let digest = self.digest(facts);
-            return each_container(pod, |container| delegation(facts, container, &digest).into());
+            return each_container(pod, |container| {
+                delegation(facts, container, &digest).into()
+            });
         }
         let asked = self.read_annotations(pod);
-        each_container(pod, |container| match self.request(facts, &asked, container) {
-            Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
-            request => request.into(),
+        each_container(pod, |container| {
+            match self.request(facts, &asked, container) {
+                Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
+                request => request.into(),
+            }
         })
     }
 
     /// The flag by which the pod reaches the real metadata service.
     pub fn exemption(&self, pod: &Pod) -> Option<String> {
-        let by_default = self.exempt_unannotated_host_network && pod.host_network && !self.names_a_role(pod);
-        let rule =
-            self.exemptions.iter().find(|rule| rule.covers(pod)).map(|rule| format!("--exempt {rule}"));
+        let by_default =
+            self.exempt_unannotated_host_network && pod.host_network && !self.names_a_role(pod);
+        let rule = self
+            .exemptions
+            .iter()
+            .find(|rule| rule.covers(pod))
+            .map(|rule| format!("--exempt {rule}"));
         rule.or(by_default.then(|| "--exempt-unannotated-host-network".into()))
     }
 
@@ -134,34 +142,53 @@ impl Policy {
     /// A warning, if the pod's annotations ask for something that its exemption makes void.
     pub fn overridden_role(&self, pod: &Pod) -> Option<String> {
         let exemption = self.exemption(pod)?;
-        let asking = [&self.role_key, CONTAINER_ROLES, SESSION_POLICY, POLICY_ARNS, TARGET_ROLE];
-        let key = asking.into_iter().find(|&key| pod.annotations.contains_key(key))?;
-        Some(format!("{exemption} overrides the pod's own {key}, so it has the node's whole role"))
+        let asking = [
+            &self.role_key,
+            CONTAINER_ROLES,
+            SESSION_POLICY,
+            POLICY_ARNS,
+            TARGET_ROLE,
+        ];
+        let key = asking
+            .into_iter()
+            .find(|&key| pod.annotations.contains_key(key))?;
+        Some(format!(
+            "{exemption} overrides the pod's own {key}, so it has the node's whole role"
+        ))
     }
 
     fn names_a_role(&self, pod: &Pod) -> bool {
-        let is_container_roles = |key: &String| self.keys.misspelling(key).unwrap_or(key) == CONTAINER_ROLES;
-        pod.annotations.contains_key(&self.role_key) || pod.annotations.keys().any(is_container_roles)
+        let is_container_roles =
+            |key: &String| self.keys.misspelling(key).unwrap_or(key) == CONTAINER_ROLES;
+        pod.annotations.contains_key(&self.role_key)
+            || pod.annotations.keys().any(is_container_roles)
     }
 
     /// What refuses the whole pod, whoever would decide about its role.
     fn check_form(&self, pod: &Pod) -> Result<(), Refusal> {
         if let Some((key, meant)) = self.keys.misspelt_narrowing(&pod.annotations) {
-            return Err(Refusal::Misspelt { key: key.into(), meant: meant.into() });
+            return Err(Refusal::Misspelt {
+                key: key.into(),
+                meant: meant.into(),
+            });
         }
         if pod.annotations.contains_key(CONTAINER_ROLES) && pod.containers.len() > MOST_CONTAINERS {
-            return Err(Refusal::bad(CONTAINER_ROLES, InvalidValue::TooManyContainers(MOST_CONTAINERS)));
+            return Err(Refusal::bad(
+                CONTAINER_ROLES,
+                InvalidValue::TooManyContainers(MOST_CONTAINERS),
+            ));
         }
         Ok(())
     }
 
     /// Changes whenever an annotation that the decision reads does.
     pub fn digest(&self, facts: Facts) -> String {
-        let all = facts
-            .pod
-            .annotations
-            .iter()
-            .chain(facts.namespace.iter().flat_map(|namespace| &namespace.annotations));
+        let all = facts.pod.annotations.iter().chain(
+            facts
+                .namespace
+                .iter()
+                .flat_map(|namespace| &namespace.annotations),
+        );
         let read: Vec<_> = all.filter(|(key, _)| self.keys.is_read(key)).collect();
         session::digest(
             &serde_json::to_vec(&(facts.pod.annotations.contains_key(CONTAINER_ROLES), read))
@@ -178,15 +205,26 @@ impl Policy {
 /// One decision for the pod, unless it has `container-roles`.
 fn each_container(pod: &Pod, decide: impl Fn(Option<&str>) -> Decision) -> Ruling {
     if pod.annotations.contains_key(CONTAINER_ROLES) {
-        Ruling::Containers(pod.containers.keys().map(|name| (name.clone(), decide(Some(name)))).collect())
+        Ruling::Containers(
+            pod.containers
+                .keys()
+                .map(|name| (name.clone(), decide(Some(name))))
+                .collect(),
+        )
     } else {
         Ruling::Pod(decide(None))
     }
 }
 
-fn delegation(facts: Facts, container: Option<&str>, digest: &str) -> Result<Option<Request>, Refusal> {
+fn delegation(
+    facts: Facts,
+    container: Option<&str>,
+    digest: &str,
+) -> Result<Option<Request>, Refusal> {
     let pod = facts.pod;
-    facts.namespace.ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
+    facts
+        .namespace
+        .ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
     Ok(Some(Request::Delegated(Delegation {
         namespace: pod.namespace.clone(),
         pod: pod.name.clone(),

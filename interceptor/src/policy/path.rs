@@ -19,10 +19,14 @@ pub struct MetadataPath {
 impl MetadataPath {
     /// Takes the path alone: hyper has already split off the scheme, the host and the query.
     pub fn parse(raw: &str) -> Option<Self> {
-        let decoded =
-            percent_decode_str(raw.strip_prefix('/').filter(|_| raw.len() <= LONGEST)?).decode_utf8().ok()?;
+        let decoded = percent_decode_str(raw.strip_prefix('/').filter(|_| raw.len() <= LONGEST)?)
+            .decode_utf8()
+            .ok()?;
         // No `%`, `\`, `;`, `?`, `#`, space or control character: nothing that could be decoded again.
-        if !decoded.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/_+=,.@:-".contains(&byte)) {
+        if !decoded
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"/_+=,.@:-".contains(&byte))
+        {
             return None;
         }
         let mut segments = Vec::with_capacity(8);
@@ -30,7 +34,9 @@ impl MetadataPath {
             match segment {
                 "" | "." => {}
                 ".." => drop(segments.pop()),
-                _ if segment.starts_with('.') && segment.bytes().all(|byte| byte == b'.') => return None,
+                _ if segment.starts_with('.') && segment.bytes().all(|byte| byte == b'.') => {
+                    return None;
+                }
                 _ => segments.push(segment),
             }
         }
@@ -54,7 +60,11 @@ impl MetadataPath {
 
     /// One spelling for all versions, which keeps the cache small.
     pub fn rebuilt_as_latest(&self) -> String {
-        self.under(if self.version.is_empty() { "" } else { "latest" })
+        self.under(if self.version.is_empty() {
+            ""
+        } else {
+            "latest"
+        })
     }
 
     fn under(&self, version: &str) -> String {
@@ -69,7 +79,12 @@ impl MetadataPath {
 
 fn is_version(segment: &str) -> bool {
     let fits = |(place, byte): (usize, u8)| {
-        if place == 4 || place == 7 { byte == b'-' } else { byte.is_ascii_digit() }
+        if place == 4 || place == 7 {
+            byte == b'-'
+        } else {
+            byte.is_ascii_digit()
+        }
     };
-    matches!(segment, "latest" | "1.0") || segment.len() == 10 && segment.bytes().enumerate().all(fits)
+    matches!(segment, "latest" | "1.0")
+        || segment.len() == 10 && segment.bytes().enumerate().all(fits)
 }

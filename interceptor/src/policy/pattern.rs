@@ -51,7 +51,11 @@ pub enum Pattern {
 impl Rule {
     /// Reads `allowed-roles`.
     pub fn list(typed: &str, settings: &Permissions, base: Option<&Base>) -> Self {
-        let items = if settings.exact { annotation::json_list(typed) } else { annotation::list(typed) };
+        let items = if settings.exact {
+            annotation::json_list(typed)
+        } else {
+            annotation::list(typed)
+        };
         let items = match items {
             Ok(items) => items,
             Err(why) => return Self::Unusable(why),
@@ -68,7 +72,8 @@ impl Rule {
             if item.is_empty() {
                 return Pattern::Broken(InvalidValue::EmptyExpression);
             }
-            compile(&text, COMPILED_BYTES / items.len()).map_or_else(Pattern::Broken, Pattern::Regex)
+            compile(&text, COMPILED_BYTES / items.len())
+                .map_or_else(Pattern::Broken, Pattern::Regex)
         };
         Self::List(items.iter().map(pattern).collect())
     }
@@ -87,9 +92,11 @@ impl Rule {
         };
         // Alone first: `a)|(b` would slip out of the group that anchors it.
         match compile(expression, COMPILED_BYTES).and_then(|_| compile(&anchored, COMPILED_BYTES)) {
-            Ok(regex) => {
-                Self::Expression { regex, format: settings.permitted, is_padded: expression != trimmed }
-            }
+            Ok(regex) => Self::Expression {
+                regex,
+                format: settings.permitted,
+                is_padded: expression != trimmed,
+            },
             Err(error) => Self::Unusable(error),
         }
     }
@@ -100,7 +107,11 @@ impl Rule {
         match self {
             Self::Unusable(why) => Judgement::NotAllowed(why.to_string()),
             Self::List(patterns) => judge_by_list(patterns, arn),
-            Self::Expression { regex, format, is_padded } => {
+            Self::Expression {
+                regex,
+                format,
+                is_padded,
+            } => {
                 let subjects = match format {
                     Permitted::KiamV4 | Permitted::KiamV4Unanchored => vec![arn],
                     Permitted::KiamV3 => vec![role.relative_to(base)],
@@ -111,9 +122,15 @@ impl Rule {
                     return Judgement::Allowed(format!("{shown} matches {}", quote(subject)));
                 }
                 let subjects: Vec<_> = subjects.into_iter().map(quote).collect();
-                let hint =
-                    if *is_padded { " (the white space around it counts in this profile)" } else { "" };
-                Judgement::NotAllowed(format!("{shown} does not match {}{hint}", subjects.join(" or ")))
+                let hint = if *is_padded {
+                    " (the white space around it counts in this profile)"
+                } else {
+                    ""
+                };
+                Judgement::NotAllowed(format!(
+                    "{shown} does not match {}{hint}",
+                    subjects.join(" or ")
+                ))
             }
         }
     }
@@ -123,11 +140,19 @@ fn judge_by_list(patterns: &[Pattern], arn: &str) -> Judgement {
     if let Some(pattern) = patterns.iter().find(|pattern| pattern.matches(arn)) {
         return Judgement::Allowed(format!("{} matches {}", pattern.shown(), quote(arn)));
     }
-    let mut tried: Vec<_> = patterns.iter().take(SHOWN_PATTERNS).map(Pattern::shown).collect();
+    let mut tried: Vec<_> = patterns
+        .iter()
+        .take(SHOWN_PATTERNS)
+        .map(Pattern::shown)
+        .collect();
     if patterns.len() > SHOWN_PATTERNS {
         tried.push(format!("and {} more", patterns.len() - SHOWN_PATTERNS));
     }
-    Judgement::NotAllowed(format!("{} matches none of [{}]", quote(arn), tried.join(", ")))
+    Judgement::NotAllowed(format!(
+        "{} matches none of [{}]",
+        quote(arn),
+        tried.join(", ")
+    ))
 }
 
 impl Pattern {

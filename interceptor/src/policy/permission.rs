@@ -30,7 +30,10 @@ struct Compiled {
 impl NamespaceRules {
     /// Reads nothing yet.
     pub fn new(annotations: Texts) -> Self {
-        Self { annotations, compiled: OnceLock::new() }
+        Self {
+            annotations,
+            compiled: OnceLock::new(),
+        }
     }
 }
 
@@ -81,7 +84,9 @@ impl Permissions {
             return Ok("namespaces are not restricted".into());
         }
         let namespace = namespace.ok_or_else(|| Refusal::UnknownNamespace(name.into()))?;
-        let compiled = namespace.compiled.get_or_init(|| self.compile(&namespace.annotations, base));
+        let compiled = namespace
+            .compiled
+            .get_or_init(|| self.compile(&namespace.annotations, base));
         if let Some(verdict) = compiled.verdicts.lock().get(role) {
             return verdict.clone();
         }
@@ -95,14 +100,20 @@ impl Permissions {
     }
 
     fn compile(&self, annotations: &Texts, base: Option<&Base>) -> Box<Compiled> {
-        let list =
-            annotations.get(&self.allowed_roles_key).filter(|_| self.allowed_roles != AllowedRoles::Ignore);
-        let expression = annotations.get(PERMITTED).filter(|_| self.permitted != Permitted::Ignore);
+        let list = annotations
+            .get(&self.allowed_roles_key)
+            .filter(|_| self.allowed_roles != AllowedRoles::Ignore);
+        let expression = annotations
+            .get(PERMITTED)
+            .filter(|_| self.permitted != Permitted::Ignore);
         let rules = [
             list.map(|list| (self.allowed_roles_key.clone(), Rule::list(list, self, base))),
             expression.map(|expression| (PERMITTED.into(), Rule::expression(expression, self))),
         ];
-        Box::new(Compiled { rules: rules.into_iter().flatten().collect(), verdicts: Mutex::default() })
+        Box::new(Compiled {
+            rules: rules.into_iter().flatten().collect(),
+            verdicts: Mutex::default(),
+        })
     }
 
     fn judge(
@@ -120,9 +131,16 @@ impl Permissions {
             }
         }
         Err(if reasons.is_empty() {
-            Refusal::NoRule { namespace: name.into(), fix: self.command(name, role, base) }
+            Refusal::NoRule {
+                namespace: name.into(),
+                fix: self.command(name, role, base),
+            }
         } else {
-            Refusal::NotAllowed { namespace: name.into(), role: role.to_string(), why: reasons.join("; ") }
+            Refusal::NotAllowed {
+                namespace: name.into(),
+                role: role.to_string(),
+                why: reasons.join("; "),
+            }
         })
     }
 
@@ -130,12 +148,24 @@ impl Permissions {
     fn command(&self, namespace: &str, role: &RoleArn, base: Option<&Base>) -> String {
         let annotation = match (self.allowed_roles, self.permitted) {
             (AllowedRoles::Ignore, Permitted::KiamV3) => {
-                format!("{PERMITTED}=^{}$", regex_lite::escape(role.relative_to(base)))
+                format!(
+                    "{PERMITTED}=^{}$",
+                    regex_lite::escape(role.relative_to(base))
+                )
             }
-            (AllowedRoles::Ignore, _) => format!("{PERMITTED}={}", regex_lite::escape(role.as_str())),
-            _ => format!("{}={}", self.allowed_roles_key, serde_json::json!([role.relative_to(base)])),
+            (AllowedRoles::Ignore, _) => {
+                format!("{PERMITTED}={}", regex_lite::escape(role.as_str()))
+            }
+            _ => format!(
+                "{}={}",
+                self.allowed_roles_key,
+                serde_json::json!([role.relative_to(base)])
+            ),
         };
         // A role's path may hold a quote, and an operator will paste this into a shell.
-        format!("kubectl annotate namespace {namespace} '{}'", annotation.replace('\'', r"'\''"))
+        format!(
+            "kubectl annotate namespace {namespace} '{}'",
+            annotation.replace('\'', r"'\''")
+        )
     }
 }

@@ -8,7 +8,10 @@ pub enum Refusal {
     #[error("the annotation {key} is not valid: {why}")]
     BadAnnotation { key: String, why: InvalidValue },
     #[error("the annotation {key} is used, but an administrator has not enabled it with {flag}")]
-    NotEnabled { key: &'static str, flag: &'static str },
+    NotEnabled {
+        key: &'static str,
+        flag: &'static str,
+    },
     #[error(
         "the annotation {key} looks like a misspelling of {meant}, and ignoring it would give the pod more"
     )]
@@ -20,7 +23,11 @@ pub enum Refusal {
     #[error("the namespace {namespace} allows no roles; to allow this one: {fix}")]
     NoRule { namespace: String, fix: String },
     #[error("the namespace {namespace} does not allow the role {role}: {why}")]
-    NotAllowed { namespace: String, role: String, why: String },
+    NotAllowed {
+        namespace: String,
+        role: String,
+        why: String,
+    },
     #[error("the pod has asked for more than {0} different sessions in ten minutes")]
     TooManyRoles(u32),
 }
@@ -28,7 +35,10 @@ pub enum Refusal {
 impl Refusal {
     /// The annotation `key` has an invalid value.
     pub(super) fn bad(key: &str, why: impl Into<InvalidValue>) -> Self {
-        Self::BadAnnotation { key: key.into(), why: why.into() }
+        Self::BadAnnotation {
+            key: key.into(),
+            why: why.into(),
+        }
     }
 
     /// Without the command that lifts it.
@@ -41,6 +51,9 @@ impl Refusal {
 
     /// Whether a newer version of the namespace could lift it.
     pub fn rests_on_namespace(&self) -> bool {
-        matches!(self, Self::UnknownNamespace(_) | Self::NoRule { .. } | Self::NotAllowed { .. })
+        matches!(
+            self,
+            Self::UnknownNamespace(_) | Self::NoRule { .. } | Self::NotAllowed { .. }
+        )
     }
 }

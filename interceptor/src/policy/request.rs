@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::{
     Facts, Policy, Refusal,
     annotation::{self, InvalidValue},
-    keys::{CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, POLICY_ARNS, ROLE, SESSION_POLICY, TARGET_ROLE},
+    keys::{
+        CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, POLICY_ARNS, ROLE, SESSION_POLICY, TARGET_ROLE,
+    },
 };
 use crate::model::{AssumeRole, Narrowing, Pod, Request, RoleArn, Texts, WebIdentity, quote};
 
@@ -22,7 +24,10 @@ pub(super) struct Asked {
 impl Policy {
     /// What all of a pod's containers share.
     pub(super) fn read_annotations(&self, pod: &Pod) -> Asked {
-        Asked { container_roles: self.container_roles(pod), narrowing: self.narrowing(pod) }
+        Asked {
+            container_roles: self.container_roles(pod),
+            narrowing: self.narrowing(pod),
+        }
     }
 
     /// `None` if the pod, or this container of it, asks for no role.
@@ -42,21 +47,31 @@ impl Policy {
         }
         let Some(first) = role else { return Ok(None) };
         self.permit(facts, &first)?;
-        let (via, role) = match self.opt_in(pod, TARGET_ROLE, self.role_chaining, "--role-chaining")? {
-            Some(target) => {
-                let target = self.resolve(TARGET_ROLE, target)?;
-                self.permit(facts, &target)?;
-                (Some(first), target)
-            }
-            None => (None, first),
+        let (via, role) =
+            match self.opt_in(pod, TARGET_ROLE, self.role_chaining, "--role-chaining")? {
+                Some(target) => {
+                    let target = self.resolve(TARGET_ROLE, target)?;
+                    self.permit(facts, &target)?;
+                    (Some(first), target)
+                }
+                None => (None, first),
+            };
+        let longest = if via.is_some() {
+            LONGEST_CHAINED_SESSION
+        } else {
+            Duration::MAX
         };
-        let longest = if via.is_some() { LONGEST_CHAINED_SESSION } else { Duration::MAX };
-        let external_id =
-            pod.annotations.get(&self.external_id_key).map(|id| annotation::external_id(id)).transpose();
+        let external_id = pod
+            .annotations
+            .get(&self.external_id_key)
+            .map(|id| annotation::external_id(id))
+            .transpose();
         Ok(Some(Request::AssumeRole(AssumeRole {
             session_name: self.sessions.name(pod, &role),
             seconds: self.sessions.duration.min(longest).as_secs(),
-            external_id: external_id.map_err(|why| Refusal::bad(&self.external_id_key, why))?.flatten(),
+            external_id: external_id
+                .map_err(|why| Refusal::bad(&self.external_id_key, why))?
+                .flatten(),
             tags: self.sessions.tags(pod),
             source_identity: self.sessions.source_identity(pod, &role),
             narrowing: asked.narrowing.clone()?,
@@ -68,14 +83,19 @@ impl Policy {
     /// The role's trust policy names the service account, so the namespace has nothing to add.
     fn web_identity(&self, facts: Facts, asked: &Asked) -> Result<Option<WebIdentity>, Refusal> {
         let pod = facts.pod;
-        let account = facts.service_account.filter(|_| self.web_identity && pod.mirror_of.is_none());
+        let account = facts
+            .service_account
+            .filter(|_| self.web_identity && pod.mirror_of.is_none());
         let Some((account, role)) =
             account.and_then(|account| Some((account, account.annotations.get(IRSA_ROLE)?)))
         else {
             return Ok(None);
         };
         if pod.annotations.contains_key(TARGET_ROLE) {
-            return Err(Refusal::bad(TARGET_ROLE, InvalidValue::ChainFromWebIdentity));
+            return Err(Refusal::bad(
+                TARGET_ROLE,
+                InvalidValue::ChainFromWebIdentity,
+            ));
         }
         let role = self.resolve(IRSA_ROLE, role)?;
         Ok(Some(WebIdentity {
@@ -96,51 +116,85 @@ impl Policy {
     }
 
     /// The role that a pod or one of its containers asks for, before its namespace has a say.
-    pub fn asked_role(&self, pod: &Pod, container: Option<&str>) -> Result<Option<RoleArn>, Refusal> {
+    pub fn asked_role(
+        &self,
+        pod: &Pod,
+        container: Option<&str>,
+    ) -> Result<Option<RoleArn>, Refusal> {
         let roles = self.container_roles(pod)?;
         self.role_of(pod, container.and_then(|name| roles.get(name)))
     }
 
-    fn role_of(&self, pod: &Pod, of_container: Option<&String>) -> Result<Option<RoleArn>, Refusal> {
+    fn role_of(
+        &self,
+        pod: &Pod,
+        of_container: Option<&String>,
+    ) -> Result<Option<RoleArn>, Refusal> {
         match of_container {
             Some(role) if role.trim() == NONE => Ok(None),
             Some(role) => self.resolve(CONTAINER_ROLES, role).map(Some),
             None => {
-                let role = pod.annotations.get(&self.role_key).or(self.default_role.as_ref());
-                role.map(|role| self.resolve(&self.role_key, role)).transpose()
+                let role = pod
+                    .annotations
+                    .get(&self.role_key)
+                    .or(self.default_role.as_ref());
+                role.map(|role| self.resolve(&self.role_key, role))
+                    .transpose()
             }
         }
     }
 
     /// Says which rule lets `role` be used in the pod's namespace.
     pub fn permit(&self, facts: Facts, role: &RoleArn) -> Result<String, Refusal> {
-        if self.default_role.as_ref().is_some_and(|default| self.resolve(ROLE, default).as_ref() == Ok(role))
+        if self
+            .default_role
+            .as_ref()
+            .is_some_and(|default| self.resolve(ROLE, default).as_ref() == Ok(role))
         {
             return Ok("the default role is allowed everywhere".into());
         }
-        self.permissions.check(&facts.pod.namespace, facts.namespace, role, self.base.as_ref())
+        self.permissions.check(
+            &facts.pod.namespace,
+            facts.namespace,
+            role,
+            self.base.as_ref(),
+        )
     }
 
     fn container_roles(&self, pod: &Pod) -> Result<Texts, Refusal> {
-        let Some(roles) = self.opt_in(pod, CONTAINER_ROLES, self.container_roles, "--container-roles")?
+        let Some(roles) = self.opt_in(
+            pod,
+            CONTAINER_ROLES,
+            self.container_roles,
+            "--container-roles",
+        )?
         else {
             return Ok(Texts::new());
         };
         let roles = annotation::map(roles).map_err(|why| Refusal::bad(CONTAINER_ROLES, why))?;
         // A misspelt name would leave the real container with the pod's role.
-        match roles.keys().find(|name| !pod.containers.contains_key(*name)) {
-            Some(name) => Err(Refusal::bad(CONTAINER_ROLES, InvalidValue::NoSuchContainer(quote(name)))),
+        match roles
+            .keys()
+            .find(|name| !pod.containers.contains_key(*name))
+        {
+            Some(name) => Err(Refusal::bad(
+                CONTAINER_ROLES,
+                InvalidValue::NoSuchContainer(quote(name)),
+            )),
             None => Ok(roles),
         }
     }
 
     fn narrowing(&self, pod: &Pod) -> Result<Narrowing, Refusal> {
         let read = |key| self.opt_in(pod, key, self.session_policies, "--session-policies");
-        let policy = read(SESSION_POLICY)?.map(annotation::policy_document).transpose();
+        let policy = read(SESSION_POLICY)?
+            .map(annotation::policy_document)
+            .transpose();
         let arns = read(POLICY_ARNS)?.map(annotation::policy_arns).transpose();
         annotation::narrowing(
             policy.map_err(|why| Refusal::bad(SESSION_POLICY, why))?,
-            arns.map_err(|why| Refusal::bad(POLICY_ARNS, why))?.unwrap_or_default(),
+            arns.map_err(|why| Refusal::bad(POLICY_ARNS, why))?
+                .unwrap_or_default(),
         )
         .map_err(|why| Refusal::bad(SESSION_POLICY, why))
     }

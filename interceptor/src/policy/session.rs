@@ -38,14 +38,23 @@ pub enum Tag {
 impl Sessions {
     /// Always one that STS accepts.
     pub fn name(&self, pod: &Pod, role: &RoleArn) -> String {
-        let annotated = pod.annotations.get(SESSION_NAME).is_some_and(|name| !name.trim().is_empty());
-        let template = self.annotated_name.as_ref().filter(|_| annotated).unwrap_or(&self.name);
+        let annotated = pod
+            .annotations
+            .get(SESSION_NAME)
+            .is_some_and(|name| !name.trim().is_empty());
+        let template = self
+            .annotated_name
+            .as_ref()
+            .filter(|_| annotated)
+            .unwrap_or(&self.name);
         fit(template.render(self, pod, role), self.cut_to)
     }
 
     /// `None` unless a template is set.
     pub fn source_identity(&self, pod: &Pod, role: &RoleArn) -> Option<String> {
-        self.source_identity.as_ref().map(|template| fit(template.render(self, pod, role), None))
+        self.source_identity
+            .as_ref()
+            .map(|template| fit(template.render(self, pod, role), None))
     }
 
     /// No annotation takes part, so a pod cannot forge one.
@@ -67,13 +76,25 @@ impl Sessions {
 
 /// Makes any text a valid session name. Two long names stay different.
 fn fit(text: String, cut_to: Option<usize>) -> String {
-    let name: String =
-        text.chars().map(|character| if is_name_character(character) { character } else { '-' }).collect();
+    let name: String = text
+        .chars()
+        .map(|character| {
+            if is_name_character(character) {
+                character
+            } else {
+                '-'
+            }
+        })
+        .collect();
     match cut_to {
         _ if name.len() <= LONGEST_NAME => format!("{name:-<2}"),
         Some(length) => name[..length].into(),
         None => {
-            format!("{}={}", &name[..LONGEST_NAME - HASH_DIGITS - 1], &digest(text.as_bytes())[..HASH_DIGITS])
+            format!(
+                "{}={}",
+                &name[..LONGEST_NAME - HASH_DIGITS - 1],
+                &digest(text.as_bytes())[..HASH_DIGITS]
+            )
         }
     }
 }
@@ -87,8 +108,17 @@ pub fn digest(bytes: &[u8]) -> String {
 #[derive(Clone, Debug)]
 pub struct Template(String);
 
-const FIELDS: [&str; 9] =
-    ["namespace", "service-account", "pod", "uid", "node", "cluster", "role", "hash", "annotation"];
+const FIELDS: [&str; 9] = [
+    "namespace",
+    "service-account",
+    "pod",
+    "uid",
+    "node",
+    "cluster",
+    "role",
+    "hash",
+    "annotation",
+];
 
 impl Template {
     /// Whether it has `{field}`.
@@ -98,12 +128,18 @@ impl Template {
 
     /// The pieces alternate: text, field, text.
     fn pieces(&self) -> impl Iterator<Item = (bool, &str)> {
-        self.0.split(['{', '}']).enumerate().map(|(index, piece)| (index % 2 == 1, piece))
+        self.0
+            .split(['{', '}'])
+            .enumerate()
+            .map(|(index, piece)| (index % 2 == 1, piece))
     }
 
     fn render(&self, sessions: &Sessions, pod: &Pod, role: &RoleArn) -> String {
         let hash = digest(format!("{}/{}", pod.namespace, pod.service_account).as_bytes());
-        let annotation = pod.annotations.get(SESSION_NAME).map_or("", |name| name.trim());
+        let annotation = pod
+            .annotations
+            .get(SESSION_NAME)
+            .map_or("", |name| name.trim());
         let values: [&str; FIELDS.len()] = [
             &pod.namespace,
             &pod.service_account,
@@ -115,8 +151,15 @@ impl Template {
             &hash[..8],
             annotation,
         ];
-        let value = |field| FIELDS.iter().position(|&known| known == field).map_or("", |index| values[index]);
-        self.pieces().map(|(is_field, piece)| if is_field { value(piece) } else { piece }).collect()
+        let value = |field| {
+            FIELDS
+                .iter()
+                .position(|&known| known == field)
+                .map_or("", |index| values[index])
+        };
+        self.pieces()
+            .map(|(is_field, piece)| if is_field { value(piece) } else { piece })
+            .collect()
     }
 }
 
@@ -138,8 +181,9 @@ impl FromStr for Template {
             return Err(InvalidTemplate::Malformed);
         }
         let template = Self(text.into());
-        if let Some((_, field)) =
-            template.pieces().find(|(is_field, piece)| *is_field && !FIELDS.contains(piece))
+        if let Some((_, field)) = template
+            .pieces()
+            .find(|(is_field, piece)| *is_field && !FIELDS.contains(piece))
         {
             return Err(InvalidTemplate::UnknownField(field.into()));
         }

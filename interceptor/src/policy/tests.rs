@@ -11,11 +11,15 @@ type Annotations<'a> = &'a [(&'a str, &'a str)];
 const ANYTHING: Annotations = &[("allowed-roles", r#"["arn:*"]"#), ("permitted", ".*")];
 
 fn annotations(short: Annotations) -> BTreeMap<String, String> {
-    short.iter().map(|(key, value)| (format!("iam.amazonaws.com/{key}"), value.to_string())).collect()
+    short
+        .iter()
+        .map(|(key, value)| (format!("iam.amazonaws.com/{key}"), value.to_string()))
+        .collect()
 }
 
 fn pod(short: Annotations) -> Pod {
-    let [uid, namespace, name, service_account] = ["u-1", "shop", "cart-1", "cart"].map(String::from);
+    let [uid, namespace, name, service_account] =
+        ["u-1", "shop", "cart-1", "cart"].map(String::from);
     let containers = [("app".into(), None), ("proxy".into(), None)].into();
     Pod {
         uid,
@@ -30,12 +34,18 @@ fn pod(short: Annotations) -> Pod {
 
 fn rule(policy: &Policy, pod: &Pod, namespace: Annotations) -> Ruling {
     let namespace = NamespaceRules::new(annotations(namespace));
-    policy.rule(Facts { pod, namespace: Some(&namespace), service_account: None })
+    policy.rule(Facts {
+        pod,
+        namespace: Some(&namespace),
+        service_account: None,
+    })
 }
 
 fn outcome(decision: &Decision) -> Result<AssumeRole, String> {
     match decision {
-        Decision::Granted(request) if let Request::AssumeRole(request) = &**request => Ok(request.clone()),
+        Decision::Granted(request) if let Request::AssumeRole(request) = &**request => {
+            Ok(request.clone())
+        }
         Decision::Refused(refusal) => Err(refusal.to_string()),
         other => Err(format!("{other:?}")),
     }
@@ -56,14 +66,37 @@ fn refused(outcome: Result<AssumeRole, String>, expected: &str) {
 
 #[test]
 fn a_role_is_a_name_a_path_or_an_arn_as_people_type_them() {
-    let role = |typed| ask(&[], &[("role", typed)], ANYTHING).unwrap().role.to_string();
-    for typed in ["app", " app ", "app\n", "\tapp\r\n", "/app", "ARN:aws:iam::123456789012:role/app"] {
+    let role = |typed| {
+        ask(&[], &[("role", typed)], ANYTHING)
+            .unwrap()
+            .role
+            .to_string()
+    };
+    for typed in [
+        "app",
+        " app ",
+        "app\n",
+        "\tapp\r\n",
+        "/app",
+        "ARN:aws:iam::123456789012:role/app",
+    ] {
         assert_eq!(role(typed), format!("{BASE}app"), "{typed:?}");
     }
     assert_eq!(role("/team/app"), format!("{BASE}team/app"));
-    for partition in ["aws-cn", "aws-us-gov", "aws-eusc", "aws-iso", "aws-iso-b", "aws-iso-e", "aws-iso-f"] {
+    for partition in [
+        "aws-cn",
+        "aws-us-gov",
+        "aws-eusc",
+        "aws-iso",
+        "aws-iso-b",
+        "aws-iso-e",
+        "aws-iso-f",
+    ] {
         let arn = format!("arn:{partition}:iam::210987654321:role/app");
-        assert_eq!(ask(&[], &[("role", &arn)], ANYTHING).unwrap().role.as_str(), arn);
+        assert_eq!(
+            ask(&[], &[("role", &arn)], ANYTHING).unwrap().role.as_str(),
+            arn
+        );
     }
 }
 
@@ -72,16 +105,25 @@ fn a_bad_role_is_refused_with_its_cause() {
     for (typed, expected) in [
         ("", "it is empty"),
         (" \n", "it is empty"),
-        ("arn:aws:iam::123456789012:instance-profile/app", "is an instance profile"),
+        (
+            "arn:aws:iam::123456789012:instance-profile/app",
+            "is an instance profile",
+        ),
         ("arn:aws:iam::123456789012:user/app", "is not a role"),
-        ("arn:aws:sts::123456789012:assumed-role/app/x", "is not an IAM ARN"),
+        (
+            "arn:aws:sts::123456789012:assumed-role/app/x",
+            "is not an IAM ARN",
+        ),
         ("arn:aws", "is not an IAM ARN"),
         ("app\nadmin", r#""app\nadmin" is not a role name"#),
         ("team/", "is not a role name"),
         (&"a".repeat(65), "1 to 64"),
         (&"a".repeat(100_000), "longer than 2048"),
     ] {
-        refused(ask(&["--default-role=fallback"], &[("role", typed)], ANYTHING), expected);
+        refused(
+            ask(&["--default-role=fallback"], &[("role", typed)], ANYTHING),
+            expected,
+        );
     }
 }
 
@@ -95,9 +137,15 @@ fn a_namespace_without_a_rule_says_what_to_add() {
         ask(&["--profile=kiam"], &[("role", "app")], &[]),
         &format!("iam.amazonaws.com/permitted={BASE}app"),
     );
-    let unknown =
-        policy(&[]).rule(Facts { pod: &pod(&[("role", "app")]), namespace: None, service_account: None });
-    assert_eq!(unknown, Ruling::Pod(Decision::Refused(Refusal::UnknownNamespace("shop".into()))));
+    let unknown = policy(&[]).rule(Facts {
+        pod: &pod(&[("role", "app")]),
+        namespace: None,
+        service_account: None,
+    });
+    assert_eq!(
+        unknown,
+        Ruling::Pod(Decision::Refused(Refusal::UnknownNamespace("shop".into())))
+    );
 }
 
 #[test]
@@ -117,12 +165,31 @@ fn a_list_may_be_typed_in_any_form_except_under_a_profile() {
         refused(allows(&[], "admin"), "matches none of");
         refused(allows(&kube2iam, "app-1"), "is not a JSON list");
     }
-    assert!(ask(&kube2iam, &[("role", "app")], &[("allowed-roles", " [\"app\"]\n")]).is_ok());
-    refused(ask(&kube2iam, &[("role", "app")], &[("allowed-roles", r#"[" app"]"#)]), "matches none of");
-    for (list, expected) in
-        [("[\"app\"", "is not a list"), ("", "it is empty"), (&"a,".repeat(9000), "longer than 16384")]
-    {
-        refused(ask(&[], &[("role", "app")], &[("allowed-roles", list)]), expected);
+    assert!(
+        ask(
+            &kube2iam,
+            &[("role", "app")],
+            &[("allowed-roles", " [\"app\"]\n")]
+        )
+        .is_ok()
+    );
+    refused(
+        ask(
+            &kube2iam,
+            &[("role", "app")],
+            &[("allowed-roles", r#"[" app"]"#)],
+        ),
+        "matches none of",
+    );
+    for (list, expected) in [
+        ("[\"app\"", "is not a list"),
+        ("", "it is empty"),
+        (&"a,".repeat(9000), "longer than 16384"),
+    ] {
+        refused(
+            ask(&[], &[("role", "app")], &[("allowed-roles", list)]),
+            expected,
+        );
     }
 }
 
@@ -147,46 +214,100 @@ fn each_dialect_matches_as_its_tool_does() {
         ("--profile=kiam", "permitted", ".*/app", "app", true),
         ("--profile=kiam", "permitted", "x|b", OTHER, true),
         ("--profile=kiam", "permitted", ".*\n", "app", false),
-        ("--profile=kiam", "allowed-roles", r#"["app"]"#, "app", false),
-        ("--profile=kiam --disable-strict-namespace-regexp", "permitted", "app", "app-admin", true),
-        ("--profile=kiam --permitted-format=kiam-v3", "permitted", "^app", "app-admin", true),
+        (
+            "--profile=kiam",
+            "allowed-roles",
+            r#"["app"]"#,
+            "app",
+            false,
+        ),
+        (
+            "--profile=kiam --disable-strict-namespace-regexp",
+            "permitted",
+            "app",
+            "app-admin",
+            true,
+        ),
+        (
+            "--profile=kiam --permitted-format=kiam-v3",
+            "permitted",
+            "^app",
+            "app-admin",
+            true,
+        ),
         ("", "permitted", "app-.*\n", "app-1", true),
         ("", "permitted", "app", "app-admin", false),
         ("", "permitted", "x|b", OTHER, false),
         ("", "permitted", "x)|(b", OTHER, false),
     ] {
-        let outcome = ask(&flags.split_whitespace().collect::<Vec<_>>(), &[("role", role)], &[(key, value)]);
-        assert_eq!(outcome.is_ok(), allowed, "{flags} {value:?} {role}: {outcome:?}");
+        let outcome = ask(
+            &flags.split_whitespace().collect::<Vec<_>>(),
+            &[("role", role)],
+            &[(key, value)],
+        );
+        assert_eq!(
+            outcome.is_ok(),
+            allowed,
+            "{flags} {value:?} {role}: {outcome:?}"
+        );
     }
-    refused(ask(&[], &[("role", "app")], &[("permitted", "app(")]), "is a broken regular expression");
     refused(
-        ask(&[], &[("role", "app")], &[("permitted", "((a{1000}){1000}){1000}")]),
+        ask(&[], &[("role", "app")], &[("permitted", "app(")]),
         "is a broken regular expression",
     );
     refused(
-        ask(&["--profile=kiam"], &[("role", "app")], &[("permitted", ".*\n")]),
+        ask(
+            &[],
+            &[("role", "app")],
+            &[("permitted", "((a{1000}){1000}){1000}")],
+        ),
+        "is a broken regular expression",
+    );
+    refused(
+        ask(
+            &["--profile=kiam"],
+            &[("role", "app")],
+            &[("permitted", ".*\n")],
+        ),
         "white space around it counts",
     );
 }
 
 #[test]
 fn the_default_role_needs_no_permission() {
-    assert_eq!(ask(&["--default-role=low"], &[], &[]).unwrap().role.name(), "low");
-    assert_eq!(ask(&["--default-role=low"], &[("role", "low")], &[]).unwrap().role.name(), "low");
+    assert_eq!(
+        ask(&["--default-role=low"], &[], &[]).unwrap().role.name(),
+        "low"
+    );
+    assert_eq!(
+        ask(&["--default-role=low"], &[("role", "low")], &[])
+            .unwrap()
+            .role
+            .name(),
+        "low"
+    );
     refused(ask(&[], &[], ANYTHING), "NoRole");
 }
 
 #[test]
 fn session_names_follow_the_profile_and_always_fit() {
     let name = |flags: &[&str], more: &str| {
-        ask(flags, &[("role", "team/app"), ("session-name", more)], ANYTHING).unwrap().session_name
+        ask(
+            flags,
+            &[("role", "team/app"), ("session-name", more)],
+            ANYTHING,
+        )
+        .unwrap()
+        .session_name
     };
     assert_eq!(name(&[], "forged"), "shop@cart");
     assert_eq!(name(&["--profile=kiam"], ""), "kiam-kiam");
     assert_eq!(name(&["--profile=kiam"], "a b/c"), "kiam-a-b-c");
     assert_eq!(name(&["--profile=kiam"], &"x".repeat(70)).len(), 63);
     assert!(
-        regex_lite::Regex::new("^[0-9a-f]{8}-app$").unwrap().is_match(&name(&["--profile=kube2iam"], ""))
+        regex_lite::Regex::new("^[0-9a-f]{8}-app$")
+            .unwrap()
+            .is_match(&name(&["--profile=kube2iam"], ""))
     );
     let long = |end| name(&[&format!("--session-name={}{end}", "x".repeat(70))], "");
     assert!(long("a") != long("b") && long("a").len() == 64);
@@ -199,11 +320,21 @@ fn identity_comes_from_the_cluster_alone() {
         "--cluster-name=prod",
         "--source-identity={namespace}.{pod}",
     ];
-    let request =
-        ask(&flags, &[("role", "app"), ("session-name", "admin"), ("session-tags", "a=b")], ANYTHING)
-            .unwrap();
+    let request = ask(
+        &flags,
+        &[
+            ("role", "app"),
+            ("session-name", "admin"),
+            ("session-tags", "a=b"),
+        ],
+        ANYTHING,
+    )
+    .unwrap();
     assert_eq!(request.source_identity.as_deref(), Some("shop.cart-1"));
-    assert_eq!(request.tags.values().collect::<Vec<_>>(), ["prod", "shop", "cart-1", "u-1", "cart"]);
+    assert_eq!(
+        request.tags.values().collect::<Vec<_>>(),
+        ["prod", "shop", "cart-1", "u-1", "cart"]
+    );
 }
 
 #[test]
@@ -212,14 +343,25 @@ fn an_invalid_or_disabled_narrowing_never_yields_the_whole_role() {
     let on = &["--session-policies"][..];
     let document = r#"{ "Statement": [ {"Effect": "Allow"} ] }"#;
     assert_eq!(
-        narrow(on, "session-policy", document).unwrap().narrowing.policy.unwrap(),
+        narrow(on, "session-policy", document)
+            .unwrap()
+            .narrowing
+            .policy
+            .unwrap(),
         document.replace(' ', "")
     );
     assert_eq!(
-        narrow(on, "policy-arns", "arn:aws:iam::aws:policy/ReadOnlyAccess").unwrap().narrowing.arns.len(),
+        narrow(on, "policy-arns", "arn:aws:iam::aws:policy/ReadOnlyAccess")
+            .unwrap()
+            .narrowing
+            .arns
+            .len(),
         1
     );
-    refused(narrow(&[], "session-policy", document), "has not enabled it with --session-policies");
+    refused(
+        narrow(&[], "session-policy", document),
+        "has not enabled it with --session-policies",
+    );
     let large = format!(r#"{{"Statement": {{"Sid": "{}"}}}}"#, "x".repeat(2048));
     for (key, value, expected) in [
         ("session-policy", "", "it is empty"),
@@ -245,7 +387,14 @@ fn a_chain_needs_both_roles_allowed_and_lasts_an_hour() {
         )
     };
     let request = chain("[app, 'arn:*:role/far']").unwrap();
-    assert_eq!((request.via.unwrap().name(), request.role.as_str(), request.seconds), ("app", TARGET, 3600));
+    assert_eq!(
+        (
+            request.via.unwrap().name(),
+            request.role.as_str(),
+            request.seconds
+        ),
+        ("app", TARGET, 3600)
+    );
     refused(chain("[app]"), TARGET);
     refused(chain(TARGET), "role/app");
 }
@@ -253,39 +402,65 @@ fn a_chain_needs_both_roles_allowed_and_lasts_an_hour() {
 #[test]
 fn each_container_can_have_a_role_or_none() {
     let roles = |flags, map| {
-        let Ruling::Containers(all) =
-            rule(&policy(flags), &pod(&[("role", "app"), ("container-roles", map)]), ANYTHING)
-        else {
+        let Ruling::Containers(all) = rule(
+            &policy(flags),
+            &pod(&[("role", "app"), ("container-roles", map)]),
+            ANYTHING,
+        ) else {
             panic!()
         };
         all.values()
-            .map(|decision| outcome(decision).map_or_else(|why| why, |request| request.role.name().into()))
+            .map(|decision| {
+                outcome(decision).map_or_else(|why| why, |request| request.role.name().into())
+            })
             .collect::<Vec<_>>()
     };
-    assert_eq!(roles(&["--container-roles"], "proxy: none"), ["app", "NoRole"]);
-    assert_eq!(roles(&["--container-roles"], r#"{"proxy": "logs"}"#), ["app", "logs"]);
+    assert_eq!(
+        roles(&["--container-roles"], "proxy: none"),
+        ["app", "NoRole"]
+    );
+    assert_eq!(
+        roles(&["--container-roles"], r#"{"proxy": "logs"}"#),
+        ["app", "logs"]
+    );
     assert!(
         roles(&["--container-roles"], "prxy: none")
             .iter()
             .all(|why| why.contains("has no container \"prxy\""))
     );
-    assert!(roles(&[], "proxy: none").iter().all(|why| why.contains("--container-roles")));
+    assert!(
+        roles(&[], "proxy: none")
+            .iter()
+            .all(|why| why.contains("--container-roles"))
+    );
 }
 
 #[test]
 fn only_an_administrators_rule_exempts() {
     let exempt = |flags, pod: &Pod| policy(flags).exemption(pod).is_some();
-    let labelled = Pod { labels: [("app".into(), "cni".into())].into(), ..pod(&[("exempt", "true")]) };
-    assert!(exempt(&["--exempt=namespace=shop,service-account=cart,label:app=cni"], &labelled));
+    let labelled = Pod {
+        labels: [("app".into(), "cni".into())].into(),
+        ..pod(&[("exempt", "true")])
+    };
+    assert!(exempt(
+        &["--exempt=namespace=shop,service-account=cart,label:app=cni"],
+        &labelled
+    ));
     for rule in [
         "namespace=other,label:app=cni",
         "namespace=shop,service-account=other",
         "namespace=shop,label:app=csi",
         "static",
     ] {
-        assert!(policy(&["--exempt", rule]).exemption(&labelled).is_none(), "{rule}");
+        assert!(
+            policy(&["--exempt", rule]).exemption(&labelled).is_none(),
+            "{rule}"
+        );
     }
-    let on_host = |annotations| Pod { host_network: true, ..pod(annotations) };
+    let on_host = |annotations| Pod {
+        host_network: true,
+        ..pod(annotations)
+    };
     assert!(exempt(&["--profile=kiam"], &on_host(&[])));
     assert!(!exempt(&["--profile=kiam"], &on_host(&[("role", "app")])));
     assert!(!exempt(&["--profile=kiam"], &pod(&[])) && !exempt(&[], &on_host(&[])));
@@ -302,14 +477,19 @@ fn near_misses_of_a_key_are_recognised() {
     ] {
         assert_eq!(policy.keys.misspelling(key), Some(ROLE), "{key}");
     }
-    assert_eq!([ROLE, "prometheus.io/scrape"].map(|key| policy.keys.misspelling(key)), [None, None]);
+    assert_eq!(
+        [ROLE, "prometheus.io/scrape"].map(|key| policy.keys.misspelling(key)),
+        [None, None]
+    );
 }
 
 #[test]
 fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
     for delegate in [false, true] {
-        let policy =
-            Policy { delegate, ..policy(&["--session-policies", "--role-chaining", "--container-roles"]) };
+        let policy = Policy {
+            delegate,
+            ..policy(&["--session-policies", "--role-chaining", "--container-roles"])
+        };
         for (key, meant) in [
             ("iam.amazonaws.com/session-polcy", SESSION_POLICY),
             ("iam.amazonaws.com/sessionPolicy", SESSION_POLICY),
@@ -321,24 +501,47 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
             let mut pod = pod(&[("role", "app")]);
             pod.annotations.insert(key.into(), "anything".into());
             pod.annotations = policy.keep().annotations(pod.annotations);
-            let refusal = Refusal::Misspelt { key: key.into(), meant: meant.into() };
-            assert_eq!(rule(&policy, &pod, ANYTHING), Ruling::Pod(Decision::Refused(refusal)));
+            let refusal = Refusal::Misspelt {
+                key: key.into(),
+                meant: meant.into(),
+            };
+            assert_eq!(
+                rule(&policy, &pod, ANYTHING),
+                Ruling::Pod(Decision::Refused(refusal))
+            );
         }
     }
-    assert!(ask(&[], &[("role", "app"), ("session-tags", "a=b"), ("external_id", "x")], ANYTHING).is_ok());
-    let on_host = Pod { host_network: true, ..pod(&[("container-role", "app: reader")]) };
+    assert!(
+        ask(
+            &[],
+            &[
+                ("role", "app"),
+                ("session-tags", "a=b"),
+                ("external_id", "x")
+            ],
+            ANYTHING
+        )
+        .is_ok()
+    );
+    let on_host = Pod {
+        host_network: true,
+        ..pod(&[("container-role", "app: reader")])
+    };
     assert_eq!(policy(&["--profile=kiam"]).exemption(&on_host), None);
 }
 
 #[test]
 fn what_is_kept_of_a_huge_object_is_small() {
     let keep = policy(&["--exempt=namespace=shop,label:app=cni"]).keep();
-    let mut all: Texts = (0..8000).map(|index| (format!("{ROLE}{index}"), "x".repeat(20))).collect();
+    let mut all: Texts = (0..8000)
+        .map(|index| (format!("{ROLE}{index}"), "x".repeat(20)))
+        .collect();
     all.insert(SESSION_POLICY.into(), "é".repeat(100_000));
     let kept = keep.annotations(all.clone());
     assert_eq!(kept.len(), 2);
     assert!(
-        (annotation::LONGEST_VALUE + 1..annotation::LONGEST_VALUE + 4).contains(&kept[SESSION_POLICY].len())
+        (annotation::LONGEST_VALUE + 1..annotation::LONGEST_VALUE + 4)
+            .contains(&kept[SESSION_POLICY].len())
     );
     all.insert("app".into(), "cni".into());
     assert_eq!(keep.labels(all), [("app".into(), "cni".into())].into());
@@ -346,7 +549,11 @@ fn what_is_kept_of_a_huge_object_is_small() {
 
 #[test]
 fn no_yaml_anchor_is_read() {
-    for text in ["{app: &a x, proxy: *a}", "app:\r &a x\rproxy: *a", r#"{"app":&a x, "proxy": *a}"#] {
+    for text in [
+        "{app: &a x, proxy: *a}",
+        "app:\r &a x\rproxy: *a",
+        r#"{"app":&a x, "proxy": *a}"#,
+    ] {
         assert!(annotation::map(text).is_err(), "{text:?}");
     }
     assert_eq!(annotation::map("app: r&d").unwrap()["app"], "r&d");
@@ -354,13 +561,19 @@ fn no_yaml_anchor_is_read() {
 
 #[test]
 fn a_list_of_expressions_shares_one_allowance() {
-    let flags = ["--profile=kube2iam", "--namespace-restrictions", "--namespace-restriction-format=regexp"];
+    let flags = [
+        "--profile=kube2iam",
+        "--namespace-restrictions",
+        "--namespace-restriction-format=regexp",
+    ];
     let allows = |pattern: &str, count: usize| {
         let list = serde_json::json!(vec![pattern; count]).to_string();
         ask(&flags, &[("role", "app")], &[("allowed-roles", &list)])
     };
     assert!(
-        allows("[a-z]{1,64}", 100).is_ok() && allows("a.*", 1024).is_ok() && allows("(.?){900}", 1).is_ok()
+        allows("[a-z]{1,64}", 100).is_ok()
+            && allows("a.*", 1024).is_ok()
+            && allows("(.?){900}", 1).is_ok()
     );
     refused(allows("(.?){900}", 100), "is a broken regular expression");
     refused(allows("a", 1025), "more than 1024 expressions");

@@ -10,8 +10,8 @@ use ring::digest::{SHA256, digest};
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
-    broker::Roster, cluster::Api, formats::server::SERVER_NAME, model::Failure, settings::Namespaced,
-    support::jwt,
+    broker::Roster, cluster::Api, formats::server::SERVER_NAME, model::Failure,
+    settings::Namespaced, support::jwt,
 };
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
@@ -22,7 +22,8 @@ const THROUGH_OUTAGE: Duration = Duration::from_secs(6 * 3600);
 /// So that a fleet's restart does not flood the API server.
 const REVIEWS_AT_ONCE: usize = 32;
 /// Anyone who can reach the port can cause a review, so each presenter has an allowance of new tokens.
-const NEW_TOKENS: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(10).unwrap());
+const NEW_TOKENS: Quota =
+    Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(10).unwrap());
 
 struct Review {
     node: String,
@@ -53,13 +54,18 @@ pub struct Agents {
 }
 
 fn rejected(why: impl std::fmt::Display) -> Failure {
-    Failure::unavailable(format!("the server does not accept the agent's token: {why:#}"))
+    Failure::unavailable(format!(
+        "the server does not accept the agent's token: {why:#}"
+    ))
 }
 
 impl Agents {
     /// Only tokens of this service `account` are accepted.
     pub fn new(api: Arc<Api>, roster: Arc<Roster>, account: &Namespaced) -> Self {
-        let user = format!("system:serviceaccount:{}:{}", account.namespace, account.name);
+        let user = format!(
+            "system:serviceaccount:{}:{}",
+            account.namespace, account.name
+        );
         let at_once = Semaphore::new(REVIEWS_AT_ONCE);
         Self {
             api,
@@ -73,20 +79,28 @@ impl Agents {
 
     /// The node that the request's token was issued for.
     pub async fn node_of(&self, peer: IpAddr, headers: &HeaderMap) -> Result<String, Failure> {
-        let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let token = headers
+            .get(AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let token = token.ok_or_else(|| rejected("there is none"))?;
         let mut known = self.slot(peer, token)?.lock_owned().await;
-        if let Some(review) = known.as_ref().filter(|review| review.asked.elapsed() < REMEMBERED) {
+        if let Some(review) = known
+            .as_ref()
+            .filter(|review| review.asked.elapsed() < REMEMBERED)
+        {
             return Ok(review.node.clone());
         }
         let answer = self.review(token).await;
         let review = match (answer, known.take()) {
-            (Ok(status), _) => {
-                Review { node: self.node_in(status)?, confirmed: Instant::now(), asked: Instant::now() }
-            }
-            (Err(_), Some(last)) if last.confirmed.elapsed() < THROUGH_OUTAGE => {
-                Review { asked: Instant::now(), ..last }
-            }
+            (Ok(status), _) => Review {
+                node: self.node_in(status)?,
+                confirmed: Instant::now(),
+                asked: Instant::now(),
+            },
+            (Err(_), Some(last)) if last.confirmed.elapsed() < THROUGH_OUTAGE => Review {
+                asked: Instant::now(),
+                ..last
+            },
             (Err(error), _) => return Err(rejected(error)),
         };
         Ok(known.insert(review).node.clone())
@@ -98,11 +112,17 @@ impl Agents {
         let is_good = |slot: &Slot| {
             let recent = |review: &Review| review.asked.elapsed() < THROUGH_OUTAGE;
             Arc::strong_count(slot) > 1
-                || slot.try_lock().is_ok_and(|review| review.as_ref().is_some_and(recent))
+                || slot
+                    .try_lock()
+                    .is_ok_and(|review| review.as_ref().is_some_and(recent))
         };
         if !reviews.get(&key).is_some_and(is_good) {
-            let presenter = self.agent_pod_in(token).map_or(Presenter::Address(peer), Presenter::AgentPod);
-            self.new_tokens.check_key(&presenter).map_err(|_| rejected("its address presents too many"))?;
+            let presenter = self
+                .agent_pod_in(token)
+                .map_or(Presenter::Address(peer), Presenter::AgentPod);
+            self.new_tokens
+                .check_key(&presenter)
+                .map_err(|_| rejected("its address presents too many"))?;
             self.new_tokens.retain_recent();
             reviews.retain(|_, slot| is_good(slot));
         }
@@ -112,27 +132,52 @@ impl Agents {
     /// Nothing is verified here: the claim only chooses an allowance.
     fn agent_pod_in(&self, token: &str) -> Option<String> {
         let claims = jwt::unverified_claims(token)?;
-        let pod = &self.roster.get(claims["kubernetes.io"]["pod"]["uid"].as_str()?)?.pod;
-        let user = format!("system:serviceaccount:{}:{}", pod.namespace, pod.service_account);
+        let pod = &self
+            .roster
+            .get(claims["kubernetes.io"]["pod"]["uid"].as_str()?)?
+            .pod;
+        let user = format!(
+            "system:serviceaccount:{}:{}",
+            pod.namespace, pod.service_account
+        );
         (user == self.user).then(|| pod.uid.clone())
     }
 
     async fn review(&self, token: &str) -> anyhow::Result<TokenReviewStatus> {
         let _turn = self.at_once.acquire().await;
-        let spec = TokenReviewSpec { token: Some(token.into()), audiences: Some(vec![SERVER_NAME.into()]) };
-        let review = self.api.create(TokenReview { spec, ..TokenReview::default() }).await?;
+        let spec = TokenReviewSpec {
+            token: Some(token.into()),
+            audiences: Some(vec![SERVER_NAME.into()]),
+        };
+        let review = self
+            .api
+            .create(TokenReview {
+                spec,
+                ..TokenReview::default()
+            })
+            .await?;
         Ok(review.status.unwrap_or_default())
     }
 
     fn node_in(&self, status: TokenReviewStatus) -> Result<String, Failure> {
         if status.authenticated != Some(true)
-            || !status.audiences.iter().flatten().any(|audience| audience == SERVER_NAME)
+            || !status
+                .audiences
+                .iter()
+                .flatten()
+                .any(|audience| audience == SERVER_NAME)
         {
-            return Err(rejected(format_args!("it is not a valid token for the audience {SERVER_NAME}")));
+            return Err(rejected(format_args!(
+                "it is not a valid token for the audience {SERVER_NAME}"
+            )));
         }
-        let user = status.user.filter(|user| user.username.as_ref() == Some(&self.user));
+        let user = status
+            .user
+            .filter(|user| user.username.as_ref() == Some(&self.user));
         let user = user.ok_or_else(|| rejected(format_args!("it is not of {}", self.user)))?;
-        let node = user.extra.and_then(|mut extra| extra.remove(NODE_CLAIM)?.pop());
+        let node = user
+            .extra
+            .and_then(|mut extra| extra.remove(NODE_CLAIM)?.pop());
         node.ok_or_else(|| rejected("it names no node, as a pod's token does from Kubernetes 1.30"))
     }
 }
@@ -153,20 +198,43 @@ mod tests {
     /// Their API server accepts connections, and never answers.
     fn in_an_outage() -> (Agents, TcpListener) {
         let silent = TcpListener::bind((PEER, 0)).unwrap();
-        let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
+        let config = kube::Config::new(
+            format!("http://{}", silent.local_addr().unwrap())
+                .parse()
+                .unwrap(),
+        );
         let cache = crate::broker::Cache::new(crate::broker::tests::FakeSource::new());
-        let roster = Roster::new(crate::settings::tests::policy(&[]), cache, crate::broker::Fetch::OnDemand);
-        (Agents::new(Api::new(config), roster, &"kube-system/interceptor".parse().unwrap()), silent)
+        let roster = Roster::new(
+            crate::settings::tests::policy(&[]),
+            cache,
+            crate::broker::Fetch::OnDemand,
+        );
+        (
+            Agents::new(
+                Api::new(config),
+                roster,
+                &"kube-system/interceptor".parse().unwrap(),
+            ),
+            silent,
+        )
     }
 
     fn reviewed(agents: &Agents, token: &str) {
-        let review = Review { node: "node1".into(), confirmed: Instant::now(), asked: Instant::now() };
+        let review = Review {
+            node: "node1".into(),
+            confirmed: Instant::now(),
+            asked: Instant::now(),
+        };
         *agents.slot(PEER, token).unwrap().try_lock().unwrap() = Some(review);
     }
 
     async fn node_of(agents: &Agents, token: &str) -> Result<String, String> {
-        let headers = HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
-        agents.node_of(PEER, &headers).await.map_err(|failure| failure.message)
+        let headers =
+            HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
+        agents
+            .node_of(PEER, &headers)
+            .await
+            .map_err(|failure| failure.message)
     }
 
     #[tokio::test(start_paused = true)]
@@ -177,9 +245,19 @@ mod tests {
             sleep(Duration::from_secs(3600)).await;
             assert_eq!(node_of(&agents, "good").await.unwrap(), "node1");
         }
-        assert!(node_of(&agents, "new").await.unwrap_err().contains("cannot reach the API server"));
+        assert!(
+            node_of(&agents, "new")
+                .await
+                .unwrap_err()
+                .contains("cannot reach the API server")
+        );
         sleep(Duration::from_secs(3600)).await;
-        assert!(node_of(&agents, "good").await.unwrap_err().contains("cannot reach the API server"));
+        assert!(
+            node_of(&agents, "good")
+                .await
+                .unwrap_err()
+                .contains("cannot reach the API server")
+        );
     }
 
     #[tokio::test(start_paused = true)]

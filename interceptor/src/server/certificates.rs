@@ -42,7 +42,11 @@ impl Certificates {
     pub fn config(self: &Arc<Self>) -> Result<Arc<ServerConfig>> {
         let config = ServerConfig::builder_with_provider(crypto())
             .with_protocol_versions(&[&rustls::version::TLS13])?;
-        Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(self.clone())))
+        Ok(Arc::new(
+            config
+                .with_no_client_auth()
+                .with_cert_resolver(self.clone()),
+        ))
     }
 
     /// The current one.
@@ -55,7 +59,9 @@ impl Certificates {
         let (serving, since) = self.serving.lock().clone();
         match &self.files {
             Some(files) => Ok(Some(read(files)?).filter(|read| read.cert != serving.cert)),
-            None => (since.elapsed() >= self.rotate_every).then(make).transpose(),
+            None => (since.elapsed() >= self.rotate_every)
+                .then(make)
+                .transpose(),
         }
     }
 
@@ -77,7 +83,11 @@ fn make() -> Result<Arc<CertifiedKey>> {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let certificate = rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-    Ok(Arc::new(CertifiedKey::from_der(vec![certificate.der().clone()], key, &crypto())?))
+    Ok(Arc::new(CertifiedKey::from_der(
+        vec![certificate.der().clone()],
+        key,
+        &crypto(),
+    )?))
 }
 
 fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Arc<CertifiedKey>> {
@@ -88,5 +98,7 @@ fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Arc<CertifiedKey>> {
         .ok()
         .with_context(|| format!("{} holds no PEM key", key.display()))?;
     let pair = CertifiedKey::from_der(chain, key, &crypto());
-    Ok(Arc::new(pair.context("--tls-cert and --tls-key are not a pair")?))
+    Ok(Arc::new(
+        pair.context("--tls-cert and --tls-key are not a pair")?,
+    ))
 }

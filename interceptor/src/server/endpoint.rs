@@ -61,19 +61,32 @@ impl Endpoint {
     pub fn new(tls: TlsAcceptor, agents: Agents, grants: Grants) -> Arc<Self> {
         let strangers = FairShare::new(STRANGERS_AT_ONCE, STRANGERS_AT_ONCE);
         let nodes = FairShare::new(AGENTS_AT_ONCE, PER_NODE);
-        Arc::new(Self { tls, agents, grants, strangers, nodes })
+        Arc::new(Self {
+            tls,
+            agents,
+            grants,
+            strangers,
+            nodes,
+        })
     }
 
     /// Serves one connection to its end.
     pub async fn answer(self: Arc<Self>, stream: TcpStream, address: IpAddr) {
         let evicted = CancellationToken::new();
         let place = self.strangers.admit(address, evicted.clone());
-        let peer = Peer { address, evicted, standing: Mutex::new(Standing::Stranger(place)) };
+        let peer = Peer {
+            address,
+            evicted,
+            standing: Mutex::new(Standing::Stranger(place)),
+        };
         let serve = async {
             if stream.set_nodelay(true).is_ok()
                 && let Ok(Ok(stream)) = timeout(PATIENCE, self.tls.accept(stream)).await
             {
-                http::serve(&http::server(IDLE), stream, |request| self.respond(&peer, request)).await;
+                http::serve(&http::server(IDLE), stream, |request| {
+                    self.respond(&peer, request)
+                })
+                .await;
             }
         };
         peer.evicted.run_until_cancelled(serve).await;
@@ -81,7 +94,10 @@ impl Endpoint {
 
     async fn respond(&self, peer: &Peer, request: Request<Incoming>) -> Reply {
         let reply = match self.session(peer, request).await {
-            Ok(session) => http::json(StatusCode::OK, &wire::Session::from(Session::clone(&session))),
+            Ok(session) => http::json(
+                StatusCode::OK,
+                &wire::Session::from(Session::clone(&session)),
+            ),
             Err((status, failure)) => {
                 debug!(%status, why = failure.message, "gave no session");
                 http::json(status, &wire::Failure::from(failure))
@@ -104,12 +120,16 @@ impl Endpoint {
         let node = node.map_err(|failure| (StatusCode::UNAUTHORIZED, failure))?;
         self.recognise(peer, &node);
         let ask = read(request.into_body()).await;
-        let ask = ask.map_err(|error| bad_request(format!("the request is not understood: {error:#}")))?;
-        self.grants.session(&node, &ask).await.map_err(|failure| match failure.kind {
-            FailureKind::NoRole => (StatusCode::NOT_FOUND, failure),
-            FailureKind::Refused | FailureKind::Denied => (StatusCode::FORBIDDEN, failure),
-            FailureKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, failure),
-        })
+        let ask =
+            ask.map_err(|error| bad_request(format!("the request is not understood: {error:#}")))?;
+        self.grants
+            .session(&node, &ask)
+            .await
+            .map_err(|failure| match failure.kind {
+                FailureKind::NoRole => (StatusCode::NOT_FOUND, failure),
+                FailureKind::Refused | FailureKind::Denied => (StatusCode::FORBIDDEN, failure),
+                FailureKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, failure),
+            })
     }
 
     /// From here on, no stranger can crowd the connection out.
@@ -122,6 +142,8 @@ impl Endpoint {
 }
 
 async fn read(body: Incoming) -> Result<Delegation> {
-    let body = timeout(PATIENCE, http::read(body, LARGEST_BODY)).await.context("the body is late")??;
+    let body = timeout(PATIENCE, http::read(body, LARGEST_BODY))
+        .await
+        .context("the body is late")??;
     Ok(serde_json::from_slice::<wire::Delegation>(&body)?.into())
 }

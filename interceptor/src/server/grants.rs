@@ -30,28 +30,42 @@ pub struct Grants {
 impl Grants {
     /// With full allowances.
     pub fn new(api: Arc<Api>, roster: Arc<Roster>) -> Self {
-        Self { roster, api, lookups: RateLimiter::keyed(LOOKUPS) }
+        Self {
+            roster,
+            api,
+            lookups: RateLimiter::keyed(LOOKUPS),
+        }
     }
 
     /// `node` must come from the agent's token.
     pub async fn session(&self, node: &str, ask: &Delegation) -> Result<Arc<Session>, Failure> {
         let watched = self.roster.get(&ask.pod_uid).filter(|entry| {
-            self.roster.with_facts(&entry.pod, |facts| entry.pod.node == node && self.is_current(facts, ask))
+            self.roster.with_facts(&entry.pod, |facts| {
+                entry.pod.node == node && self.is_current(facts, ask)
+            })
         });
         let entry = match watched {
             Some(entry) => entry,
             None => self.look_up(node, ask).await?,
         };
-        let assignment = entry.assignments().find(|(container, _)| *container == ask.container.as_deref());
-        let (_, assignment) =
-            assignment.ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
+        let assignment = entry
+            .assignments()
+            .find(|(container, _)| *container == ask.container.as_deref());
+        let (_, assignment) = assignment
+            .ok_or_else(|| Failure::unavailable("the server does not know that container yet"))?;
         // A kubelet may create a mirror pod with any annotations, in any namespace.
         if entry.pod.mirror_of.is_some() && matches!(assignment.decision, Decision::Granted(_)) {
-            return Err(Failure::new(FailureKind::Refused, Refusal::StaticPod.to_string()));
+            return Err(Failure::new(
+                FailureKind::Refused,
+                Refusal::StaticPod.to_string(),
+            ));
         }
         match entry.lease(assignment, &self.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => lease.wait(PATIENCE).await,
-            Ok(None) => Err(Failure::new(FailureKind::NoRole, "the server finds no role for the pod")),
+            Ok(None) => Err(Failure::new(
+                FailureKind::NoRole,
+                "the server finds no role for the pod",
+            )),
             Err(refusal) => Err(Failure::new(FailureKind::Refused, refusal.to_string())),
         }
     }
@@ -76,19 +90,39 @@ impl Grants {
         }
         let policy = &self.roster.policy;
         let keep = self.roster.policy.keep();
-        let failed = |error| Failure::unavailable(format!("the server cannot look the pod up: {error:#}"));
-        let namespace: Option<Namespace> = self.api.get(None, &ask.namespace, &keep).await.map_err(failed)?;
+        let failed =
+            |error| Failure::unavailable(format!("the server cannot look the pod up: {error:#}"));
+        let namespace: Option<Namespace> = self
+            .api
+            .get(None, &ask.namespace, &keep)
+            .await
+            .map_err(failed)?;
         let within = namespace.as_ref().map(|namespace| namespace.name.as_str());
         let pod: Option<Pod> = match within {
-            Some(_) => self.api.get(within, &ask.pod, &keep).await.map_err(failed)?,
+            Some(_) => self
+                .api
+                .get(within, &ask.pod, &keep)
+                .await
+                .map_err(failed)?,
             None => None,
         };
         let Some(pod) = pod.filter(|pod| pod.uid == ask.pod_uid && pod.node == node) else {
-            warn!(node, pod_uid = ask.pod_uid, "an agent asked about a pod that is not on its node");
-            return Err(Failure::new(FailureKind::Refused, format!("the pod is not on the node {node}")));
+            warn!(
+                node,
+                pod_uid = ask.pod_uid,
+                "an agent asked about a pod that is not on its node"
+            );
+            return Err(Failure::new(
+                FailureKind::Refused,
+                format!("the pod is not on the node {node}"),
+            ));
         };
         let account: Option<ServiceAccount> = match policy.web_identity {
-            true => self.api.get(within, &pod.service_account, &keep).await.map_err(failed)?,
+            true => self
+                .api
+                .get(within, &pod.service_account, &keep)
+                .await
+                .map_err(failed)?,
             false => None,
         };
         let roster = self.roster.clone();
@@ -96,16 +130,25 @@ impl Grants {
         // How long a decision takes is the tenant's choice.
         let decide = move || {
             let namespace = namespace.map(|namespace| NamespaceRules::new(namespace.annotations));
-            let facts = Facts { pod: &pod, namespace: namespace.as_ref(), service_account: account.as_ref() };
-            let ruling = (roster.policy.digest(facts) == seen).then(|| roster.policy.rule(facts))?;
+            let facts = Facts {
+                pod: &pod,
+                namespace: namespace.as_ref(),
+                service_account: account.as_ref(),
+            };
+            let ruling =
+                (roster.policy.digest(facts) == seen).then(|| roster.policy.rule(facts))?;
             let before = roster.get(&pod.uid);
             Some(Arc::new(Entry::new(pod, ruling, before.as_deref())))
         };
-        let entry = tokio::task::spawn_blocking(decide).await.ok().flatten().ok_or_else(|| {
-            Failure::unavailable(
-                "the agent's annotations are out of date, or its keys differ from the server's",
-            )
-        })?;
+        let entry = tokio::task::spawn_blocking(decide)
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(|| {
+                Failure::unavailable(
+                    "the agent's annotations are out of date, or its keys differ from the server's",
+                )
+            })?;
         let kept = entry.clone();
         tokio::spawn(async move {
             tokio::time::sleep(UNTIL_WATCHED).await;

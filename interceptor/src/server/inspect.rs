@@ -36,9 +36,12 @@ impl Inspector {
         let instance = self.listing.instance.clone();
         std::fs::create_dir_all(run_dir.instances_folder())?;
         let inspector = self.clone();
-        admin::listen(&run_dir.socket_of(&instance), move |command| inspector.obey(command))?;
+        admin::listen(&run_dir.socket_of(&instance), move |command| {
+            inspector.obey(command)
+        })?;
         if let Some(address) = address {
-            background::thread("reports")?.spawn(http::listen(address, move |path| self.page(path)));
+            background::thread("reports")?
+                .spawn(http::listen(address, move |path| self.page(path)));
         }
         run_dir.point_socket_at(&instance)
     }
@@ -49,7 +52,13 @@ impl Inspector {
 
     fn outstanding(&self) -> Outstanding {
         let mut outstanding = readiness::unlisted(&self.health());
-        outstanding.extend(self.listing.obstacle.lock().clone().map(|why| ("directory".into(), why)));
+        outstanding.extend(
+            self.listing
+                .obstacle
+                .lock()
+                .clone()
+                .map(|why| ("directory".into(), why)),
+        );
         outstanding
     }
 
@@ -57,9 +66,10 @@ impl Inspector {
         match command {
             Command::Alive => answer(Ok(())),
             Command::Ready => answer(Ok(self.outstanding())),
-            Command::Flush { role } => {
-                answer(Ok(Flushed { place: "server".into(), sessions: self.roster.cache.flush(&role) }))
-            }
+            Command::Flush { role } => answer(Ok(Flushed {
+                place: "server".into(),
+                sessions: self.roster.cache.flush(&role),
+            })),
             _ => refuse("only an agent can answer that"),
         }
     }
@@ -68,12 +78,16 @@ impl Inspector {
         let outstanding = self.outstanding();
         match path {
             "/metrics" => {
-                let mut gauges = Gauges::new(outstanding.is_empty(), self.roster.cache.leases().len());
+                let mut gauges =
+                    Gauges::new(outstanding.is_empty(), self.roster.cache.leases().len());
                 gauges.watches(&self.health());
                 metrics().page(gauges)
             }
             "/readyz" if outstanding.is_empty() => http::text(StatusCode::OK, "ready"),
-            "/readyz" => http::text(StatusCode::INTERNAL_SERVER_ERROR, readiness::describe(&outstanding)),
+            "/readyz" => http::text(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                readiness::describe(&outstanding),
+            ),
             _ => http::text(StatusCode::NOT_FOUND, "try /metrics or /readyz"),
         }
     }

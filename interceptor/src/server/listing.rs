@@ -36,7 +36,10 @@ impl Listing {
                 Err(error) => {
                     let error = format!("{error:#}");
                     warn!(error, "cannot update the directory");
-                    self.obstacle.lock().iter_mut().for_each(|obstacle| obstacle.clone_from(&error));
+                    self.obstacle
+                        .lock()
+                        .iter_mut()
+                        .for_each(|obstacle| obstacle.clone_from(&error));
                 }
             }
             sleep(CHECK_PERIOD).await;
@@ -51,12 +54,22 @@ impl Listing {
     async fn update(&self) -> Result<()> {
         let replicas = self.directory.replicas().await?;
         let successor = self.certificates.successor().unwrap_or_else(|error| {
-            warn!(error = format!("{error:#}"), "the previous certificate stays in use");
+            warn!(
+                error = format!("{error:#}"),
+                "the previous certificate stays in use"
+            );
             None
         });
         let served = [Some(self.certificates.serving()), successor.clone()];
-        let certificates = served.iter().flatten().map(|certificate| encoded(certificate)).collect();
-        let wanted = Replica { address: self.address, certificates };
+        let certificates = served
+            .iter()
+            .flatten()
+            .map(|certificate| encoded(certificate))
+            .collect();
+        let wanted = Replica {
+            address: self.address,
+            certificates,
+        };
         if replicas.get(&self.instance) != Some(&wanted) {
             self.directory.set(&self.instance, Some(&wanted)).await?;
         }
@@ -74,5 +87,9 @@ impl Listing {
 }
 
 fn encoded(certificate: &CertifiedKey) -> String {
-    certificate.cert.first().map(|leaf| STANDARD.encode(leaf)).unwrap_or_default()
+    certificate
+        .cert
+        .first()
+        .map(|leaf| STANDARD.encode(leaf))
+        .unwrap_or_default()
 }

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use tracing::info;
 
 use self::{
-    agents::Agents, certificates::Certificates, endpoint::Endpoint, grants::Grants, inspect::Inspector,
-    listing::Listing,
+    agents::Agents, certificates::Certificates, endpoint::Endpoint, grants::Grants,
+    inspect::Inspector, listing::Listing,
 };
 use crate::{
     aws::MetadataService,
@@ -41,21 +41,36 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let watches = watch(&flags, &api, &roster)?;
 
     let certificates = Certificates::new(&flags)?;
-    let listener = http::bind(flags.listen).with_context(|| format!("listening on {}", flags.listen))?;
+    let listener =
+        http::bind(flags.listen).with_context(|| format!("listening on {}", flags.listen))?;
     let directory = &flags.server_directory;
     let listing = Arc::new(Listing {
         directory: Directory::new(api.clone(), &directory.namespace, &directory.name),
         instance: flags.instance.context("set --instance")?,
-        address: (flags.advertise.context("set --advertise")?, listener.local_addr()?.port()).into(),
+        address: (
+            flags.advertise.context("set --advertise")?,
+            listener.local_addr()?.port(),
+        )
+            .into(),
         certificates: certificates.clone(),
         roster: roster.clone(),
         obstacle: Mutex::new(Some("the first lists come first".into())),
     });
     let agents = Agents::new(api.clone(), roster.clone(), &flags.agent_service_account);
-    let endpoint = Endpoint::new(certificates.config()?.into(), agents, Grants::new(api, roster.clone()));
-    tokio::spawn(http::accept(listener, move |stream, address| endpoint.clone().answer(stream, address)));
+    let endpoint = Endpoint::new(
+        certificates.config()?.into(),
+        agents,
+        Grants::new(api, roster.clone()),
+    );
+    tokio::spawn(http::accept(listener, move |stream, address| {
+        endpoint.clone().answer(stream, address)
+    }));
 
-    let inspector = Arc::new(Inspector { roster, watches: watches.clone(), listing: listing.clone() });
+    let inspector = Arc::new(Inspector {
+        roster,
+        watches: watches.clone(),
+        listing: listing.clone(),
+    });
     inspector.serve(&RunDir(flags.run_dir), flags.common.metrics_address)?;
 
     let serve = async {
@@ -73,8 +88,10 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
 async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
     let common = &flags.common;
     let metadata = MetadataService::new(common.aws.metadata_endpoint.clone(), [].into());
-    let policy =
-        Policy { web_identity: flags.web_identity, ..startup::policy(&common.policy, &metadata).await? };
+    let policy = Policy {
+        web_identity: flags.web_identity,
+        ..startup::policy(&common.policy, &metadata).await?
+    };
     let sts = startup::sts(&common.aws, &policy, &metadata, api.clone()).await?;
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.
     Ok(Roster::new(policy, Cache::new(sts), Fetch::OnDemand))
@@ -87,7 +104,12 @@ fn watch(flags: &ServerFlags, api: &Arc<Api>, roster: &Arc<Roster>) -> Result<Ve
     let period = flags.common.api.watch_period;
     let mut watches = vec![
         roster.follow(api, Resource::all::<Pod>(), period, Roster::on_pods),
-        roster.follow(api, Resource::all::<Namespace>(), period, Roster::on_namespaces),
+        roster.follow(
+            api,
+            Resource::all::<Namespace>(),
+            period,
+            Roster::on_namespaces,
+        ),
     ];
     if flags.web_identity {
         watches.push(roster.follow(

@@ -49,7 +49,12 @@ const HOST_CGROUPS: [&str; 13] = [
 #[derive(Args, Clone)]
 pub struct AgentFlags {
     /// The name of this node
-    #[arg(long, value_name = "NAME", env = "NODE_NAME", required_unless_present = "check_config")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        env = "NODE_NAME",
+        required_unless_present = "check_config"
+    )]
     pub node: Option<String>,
     /// The node's address, for /healthz
     #[arg(long, value_name = "ADDRESS", env = "HOST_IP")]
@@ -88,7 +93,11 @@ pub struct AgentFlags {
     #[arg(long, value_name = "CONFIGMAP")]
     pub server_directory: Option<Namespaced>,
     /// The projected token that proves this node to the server
-    #[arg(long, value_name = "FILE", default_value = "/var/run/secrets/interceptor/token")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "/var/run/secrets/interceptor/token"
+    )]
     pub server_token: PathBuf,
     /// Verify servers against this CA, instead of against the certificates in the directory
     #[arg(long, value_name = "FILE")]
@@ -130,7 +139,12 @@ pub enum RoleListing {
 #[derive(Args, Clone)]
 pub struct NodeFlags {
     /// A root-only folder on the node's tmpfs, for the lock, the sockets and the checkpoint
-    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_RUN_DIR", default_value = "/run/interceptor")]
+    #[arg(
+        long,
+        value_name = "FOLDER",
+        env = "INTERCEPTOR_RUN_DIR",
+        default_value = "/run/interceptor"
+    )]
     pub run_dir: PathBuf,
     /// Tells this agent from another on the node; the same across a container's restarts
     #[arg(long, value_name = "NAME", env = "POD_UID", default_value = "agent")]
@@ -142,10 +156,20 @@ pub struct NodeFlags {
     #[arg(long, value_name = "RELEASE", env = "INTERCEPTOR_TAKE_FROM", value_parser = not_empty)]
     pub take_from: Option<String>,
     /// The node's cgroup file system
-    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_CGROUP_MOUNT", default_value = "/sys/fs/cgroup")]
+    #[arg(
+        long,
+        value_name = "FOLDER",
+        env = "INTERCEPTOR_CGROUP_MOUNT",
+        default_value = "/sys/fs/cgroup"
+    )]
     pub cgroup_mount: PathBuf,
     /// The node's eBPF file system
-    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_BPF_MOUNT", default_value = "/sys/fs/bpf")]
+    #[arg(
+        long,
+        value_name = "FOLDER",
+        env = "INTERCEPTOR_BPF_MOUNT",
+        default_value = "/sys/fs/bpf"
+    )]
     pub bpf_mount: PathBuf,
 }
 
@@ -188,14 +212,22 @@ impl AgentFlags {
 
     /// The built-in ones, and those of `--host-cgroup`.
     pub fn host_cgroups(&self) -> Vec<String> {
-        HOST_CGROUPS.iter().map(|&path| path.into()).chain(self.host_cgroup.clone()).collect()
+        HOST_CGROUPS
+            .iter()
+            .map(|&path| path.into())
+            .chain(self.host_cgroup.clone())
+            .collect()
     }
 
     /// Where the container runtime may listen.
     pub fn runtime_sockets(&self) -> Vec<PathBuf> {
-        let places = self.runtime_socket.as_deref().map_or(RUNTIME_SOCKETS.into(), |socket| vec![socket]);
+        let places = self
+            .runtime_socket
+            .as_deref()
+            .map_or(RUNTIME_SOCKETS.into(), |socket| vec![socket]);
         // `/var/run` is a link to `/run`, which would lead back into the agent's own files.
-        let on_node = |place: &str| format!("{NODE_ROOT}/{}", place.replacen("/var/run/", "/run/", 1)).into();
+        let on_node =
+            |place: &str| format!("{NODE_ROOT}/{}", place.replacen("/var/run/", "/run/", 1)).into();
         places.into_iter().map(on_node).collect()
     }
 

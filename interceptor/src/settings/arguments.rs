@@ -18,30 +18,40 @@ pub struct Expanded {
 
 /// Lets every switch take `=true` or `=false`, and every later flag override an earlier one.
 pub fn overridable(command: Command) -> Command {
-    command.args_override_self(true).mut_args(|flag| match flag.get_action() {
-        ArgAction::SetTrue => {
-            let on_by_default = !flag.get_default_values().is_empty();
-            let flag = flag
-                .action(ArgAction::Set)
-                .num_args(0..=1)
-                .require_equals(true)
-                .value_name("BOOL")
-                .value_parser(clap::builder::BoolishValueParser::new())
-                .hide_possible_values(true)
-                .default_missing_value("true")
-                .hide_default_value(!on_by_default);
-            if on_by_default { flag } else { flag.default_value("false") }
-        }
-        _ => flag,
-    })
+    command
+        .args_override_self(true)
+        .mut_args(|flag| match flag.get_action() {
+            ArgAction::SetTrue => {
+                let on_by_default = !flag.get_default_values().is_empty();
+                let flag = flag
+                    .action(ArgAction::Set)
+                    .num_args(0..=1)
+                    .require_equals(true)
+                    .value_name("BOOL")
+                    .value_parser(clap::builder::BoolishValueParser::new())
+                    .hide_possible_values(true)
+                    .default_missing_value("true")
+                    .hide_default_value(!on_by_default);
+                if on_by_default {
+                    flag
+                } else {
+                    flag.default_value("false")
+                }
+            }
+            _ => flag,
+        })
 }
 
 /// The last value of a flag, before anything is parsed.
 pub fn peek<'a>(arguments: &'a [String], flag: &str) -> Option<&'a str> {
-    arguments.iter().enumerate().rev().find_map(|(index, argument)| match argument.strip_prefix(flag)? {
-        "" => arguments.get(index + 1).map(String::as_str),
-        rest => rest.strip_prefix('='),
-    })
+    arguments
+        .iter()
+        .enumerate()
+        .rev()
+        .find_map(|(index, argument)| match argument.strip_prefix(flag)? {
+            "" => arguments.get(index + 1).map(String::as_str),
+            rest => rest.strip_prefix('='),
+        })
 }
 
 /// The profile that `flag` names. A wrong name is left for clap to explain.
@@ -50,16 +60,27 @@ pub fn profile(arguments: &[String], flag: &str) -> Option<Profile> {
 }
 
 /// Starts from the `defaults` of one profile, and reads the flags of `dialect`, usually the same one.
-pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: Profile) -> Result<Expanded> {
+pub fn expand(
+    command: &Command,
+    typed: &[String],
+    defaults: Profile,
+    dialect: Profile,
+) -> Result<Expanded> {
     // The chart gives the server the agent's flags too, and `plan` takes a whole command line.
-    let agent = (command.get_name() != "agent").then(|| AgentFlags::augment_args(Command::new("agent")));
-    let mut arguments: Vec<_> =
-        defaults.defaults().iter().filter_map(|flag| applying(command, flag)).collect();
+    let agent =
+        (command.get_name() != "agent").then(|| AgentFlags::augment_args(Command::new("agent")));
+    let mut arguments: Vec<_> = defaults
+        .defaults()
+        .iter()
+        .filter_map(|flag| applying(command, flag))
+        .collect();
     let mut warnings = BTreeMap::new();
     let mut typed = typed.iter().map(String::as_str);
     while let Some(argument) = typed.next() {
         let translation = match dialect.translate(argument, &mut typed)? {
-            None => agent.as_ref().and_then(|agent| only_of_agent(agent, command, argument, &mut typed)),
+            None => agent
+                .as_ref()
+                .and_then(|agent| only_of_agent(agent, command, argument, &mut typed)),
             translation => translation,
         };
         match translation {
@@ -72,7 +93,10 @@ pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: P
                 if arguments.len() == before && !flags.is_empty() {
                     warnings.insert(
                         name,
-                        format!("--{name} does not apply to `interceptor {}`", command.get_name()),
+                        format!(
+                            "--{name} does not apply to `interceptor {}`",
+                            command.get_name()
+                        ),
                     );
                 }
             }
@@ -80,7 +104,10 @@ pub fn expand(command: &Command, typed: &[String], defaults: Profile, dialect: P
             None => arguments.push(argument.into()),
         }
     }
-    Ok(Expanded { arguments, warnings: warnings.into_values().collect() })
+    Ok(Expanded {
+        arguments,
+        warnings: warnings.into_values().collect(),
+    })
 }
 
 /// Recognises a flag that the agent has and `command` lacks, and passes over its value.
@@ -90,17 +117,23 @@ fn only_of_agent<'a>(
     argument: &'a str,
     rest: &mut impl Iterator<Item = &'a str>,
 ) -> Option<Translation<'a>> {
-    let (name, flag) =
-        known(agent, argument.strip_prefix("--")?).filter(|(name, _)| known(command, name).is_none())?;
+    let (name, flag) = known(agent, argument.strip_prefix("--")?)
+        .filter(|(name, _)| known(command, name).is_none())?;
     if flag.get_action().takes_values() && !argument.contains('=') {
         rest.next();
     }
-    Some(Translation::Ours { name, flags: vec![name.into()] })
+    Some(Translation::Ours {
+        name,
+        flags: vec![name.into()],
+    })
 }
 
 /// `NAME=VALUE` with its dashes, if `command` has that flag. `server:NAME=VALUE` is for that command alone.
 fn applying(command: &Command, flag: &str) -> Option<String> {
-    let flag = flag.strip_prefix(command.get_name()).and_then(|rest| rest.strip_prefix(':')).unwrap_or(flag);
+    let flag = flag
+        .strip_prefix(command.get_name())
+        .and_then(|rest| rest.strip_prefix(':'))
+        .unwrap_or(flag);
     known(command, flag).map(|_| format!("--{flag}"))
 }
 
@@ -110,14 +143,20 @@ fn means_none(command: &Command, argument: &str) -> bool {
         .strip_prefix("--")
         .and_then(|flag| flag.strip_suffix('='))
         .filter(|name| !name.contains('='));
-    let is_switch = |name| known(command, name).is_some_and(|(_, flag)| flag.is_require_equals_set());
+    let is_switch =
+        |name| known(command, name).is_some_and(|(_, flag)| flag.is_require_equals_set());
     name.is_some_and(|name| !is_switch(name) && name != "takeover-label")
 }
 
 /// The flag of `command` that `NAME` or `NAME=VALUE` sets, with its name.
 fn known<'a, 'b>(command: &'a Command, flag: &'b str) -> Option<(&'b str, &'a Arg)> {
     let name = flag.split('=').next()?;
-    Some((name, command.get_arguments().find(|known| known.get_long() == Some(name))?))
+    Some((
+        name,
+        command
+            .get_arguments()
+            .find(|known| known.get_long() == Some(name))?,
+    ))
 }
 
 /// The flags that the text of a settings file stands for.
@@ -142,11 +181,22 @@ pub fn of_settings_file(text: &str) -> Result<Vec<String>> {
 /// The effective settings, as a settings file.
 pub fn effective(command: &Command, matches: &ArgMatches) -> Result<String> {
     let setting = |flag: &Arg| {
-        let name = flag.get_long().filter(|name| !["config", "check-config", "profile"].contains(name))?;
+        let name = flag
+            .get_long()
+            .filter(|name| !["config", "check-config", "profile"].contains(name))?;
         let raw = matches.try_get_raw(flag.get_id().as_str()).ok()??;
-        let mut values: Vec<_> = raw.map(|value| shown(name, &value.to_string_lossy())).collect();
+        let mut values: Vec<_> = raw
+            .map(|value| shown(name, &value.to_string_lossy()))
+            .collect();
         let is_list = matches!(flag.get_action(), ArgAction::Append);
-        Some((name.to_owned(), if is_list { values.into() } else { values.pop()? }))
+        Some((
+            name.to_owned(),
+            if is_list {
+                values.into()
+            } else {
+                values.pop()?
+            },
+        ))
     };
     let settings: BTreeMap<_, Value> = command.get_arguments().filter_map(setting).collect();
     serde_saphyr::to_string(&settings).context("printing the settings")
@@ -163,5 +213,7 @@ fn shown(name: &str, value: &str) -> Value {
         return format!("{scheme}://<secret>@{host}").into();
     }
     let parsed = serde_json::from_str(value).ok();
-    parsed.filter(|parsed: &Value| parsed.is_boolean() || parsed.is_u64()).unwrap_or(value.into())
+    parsed
+        .filter(|parsed: &Value| parsed.is_boolean() || parsed.is_u64())
+        .unwrap_or(value.into())
 }

@@ -17,16 +17,34 @@ pub struct ServerFlags {
     #[arg(long, value_name = "ADDRESS", default_value = ":9610", value_parser = listen_address)]
     pub listen: SocketAddr,
     /// The address at which agents reach this replica
-    #[arg(long, value_name = "ADDRESS", env = "POD_IP", required_unless_present = "check_config")]
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        env = "POD_IP",
+        required_unless_present = "check_config"
+    )]
     pub advertise: Option<IpAddr>,
     /// The UID of this replica's pod, which names its entry in the directory
-    #[arg(long, value_name = "UID", env = "POD_UID", required_unless_present = "check_config")]
+    #[arg(
+        long,
+        value_name = "UID",
+        env = "POD_UID",
+        required_unless_present = "check_config"
+    )]
     pub instance: Option<String>,
     /// The ConfigMap in which replicas list themselves, as NAMESPACE/NAME
-    #[arg(long, value_name = "CONFIGMAP", default_value = "kube-system/interceptor-server")]
+    #[arg(
+        long,
+        value_name = "CONFIGMAP",
+        default_value = "kube-system/interceptor-server"
+    )]
     pub server_directory: Namespaced,
     /// The only service account that is answered, as NAMESPACE/NAME
-    #[arg(long, value_name = "ACCOUNT", default_value = "kube-system/interceptor")]
+    #[arg(
+        long,
+        value_name = "ACCOUNT",
+        default_value = "kube-system/interceptor"
+    )]
     pub agent_service_account: Namespaced,
     /// Serve this PEM certificate instead of making one; it is reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -41,7 +59,12 @@ pub struct ServerFlags {
     #[arg(long)]
     pub web_identity: bool,
     /// A private folder for the admin socket
-    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_RUN_DIR", default_value = "/run/interceptor")]
+    #[arg(
+        long,
+        value_name = "FOLDER",
+        env = "INTERCEPTOR_RUN_DIR",
+        default_value = "/run/interceptor"
+    )]
     pub run_dir: PathBuf,
     #[command(flatten)]
     pub common: CommonFlags,
@@ -58,9 +81,14 @@ impl std::str::FromStr for Namespaced {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts =
-            text.trim().split_once('/').filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
+        let parts = text
+            .trim()
+            .split_once('/')
+            .filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
         let (namespace, name) = parts.context("it must be NAMESPACE/NAME")?;
-        Ok(Self { namespace: namespace.into(), name: name.into() })
+        Ok(Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        })
     }
 }

@@ -9,7 +9,10 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     compat::{Dialect, Profile},
     model::{Base, RoleArn},
-    policy::{self, AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Sessions, Tag, Template},
+    policy::{
+        self, AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Sessions, Tag,
+        Template,
+    },
     support::logs,
 };
 
@@ -171,14 +174,19 @@ impl CommonFlags {
         if self.policy.discover_base_role_arn || self.policy.discover_default_role {
             policy.base = policy.base.or(Some(Base::unknown_account()));
         }
-        for (flag, role) in
-            [("--default-role", &policy.default_role), ("--assume-role-arn", &self.aws.assume_role_arn)]
-        {
-            let resolved = role.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref())).transpose();
+        for (flag, role) in [
+            ("--default-role", &policy.default_role),
+            ("--assume-role-arn", &self.aws.assume_role_arn),
+        ] {
+            let resolved = role
+                .as_ref()
+                .map(|role| RoleArn::resolve(role, policy.base.as_ref()))
+                .transpose();
             resolved.with_context(|| format!("{flag} is not valid"))?;
         }
         ensure!(
-            self.aws.assume_role_arn.is_none() || policy.sessions.duration <= Duration::from_hours(1),
+            self.aws.assume_role_arn.is_none()
+                || policy.sessions.duration <= Duration::from_hours(1),
             "with --assume-role-arn every session is chained, so STS allows a --session-duration of 1h at most"
         );
         Ok(())
@@ -188,10 +196,16 @@ impl CommonFlags {
 impl PolicyFlags {
     /// The policy without what the metadata service would add.
     pub fn as_given(&self) -> Result<Policy> {
-        let templates =
-            [Some(&self.session_name), self.annotated_session_name.as_ref(), self.source_identity.as_ref()];
+        let templates = [
+            Some(&self.session_name),
+            self.annotated_session_name.as_ref(),
+            self.source_identity.as_ref(),
+        ];
         let names_cluster = self.session_tags.contains(&Tag::Cluster)
-            || templates.iter().flatten().any(|template| template.uses("cluster"));
+            || templates
+                .iter()
+                .flatten()
+                .any(|template| template.uses("cluster"));
         ensure!(
             !names_cluster || self.cluster_name.is_some(),
             "the cluster tag and {{cluster}} need --cluster-name"
@@ -203,7 +217,11 @@ impl PolicyFlags {
         let labels = self.exempt.iter().flat_map(Exemption::label_keys).collect();
         Ok(Policy {
             keys: Arc::new(Keys::new(
-                [&self.role_key, &self.external_id_key, &self.allowed_roles_key],
+                [
+                    &self.role_key,
+                    &self.external_id_key,
+                    &self.allowed_roles_key,
+                ],
                 labels,
             )),
             role_key: self.role_key.clone(),
@@ -238,7 +256,10 @@ impl PolicyFlags {
 
     /// A warning, if one flag makes another void. kube2iam's does the same.
     pub fn replaced_base(&self) -> Option<String> {
-        let given = self.base_role_arn.as_ref().or(self.role_arn_prefix.as_ref())?;
+        let given = self
+            .base_role_arn
+            .as_ref()
+            .or(self.role_arn_prefix.as_ref())?;
         self.discover_default_role.then(|| {
             format!(
                 "--discover-default-role replaces the base ARN {} with that of the node's account",
@@ -251,13 +272,21 @@ impl PolicyFlags {
 fn within(text: &str, least: Duration, most: Duration) -> Result<Duration> {
     let time = humantime::parse_duration(text)?;
     let show = humantime::format_duration;
-    ensure!((least..=most).contains(&time), "it must be from {} to {}", show(least), show(most));
+    ensure!(
+        (least..=most).contains(&time),
+        "it must be from {} to {}",
+        show(least),
+        show(most)
+    );
     Ok(time)
 }
 
 /// For a flag whose empty value would mean every pod, path or node.
 pub fn not_empty(text: &str) -> Result<String> {
-    ensure!(!text.trim().is_empty(), "it is empty: give a value, or leave the flag out");
+    ensure!(
+        !text.trim().is_empty(),
+        "it is empty: give a value, or leave the flag out"
+    );
     Ok(text.trim().into())
 }
 
@@ -273,13 +302,19 @@ fn watch_period(text: &str) -> Result<Duration> {
 
 fn from_facts(text: &str) -> Result<Template> {
     let template: Template = text.parse()?;
-    ensure!(!template.uses("annotation"), "only the cluster's own facts may go here");
+    ensure!(
+        !template.uses("annotation"),
+        "only the cluster's own facts may go here"
+    );
     Ok(template)
 }
 
 fn url(text: &str) -> Result<String> {
     let uri: hyper::Uri = text.trim().parse()?;
-    ensure!(matches!(uri.scheme_str(), Some("http" | "https")), "it must begin with http:// or https://");
+    ensure!(
+        matches!(uri.scheme_str(), Some("http" | "https")),
+        "it must begin with http:// or https://"
+    );
     Ok(text.trim().trim_end_matches('/').into())
 }
 
@@ -290,5 +325,7 @@ pub fn listen_address(text: &str) -> Result<SocketAddr> {
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),
         _ => text.trim().into(),
     };
-    numeric.parse().context("it must be an address such as :9620 or 127.0.0.1:9620")
+    numeric
+        .parse()
+        .context("it must be an address such as :9620 or 127.0.0.1:9620")
 }

@@ -12,13 +12,25 @@ use crate::{
 pub const BASE: &str = "arn:aws:iam::123456789012:role/";
 
 fn parse<T: FromArgMatches>(command: &str, flags: &[&str]) -> Result<(T, Vec<String>, String)> {
-    let command = crate::cli::command().find_subcommand(command).unwrap().clone().no_binary_name(true);
-    let typed: Vec<_> = ["--check-config"].iter().chain(flags).map(|flag| flag.to_string()).collect();
+    let command = crate::cli::command()
+        .find_subcommand(command)
+        .unwrap()
+        .clone()
+        .no_binary_name(true);
+    let typed: Vec<_> = ["--check-config"]
+        .iter()
+        .chain(flags)
+        .map(|flag| flag.to_string())
+        .collect();
     let typed = crate::cli::with_settings_file(&typed)?;
     let profile = arguments::profile(&typed, "--profile").unwrap_or(Profile::Default);
     let expanded = arguments::expand(&command, &typed, profile, profile)?;
     let matches = command.clone().try_get_matches_from(expanded.arguments)?;
-    Ok((T::from_arg_matches(&matches)?, expanded.warnings, arguments::effective(&command, &matches)?))
+    Ok((
+        T::from_arg_matches(&matches)?,
+        expanded.warnings,
+        arguments::effective(&command, &matches)?,
+    ))
 }
 
 pub fn agent(flags: &[&str]) -> AgentFlags {
@@ -26,13 +38,19 @@ pub fn agent(flags: &[&str]) -> AgentFlags {
 }
 
 pub fn policy(flags: &[&str]) -> Policy {
-    agent(&[&["--base-role-arn", BASE], flags].concat()).common.policy.as_given().unwrap()
+    agent(&[&["--base-role-arn", BASE], flags].concat())
+        .common
+        .policy
+        .as_given()
+        .unwrap()
 }
 
 fn error(flags: &[&str]) -> String {
     format!(
         "{:#}",
-        parse::<AgentFlags>("agent", flags).and_then(|(flags, ..)| flags.common.check()).unwrap_err()
+        parse::<AgentFlags>("agent", flags)
+            .and_then(|(flags, ..)| flags.common.check())
+            .unwrap_err()
     )
 }
 
@@ -58,14 +76,27 @@ fn every_flag_of_kube2iam_keeps_its_meaning() {
     let (flags, warnings, effective) = parse::<AgentFlags>("agent", &words(line)).unwrap();
     let policy = flags.common.policy.as_given().unwrap();
     assert_eq!(policy.sessions.duration, Duration::from_secs(40 * 60));
-    assert_eq!(policy.base.unwrap().as_str(), "arn:aws:iam::123456789012:role/team/");
     assert_eq!(
-        [policy.role_key, policy.external_id_key, policy.permissions.allowed_roles_key],
+        policy.base.unwrap().as_str(),
+        "arn:aws:iam::123456789012:role/team/"
+    );
+    assert_eq!(
+        [
+            policy.role_key,
+            policy.external_id_key,
+            policy.permissions.allowed_roles_key
+        ],
         ["a/role", "a/id", "a/allowed"]
     );
-    assert!(policy.permissions.enforced && policy.permissions.allowed_roles == AllowedRoles::Regexp);
+    assert!(
+        policy.permissions.enforced && policy.permissions.allowed_roles == AllowedRoles::Regexp
+    );
     assert_eq!(
-        flags.inherited_address.iter().map(|address| address.port()).collect::<Vec<_>>(),
+        flags
+            .inherited_address
+            .iter()
+            .map(|address| address.port())
+            .collect::<Vec<_>>(),
         [8181, 8282, 9543]
     );
     assert_eq!(flags.common.aws.metadata_endpoint, "http://127.0.0.1:81");
@@ -73,10 +104,16 @@ fn every_flag_of_kube2iam_keeps_its_meaning() {
     assert!(flags.common.api.api_insecure && flags.common.api.kubeconfig.is_none());
     assert_eq!(warnings.len(), 9, "{warnings:?}");
     assert_eq!(
-        warnings.iter().filter(|warning| warning.starts_with("--iptables no longer applies")).count(),
+        warnings
+            .iter()
+            .filter(|warning| warning.starts_with("--iptables no longer applies"))
+            .count(),
         1
     );
-    assert!(effective.contains("session-duration: 40m") && !effective.contains("hunter2"), "{effective}");
+    assert!(
+        effective.contains("session-duration: 40m") && !effective.contains("hunter2"),
+        "{effective}"
+    );
 }
 
 #[test]
@@ -90,10 +127,17 @@ fn every_flag_of_kiam_keeps_its_meaning() {
     );
     let flags = agent(&words(&line));
     assert_eq!(
-        flags.inherited_address.iter().map(|address| address.port()).collect::<Vec<_>>(),
+        flags
+            .inherited_address
+            .iter()
+            .map(|address| address.port())
+            .collect::<Vec<_>>(),
         [9620, 3100]
     );
-    assert_eq!(flags.imds.allow_metadata_regexp.unwrap().as_str(), "placement");
+    assert_eq!(
+        flags.imds.allow_metadata_regexp.unwrap().as_str(),
+        "placement"
+    );
     assert!(!flags.imds.harmless_metadata && flags.common.metrics_address.is_none());
 
     let line = format!(
@@ -105,11 +149,21 @@ fn every_flag_of_kiam_keeps_its_meaning() {
     let (flags, _, effective) = parse::<ServerFlags>("server", &words(&line)).unwrap();
     flags.common.check().unwrap();
     let policy = flags.common.policy.as_given().unwrap();
-    assert_eq!((flags.listen.port(), flags.common.metrics_address.unwrap().port()), (443, 9620));
+    assert_eq!(
+        (
+            flags.listen.port(),
+            flags.common.metrics_address.unwrap().port()
+        ),
+        (443, 9620)
+    );
     assert_eq!(policy.permissions.permitted, Permitted::KiamV4Unanchored);
-    assert_eq!(policy.base.unwrap().as_str(), "arn:aws:iam::123456789012:role/k8s-");
+    assert_eq!(
+        policy.base.unwrap().as_str(),
+        "arn:aws:iam::123456789012:role/k8s-"
+    );
     assert!(
-        effective.contains("session-name: kiam-prod") && effective.contains("assume-role-arn: server"),
+        effective.contains("session-name: kiam-prod")
+            && effective.contains("assume-role-arn: server"),
         "{effective}"
     );
 }
@@ -119,7 +173,10 @@ fn the_server_passes_over_the_flags_of_the_agent() {
     let line = "--host-cgroup /one --require-imdsv2 --pod-rate=5 --sts-rate 7";
     let (flags, warnings, _) = parse::<ServerFlags>("server", &words(line)).unwrap();
     assert_eq!((flags.common.aws.sts_rate.get(), warnings.len()), (7, 3));
-    assert_eq!(warnings[0], "--host-cgroup does not apply to `interceptor server`");
+    assert_eq!(
+        warnings[0],
+        "--host-cgroup does not apply to `interceptor server`"
+    );
     assert!(parse::<ServerFlags>("server", &["--host-cgroups=/one"]).is_err());
 }
 
@@ -127,22 +184,43 @@ fn the_server_passes_over_the_flags_of_the_agent() {
 fn a_bad_setting_is_named() {
     for (line, expected) in [
         ("--iptables", "unexpected argument '--iptables'"),
-        ("--profile=kube2iam --iam-role-session-ttl=5m", "sessions last twice this"),
-        ("--profile=kube2iam --iptables=maybe", "--iptables takes true or false"),
-        ("--profile=kube2iam --default-role=app", "there is no base ARN"),
+        (
+            "--profile=kube2iam --iam-role-session-ttl=5m",
+            "sessions last twice this",
+        ),
+        (
+            "--profile=kube2iam --iptables=maybe",
+            "--iptables takes true or false",
+        ),
+        (
+            "--profile=kube2iam --default-role=app",
+            "there is no base ARN",
+        ),
         ("--session-duration=13h", "from 15m to 12h"),
         ("--assume-role-arn=a --session-duration=2h", "1h at most"),
-        ("--base-role-arn=arn:aws:iam::123456789012:user/", "must go on with role/"),
+        (
+            "--base-role-arn=arn:aws:iam::123456789012:user/",
+            "must go on with role/",
+        ),
         ("--exempt=label:app=cni", "add namespace=NAME"),
-        ("--exempt=namespace=a,serviceaccount=b", "\"serviceaccount=b\" is repeated, or none of"),
+        (
+            "--exempt=namespace=a,serviceaccount=b",
+            "\"serviceaccount=b\" is repeated, or none of",
+        ),
         ("--exempt=namespace=a,service-account=", "has no name"),
         ("--exempt=static,namespace=", "has no name"),
         ("--allow-metadata-regexp=", "it is empty"),
         ("--role-key=", "it is empty"),
         ("--profile=kube2iam --takeover-label=", "it is empty"),
-        ("--profile=kube2iam --namespace-restrictions=", "--namespace-restrictions"),
+        (
+            "--profile=kube2iam --namespace-restrictions=",
+            "--namespace-restrictions",
+        ),
         ("--session-name={colour}", "{colour} is none of"),
-        ("--source-identity={annotation}", "only the cluster's own facts"),
+        (
+            "--source-identity={annotation}",
+            "only the cluster's own facts",
+        ),
         ("--session-tags=cluster", "need --cluster-name"),
         ("--config=/nowhere", "reading /nowhere"),
     ] {
@@ -157,16 +235,28 @@ fn a_settings_file_reads_the_same_however_it_was_saved() {
     let effective = |bytes: &[u8], more: &[&str]| {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        parse::<AgentFlags>("agent", &[&["--config", file.path().to_str().unwrap()], more].concat())
-            .unwrap()
-            .2
+        parse::<AgentFlags>(
+            "agent",
+            &[&["--config", file.path().to_str().unwrap()], more].concat(),
+        )
+        .unwrap()
+        .2
     };
     let expected = effective(clean.as_bytes(), &[]);
-    assert!(expected.contains("session-duration: 1h") && expected.contains("namespace=a"), "{expected}");
+    assert!(
+        expected.contains("session-duration: 1h") && expected.contains("namespace=a"),
+        "{expected}"
+    );
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     assert_eq!(effective(windows.as_bytes(), &[]), expected);
     assert_eq!(
-        effective(&windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(), &[]),
+        effective(
+            &windows
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect::<Vec<_>>(),
+            &[]
+        ),
         expected
     );
     assert_eq!(

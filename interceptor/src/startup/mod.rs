@@ -34,15 +34,19 @@ pub async fn connect(flags: &ApiFlags) -> Result<Arc<Api>> {
     let address = flags.api_server.as_deref().map(str::parse).transpose()?;
     let mut config = match (&flags.kubeconfig, &flags.api_token, address.clone()) {
         (Some(file), ..) => {
-            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &KubeConfigOptions::default())
-                .await?
+            kube::Config::from_custom_kubeconfig(
+                Kubeconfig::read_from(file)?,
+                &KubeConfigOptions::default(),
+            )
+            .await?
         }
         (None, Some(token), Some(address)) => {
             let mut config = kube::Config::new(address);
             config.auth_info.token = Some(token.as_str().into());
             config
         }
-        _ => kube::Config::incluster().context("this is no pod with a service account: set --kubeconfig")?,
+        _ => kube::Config::incluster()
+            .context("this is no pod with a service account: set --kubeconfig")?,
     };
     config.cluster_url = address.unwrap_or(config.cluster_url);
     config.accept_invalid_certs |= flags.api_insecure;
@@ -74,21 +78,34 @@ pub async fn sts(
     metadata: &MetadataService,
     api: Arc<Api>,
 ) -> Result<Arc<Sts>> {
-    let region = match flags.region.clone().or(std::env::var("AWS_DEFAULT_REGION").ok()) {
+    let region = match flags
+        .region
+        .clone()
+        .or(std::env::var("AWS_DEFAULT_REGION").ok())
+    {
         Some(region) => region,
         None => metadata
             .fact("meta-data/placement/region")
             .await
             .context("finding the region (or set --region)")?,
     };
-    let principal = flags.assume_role_arn.as_ref().map(|role| RoleArn::resolve(role, policy.base.as_ref()));
+    let principal = flags
+        .assume_role_arn
+        .as_ref()
+        .map(|role| RoleArn::resolve(role, policy.base.as_ref()));
     let settings = StsSettings {
         region,
         endpoint: flags.sts_endpoint.clone(),
         proxy: flags.sts_proxy.clone(),
-        ca_bundle: flags.sts_ca_bundle.as_deref().map(read_certificates).transpose()?,
+        ca_bundle: flags
+            .sts_ca_bundle
+            .as_deref()
+            .map(read_certificates)
+            .transpose()?,
         metadata: flags.metadata_endpoint.clone(),
-        principal: principal.transpose().context("--assume-role-arn is not valid")?,
+        principal: principal
+            .transpose()
+            .context("--assume-role-arn is not valid")?,
         calls_per_second: flags.sts_rate,
     };
     Sts::new(settings, api).await
@@ -98,6 +115,10 @@ fn read_certificates(file: &Path) -> Result<Vec<u8>> {
     let pem = fs::read(file).with_context(|| format!("reading {}", file.display()))?;
     let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem).collect();
     let is_valid = certificates.is_ok_and(|certificates| !certificates.is_empty());
-    ensure!(is_valid, "{} holds no valid PEM certificates", file.display());
+    ensure!(
+        is_valid,
+        "{} holds no valid PEM certificates",
+        file.display()
+    );
     Ok(pem)
 }

@@ -64,9 +64,17 @@ impl RunDir {
 
     /// The socket of every agent that has run since boot and not shut down cleanly.
     pub fn sockets(&self) -> Vec<PathBuf> {
-        let files =
-            fs::read_dir(self.instances_folder()).into_iter().flatten().flatten().map(|file| file.path());
-        files.filter(|file| file.extension().is_some_and(|extension| extension == "sock")).collect()
+        let files = fs::read_dir(self.instances_folder())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|file| file.path());
+        files
+            .filter(|file| {
+                file.extension()
+                    .is_some_and(|extension| extension == "sock")
+            })
+            .collect()
     }
 
     /// Leads to the daemon that is on duty.
@@ -76,7 +84,13 @@ impl RunDir {
 
     /// The instance that is on duty, or was last.
     pub fn instance_on_duty(&self) -> Option<String> {
-        Some(fs::read_link(self.socket()).ok()?.file_stem()?.to_str()?.into())
+        Some(
+            fs::read_link(self.socket())
+                .ok()?
+                .file_stem()?
+                .to_str()?
+                .into(),
+        )
     }
 
     /// Makes [`Self::socket`] lead to this daemon, in one step.
@@ -94,7 +108,10 @@ pub fn is_listening(socket: &Path) -> bool {
 }
 
 /// Answers commands at `socket` for the life of the process.
-pub fn listen(socket: &Path, handle: impl Fn(Command) -> Answers + Clone + Send + 'static) -> Result<()> {
+pub fn listen(
+    socket: &Path,
+    handle: impl Fn(Command) -> Answers + Clone + Send + 'static,
+) -> Result<()> {
     anyhow::ensure!(
         !is_listening(socket),
         "another process is at {}: give each its own --instance",
@@ -140,9 +157,15 @@ async fn serve(stream: UnixStream, handle: impl Fn(Command) -> Answers) -> Resul
 /// Returns the stream that the answers come on.
 pub async fn send(socket: &Path, command: &Command) -> Result<UnixStream> {
     let stream = UnixStream::connect(socket).await;
-    let mut stream =
-        stream.with_context(|| format!("no agent answers at {} (only root may ask)", socket.display()))?;
-    stream.write_all(format!("{}\n", serde_json::to_string(command)?).as_bytes()).await?;
+    let mut stream = stream.with_context(|| {
+        format!(
+            "no agent answers at {} (only root may ask)",
+            socket.display()
+        )
+    })?;
+    stream
+        .write_all(format!("{}\n", serde_json::to_string(command)?).as_bytes())
+        .await?;
     Ok(stream)
 }
 
@@ -150,7 +173,8 @@ pub async fn send(socket: &Path, command: &Command) -> Result<UnixStream> {
 pub fn answers<T: DeserializeOwned>(from: impl AsyncRead + Unpin) -> impl Stream<Item = Result<T>> {
     FramedRead::new(from, LinesCodec::new_with_max_length(LONGEST_ANSWER)).map(|line| {
         let line = line.context("reading the answer")?;
-        let answer: Answer<T> = serde_json::from_str(&line).context("the answer is not understood")?;
+        let answer: Answer<T> =
+            serde_json::from_str(&line).context("the answer is not understood")?;
         answer.map_err(|message| anyhow!(message))
     })
 }

@@ -8,6 +8,8 @@ use tokio::runtime::{Builder, Handle};
 pub fn thread(name: &str) -> io::Result<Handle> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
-    thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(pending::<()>()))?;
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(move || runtime.block_on(pending::<()>()))?;
     Ok(handle)
 }

@@ -12,7 +12,10 @@ pub struct Backoff {
 impl Backoff {
     /// The wait after this many failures in a row: between half and all of the doubled step.
     pub fn after(self, failures: u32) -> Duration {
-        let step = self.first.saturating_mul(1 << failures.saturating_sub(1).min(20)).min(self.longest);
+        let step = self
+            .first
+            .saturating_mul(1 << failures.saturating_sub(1).min(20))
+            .min(self.longest);
         step.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 }

@@ -36,14 +36,26 @@ struct Places<H> {
 impl<H: Hash + Eq + Clone> FairShare<H> {
     /// With this many places `in_all`, of which one holder may have `for_each`.
     pub fn new(in_all: usize, for_each: usize) -> Self {
-        let places = Places { held: HashMap::new(), taken: 0, last_serial: 0 };
-        Self { in_all, for_each, places: Arc::new(Mutex::new(places)) }
+        let places = Places {
+            held: HashMap::new(),
+            taken: 0,
+            last_serial: 0,
+        };
+        Self {
+            in_all,
+            for_each,
+            places: Arc::new(Mutex::new(places)),
+        }
     }
 
     /// Takes a place. `evicted` is cancelled if it has to make way, and its connection must then end.
     pub fn admit(&self, holder: H, evicted: CancellationToken) -> Place<H> {
         let mut places = self.places.lock();
-        if places.held.get(&holder).is_some_and(|own| own.len() >= self.for_each) {
+        if places
+            .held
+            .get(&holder)
+            .is_some_and(|own| own.len() >= self.for_each)
+        {
             places.evict_oldest_of(&holder);
         } else if places.taken >= self.in_all
             && let Some(largest) = places.largest_holder()
@@ -53,20 +65,35 @@ impl<H: Hash + Eq + Clone> FairShare<H> {
         places.last_serial += 1;
         places.taken += 1;
         let serial = places.last_serial;
-        places.held.entry(holder.clone()).or_default().insert(serial, evicted);
-        Place { places: self.places.clone(), holder, serial }
+        places
+            .held
+            .entry(holder.clone())
+            .or_default()
+            .insert(serial, evicted);
+        Place {
+            places: self.places.clone(),
+            holder,
+            serial,
+        }
     }
 }
 
 impl<H: Hash + Eq + Clone> Places<H> {
     /// Of equals, the one that has waited longest.
     fn largest_holder(&self) -> Option<H> {
-        let size = |own: &BTreeMap<u64, _>| (own.len(), std::cmp::Reverse(own.keys().next().copied()));
-        self.held.iter().max_by_key(|(_, own)| size(own)).map(|(holder, _)| holder.clone())
+        let size =
+            |own: &BTreeMap<u64, _>| (own.len(), std::cmp::Reverse(own.keys().next().copied()));
+        self.held
+            .iter()
+            .max_by_key(|(_, own)| size(own))
+            .map(|(holder, _)| holder.clone())
     }
 
     fn evict_oldest_of(&mut self, holder: &H) {
-        let oldest = self.held.get(holder).and_then(|own| own.keys().next().copied());
+        let oldest = self
+            .held
+            .get(holder)
+            .and_then(|own| own.keys().next().copied());
         if let Some(connection) = oldest.and_then(|serial| self.free(holder, serial)) {
             connection.cancel();
         }
@@ -106,7 +133,11 @@ mod tests {
     /// Each holder in the order of arrival, or a dot for a connection that made way.
     fn survivors(share: &FairShare<char>, holders: &str) -> String {
         let shown = |(place, evicted): &(Place<char>, CancellationToken)| {
-            if evicted.is_cancelled() { '.' } else { place.holder }
+            if evicted.is_cancelled() {
+                '.'
+            } else {
+                place.holder
+            }
         };
         admit(share, holders).iter().map(shown).collect()
     }

@@ -45,21 +45,28 @@ const RETRY: Duration = Duration::from_millis(100);
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
     *reply.status_mut() = status;
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    reply
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
     reply
 }
 
 /// As `application/json`.
 pub fn json(status: StatusCode, body: &impl serde::Serialize) -> Reply {
     let mut reply = text(status, serde_json::to_vec(body).unwrap_or_default());
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     reply
 }
 
 /// Settings for a server whose clients have `patience` to send each request's headers.
 pub fn server(patience: Duration) -> http1::Builder {
     let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(HEADER_BYTES);
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(HEADER_BYTES);
     server
 }
 
@@ -80,13 +87,19 @@ pub async fn serve<F: Future<Output = Reply>>(
 
 /// Fails past `limit` bytes.
 pub async fn read(body: Incoming, limit: usize) -> anyhow::Result<Bytes> {
-    Ok(Limited::new(body, limit).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes())
+    Ok(Limited::new(body, limit)
+        .collect()
+        .await
+        .map_err(anyhow::Error::from_boxed)?
+        .to_bytes())
 }
 
 /// An error with its causes on one line, less those that a wrapper has already repeated.
 pub fn causes(error: &(dyn Error + 'static)) -> String {
     let mut line = error.to_string();
-    for cause in std::iter::successors(error.source(), |&error| error.source()).map(ToString::to_string) {
+    for cause in
+        std::iter::successors(error.source(), |&error| error.source()).map(ToString::to_string)
+    {
         if !line.contains(&cause) {
             line = format!("{line}: {cause}");
         }
@@ -95,7 +108,10 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
 }
 
 /// Answers plain HTTP at `address`. While another process has the port, it waits for it.
-pub async fn listen(address: SocketAddr, respond: impl Fn(&str) -> Reply + Clone + Send + Sync + 'static) {
+pub async fn listen(
+    address: SocketAddr,
+    respond: impl Fn(&str) -> Reply + Clone + Send + Sync + 'static,
+) {
     let mut attempt = bind(address);
     if let Err(error) = &attempt {
         tracing::warn!(%address, %error, "waiting for this port");
@@ -114,8 +130,9 @@ pub async fn listen(address: SocketAddr, respond: impl Fn(&str) -> Reply + Clone
         let place = connections.admit(peer, evicted.clone());
         async move {
             let mut server = server(SCRAPE_PATIENCE / 2);
-            let serve =
-                serve(server.keep_alive(false), stream, |request| ready(respond(request.uri().path())));
+            let serve = serve(server.keep_alive(false), stream, |request| {
+                ready(respond(request.uri().path()))
+            });
             let _ = tokio::time::timeout(SCRAPE_PATIENCE, evicted.run_until_cancelled(serve)).await;
             drop(place);
         }
@@ -126,7 +143,11 @@ pub async fn listen(address: SocketAddr, respond: impl Fn(&str) -> Reply + Clone
 /// `[::]` means every address, with or without IPv6.
 pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
     let bind = |address: SocketAddr| {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)

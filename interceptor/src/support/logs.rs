@@ -16,11 +16,17 @@ pub enum Format {
 /// Call it once.
 pub fn start(level: LevelFilter, format: Format) -> anyhow::Result<()> {
     // Libraries stay silent at any level: the AWS SDK and hyper would trace whole secrets.
-    let ours = Targets::new().with_target("interceptor", level).with_target(AUDIT, LevelFilter::INFO);
-    let layer = fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let ours = Targets::new()
+        .with_target("interceptor", level)
+        .with_target(AUDIT, LevelFilter::INFO);
+    let layer = fmt::layer()
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
     let layer = match format {
         Format::Text => layer.boxed(),
         Format::Json => layer.json().flatten_event(true).boxed(),
     };
-    Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer).with(ours))?)
+    Ok(tracing::subscriber::set_global_default(
+        tracing_subscriber::registry().with(layer).with(ours),
+    )?)
 }

@@ -57,7 +57,14 @@ pub struct Metrics {
 /// Keeps metrics of its own about what these count.
 pub trait Observer: Send + Sync {
     /// A pod's request was answered.
-    fn call(&self, route: Route, outcome: Outcome, method: &Method, status: StatusCode, took: Duration);
+    fn call(
+        &self,
+        route: Route,
+        outcome: Outcome,
+        method: &Method,
+        status: StatusCode,
+        took: Duration,
+    );
     /// STS answered with this code.
     fn sts_call(&self, role: &RoleArn, code: &str, took: Duration);
     /// A session was asked for, and was or was not ready.
@@ -80,14 +87,24 @@ impl Metrics {
         let mut registry = Registry::with_prefix("interceptor");
         let seconds = |first, count| Histogram::new(exponential_buckets(first, 2.5, count));
         Self {
-            calls: add(&mut registry, "requests", "Requests from pods", Family::default()),
+            calls: add(
+                &mut registry,
+                "requests",
+                "Requests from pods",
+                Family::default(),
+            ),
             call_seconds: add(
                 &mut registry,
                 "request_duration_seconds",
                 "Time to answer a pod",
                 seconds(0.0001, 13),
             ),
-            sts_calls: add(&mut registry, "sts_calls", "Calls to STS", Family::default()),
+            sts_calls: add(
+                &mut registry,
+                "sts_calls",
+                "Calls to STS",
+                Family::default(),
+            ),
             sts_seconds: add(
                 &mut registry,
                 "sts_call_duration_seconds",
@@ -118,7 +135,12 @@ impl Metrics {
                 "Hooks, rules and pins that were put back",
                 Family::default(),
             ),
-            server_requests: add(&mut registry, "server_requests", "Requests from agents", Family::default()),
+            server_requests: add(
+                &mut registry,
+                "server_requests",
+                "Requests from agents",
+                Family::default(),
+            ),
             observer: OnceLock::new(),
             registry,
         }
@@ -140,7 +162,11 @@ impl Metrics {
         took: Duration,
     ) {
         self.calls
-            .get_or_create(&CallLabels { route, outcome, imds: if imdsv2 { "v2" } else { "v1" } })
+            .get_or_create(&CallLabels {
+                route,
+                outcome,
+                imds: if imdsv2 { "v2" } else { "v1" },
+            })
             .inc();
         self.call_seconds.observe(took.as_secs_f64());
         if let Some(observer) = self.observer.get() {
@@ -151,12 +177,18 @@ impl Metrics {
     /// STS answered with this code.
     pub fn sts_call(&self, action: &str, role: Option<&RoleArn>, code: &str, took: Duration) {
         // A proxy in front of STS could answer with any text.
-        let code = if code.len() <= 40 && code.chars().all(|character| character.is_ascii_alphabetic()) {
+        let code = if code.len() <= 40
+            && code
+                .chars()
+                .all(|character| character.is_ascii_alphabetic())
+        {
             code
         } else {
             "UnknownError"
         };
-        self.sts_calls.get_or_create(&[("action", action.into()), ("code", code.into())]).inc();
+        self.sts_calls
+            .get_or_create(&[("action", action.into()), ("code", code.into())])
+            .inc();
         self.sts_seconds.observe(took.as_secs_f64());
         if let Some((observer, role)) = self.observer.get().zip(role) {
             observer.sts_call(role, code, took);
@@ -165,7 +197,12 @@ impl Metrics {
 
     /// A session was asked for, and was or was not ready.
     pub fn cache_lookup(&self, role: Option<&RoleArn>, hit: bool) {
-        if hit { &self.cache_hits } else { &self.cache_misses }.inc();
+        if hit {
+            &self.cache_hits
+        } else {
+            &self.cache_misses
+        }
+        .inc();
         if let Some(observer) = self.observer.get() {
             observer.cache_lookup(role, hit);
         }
@@ -178,26 +215,42 @@ impl Metrics {
 
     /// A count of zero makes the series exist, so that `increase` sees the first repair.
     pub fn repairs(&self, what: &str, count: usize) {
-        self.repairs.get_or_create(&[("what", what.into())]).inc_by(count as u64);
+        self.repairs
+            .get_or_create(&[("what", what.into())])
+            .inc_by(count as u64);
     }
 
     /// An agent's request was answered with this status.
     pub fn server_request(&self, code: &str) {
-        self.server_requests.get_or_create(&[("code", code.into())]).inc();
+        self.server_requests
+            .get_or_create(&[("code", code.into())])
+            .inc();
     }
 
     /// The body of `/metrics`.
     pub fn page(&self, gauges: Gauges) -> http::Reply {
-        let inherited = self.observer.get().map(|observer| observer.scrape(gauges.ready, gauges.sessions));
+        let inherited = self
+            .observer
+            .get()
+            .map(|observer| observer.scrape(gauges.ready, gauges.sessions));
         let mut page = String::new();
-        let mut registries = [Some(&self.registry), Some(&gauges.registry), inherited].into_iter().flatten();
-        let written = registries.try_for_each(|registry| text::encode_registry(&mut page, registry));
+        let mut registries = [Some(&self.registry), Some(&gauges.registry), inherited]
+            .into_iter()
+            .flatten();
+        let written =
+            registries.try_for_each(|registry| text::encode_registry(&mut page, registry));
         if written.and_then(|()| text::encode_eof(&mut page)).is_err() {
-            return http::text(StatusCode::INTERNAL_SERVER_ERROR, "cannot encode the metrics");
+            return http::text(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "cannot encode the metrics",
+            );
         }
         let mut reply = http::text(StatusCode::OK, page);
         let openmetrics = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-        reply.headers_mut().insert(CONTENT_TYPE, hyper::header::HeaderValue::from_static(openmetrics));
+        reply.headers_mut().insert(
+            CONTENT_TYPE,
+            hyper::header::HeaderValue::from_static(openmetrics),
+        );
         reply
     }
 }
@@ -212,16 +265,30 @@ pub struct Gauges {
 impl Gauges {
     /// With those that both daemons have.
     pub fn new(ready: bool, sessions: usize) -> Self {
-        let mut gauges = Self { registry: Registry::with_prefix("interceptor"), ready, sessions };
-        gauges.each("build_info", "The running version", "version", [(env!("CARGO_PKG_VERSION"), 1)]);
+        let mut gauges = Self {
+            registry: Registry::with_prefix("interceptor"),
+            ready,
+            sessions,
+        };
+        gauges.each(
+            "build_info",
+            "The running version",
+            "version",
+            [(env!("CARGO_PKG_VERSION"), 1)],
+        );
         gauges.one("ready", "1 if nothing is outstanding", ready.into());
-        gauges.one("sessions", "Distinct requests in the cache", sessions as u64);
+        gauges.one(
+            "sessions",
+            "Distinct requests in the cache",
+            sessions as u64,
+        );
         gauges
     }
 
     /// A gauge with no label.
     pub fn one(&mut self, name: &str, help: &str, value: u64) {
-        self.registry.register(name, help, ConstGauge::new(value as i64));
+        self.registry
+            .register(name, help, ConstGauge::new(value as i64));
     }
 
     /// A counter that something else keeps.
@@ -237,16 +304,30 @@ impl Gauges {
         label: &'static str,
         values: impl IntoIterator<Item = (&'a str, u64)>,
     ) {
-        let family = add(&mut self.registry, name, help, Family::<Labels<1>, Gauge>::default());
+        let family = add(
+            &mut self.registry,
+            name,
+            help,
+            Family::<Labels<1>, Gauge>::default(),
+        );
         for (value, figure) in values {
-            family.get_or_create(&[(label, value.into())]).set(figure as i64);
+            family
+                .get_or_create(&[(label, value.into())])
+                .set(figure as i64);
         }
     }
 
     /// The age and the failures of each watch.
     pub fn watches(&mut self, watches: &[WatchHealth]) {
-        let ages = watches.iter().map(|watch| (watch.resource.as_str(), watch.age_seconds));
-        self.each("watch_age_seconds", "Time since the API server last answered", "resource", ages);
+        let ages = watches
+            .iter()
+            .map(|watch| (watch.resource.as_str(), watch.age_seconds));
+        self.each(
+            "watch_age_seconds",
+            "Time since the API server last answered",
+            "resource",
+            ages,
+        );
         let failures = add(
             &mut self.registry,
             "watch_failures",
@@ -254,7 +335,9 @@ impl Gauges {
             Family::<Labels<1>, Counter>::default(),
         );
         for watch in watches {
-            failures.get_or_create(&[("resource", watch.resource.clone())]).inc_by(watch.failures);
+            failures
+                .get_or_create(&[("resource", watch.resource.clone())])
+                .inc_by(watch.failures);
         }
     }
 }

@@ -10,13 +10,19 @@ use aws_smithy_http_client::Builder;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     // This workspace builds the SDK without its default HTTP client.
-    let config =
-        aws_config::defaults(BehaviorVersion::latest()).http_client(Builder::new().build_http()).load().await;
+    let config = aws_config::defaults(BehaviorVersion::latest())
+        .http_client(Builder::new().build_http())
+        .load()
+        .await;
     let region = config.region().context("no region")?;
     let provider = config.credentials_provider().context("no chain")?;
     let mut seen = BTreeSet::new();
     for _ in 0..720 {
-        let key = provider.provide_credentials().await?.access_key_id().to_owned();
+        let key = provider
+            .provide_credentials()
+            .await?
+            .access_key_id()
+            .to_owned();
         if seen.insert(key.clone()) {
             println!("{region} {key}");
         }

@@ -35,16 +35,25 @@ pub fn run() -> Result<()> {
             "\n   The pod {} has iam.amazonaws.com/role: {role}\n   $ aws sts get-caller-identity",
             pod.title
         );
-        let arn = aws_cli(&pod, aws::STS, "sts get-caller-identity --query Arn --output text")?;
+        let arn = aws_cli(
+            &pod,
+            aws::STS,
+            "sts get-caller-identity --query Arn --output text",
+        )?;
         println!("   {GOOD}{arn}{GOOD:#}");
         has(arn, &[&format!(":assumed-role/{role}/")])?;
         pods.push(pod);
     }
 
-    println!("\n{HEADING}2. A pod that asks for a role that its namespace does not allow{HEADING:#}");
+    println!(
+        "\n{HEADING}2. A pod that asks for a role that its namespace does not allow{HEADING:#}"
+    );
     let greedy = node.run(pod("shop/greedy").role("admin"))?;
     let refusal = greedy.get(ROLES)?;
-    println!("   The pod shop/greedy has iam.amazonaws.com/role: admin, and gets HTTP {}.", refusal.status);
+    println!(
+        "   The pod shop/greedy has iam.amazonaws.com/role: admin, and gets HTTP {}.",
+        refusal.status
+    );
     ensure!(refusal.status == 403, "it was not refused");
     println!("   $ interceptor explain shop/greedy");
     let explained = process::run(&mut laptop("explain shop/greedy"))?;
@@ -52,7 +61,9 @@ pub fn run() -> Result<()> {
     has(explained, &["does not allow the role"])?;
 
     println!("\n{HEADING}3. The node's secrets stay on the node{HEADING:#}");
-    let own = Dial::default().send(&request("GET", "/latest/user-data", &[]))?.text()?;
+    let own = Dial::default()
+        .send(&request("GET", "/latest/user-data", &[]))?
+        .text()?;
     println!("   On the node:  GET 169.254.169.254/latest/user-data -> 200 {own}");
     let theirs = pods[0].get("/latest/user-data")?;
     println!(

@@ -72,7 +72,13 @@ fn main() -> ExitCode {
     let job = Job::parse();
     // A login shell allows 1,024 descriptors, and everything in the seal inherits this.
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
     let outcome = seal::step().and_then(|step| match step {
         Step::Outside => outside(job),
         Step::Inside => inside(job),
@@ -90,12 +96,18 @@ fn outside(job: Job) -> Result<ExitCode> {
         }
         Job::Kernel(selection) => runner::run("kernel", &selection.of(kernel::SCENARIOS)?, None)?,
         Job::E2e(selection) => runner::run("e2e", &selection.of(e2e::SCENARIOS)?, None)?,
-        Job::Bench { selection, json } => bench::run(&selection.of(bench::SCENARIOS)?, json.as_deref())?,
+        Job::Bench { selection, json } => {
+            bench::run(&selection.of(bench::SCENARIOS)?, json.as_deref())?
+        }
         Job::Demo | Job::SharedApi | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
             let logs = stage::Logs::new(&args[0])?;
-            eprintln!("==> Starting a sealed node (its logs are in {})", logs.0.display());
-            return seal::run(&args, &logs.0, Extent::Subtree, Duration::MAX, |_| Ok(())).map(exit_code);
+            eprintln!(
+                "==> Starting a sealed node (its logs are in {})",
+                logs.0.display()
+            );
+            return seal::run(&args, &logs.0, Extent::Subtree, Duration::MAX, |_| Ok(()))
+                .map(exit_code);
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -114,15 +126,29 @@ fn inside(job: Job) -> Result<ExitCode> {
             node.upgrade(&set.iter().map(String::as_str).collect::<Vec<_>>())?;
             eprintln!("==> The node is ready. The fake STS is at {}", aws::STS);
             let mut user = Command::new(&command[0]);
-            user.args(&command[1..]).env("KUBECONFIG", world::KUBECONFIG).env("KUBECACHEDIR", world::FILES);
-            let path = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-            user.env("PATH", env::join_paths([stage::built("")].into_iter().chain(path))?);
-            return user.status().map(exit_code).with_context(|| format!("starting {}", command[0]));
+            user.args(&command[1..])
+                .env("KUBECONFIG", world::KUBECONFIG)
+                .env("KUBECACHEDIR", world::FILES);
+            let path =
+                env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
+            user.env(
+                "PATH",
+                env::join_paths([stage::built("")].into_iter().chain(path))?,
+            );
+            return user
+                .status()
+                .map(exit_code)
+                .with_context(|| format!("starting {}", command[0]));
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn exit_code(status: ExitStatus) -> ExitCode {
-    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    ExitCode::from(
+        status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1) as u8,
+    )
 }

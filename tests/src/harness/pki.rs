@@ -26,7 +26,9 @@ impl Authority {
     pub fn new() -> Result<Self> {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, "harness");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "harness");
         Ok(Self(CertifiedIssuer::self_signed(params, key()?)?))
     }
 
@@ -39,8 +41,12 @@ impl Authority {
     pub fn issue(&self, names: &[&str]) -> Result<Pair> {
         let key = key()?;
         let names = names.iter().map(|&name| name.to_owned());
-        let certificate = CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &self.0)?;
-        Ok(Pair { certificate: certificate.pem(), key: key.serialize_pem() })
+        let certificate =
+            CertificateParams::new(names.collect::<Vec<_>>())?.signed_by(&key, &self.0)?;
+        Ok(Pair {
+            certificate: certificate.pem(),
+            key: key.serialize_pem(),
+        })
     }
 }
 
@@ -48,8 +54,8 @@ impl Pair {
     /// Serves it.
     pub fn acceptor(&self) -> Result<TlsAcceptor> {
         let chain = vec![CertificateDer::from_pem_slice(self.certificate.as_bytes())?];
-        let config =
-            rustls::ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+        let config = rustls::ServerConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()?;
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())?;
         Ok(Arc::new(config.with_no_client_auth().with_single_cert(chain, key)?).into())
     }

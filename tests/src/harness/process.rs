@@ -18,7 +18,10 @@ pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
 
 /// An emulated machine needs longer for everything.
 static PATIENCE: LazyLock<u32> = LazyLock::new(|| {
-    std::env::var("INTERCEPTOR_PATIENCE").ok().and_then(|factor| factor.parse().ok()).unwrap_or(1)
+    std::env::var("INTERCEPTOR_PATIENCE")
+        .ok()
+        .and_then(|factor| factor.parse().ok())
+        .unwrap_or(1)
 });
 
 /// A time limit, stretched for a slow machine.
@@ -35,10 +38,17 @@ pub struct Ran {
 
 /// Fails only if the command cannot start.
 pub fn attempt(command: &mut Command) -> Result<Ran> {
-    let output = command.stdin(Stdio::null()).output().with_context(|| format!("starting {command:?}"))?;
-    let [out, errors] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned());
-    Ok(Ran { code: output.status.code().unwrap_or(-1), out, errors })
+    let output = command
+        .stdin(Stdio::null())
+        .output()
+        .with_context(|| format!("starting {command:?}"))?;
+    let [out, errors] = [output.stdout, output.stderr]
+        .map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned());
+    Ok(Ran {
+        code: output.status.code().unwrap_or(-1),
+        out,
+        errors,
+    })
 }
 
 /// Its output, or an error with all that it said.
@@ -70,7 +80,8 @@ pub fn eventually<T>(seconds: u64, mut attempt: impl FnMut() -> Result<T>) -> Re
         match attempt() {
             Err(_) if began.elapsed() < patience(seconds) => {
                 thread::sleep(
-                    (began.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)),
+                    (began.elapsed() / 10)
+                        .clamp(Duration::from_millis(2), Duration::from_millis(200)),
                 );
             }
             outcome => return outcome.with_context(|| format!("after {seconds} s at {place}")),
@@ -81,7 +92,9 @@ pub fn eventually<T>(seconds: u64, mut attempt: impl FnMut() -> Result<T>) -> Re
 /// Waits for something to become true.
 #[track_caller]
 pub fn until(seconds: u64, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
-    eventually(seconds, || holds()?.then_some(()).context("it is still untrue"))
+    eventually(seconds, || {
+        holds()?.then_some(()).context("it is still untrue")
+    })
 }
 
 /// Checks again and again, for a claim that something does not happen.
@@ -106,8 +119,14 @@ impl Daemon {
     /// Its output is added to `log`.
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let log = File::options().append(true).create(true).open(log)?;
-        let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
-        Ok(Self(child.with_context(|| format!("starting {command:?}"))?))
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn();
+        Ok(Self(
+            child.with_context(|| format!("starting {command:?}"))?,
+        ))
     }
 
     /// Its process ID.
@@ -130,7 +149,10 @@ impl Drop for Daemon {
 
 /// To a process of this seal.
 pub fn signal(id: u32, signal: Signal) -> Result<()> {
-    Ok(kill_process(Pid::from_raw(id as i32).context("no such process")?, signal)?)
+    Ok(kill_process(
+        Pid::from_raw(id as i32).context("no such process")?,
+        signal,
+    )?)
 }
 
 /// How many a process has open.
@@ -141,8 +163,13 @@ pub fn descriptors(id: u32) -> Result<usize> {
 /// A figure in kB from a file such as `/proc/meminfo`, in MiB.
 pub fn mebibytes(file: &str, name: &str) -> Result<f64> {
     let text = fs::read_to_string(file)?;
-    let figure = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1));
-    Ok(figure.with_context(|| format!("{file} has no {name}"))?.parse::<f64>()? / 1024.0)
+    let figure = text
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1));
+    Ok(figure
+        .with_context(|| format!("{file} has no {name}"))?
+        .parse::<f64>()?
+        / 1024.0)
 }
 
 /// A process's resident memory, in MiB.
@@ -153,7 +180,13 @@ pub fn resident(id: u32) -> Result<f64> {
 /// The user and system time that a process has used.
 pub fn cpu_seconds(id: u32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{id}/stat"))?;
-    let times = stat.rsplit_once(") ").context("no name")?.1.split(' ').skip(11).take(2);
+    let times = stat
+        .rsplit_once(") ")
+        .context("no name")?
+        .1
+        .split(' ')
+        .skip(11)
+        .take(2);
     Ok(times.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
 }
 
@@ -163,7 +196,10 @@ pub fn has(text: impl ToString, parts: &[&str]) -> Result<()> {
     let text = text.to_string();
     let place = std::panic::Location::caller();
     parts.iter().try_for_each(|part| {
-        ensure!(text.contains(part), "at {place}, {part:?} is not in: {text}");
+        ensure!(
+            text.contains(part),
+            "at {place}, {part:?} is not in: {text}"
+        );
         Ok(())
     })
 }
@@ -173,7 +209,10 @@ pub fn has(text: impl ToString, parts: &[&str]) -> Result<()> {
 pub fn fails<T: std::fmt::Debug>(outcome: Result<T>, parts: &[&str]) -> Result<()> {
     match outcome {
         Ok(got) => {
-            anyhow::bail!("at {}, expected a failure, and got {got:?}", std::panic::Location::caller())
+            anyhow::bail!(
+                "at {}, expected a failure, and got {got:?}",
+                std::panic::Location::caller()
+            )
         }
         Err(error) => has(format!("{error:#}"), parts),
     }

@@ -53,9 +53,11 @@ pub fn select(all: &[Scenario], name: Option<&str>) -> Result<Vec<Scenario>> {
         When::WholeVm => false,
     };
     let exact = all.iter().find(|scenario| Some(scenario.name) == name);
-    let matching =
-        all.iter().filter(|scenario| is_due(scenario) && scenario.name.contains(name.unwrap_or_default()));
-    let chosen: Vec<_> = exact.map_or_else(|| matching.copied().collect(), |scenario| vec![*scenario]);
+    let matching = all
+        .iter()
+        .filter(|scenario| is_due(scenario) && scenario.name.contains(name.unwrap_or_default()));
+    let chosen: Vec<_> =
+        exact.map_or_else(|| matching.copied().collect(), |scenario| vec![*scenario]);
     let names: Vec<_> = all.iter().map(|scenario| scenario.name).collect();
     ensure!(
         !chosen.is_empty(),
@@ -70,12 +72,17 @@ pub fn run(suite: &str, chosen: &[Scenario], shared_api: Option<&Path>) -> Resul
     println!("\nrunning {} tests", chosen.len());
     let began = Instant::now();
     let passed = Mutex::new(0);
-    let (together, alone): (Vec<_>, Vec<_>) = chosen
-        .iter()
-        .partition(|scenario| matches!(scenario.when, When::Always | When::Full) && shared_api.is_none());
+    let (together, alone): (Vec<_>, Vec<_>) = chosen.iter().partition(|scenario| {
+        matches!(scenario.when, When::Always | When::Full) && shared_api.is_none()
+    });
     for (scenarios, at_once) in [(alone, 1), (together, AT_ONCE)] {
         let queue = Mutex::new(scenarios.into_iter());
-        let next = || queue.lock().next().filter(|_| !seal::INTERRUPTED.load(Relaxed));
+        let next = || {
+            queue
+                .lock()
+                .next()
+                .filter(|_| !seal::INTERRUPTED.load(Relaxed))
+        };
         let work = || {
             while let Some(scenario) = next() {
                 let ok = report(suite, scenario, shared_api);
@@ -104,7 +111,15 @@ pub fn run_sharing_api(suite: &str, chosen: &[Scenario]) -> Result<()> {
     };
     thread::scope(|scope| {
         let _until_done = until_done;
-        scope.spawn(|| seal::run(&["shared-api".into()], &logs.0, Extent::Subtree, Duration::MAX, job));
+        scope.spawn(|| {
+            seal::run(
+                &["shared-api".into()],
+                &logs.0,
+                Extent::Subtree,
+                Duration::MAX,
+                job,
+            )
+        });
         until(90, || Ok(logs.0.join(shared_api::SOCKET).exists()))?;
         run(suite, chosen, Some(&logs.0))
     })
@@ -127,20 +142,38 @@ pub fn run_one(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> R
     let logs = stage::Logs::new(&format!("{suite}-{}", scenario.name))?;
     let mut args = vec![suite.to_owned(), scenario.name.into()];
     args.extend(stage::full().then(|| "--full".into()));
-    let extent = if scenario.when == When::WholeVm { Extent::WholeVm } else { Extent::Subtree };
+    let extent = if scenario.when == When::WholeVm {
+        Extent::WholeVm
+    } else {
+        Extent::Subtree
+    };
     let long = stage::full() || scenario.when == When::Full;
     let output = logs.0.join("output");
-    let status = seal::run(&args, &logs.0, extent, patience(if long { 3600 } else { 600 }), |job| {
-        let file = File::create(&output)?;
-        job.envs(shared_api.map(|folder| (shared_api::FOLDER, folder)));
-        job.stdin(std::process::Stdio::null())
-            .stdout(file.try_clone()?)
-            .stderr(file)
-            .env("RUST_BACKTRACE", "0");
-        Ok(())
-    });
-    let said =
-        || format!("{}Its logs are in {}", fs::read_to_string(&output).unwrap_or_default(), logs.0.display());
-    ensure!(status.map_err(|error| error.context(said()))?.success(), said());
+    let status = seal::run(
+        &args,
+        &logs.0,
+        extent,
+        patience(if long { 3600 } else { 600 }),
+        |job| {
+            let file = File::create(&output)?;
+            job.envs(shared_api.map(|folder| (shared_api::FOLDER, folder)));
+            job.stdin(std::process::Stdio::null())
+                .stdout(file.try_clone()?)
+                .stderr(file)
+                .env("RUST_BACKTRACE", "0");
+            Ok(())
+        },
+    );
+    let said = || {
+        format!(
+            "{}Its logs are in {}",
+            fs::read_to_string(&output).unwrap_or_default(),
+            logs.0.display()
+        )
+    };
+    ensure!(
+        status.map_err(|error| error.context(said()))?.success(),
+        said()
+    );
     Ok(logs.0.clone())
 }

@@ -50,7 +50,8 @@ pub enum Extent {
 pub static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
     let flag = Arc::default();
     for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, Arc::clone(&flag)).expect("these signals can be caught");
+        signal_hook::flag::register(signal, Arc::clone(&flag))
+            .expect("these signals can be caught");
     }
     flag
 });
@@ -77,20 +78,48 @@ pub fn run(
     limit: Duration,
     connect: impl FnOnce(&mut Command) -> Result<()>,
 ) -> Result<ExitStatus> {
-    ensure!(rustix::process::geteuid().is_root(), "the harness needs root: run it through `cargo xtask`");
-    ensure!(extent == Extent::Subtree || in_vm(), "this runs only under `cargo xtask vm`");
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "the harness needs root: run it through `cargo xtask`"
+    );
+    ensure!(
+        extent == Extent::Subtree || in_vm(),
+        "this runs only under `cargo xtask vm`"
+    );
     let interrupted = &*INTERRUPTED;
     let under_systemd = !is_hybrid() && Path::new("/run/systemd/system").exists();
-    let cgroups = if under_systemd { Cgroups::default() } else { Cgroups::make()? };
+    let cgroups = if under_systemd {
+        Cgroups::default()
+    } else {
+        Cgroups::make()?
+    };
     let mut command = match (extent, under_systemd) {
         (Extent::WholeVm, _) => crate::process::command("unshare --net --mount --uts"),
-        (_, true) => crate::process::command("systemd-run --quiet --scope --collect --property=Delegate=yes"),
+        (_, true) => {
+            crate::process::command("systemd-run --quiet --scope --collect --property=Delegate=yes")
+        }
         (_, false) => Command::new("env"),
     };
-    command.arg(built("harness")).args(args).env(CGROUPS, env::join_paths(&cgroups.0)?).env(LOGS, logs);
-    command.env(STEP, if extent == Extent::WholeVm { "vm" } else { "join" });
-    for (name, _) in env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value))) {
-        if name.starts_with("AWS_") || name.to_uppercase().ends_with("_PROXY") || name == "KUBECONFIG" {
+    command
+        .arg(built("harness"))
+        .args(args)
+        .env(CGROUPS, env::join_paths(&cgroups.0)?)
+        .env(LOGS, logs);
+    command.env(
+        STEP,
+        if extent == Extent::WholeVm {
+            "vm"
+        } else {
+            "join"
+        },
+    );
+    for (name, _) in
+        env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
+    {
+        if name.starts_with("AWS_")
+            || name.to_uppercase().ends_with("_PROXY")
+            || name == "KUBECONFIG"
+        {
             command.env_remove(name);
         }
     }
@@ -102,7 +131,11 @@ pub fn run(
             return Ok(status);
         }
         ensure!(!interrupted.load(Relaxed), "interrupted");
-        ensure!(began.elapsed() < limit, "it did not end within {} s", limit.as_secs());
+        ensure!(
+            began.elapsed() < limit,
+            "it did not end within {} s",
+            limit.as_secs()
+        );
         thread::sleep(Duration::from_millis(50));
     }
 }
@@ -170,7 +203,10 @@ pub fn logs() -> PathBuf {
 /// A new network namespace has no link that is up, not even its loopback.
 fn check_network() -> Result<()> {
     let links = sh("ip -oneline link show up")?;
-    ensure!(links.is_empty(), "the network is not sealed, so nothing is started: {links}");
+    ensure!(
+        links.is_empty(),
+        "the network is not sealed, so nothing is started: {links}"
+    );
     Ok(())
 }
 
@@ -182,7 +218,10 @@ fn mount_cgroups() -> Result<()> {
     if hybrid {
         sh(&format!("mount -t tmpfs cgroups {ROOT}"))?;
     }
-    for Hierarchy { controllers, mount, .. } in hierarchies {
+    for Hierarchy {
+        controllers, mount, ..
+    } in hierarchies
+    {
         fs::create_dir_all(&mount)?;
         let kind = match controllers.as_str() {
             "" => "cgroup2".into(),
@@ -196,7 +235,10 @@ fn mount_cgroups() -> Result<()> {
     fs::create_dir(root.join("init"))?;
     fs::write(root.join("init/cgroup.procs"), "0")?;
     for controller in fs::read_to_string(root.join("cgroup.controllers"))?.split_whitespace() {
-        fs::write(root.join("cgroup.subtree_control"), format!("+{controller}"))?;
+        fs::write(
+            root.join("cgroup.subtree_control"),
+            format!("+{controller}"),
+        )?;
     }
     Ok(())
 }
@@ -215,7 +257,10 @@ fn mount_scratch(folders: &str) -> Result<()> {
         done
         mount --make-rshared /"#
     ))?;
-    ensure!(built("harness").exists(), "the harness hides {folders}: build it somewhere else");
+    ensure!(
+        built("harness").exists(),
+        "the harness hides {folders}: build it somewhere else"
+    );
     Ok(())
 }
 
@@ -231,7 +276,11 @@ fn hierarchies() -> Result<Vec<Hierarchy>> {
     let hierarchy = |line: &str| {
         let (controllers, own) = line.split_once(':')?.1.split_once(":/")?;
         let name = controllers.trim_start_matches("name=");
-        let mount = if name.is_empty() { cgroup_root() } else { Path::new(ROOT).join(name) };
+        let mount = if name.is_empty() {
+            cgroup_root()
+        } else {
+            Path::new(ROOT).join(name)
+        };
         mount.join("cgroup.procs").exists().then(|| Hierarchy {
             controllers: controllers.into(),
             mount,
@@ -240,7 +289,9 @@ fn hierarchies() -> Result<Vec<Hierarchy>> {
     };
     let found: Vec<_> = listed.lines().filter_map(hierarchy).collect();
     ensure!(
-        found.iter().any(|hierarchy| hierarchy.controllers.is_empty()),
+        found
+            .iter()
+            .any(|hierarchy| hierarchy.controllers.is_empty()),
         "cgroup v2 is not mounted below {ROOT}"
     );
     Ok(found)
@@ -253,16 +304,23 @@ struct Cgroups(Vec<PathBuf>);
 impl Cgroups {
     fn make() -> Result<Self> {
         static MADE: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("interceptor-harness-{}-{}", std::process::id(), MADE.fetch_add(1, Relaxed));
+        let name = format!(
+            "interceptor-harness-{}-{}",
+            std::process::id(),
+            MADE.fetch_add(1, Relaxed)
+        );
         let mut made = Self::default();
         for Hierarchy { mount, own, .. } in hierarchies()? {
             // On pure v2 our own cgroup has processes, so its children would get no controllers.
-            let parent = Some(mount.join(own)).filter(|own| is_hybrid() && own.exists()).unwrap_or(mount);
+            let parent = Some(mount.join(own))
+                .filter(|own| is_hybrid() && own.exists())
+                .unwrap_or(mount);
             let cgroup = parent.join(&name);
             fs::create_dir(&cgroup).with_context(|| format!("making {}", cgroup.display()))?;
             made.0.push(cgroup.clone());
-            for file in
-                ["cpuset.cpus", "cpuset.mems"].iter().filter(|file| is_hybrid() && parent.join(file).exists())
+            for file in ["cpuset.cpus", "cpuset.mems"]
+                .iter()
+                .filter(|file| is_hybrid() && parent.join(file).exists())
             {
                 fs::write(cgroup.join(file), fs::read(parent.join(file))?)?;
             }
@@ -284,12 +342,19 @@ impl Drop for Cgroups {
 /// With all below it, once their processes have ended.
 pub fn remove_cgroup(cgroup: &Path) -> Result<()> {
     fn remove(cgroup: &Path) -> Result<()> {
-        for child in
-            fs::read_dir(cgroup)?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        for child in fs::read_dir(cgroup)?
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
         {
             remove(&child.path())?;
         }
         Ok(fs::remove_dir(cgroup)?)
     }
-    eventually(60, || if cgroup.exists() { remove(cgroup) } else { Ok(()) })
+    eventually(60, || {
+        if cgroup.exists() {
+            remove(cgroup)
+        } else {
+            Ok(())
+        }
+    })
 }

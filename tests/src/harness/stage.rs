@@ -20,7 +20,9 @@ pub fn checkout(path: &str) -> PathBuf {
 
 /// Whether `--full` was given.
 pub fn full() -> bool {
-    env::args().take_while(|word| word != "--").any(|word| word == "--full")
+    env::args()
+        .take_while(|word| word != "--")
+        .any(|word| word == "--full")
 }
 
 /// The size of a run: `quick`, or `long` with `--full`.
@@ -44,7 +46,10 @@ impl Logs {
 impl Drop for Logs {
     fn drop(&mut self) {
         if let Ok(user) = env::var("SUDO_UID") {
-            let _ = Command::new("chown").args(["-hR", &user]).arg(built("logs")).output();
+            let _ = Command::new("chown")
+                .args(["-hR", &user])
+                .arg(built("logs"))
+                .output();
         }
     }
 }

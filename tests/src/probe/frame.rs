@@ -17,7 +17,10 @@ pub fn exchange(frame: Frame) -> Result<String> {
     let replies = UdpSocket::bind((frame.from, 0))?;
     replies.set_read_timeout(Some(Duration::from_millis(250)))?;
     let sender = Socket::new(Domain::PACKET, Type::RAW, None)?;
-    sender.send_to(&bytes(&frame, replies.local_addr()?.port()), &link_address(frame.interface))?;
+    sender.send_to(
+        &bytes(&frame, replies.local_addr()?.port()),
+        &link_address(frame.interface),
+    )?;
     let mut answer = [0; 64];
     let length = replies.recv(&mut answer)?;
     Ok(String::from_utf8_lossy(&answer[..length]).into())
@@ -25,19 +28,38 @@ pub fn exchange(frame: Frame) -> Result<String> {
 
 fn bytes(frame: &Frame, source_port: u16) -> Vec<u8> {
     let source_mac = [2, 0, 0, 0, 0, 1];
-    let ethernet = [&frame.gateway[..], &source_mac, &VLAN_ZERO.repeat(frame.tags), &ETHERTYPE_IPV4].concat();
+    let ethernet = [
+        &frame.gateway[..],
+        &source_mac,
+        &VLAN_ZERO.repeat(frame.tags),
+        &ETHERTYPE_IPV4,
+    ]
+    .concat();
     // 29 bytes of UDP, with a TTL of 64 and room for the checksum.
     let ip_start = [0x45, 0, 0, 29, 0, 0, 0, 0, 64, 17, 0, 0];
     let mut ip = [&ip_start[..], &frame.from.octets(), &frame.to.ip().octets()].concat();
-    let sum: u32 = ip.as_chunks().0.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
+    let sum: u32 = ip
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u32::from(u16::from_be_bytes(*word)))
+        .sum();
     let checksum = !(((sum & 0xffff) + (sum >> 16)) as u16);
     ip[10..12].copy_from_slice(&checksum.to_be_bytes());
     // One byte of data, and no checksum.
-    let udp = [&source_port.to_be_bytes()[..], &frame.to.port().to_be_bytes(), &[0, 9, 0, 0, b'?']].concat();
+    let udp = [
+        &source_port.to_be_bytes()[..],
+        &frame.to.port().to_be_bytes(),
+        &[0, 9, 0, 0, b'?'],
+    ]
+    .concat();
     [ethernet, ip, udp].concat()
 }
 
-#[expect(unsafe_code, reason = "socket2 has no constructor for a packet socket's address")]
+#[expect(
+    unsafe_code,
+    reason = "socket2 has no constructor for a packet socket's address"
+)]
 fn link_address(interface: i32) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: the storage is large enough for any address, and is passed with this one's size.

@@ -31,7 +31,10 @@ const LONGEST_REPEAT: Duration = Duration::from_secs(600);
 
 fn main() -> Result<()> {
     let words: Vec<_> = env::args().skip(1).collect();
-    let first = words.iter().any(|word| word == "--first").then(|| Dial::default().fetch());
+    let first = words
+        .iter()
+        .any(|word| word == "--first")
+        .then(|| Dial::default().fetch());
     if !words.iter().any(|word| word == "--linger") {
         // A container's first process has no default for this signal.
         signal_hook::flag::register_conditional_shutdown(
@@ -45,17 +48,27 @@ fn main() -> Result<()> {
             thread::park();
         },
         ["fetch"] => println!("{}", Dial::default().fetch()?.role),
-        ["floor", address, replies] => floor::serve(address.parse()?, serde_json::from_str(replies)?)?,
+        ["floor", address, replies] => {
+            floor::serve(address.parse()?, serde_json::from_str(replies)?)?
+        }
         ["serve", socket, ..] => {
             let first = first.map(|outcome| outcome.map_err(|error| format!("{error:#}")));
-            let probe = Probe { first, ..Probe::default() };
+            let probe = Probe {
+                first,
+                ..Probe::default()
+            };
             let _ = fs::remove_file(socket);
             let orders = UnixListener::bind(socket)?;
             thread::scope(|scope| {
-                orders.incoming().flatten().for_each(|stream| drop(scope.spawn(|| probe.answer(stream))))
+                orders
+                    .incoming()
+                    .flatten()
+                    .for_each(|stream| drop(scope.spawn(|| probe.answer(stream))))
             });
         }
-        _ => bail!("usage: probe idle | fetch | floor ADDRESS REPLIES | serve SOCKET [--first] [--linger]"),
+        _ => bail!(
+            "usage: probe idle | fetch | floor ADDRESS REPLIES | serve SOCKET [--first] [--linger]"
+        ),
     }
     Ok(())
 }
@@ -73,7 +86,9 @@ impl Probe {
     fn answer(&self, mut stream: UnixStream) -> Result<()> {
         let mut line = String::new();
         BufReader::new(&stream).read_line(&mut line)?;
-        let outcome = self.obey(serde_json::from_str(&line)?).map_err(|error| format!("{error:#}"));
+        let outcome = self
+            .obey(serde_json::from_str(&line)?)
+            .map_err(|error| format!("{error:#}"));
         Ok(stream.write_all(&serde_json::to_vec(&outcome)?)?)
     }
 
@@ -101,7 +116,9 @@ impl Probe {
                 json!(client::exchange(stream, &request)?)
             }
             Order::Drip(bytes) => {
-                self.kept.lock().retain_mut(|stream| stream.write_all(bytes.as_bytes()).is_ok());
+                self.kept
+                    .lock()
+                    .retain_mut(|stream| stream.write_all(bytes.as_bytes()).is_ok());
                 Value::Null
             }
             Order::HangUp => {
@@ -126,8 +143,8 @@ impl Probe {
             }
             Order::Run(words) => {
                 let output = Command::new(&words[0]).args(&words[1..]).output()?;
-                let [out, errors] =
-                    [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                let [out, errors] = [output.stdout, output.stderr]
+                    .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
                 ensure!(output.status.success(), "{}: {out}{errors}", output.status);
                 json!(out.trim_end())
             }
@@ -136,9 +153,18 @@ impl Probe {
     }
 }
 
-fn repeat(Repeat { dial, count, pause, at }: Repeat, stop: &AtomicBool) -> Tally {
+fn repeat(
+    Repeat {
+        dial,
+        count,
+        pause,
+        at,
+    }: Repeat,
+    stop: &AtomicBool,
+) -> Tally {
     thread::sleep(
-        at.and_then(|at| at.duration_since(jiff::Timestamp::now()).try_into().ok()).unwrap_or_default(),
+        at.and_then(|at| at.duration_since(jiff::Timestamp::now()).try_into().ok())
+            .unwrap_or_default(),
     );
     let mut tally = Tally::default();
     let began = Instant::now();

@@ -13,10 +13,19 @@ use interceptor_tests::order::Traffic;
 /// How long a fixed amount of it takes.
 pub fn time(kind: Traffic) -> Result<Duration> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let connect = || anyhow::Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0));
+    let connect = || {
+        anyhow::Ok((
+            TcpStream::connect(listener.local_addr()?)?,
+            listener.accept()?.0,
+        ))
+    };
     let (mut client, mut server) = connect()?;
     client.set_nodelay(true)?;
-    let mut pass = |buffer: &mut [u8]| client.write_all(buffer).and_then(|()| server.read_exact(buffer));
+    let mut pass = |buffer: &mut [u8]| {
+        client
+            .write_all(buffer)
+            .and_then(|()| server.read_exact(buffer))
+    };
     let mut buffer = vec![0; 32 * 1024];
     let began = Instant::now();
     match kind {

@@ -25,10 +25,15 @@ impl AccessList {
     pub fn update(&self, pods: &[(PodCgroup, CgroupId)], kubepods: Option<&Path>) -> Result<()> {
         let maps = &self.kernel.maps;
         let present = maps.access()?;
-        let mut wanted: HashMap<_, _> =
-            self.host_cgroups.iter().filter_map(|rule| self.host_entry(rule)).collect();
+        let mut wanted: HashMap<_, _> = self
+            .host_cgroups
+            .iter()
+            .filter_map(|rule| self.host_entry(rule))
+            .collect();
         wanted.extend(
-            kubepods.and_then(|path| self.kernel.callers.cgroups.id(path)).map(|id| (id, access::PODS)),
+            kubepods
+                .and_then(|path| self.kernel.callers.cgroups.id(path))
+                .map(|id| (id, access::PODS)),
         );
         for (pod, id) in pods {
             let was_exempt = present.get(id) == Some(&access::EXEMPT_POD);
@@ -37,11 +42,16 @@ impl AccessList {
             }
         }
         // Each agent enters itself, and stays for as long as its cgroup does.
-        let agents = present.iter().filter(|&(&id, &kind)| kind == access::AGENT && self.exists(id));
+        let agents = present
+            .iter()
+            .filter(|&(&id, &kind)| kind == access::AGENT && self.exists(id));
         for agent in agents.map(|(&id, _)| id).chain([self.kernel.own_cgroup]) {
             wanted.entry(agent).or_insert(access::AGENT);
         }
-        for (&id, &kind) in wanted.iter().filter(|(id, kind)| present.get(id) != Some(kind)) {
+        for (&id, &kind) in wanted
+            .iter()
+            .filter(|(id, kind)| present.get(id) != Some(kind))
+        {
             maps.set_access(id, Some(kind))?;
         }
         for &id in present.keys().filter(|id| !wanted.contains_key(id)) {
@@ -52,7 +62,10 @@ impl AccessList {
 
     fn exists(&self, cgroup: CgroupId) -> bool {
         let is_gone = |error: std::io::Error| {
-            matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle)
+            matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
+            )
         };
         !self.kernel.callers.cgroups.path(cgroup).is_err_and(is_gone)
     }
@@ -62,9 +75,15 @@ impl AccessList {
         let tree = rule.strip_suffix("/*");
         let path = tree.unwrap_or(rule);
         // Allowing a tree above `kubepods` would let its replacement through.
-        let is_above_pods =
-            path.is_empty() || callers.kubepods().is_some_and(|kubepods| kubepods.starts_with(path));
-        let kind = if tree.is_some() && !is_above_pods { access::HOST_TREE } else { access::HOST };
+        let is_above_pods = path.is_empty()
+            || callers
+                .kubepods()
+                .is_some_and(|kubepods| kubepods.starts_with(path));
+        let kind = if tree.is_some() && !is_above_pods {
+            access::HOST_TREE
+        } else {
+            access::HOST
+        };
         Some((callers.cgroups.id(path.as_ref())?, kind))
     }
 
@@ -83,12 +102,25 @@ impl AccessList {
 pub async fn reset_old_connections(kernel: &Kernel, netns_thread: &NetnsThread) -> Result<usize> {
     let callers = kernel.callers.clone();
     let allowed = kernel.maps.access()?;
-    let threads = callers.pods().iter().flat_map(|(pod, _)| callers.threads_of(pod)).collect();
+    let threads = callers
+        .pods()
+        .iter()
+        .flat_map(|(pod, _)| callers.threads_of(pod))
+        .collect();
     let is_doomed = move |cgroup| {
-        let pod = callers.identify(cgroup).pod.and_then(|pod| callers.cgroups.id(&pod.path));
+        let pod = callers
+            .identify(cgroup)
+            .pod
+            .and_then(|pod| callers.cgroups.id(&pod.path));
         !allowed.contains_key(&cgroup)
             && pod.is_some_and(|pod| allowed.get(&pod) != Some(&access::EXEMPT_POD))
     };
-    let counts = netns_thread.each(threads, move || Diag::open()?.reset_metadata_connections(&is_doomed));
-    Ok(counts.await.context("it needs CONFIG_INET_DIAG_DESTROY")?.into_iter().sum())
+    let counts = netns_thread.each(threads, move || {
+        Diag::open()?.reset_metadata_connections(&is_doomed)
+    });
+    Ok(counts
+        .await
+        .context("it needs CONFIG_INET_DIAG_DESTROY")?
+        .into_iter()
+        .sum())
 }

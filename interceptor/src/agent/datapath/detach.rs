@@ -27,7 +27,10 @@ pub fn check(flags: &NodeFlags) -> Result<()> {
     let tombstone = tombstone(flags.own_socket());
     let is_for_us = |releases: String| {
         releases.is_empty()
-            || flags.release.as_ref().is_none_or(|ours| releases.lines().any(|named| named == ours))
+            || flags
+                .release
+                .as_ref()
+                .is_none_or(|ours| releases.lines().any(|named| named == ours))
     };
     ensure!(
         !fs::read_to_string(&tombstone).is_ok_and(is_for_us),
@@ -43,12 +46,18 @@ pub async fn run(flags: &NodeFlags) -> Result<Removed> {
     run_dir.create()?;
     owner::check(flags)?;
     // Another release that waits for the node may have it once it is cleared.
-    let releases = flags.release.iter().flat_map(|ours| [Some(ours.clone()), owner::current(flags)]);
+    let releases = flags
+        .release
+        .iter()
+        .flat_map(|ours| [Some(ours.clone()), owner::current(flags)]);
     let releases = releases.flatten().collect::<Vec<_>>().join("\n");
     for socket in run_dir.sockets() {
         fs::write(tombstone(socket), &releases)?;
     }
-    let _lock = tokio::time::timeout(LOCK_PATIENCE, Lock::demand(&run_dir)).await.ok().transpose()?;
+    let _lock = tokio::time::timeout(LOCK_PATIENCE, Lock::demand(&run_dir))
+        .await
+        .ok()
+        .transpose()?;
     let pins = Pins::at(&flags.bpf_mount).ok();
     // Whatever cannot be removed must not keep the rest in place.
     let uplinks = uplinks::remove_all(pins.as_ref());
@@ -56,13 +65,21 @@ pub async fn run(flags: &NodeFlags) -> Result<Removed> {
     let rules = rules::remove()?;
     checkpoint::remove(&run_dir);
     let _ = fs::remove_file(run_dir.socket());
-    Ok(Removed { links, rules, uplinks: uplinks? })
+    Ok(Removed {
+        links,
+        rules,
+        uplinks: uplinks?,
+    })
 }
 
 /// Empties the run folder, unless an agent runs: it may be one that is being installed again.
 pub fn tidy(flags: &NodeFlags) -> Result<()> {
     let run_dir = flags.run_dir();
-    if !run_dir.sockets().iter().any(|socket| admin::is_listening(socket)) {
+    if !run_dir
+        .sockets()
+        .iter()
+        .any(|socket| admin::is_listening(socket))
+    {
         fs::remove_dir_all(run_dir.instances_folder()).context("emptying the run folder")?;
         let _ = fs::remove_file(run_dir.0.join("lock"));
     }

@@ -49,7 +49,13 @@ impl Lock {
     /// Asks the holder to let go. Calls are held from then until we have the lock, so we look often.
     pub async fn demand(run_dir: &RunDir) -> Result<Self> {
         loop {
-            let _asked = admin::send(&run_dir.socket(), &Command::Yield { keeps_filters: true }).await;
+            let _asked = admin::send(
+                &run_dir.socket(),
+                &Command::Yield {
+                    keeps_filters: true,
+                },
+            )
+            .await;
             if let Ok(lock) = timeout(ASK_AGAIN, Self::wait(run_dir, DEMAND_PERIOD)).await {
                 return lock;
             }

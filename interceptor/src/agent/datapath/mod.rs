@@ -26,7 +26,9 @@ use crate::{
     formats::report::Mode,
     identity::Callers,
     ingress::{Listeners, Responder},
-    kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread, uplinks},
+    kernel::{
+        self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread, uplinks,
+    },
     settings::AgentFlags,
 };
 
@@ -46,13 +48,24 @@ impl Kernel {
     pub fn open(flags: &AgentFlags) -> Result<(Self, Hooks)> {
         let cgroups = Cgroups::open(&flags.on_node.cgroup_mount)?;
         let own_cgroup = features::check(&cgroups)?;
-        let callers = Arc::new(Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), own_cgroup));
+        let callers = Arc::new(Callers::new(
+            cgroups,
+            flags.kubepods.as_ref().map(Into::into),
+            own_cgroup,
+        ));
         callers.check_sees_other_pods(own_cgroup)?;
         let (hooks, maps) = Hooks::load(Pins::at(&flags.on_node.bpf_mount)?)?;
         kernel::release_free_memory();
         // Before the first request to the real service, which another agent may be guarding.
         maps.set_access(own_cgroup, Some(interceptor_ebpf::access::AGENT))?;
-        Ok((Self { maps, callers, own_cgroup }, hooks))
+        Ok((
+            Self {
+                maps,
+                callers,
+                own_cgroup,
+            },
+            hooks,
+        ))
     }
 }
 
@@ -99,8 +112,13 @@ impl Datapath {
     /// Begins to answer calls. Returns the mode that the previous agent left.
     pub async fn open(&self) -> Result<Mode> {
         let Kernel { maps, callers, .. } = self.kernel.clone();
-        let listeners =
-            Listeners::start(self.port, maps, callers, self.netns_thread.clone(), self.responder.clone())?;
+        let listeners = Listeners::start(
+            self.port,
+            maps,
+            callers,
+            self.netns_thread.clone(),
+            self.responder.clone(),
+        )?;
         *self.listeners.lock() = Some(listeners);
         self.reconciler.lock().await.adopt()
     }
@@ -120,7 +138,10 @@ impl Datapath {
 
     /// Opens the listener for hostNetwork pods, unless it is open.
     pub fn listen_on_host(&self) -> Result<()> {
-        self.listeners.lock().as_ref().map_or(Ok(()), Listeners::listen_on_host)
+        self.listeners
+            .lock()
+            .as_ref()
+            .map_or(Ok(()), Listeners::listen_on_host)
     }
 
     /// Puts back whatever is missing, and makes a test call.
@@ -136,13 +157,19 @@ impl Datapath {
             outcome
         };
         self.with_reconciler(repair).await?;
-        self_check::run(&self.kernel.maps, &self.kernel.callers, self.kernel.own_cgroup).await
+        self_check::run(
+            &self.kernel.maps,
+            &self.kernel.callers,
+            self.kernel.own_cgroup,
+        )
+        .await
     }
 
     /// Guards the uplinks, or in standby takes their guard away.
     pub async fn guard_uplinks(&self) -> Result<()> {
-        let guard =
-            |reconciler: &mut Reconciler| Ok((reconciler.guard_uplinks(), reconciler.guarded_uplinks()));
+        let guard = |reconciler: &mut Reconciler| {
+            Ok((reconciler.guard_uplinks(), reconciler.guarded_uplinks()))
+        };
         let (outcome, guarded) = self.with_reconciler(guard).await?;
         *self.guarded_uplinks.lock() = guarded;
         outcome
@@ -150,7 +177,8 @@ impl Datapath {
 
     /// Changes the node's mode. If this fails, the mode is as it was.
     pub async fn enter(&self, mode: Mode) -> Result<()> {
-        self.with_reconciler(move |reconciler| reconciler.enter(mode)).await?;
+        self.with_reconciler(move |reconciler| reconciler.enter(mode))
+            .await?;
         match mode {
             Mode::Standby => info!("standing by: nothing is intercepted"),
             Mode::Draining => info!("draining: new calls are served here"),
@@ -184,7 +212,10 @@ impl Datapath {
 
     /// How many listeners are open.
     pub fn listener_count(&self) -> usize {
-        self.listeners.lock().as_ref().map_or(0, |listeners| listeners.count())
+        self.listeners
+            .lock()
+            .as_ref()
+            .map_or(0, |listeners| listeners.count())
     }
 
     /// The names of the interfaces that have the guard.

@@ -18,8 +18,13 @@ pub struct OwnedByAnother {
 /// Fails unless this process may change the node's state. One that names no release is root's own.
 pub fn check(flags: &NodeFlags) -> Result<(), OwnedByAnother> {
     match (current(flags), &flags.release) {
-        (Some(owner), Some(release)) if owner != *release && Some(&owner) != flags.take_from.as_ref() => {
-            Err(OwnedByAnother { owner, intruder: release.clone() })
+        (Some(owner), Some(release))
+            if owner != *release && Some(&owner) != flags.take_from.as_ref() =>
+        {
+            Err(OwnedByAnother {
+                owner,
+                intruder: release.clone(),
+            })
         }
         _ => Ok(()),
     }
@@ -28,7 +33,8 @@ pub fn check(flags: &NodeFlags) -> Result<(), OwnedByAnother> {
 /// The node's owner, if it has one.
 pub fn current(flags: &NodeFlags) -> Option<String> {
     let pins = Pins::at(&flags.bpf_mount).ok()?;
-    pins.owner().or_else(|| last_on_duty(&flags.run_dir()).filter(|_| pins.has_hooks()))
+    pins.owner()
+        .or_else(|| last_on_duty(&flags.run_dir()).filter(|_| pins.has_hooks()))
 }
 
 /// Version 0.1.0 recorded no owner, but its checkpoint has its agent's own pod.

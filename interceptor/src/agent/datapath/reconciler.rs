@@ -31,11 +31,20 @@ pub struct Reconciler {
 
 impl Reconciler {
     /// Changes nothing yet.
-    pub fn new(flags: &AgentFlags, kernel: Kernel, hooks: Hooks, resolver: Arc<PodResolver>) -> Result<Self> {
+    pub fn new(
+        flags: &AgentFlags,
+        kernel: Kernel,
+        hooks: Hooks,
+        resolver: Arc<PodResolver>,
+    ) -> Result<Self> {
         Ok(Self {
             hooks,
             uplinks: Uplinks::new(Pins::at(&flags.on_node.bpf_mount)?, flags.uplink_guard),
-            access: AccessList { kernel: kernel.clone(), resolver, host_cgroups: flags.host_cgroups() },
+            access: AccessList {
+                kernel: kernel.clone(),
+                resolver,
+                host_cgroups: flags.host_cgroups(),
+            },
             kernel,
             port: flags.listener_port,
             mode: Mode::Standby,
@@ -66,18 +75,24 @@ impl Reconciler {
     /// Mends everything but the uplinks. `pods` are those that have a cgroup now.
     pub fn reconcile(&mut self, pods: &[(PodCgroup, CgroupId)]) -> Result<()> {
         let Kernel { maps, callers, .. } = self.kernel.clone();
-        let kubepods = callers.kubepods().filter(|path| callers.cgroups.id(path).is_some());
+        let kubepods = callers
+            .kubepods()
+            .filter(|path| callers.cgroups.id(path).is_some());
         // Each step is taken whatever became of the others: a layer that fails must not bring down the next.
         let steps = [
             maps.restore_pins().map(|count| self.count("pin", count)),
             self.access.update(pods, kubepods),
             self.attach_hooks(kubepods),
             self.install_rules(),
-            maps.set_control(self.mode, self.port).map(|changed| self.count("mode", changed.into())),
+            maps.set_control(self.mode, self.port)
+                .map(|changed| self.count("mode", changed.into())),
         ];
         steps.into_iter().collect::<Result<()>>()?;
         self.settled = true;
-        ensure!(kubepods.is_some(), "the kubelet's cgroup for pods is not there (--kubepods names it)");
+        ensure!(
+            kubepods.is_some(),
+            "the kubelet's cgroup for pods is not there (--kubepods names it)"
+        );
         Ok(())
     }
 
@@ -106,7 +121,14 @@ impl Reconciler {
     }
 
     fn install_rules(&self) -> Result<()> {
-        self.count("rule", if self.mode == Mode::Standby { 0 } else { rules::install()? });
+        self.count(
+            "rule",
+            if self.mode == Mode::Standby {
+                0
+            } else {
+                rules::install()?
+            },
+        );
         Ok(())
     }
 
@@ -114,7 +136,11 @@ impl Reconciler {
         let repaired = if self.settled { changed } else { 0 };
         metrics().repairs(what, repaired);
         if repaired > 0 {
-            warn!(what, count = repaired, "repaired what something else had removed or changed");
+            warn!(
+                what,
+                count = repaired,
+                "repaired what something else had removed or changed"
+            );
         }
     }
 }

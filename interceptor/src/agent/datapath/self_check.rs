@@ -18,9 +18,12 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Succeeds if a connection from the agent's `own` cgroup is redirected, and known for the agent's.
 pub async fn run(maps: &Maps, callers: &Callers, own: CgroupId) -> Result<()> {
-    let outcome =
-        tokio::time::timeout(TIMEOUT, call(maps, callers, own)).await.context("it was not answered");
-    outcome.flatten().context("a test call through the hooks failed")
+    let outcome = tokio::time::timeout(TIMEOUT, call(maps, callers, own))
+        .await
+        .context("it was not answered");
+    outcome
+        .flatten()
+        .context("a test call through the hooks failed")
 }
 
 async fn call(maps: &Maps, callers: &Callers, own: CgroupId) -> Result<()> {
@@ -31,9 +34,18 @@ async fn call(maps: &Maps, callers: &Callers, own: CgroupId) -> Result<()> {
     maps.mark_probe(&socket, address.port())?;
     // The connect hooks see only what is below `kubepods`.
     let in_pod = callers.identify(own).pod.is_some();
-    let stream = socket.connect(if in_pod { (METADATA_V4, METADATA_PORT).into() } else { address }).await?;
+    let stream = socket
+        .connect(if in_pod {
+            (METADATA_V4, METADATA_PORT).into()
+        } else {
+            address
+        })
+        .await?;
     ensure!(stream.peer_addr()? == address, "it was not redirected");
     let caller = Diag::open()?.cgroup_of(stream.local_addr()?, address)?;
-    ensure!(caller == own, "the agent did not recognise itself as the caller");
+    ensure!(
+        caller == own,
+        "the agent did not recognise itself as the caller"
+    );
     Ok(())
 }

@@ -36,7 +36,10 @@ const HEAD_START: Duration = Duration::from_millis(100);
 /// After giving the node back. The other agent has not asked, and only looks at the lock now and then.
 const LONG_HEAD_START: Duration = Duration::from_millis(500);
 /// Each new try holds the node's calls for a moment.
-const AFTER_FAILURE: Backoff = Backoff { first: Duration::from_secs(20), longest: Duration::from_secs(600) };
+const AFTER_FAILURE: Backoff = Backoff {
+    first: Duration::from_secs(20),
+    longest: Duration::from_secs(600),
+};
 
 /// The one task that changes who serves the node.
 pub struct Driver {
@@ -173,7 +176,8 @@ impl Driver {
         }
         self.lock = lock;
         // While it waited without the API server, the agent on duty will have learnt more.
-        let has_heard = self.resolver.pods.health().listed || self.resolver.namespaces.health().listed;
+        let has_heard =
+            self.resolver.pods.health().listed || self.resolver.namespaces.health().listed;
         if self.started.elapsed() > HEAD_START && !has_heard {
             self.checkpoints.read_again().await;
         }
@@ -187,7 +191,8 @@ impl Driver {
 
         // They run on this thread, so none of them reports before `Began` is in.
         self.shift_over = CancellationToken::new();
-        self.chores.spawn(self.checkpoints.clone().keep(self.shift_over.clone()));
+        self.chores
+            .spawn(self.checkpoints.clone().keep(self.shift_over.clone()));
         self.start_chore(keep_hooks(
             self.flags.clone(),
             self.datapath.clone(),
@@ -199,7 +204,8 @@ impl Driver {
     }
 
     fn start_chore(&self, chore: impl Future<Output = ()> + Send + 'static) {
-        self.chores.spawn(self.shift_over.clone().run_until_cancelled_owned(chore));
+        self.chores
+            .spawn(self.shift_over.clone().run_until_cancelled_owned(chore));
     }
 
     async fn enter(&self, mode: Mode) -> Event {
@@ -280,5 +286,7 @@ async fn keep_uplinks(datapath: Arc<Datapath>, duty: DutyCell) {
 }
 
 async fn check_uplinks(datapath: &Datapath) -> Event {
-    Event::UplinksChecked { fault: fault(datapath.guard_uplinks().await) }
+    Event::UplinksChecked {
+        fault: fault(datapath.guard_uplinks().await),
+    }
 }

@@ -45,7 +45,12 @@ impl TakeoverIntent {
 }
 
 /// Reports the intent now and whenever it changes. Returns the Node's watch, if one is needed.
-pub fn follow_label(flags: &AgentFlags, node: &str, api: &Arc<Api>, duty: &DutyCell) -> Option<Arc<Watch>> {
+pub fn follow_label(
+    flags: &AgentFlags,
+    node: &str,
+    api: &Arc<Api>,
+    duty: &DutyCell,
+) -> Option<Arc<Watch>> {
     let Some(key) = flags.takeover_label.clone() else {
         duty.report(Event::IntentIs(TakeoverIntent::Always));
         return None;
@@ -60,11 +65,20 @@ pub fn follow_label(flags: &AgentFlags, node: &str, api: &Arc<Api>, duty: &DutyC
         };
         let Some(node) = node else { return };
         let intent = TakeoverIntent::of_label(&key, node.labels.get(&key).map(String::as_str));
-        if let Some(warning) = intent.warning().filter(|_| duty.now().intent.as_ref() != Some(&intent)) {
+        if let Some(warning) = intent
+            .warning()
+            .filter(|_| duty.now().intent.as_ref() != Some(&intent))
+        {
             warn!("{warning}");
         }
         duty.report(Event::IntentIs(intent));
     };
     let this_node = Resource::with_field::<Node>("metadata.name", node);
-    Some(Watch::start(api, this_node, flags.common.api.watch_period, Arc::new(Everything), report))
+    Some(Watch::start(
+        api,
+        this_node,
+        flags.common.api.watch_period,
+        Arc::new(Everything),
+        report,
+    ))
 }

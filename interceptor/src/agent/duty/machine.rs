@@ -106,10 +106,14 @@ impl Event {
     /// What it says has gone wrong.
     pub fn trouble(&self) -> Option<&str> {
         match self {
-            Self::CannotLoad(why) | Self::Objection(why) | Self::Excluded(why) | Self::Detached(why) => {
-                Some(why)
-            }
-            Self::HooksChecked(check) => check.fault.as_deref().or(check.host_listener_fault.as_deref()),
+            Self::CannotLoad(why)
+            | Self::Objection(why)
+            | Self::Excluded(why)
+            | Self::Detached(why) => Some(why),
+            Self::HooksChecked(check) => check
+                .fault
+                .as_deref()
+                .or(check.host_listener_fault.as_deref()),
             Self::UplinksChecked { fault } => fault.as_deref(),
             _ => None,
         }
@@ -199,22 +203,29 @@ impl Duty {
     fn next_phase(&mut self, phase: Phase, event: Event) -> Phase {
         use Phase::*;
         match (phase, event) {
-            (Loading { .. }, Event::CannotLoad(why)) => Loading { obstacle: Some(why) },
+            (Loading { .. }, Event::CannotLoad(why)) => Loading {
+                obstacle: Some(why),
+            },
             (Loading { .. }, Event::Loaded) | (Excluded { .. }, Event::Admitted) => {
                 Candidate { objection: None }
             }
 
-            (Candidate { .. } | GaveBack { .. }, Event::Objection(why)) => Candidate { objection: Some(why) },
+            (Candidate { .. } | GaveBack { .. }, Event::Objection(why)) => Candidate {
+                objection: Some(why),
+            },
             (Candidate { .. } | GaveBack { .. }, Event::Cleared) => Claiming,
             (Candidate { .. } | Claiming | Relieved | GaveBack { .. }, Event::GotLock) => Beginning,
-            (Candidate { .. } | Claiming | Relieved | GaveBack { .. } | Beginning, Event::Excluded(why)) => {
-                Excluded { why }
-            }
+            (
+                Candidate { .. } | Claiming | Relieved | GaveBack { .. } | Beginning,
+                Event::Excluded(why),
+            ) => Excluded { why },
 
             (Beginning, Event::Detached(why)) => Detached { why },
             (Beginning, Event::Began(mode)) => OnDuty(Shift::new(mode)),
 
-            (OnDuty(_), Event::AskedToYield { keeps_filters }) => Leaving(Departure::Asked { keeps_filters }),
+            (OnDuty(_), Event::AskedToYield { keeps_filters }) => {
+                Leaving(Departure::Asked { keeps_filters })
+            }
             (OnDuty(shift), Event::HooksChecked(check)) => self.after_check(shift, check),
             (OnDuty(shift), event) => OnDuty(shift.after(event)),
 
@@ -229,12 +240,17 @@ impl Duty {
     /// An agent that has never worked here gives the node back, if there is anyone to take it.
     fn after_check(&mut self, shift: Shift, check: HookCheck) -> Phase {
         // A taken port is this agent's fault only if it chose that port.
-        let port_fault = check.host_listener_fault.as_ref().filter(|_| check.changed_port);
+        let port_fault = check
+            .host_listener_fault
+            .as_ref()
+            .filter(|_| check.changed_port);
         match check.fault.as_ref().or(port_fault) {
             None => self.has_worked = true,
             Some(fault) if !self.has_worked && check.has_fallback => {
                 self.failures += 1;
-                return Phase::Leaving(Departure::Failed { fault: fault.clone() });
+                return Phase::Leaving(Departure::Failed {
+                    fault: fault.clone(),
+                });
             }
             Some(_) => {}
         }
@@ -253,9 +269,12 @@ impl Duty {
             Phase::Excluded { .. } => Task::AwaitOwnership,
             Phase::Beginning => Task::Begin,
             Phase::OnDuty(shift) => shift.task(self.intent.as_ref(), self.listed),
-            Phase::Leaving(departure) => {
-                Task::Leave { remove_filters: *departure == Departure::Asked { keeps_filters: false } }
-            }
+            Phase::Leaving(departure) => Task::Leave {
+                remove_filters: *departure
+                    == Departure::Asked {
+                        keeps_filters: false,
+                    },
+            },
             Phase::Detached { .. } | Phase::Stopped => Task::Exit,
         }
     }

@@ -54,7 +54,10 @@ fn log_change(before: &Duty, now: &Duty, trouble: Option<&str>) {
             warn!(waiting_for = step, why, "not ready");
         }
     }
-    for step in was_outstanding.keys().filter(|step| !outstanding.contains_key(*step)) {
+    for step in was_outstanding
+        .keys()
+        .filter(|step| !outstanding.contains_key(*step))
+    {
         info!(step, "done");
     }
 }

@@ -18,7 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// This agent can serve every pod that the one on duty does.
 pub async fn of_succession(roster: &Roster, run_dir: &RunDir) -> Result<()> {
     // An agent that does not answer serves nobody.
-    let Ok(served) = admin::ask::<HashSet<String>>(&run_dir.socket(), &Command::Served).await else {
+    let Ok(served) = admin::ask::<HashSet<String>>(&run_dir.socket(), &Command::Served).await
+    else {
         return Ok(());
     };
     prove(roster, |pod| served.contains(&pod.uid))
@@ -34,16 +35,25 @@ pub async fn of_takeover(roster: &Roster) -> Result<()> {
 /// Every role that is granted to these pods has a session.
 async fn prove(roster: &Roster, pods: impl Fn(&Pod) -> bool) -> Result<()> {
     let entries = roster.select(pods);
-    let leases = entries.iter().flat_map(|entry| entry.leases().map(move |lease| (entry, lease)));
-    let outcomes =
-        join_all(leases.map(async |(entry, lease)| (entry.pod.title(), lease.wait(PATIENCE).await))).await;
+    let leases = entries
+        .iter()
+        .flat_map(|entry| entry.leases().map(move |lease| (entry, lease)));
+    let outcomes = join_all(
+        leases.map(async |(entry, lease)| (entry.pod.title(), lease.wait(PATIENCE).await)),
+    )
+    .await;
     let failed: Vec<_> = outcomes
         .into_iter()
         .filter_map(|(pod, outcome)| Some((pod, outcome.err()?)))
-        .filter(|(_, failure)| matches!(failure.kind, FailureKind::Denied | FailureKind::Unavailable))
+        .filter(|(_, failure)| {
+            matches!(failure.kind, FailureKind::Denied | FailureKind::Unavailable)
+        })
         .collect();
     if let Some((pod, failure)) = failed.iter().min_by_key(|(pod, _)| pod) {
-        bail!("{} pod(s) would get no credentials; for {pod}: {failure}", failed.len());
+        bail!(
+            "{} pod(s) would get no credentials; for {pod}: {failure}",
+            failed.len()
+        );
     }
     Ok(())
 }

@@ -21,12 +21,17 @@ impl Duty {
     pub fn outstanding(&self) -> Outstanding {
         let (key, why) = match &self.phase {
             Phase::OnDuty(shift) => return self.outstanding_on(shift),
-            Phase::Loading { obstacle } => (START, obstacle.as_deref().unwrap_or("the agent is loading")),
+            Phase::Loading { obstacle } => {
+                (START, obstacle.as_deref().unwrap_or("the agent is loading"))
+            }
             Phase::Detached { why } => (START, why.as_str()),
             Phase::Excluded { why } => (OWNER, why.as_str()),
-            Phase::Candidate { objection } => {
-                (DUTY, objection.as_deref().unwrap_or("the agent is warming its cache"))
-            }
+            Phase::Candidate { objection } => (
+                DUTY,
+                objection
+                    .as_deref()
+                    .unwrap_or("the agent is warming its cache"),
+            ),
             Phase::Claiming | Phase::Beginning => (DUTY, "the node is being handed over"),
             Phase::GaveBack { fault } | Phase::Leaving(Departure::Failed { fault }) => {
                 (HOOKS, fault.as_str())
@@ -49,7 +54,9 @@ impl Duty {
             (UPLINKS, shift.uplink_fault.as_deref()),
             (TAKEOVER, self.takeover_obstacle(shift)),
         ];
-        all.into_iter().filter_map(|(key, why)| Some((key.into(), why?.into()))).collect()
+        all.into_iter()
+            .filter_map(|(key, why)| Some((key.into(), why?.into())))
+            .collect()
     }
 
     /// Why the node is not in the mode that is wanted.

@@ -32,7 +32,10 @@ fn while_loading(duty: &DutyCell, command: Command) -> Answers {
     match command {
         Command::Alive => answer(Ok(())),
         Command::Ready => answer(Ok(waiting_for)),
-        Command::Status => answer(Ok(Status { waiting_for, ..Status::default() })),
+        Command::Status => answer(Ok(Status {
+            waiting_for,
+            ..Status::default()
+        })),
         _ => refuse(readiness::describe(&waiting_for)),
     }
 }
@@ -55,25 +58,35 @@ impl Inspector {
             Command::Status => answer(Ok(self.status())),
             Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),
             Command::Tail => self.clone().tail(),
-            Command::Flush { role } => {
-                answer(Ok(Flushed { place: self.node.clone(), sessions: self.roster().cache.flush(&role) }))
-            }
+            Command::Flush { role } => answer(Ok(Flushed {
+                place: self.node.clone(),
+                sessions: self.roster().cache.flush(&role),
+            })),
         }
     }
 
     fn tail(self: Arc<Self>) -> Answers {
-        let calls = futures::stream::unfold(self.broker.tail(), async |mut calls| match calls.recv().await {
-            Err(RecvError::Closed) => None,
-            Err(RecvError::Lagged(missed)) => Some((Err(missed), calls)),
-            Ok(call) => Some((Ok(call), calls)),
+        let calls = futures::stream::unfold(self.broker.tail(), async |mut calls| {
+            match calls.recv().await {
+                Err(RecvError::Closed) => None,
+                Err(RecvError::Lagged(missed)) => Some((Err(missed), calls)),
+                Ok(call) => Some((Ok(call), calls)),
+            }
         });
         calls
             .map(move |received| {
                 let (caller, call) =
                     received.map_err(|missed| format!("{missed} calls came too fast to show"))?;
-                let entry = caller.pod.as_ref().and_then(|pod| self.broker.resolver.find(pod));
+                let entry = caller
+                    .pod
+                    .as_ref()
+                    .and_then(|pod| self.broker.resolver.find(pod));
                 let pod = entry.map(|entry| entry.pod.title());
-                Ok(serde_json::json!(Tailed { node: self.node.clone(), pod, call }))
+                Ok(serde_json::json!(Tailed {
+                    node: self.node.clone(),
+                    pod,
+                    call
+                }))
             })
             .boxed()
     }

@@ -22,7 +22,12 @@ struct Finding {
 }
 
 fn finding(verdict: Diagnosis, cause: impl Into<String>, fix: Option<String>) -> Finding {
-    Finding { verdict, cause: cause.into(), fix, trust_policy: None }
+    Finding {
+        verdict,
+        cause: cause.into(),
+        fix,
+        trust_policy: None,
+    }
 }
 
 struct Walk<'a> {
@@ -34,7 +39,10 @@ struct Walk<'a> {
 impl Inspector {
     /// Fails if this agent does not know the pod.
     pub(super) fn explain(&self, namespace: &str, name: &str) -> Result<Explanation> {
-        let entry = self.roster().select(|pod| pod.namespace == namespace && pod.name == name).pop();
+        let entry = self
+            .roster()
+            .select(|pod| pod.namespace == namespace && pod.name == name)
+            .pop();
         let entry = entry.with_context(|| {
             let trouble = self
                 .broker
@@ -49,13 +57,23 @@ impl Inspector {
                 trouble.unwrap_or_default()
             )
         })?;
-        let mut walk = Walk { inspector: self, pod: &entry.pod, steps: Vec::new() };
-        let history = self.broker.history(entry.pod.cgroup_uid()).unwrap_or_default();
+        let mut walk = Walk {
+            inspector: self,
+            pod: &entry.pod,
+            steps: Vec::new(),
+        };
+        let history = self
+            .broker
+            .history(entry.pod.cgroup_uid())
+            .unwrap_or_default();
         let not_intercepted = walk.interception();
         walk.cgroup();
-        let findings =
-            entry.assignments().map(|(container, assignment)| walk.assignment(container, assignment));
-        let worst = findings.max_by_key(|finding| finding.verdict).context("the pod has no containers")?;
+        let findings = entry
+            .assignments()
+            .map(|(container, assignment)| walk.assignment(container, assignment));
+        let worst = findings
+            .max_by_key(|finding| finding.verdict)
+            .context("the pod has no containers")?;
         let finding = not_intercepted.unwrap_or_else(|| walk.calls(&history, worst));
         Ok(Explanation {
             pod: entry.pod.title(),
@@ -72,24 +90,38 @@ impl Inspector {
 
 impl Walk<'_> {
     fn step(&mut self, ok: bool, name: &str, detail: impl Into<String>) {
-        self.steps.push(Step { ok, name: name.into(), detail: detail.into() });
+        self.steps.push(Step {
+            ok,
+            name: name.into(),
+            detail: detail.into(),
+        });
     }
 
     fn interception(&mut self) -> Option<Finding> {
-        let Inspector { node, flags, duty, .. } = self.inspector;
+        let Inspector {
+            node, flags, duty, ..
+        } = self.inspector;
         let mode = self.inspector.mode();
         let duty = duty.now();
         let is_broken = duty.hooks_fail() || self.pod.host_network && duty.host_listener_fails();
         if mode != Mode::Standby && !is_broken {
-            self.step(true, "node", format!("{node} is {mode}, and its hooks work"));
+            self.step(
+                true,
+                "node",
+                format!("{node} is {mode}, and its hooks work"),
+            );
             return None;
         }
         let outstanding = self.inspector.outstanding();
         let (cause, fix) = match &flags.takeover_label {
-            Some(label) if outstanding.is_empty() => {
-                ("the node is in standby".into(), format!("kubectl label node {node} {label}=true"))
-            }
-            _ => (readiness::describe(&outstanding), "run `interceptor preflight` in the agent's pod".into()),
+            Some(label) if outstanding.is_empty() => (
+                "the node is in standby".into(),
+                format!("kubectl label node {node} {label}=true"),
+            ),
+            _ => (
+                readiness::describe(&outstanding),
+                "run `interceptor preflight` in the agent's pod".into(),
+            ),
         };
         self.step(false, "node", &cause);
         Some(finding(Diagnosis::NotIntercepted, cause, Some(fix)))
@@ -105,8 +137,16 @@ impl Walk<'_> {
             .into_iter()
             .find(|(cgroup, _)| cgroup.uid == self.pod.cgroup_uid())
         {
-            Some((cgroup, id)) => self.step(true, "cgroup", format!("{} (ID {id})", cgroup.path.display())),
-            None => self.step(false, "cgroup", "there is none: the pod has not started, or has finished"),
+            Some((cgroup, id)) => self.step(
+                true,
+                "cgroup",
+                format!("{} (ID {id})", cgroup.path.display()),
+            ),
+            None => self.step(
+                false,
+                "cgroup",
+                "there is none: the pod has not started, or has finished",
+            ),
         }
     }
 
@@ -117,9 +157,15 @@ impl Walk<'_> {
         if let Decision::Exempt(rule) = &assignment.decision {
             self.step(true, "exempt", rule);
             let overridden = policy.overridden_role(pod);
-            overridden.as_ref().inspect(|warning| self.step(false, "annotation", *warning));
+            overridden
+                .as_ref()
+                .inspect(|warning| self.step(false, "annotation", *warning));
             let fix = overridden.map(|_| "narrow the exemption, or remove the annotation".into());
-            return finding(Diagnosis::Exempt, format!("it uses the node's role, by {rule}"), fix);
+            return finding(
+                Diagnosis::Exempt,
+                format!("it uses the node's role, by {rule}"),
+                fix,
+            );
         }
         container.inspect(|name| self.step(true, "container", *name));
         if let Some(warning) = self.inspector.flags.common.policy.replaced_base() {
@@ -128,7 +174,11 @@ impl Walk<'_> {
         let asked = policy.asked_role(pod, container);
         let annotation = pod.annotations.get(&policy.role_key);
         let detail = annotation.map_or("is not set".into(), |role| format!("is {}", quote(role)));
-        self.step(asked.is_ok(), "annotation", format!("{} {detail}", policy.role_key));
+        self.step(
+            asked.is_ok(),
+            "annotation",
+            format!("{} {detail}", policy.role_key),
+        );
         if let (Ok(Some(role)), false) = (&asked, policy.delegate) {
             self.step(true, "role", role.as_str());
             match roster.with_facts(pod, |facts| policy.permit(facts, role)) {
@@ -141,9 +191,11 @@ impl Walk<'_> {
                 finding(Diagnosis::Refused, refusal.cause(), Some(self.fix(refusal)))
             }
             (Decision::Granted(_), Some(lease)) if !lease.has_no_role() => self.session(lease),
-            (Decision::Granted(_), None) => {
-                finding(Diagnosis::Refused, "it has finished, or changes its role too often", None)
-            }
+            (Decision::Granted(_), None) => finding(
+                Diagnosis::Refused,
+                "it has finished, or changes its role too often",
+                None,
+            ),
             _ => self.no_role(),
         }
     }
@@ -157,7 +209,9 @@ impl Walk<'_> {
             Refusal::NotEnabled { flag, .. } => {
                 format!("start the agent with {flag}, or remove the annotation")
             }
-            Refusal::BadAnnotation { key, .. } => format!("correct {key} in the workload's pod template"),
+            Refusal::BadAnnotation { key, .. } => {
+                format!("correct {key} in the workload's pod template")
+            }
             Refusal::Misspelt { key, meant } => format!("rename the annotation {key} to {meant}"),
             _ => "see `interceptor status`".into(),
         }
@@ -165,7 +219,11 @@ impl Walk<'_> {
 
     fn no_role(&self) -> Finding {
         let policy = &self.inspector.roster().policy;
-        let misspelt = self.pod.annotations.keys().find_map(|key| Some((key, policy.keys.misspelling(key)?)));
+        let misspelt = self
+            .pod
+            .annotations
+            .keys()
+            .find_map(|key| Some((key, policy.keys.misspelling(key)?)));
         let fix = match misspelt {
             Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
             None => format!(
@@ -177,7 +235,11 @@ impl Walk<'_> {
     }
 
     fn session(&mut self, lease: &Lease) -> Finding {
-        let source = if self.inspector.roster().policy.delegate { "server" } else { "STS" };
+        let source = if self.inspector.roster().policy.delegate {
+            "server"
+        } else {
+            "STS"
+        };
         let session = lease.session();
         let failure = lease.failure();
         if let Some(session) = &session {
@@ -185,12 +247,19 @@ impl Walk<'_> {
             self.step(
                 true,
                 source,
-                format!("gave {} as session {} (request ID {id})", session.access_key_id, session.name),
+                format!(
+                    "gave {} as session {} (request ID {id})",
+                    session.access_key_id, session.name
+                ),
             );
             self.step(
                 true,
                 "expiry",
-                format!("{:.0}, in {}", session.expires, spoken(clock::until(session.expires))),
+                format!(
+                    "{:.0}, in {}",
+                    session.expires,
+                    spoken(clock::until(session.expires))
+                ),
             );
         }
         if let Some((failure, at)) = &failure {
@@ -209,7 +278,11 @@ impl Walk<'_> {
                 );
             }
             (None, None) => {
-                return finding(Diagnosis::Unavailable, "its first session is still being fetched", None);
+                return finding(
+                    Diagnosis::Unavailable,
+                    "its first session is still being fetched",
+                    None,
+                );
             }
             (None, Some((failure, _))) => match failure.kind {
                 FailureKind::Denied if failure.trust_policy.is_some() => (
@@ -218,13 +291,22 @@ impl Walk<'_> {
                     "check that the role exists, and give it this trust policy",
                 ),
                 FailureKind::Denied => (failure, Diagnosis::StsRefused, "correct what STS names"),
-                FailureKind::Unavailable => {
-                    (failure, Diagnosis::Unavailable, "it is retried; restore what the cause names")
-                }
-                _ => (failure, Diagnosis::Refused, "correct the annotation that the cause names"),
+                FailureKind::Unavailable => (
+                    failure,
+                    Diagnosis::Unavailable,
+                    "it is retried; restore what the cause names",
+                ),
+                _ => (
+                    failure,
+                    Diagnosis::Refused,
+                    "correct the annotation that the cause names",
+                ),
             },
         };
-        Finding { trust_policy: failure.trust_policy, ..finding(verdict, failure.message, Some(fix.into())) }
+        Finding {
+            trust_policy: failure.trust_policy,
+            ..finding(verdict, failure.message, Some(fix.into()))
+        }
     }
 
     /// What the pod actually did can matter more than what it would get.
@@ -234,10 +316,16 @@ impl Walk<'_> {
             let fix = "free that port in the pod, or choose another --listener-port";
             return finding(Diagnosis::Unavailable, why, Some(fix.into()));
         }
-        let turned_away =
-            history.calls.back().filter(|call| matches!(call.outcome, Outcome::BadToken | Outcome::Limited));
+        let turned_away = history
+            .calls
+            .back()
+            .filter(|call| matches!(call.outcome, Outcome::BadToken | Outcome::Limited));
         if let Some(reason) = turned_away.and_then(|call| call.reason.clone()) {
-            return finding(Diagnosis::Refused, reason, Some("update or slow down the pod's SDK".into()));
+            return finding(
+                Diagnosis::Refused,
+                reason,
+                Some("update or slow down the pod's SDK".into()),
+            );
         }
         if history.asked_for_role || otherwise.verdict == Diagnosis::Exempt {
             return otherwise;
@@ -264,17 +352,23 @@ impl Walk<'_> {
 
 fn bypass(bypass: &Bypass) -> (String, &'static str) {
     let (cause, fix) = match bypass {
-        Bypass::StaticKeys => {
-            ("AWS_ACCESS_KEY_ID is set, and static keys come first", "remove the keys from its environment")
-        }
-        Bypass::WebIdentity => {
-            ("it uses IRSA, which comes first", "look at its service account's role instead")
-        }
-        Bypass::ContainerCredentials => {
-            ("it uses EKS Pod Identity, which comes first", "look at its association instead")
-        }
+        Bypass::StaticKeys => (
+            "AWS_ACCESS_KEY_ID is set, and static keys come first",
+            "remove the keys from its environment",
+        ),
+        Bypass::WebIdentity => (
+            "it uses IRSA, which comes first",
+            "look at its service account's role instead",
+        ),
+        Bypass::ContainerCredentials => (
+            "it uses EKS Pod Identity, which comes first",
+            "look at its association instead",
+        ),
         Bypass::MetadataDisabled => ("AWS_EC2_METADATA_DISABLED is set", "remove that variable"),
-        Bypass::HttpProxy => ("HTTP_PROXY sends its calls to a proxy", "add 169.254.169.254 to NO_PROXY"),
+        Bypass::HttpProxy => (
+            "HTTP_PROXY sends its calls to a proxy",
+            "add 169.254.169.254 to NO_PROXY",
+        ),
         Bypass::Sandbox(class) => {
             return (
                 format!("the sandboxed runtime {class} is blocked, not served"),

@@ -27,8 +27,16 @@ impl Inspector {
         let thread = background::thread("reports")?;
         let flags = &self.flags;
         // During a migration the previous tool's port stays its own, even while it restarts.
-        let inherited = flags.inherited_address.iter().filter(|_| flags.takeover_label.is_none());
-        let addresses: BTreeSet<_> = flags.common.metrics_address.iter().chain(inherited).collect();
+        let inherited = flags
+            .inherited_address
+            .iter()
+            .filter(|_| flags.takeover_label.is_none());
+        let addresses: BTreeSet<_> = flags
+            .common
+            .metrics_address
+            .iter()
+            .chain(inherited)
+            .collect();
         for &address in addresses {
             thread.spawn(self.clone().serve_while_on_duty(address));
         }
@@ -48,18 +56,25 @@ impl Inspector {
     }
 
     fn page(&self, path: &str) -> Reply {
-        let instance = || self.metadata.known().remove("/latest/meta-data/instance-id").unwrap_or_default();
+        let instance = || {
+            self.metadata
+                .known()
+                .remove("/latest/meta-data/instance-id")
+                .unwrap_or_default()
+        };
         let outstanding = self.outstanding();
         match path {
             "/metrics" => metrics().page(gauges(&self.status())),
             "/ping" => http::text(StatusCode::OK, "pong"),
-            "/readyz" | "/healthz" | "/health" if !outstanding.is_empty() => {
-                http::text(StatusCode::INTERNAL_SERVER_ERROR, readiness::describe(&outstanding))
-            }
+            "/readyz" | "/healthz" | "/health" if !outstanding.is_empty() => http::text(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                readiness::describe(&outstanding),
+            ),
             "/readyz" => http::text(StatusCode::OK, "ready"),
-            "/healthz" => {
-                http::json(StatusCode::OK, &json!({"hostIP": self.flags.host_ip, "instanceId": instance()}))
-            }
+            "/healthz" => http::json(
+                StatusCode::OK,
+                &json!({"hostIP": self.flags.host_ip, "instanceId": instance()}),
+            ),
             "/health" => http::text(StatusCode::OK, instance()),
             _ => http::text(StatusCode::NOT_FOUND, "try /metrics or /readyz"),
         }
@@ -69,8 +84,16 @@ impl Inspector {
 fn gauges(status: &Status) -> Gauges {
     let mut gauges = Gauges::new(status.ready, status.sessions);
     gauges.watches(&status.watches);
-    gauges.one("active", "1 if the node is taken over, 0 in standby", (status.mode == Mode::Active).into());
-    gauges.one("hooks_working", "1 if the last call through the hooks was answered", status.hooks.into());
+    gauges.one(
+        "active",
+        "1 if the node is taken over, 0 in standby",
+        (status.mode == Mode::Active).into(),
+    );
+    gauges.one(
+        "hooks_working",
+        "1 if the last call through the hooks was answered",
+        status.hooks.into(),
+    );
     gauges.one("listeners", "Open listeners", status.listeners as u64);
     gauges.one(
         "session_errors",
@@ -78,7 +101,11 @@ fn gauges(status: &Status) -> Gauges {
         status.session_errors.len() as u64,
     );
     if let Some(seconds) = status.lowest_lifetime_seconds {
-        gauges.one("lowest_lifetime_seconds", "What is left of the session that ends first", seconds);
+        gauges.one(
+            "lowest_lifetime_seconds",
+            "What is left of the session that ends first",
+            seconds,
+        );
     }
     let pods = [
         ("all", status.pods),
@@ -87,11 +114,32 @@ fn gauges(status: &Status) -> Gauges {
         ("node_role", status.node_role_pods.len()),
         ("imdsv1", status.imdsv1_pods.len()),
     ];
-    gauges.each("pods", "Pods on the node", "state", pods.map(|(state, count)| (state, count as u64)));
+    gauges.each(
+        "pods",
+        "Pods on the node",
+        "state",
+        pods.map(|(state, count)| (state, count as u64)),
+    );
     let kernel = status.kernel;
-    gauges.total("kernel_redirected", "Connections that the hooks redirected", kernel.redirected);
-    gauges.total("kernel_held", "SYNs that waited for a listener", kernel.held);
-    gauges.total("kernel_blocked", "Packets that the guard dropped", kernel.blocked);
-    gauges.total("kernel_wakes_lost", "Wakes that found the ring full", kernel.wakes_lost);
+    gauges.total(
+        "kernel_redirected",
+        "Connections that the hooks redirected",
+        kernel.redirected,
+    );
+    gauges.total(
+        "kernel_held",
+        "SYNs that waited for a listener",
+        kernel.held,
+    );
+    gauges.total(
+        "kernel_blocked",
+        "Packets that the guard dropped",
+        kernel.blocked,
+    );
+    gauges.total(
+        "kernel_wakes_lost",
+        "Wakes that found the ring full",
+        kernel.wakes_lost,
+    );
     gauges
 }

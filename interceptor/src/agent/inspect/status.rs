@@ -18,11 +18,20 @@ impl Inspector {
         let duty = self.duty.now();
         let waiting_for = self.outstanding();
         let errors: BTreeSet<_> = leases.iter().filter_map(Lease::trouble).collect();
-        let lifetimes = leases.iter().filter_map(Lease::expiry).map(|expiry| clock::until(expiry).as_secs());
+        let lifetimes = leases
+            .iter()
+            .filter_map(Lease::expiry)
+            .map(|expiry| clock::until(expiry).as_secs());
         let uses_imdsv1 = |entry: &Entry| {
-            self.broker.history(entry.pod.cgroup_uid()).is_some_and(|calls| calls.used_imdsv1)
+            self.broker
+                .history(entry.pod.cgroup_uid())
+                .is_some_and(|calls| calls.used_imdsv1)
         };
-        let label_warning = duty.intent.as_ref().and_then(|intent| intent.warning()).map(String::from);
+        let label_warning = duty
+            .intent
+            .as_ref()
+            .and_then(|intent| intent.warning())
+            .map(String::from);
         Status {
             node: self.node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -37,26 +46,35 @@ impl Inspector {
             lowest_lifetime_seconds: lifetimes.min(),
             session_errors: errors.into_iter().collect(),
             refused_pods: titles(&entries, |entry| {
-                entry.assignments().any(|(_, assignment)| is_refused(assignment))
+                entry
+                    .assignments()
+                    .any(|(_, assignment)| is_refused(assignment))
             }),
             imdsv1_pods: titles(&entries, uses_imdsv1),
             node_role_pods: titles(&entries, |entry| entry.exemption().is_some()),
             listeners: self.datapath.listener_count(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
-            warnings: label_warning.into_iter().chain(self.broker.resolver.static_pods.warning()).collect(),
+            warnings: label_warning
+                .into_iter()
+                .chain(self.broker.resolver.static_pods.warning())
+                .collect(),
         }
     }
 }
 
 /// In order.
 fn titles(entries: &[Arc<Entry>], wanted: impl Fn(&Entry) -> bool) -> Vec<String> {
-    let titles: BTreeSet<_> =
-        entries.iter().filter(|entry| wanted(entry)).map(|entry| entry.pod.title()).collect();
+    let titles: BTreeSet<_> = entries
+        .iter()
+        .filter(|entry| wanted(entry))
+        .map(|entry| entry.pod.title())
+        .collect();
     titles.into_iter().collect()
 }
 
 /// By our own policy, or by the server's.
 fn is_refused(assignment: &Assignment) -> bool {
-    matches!(assignment.decision, Decision::Refused(_)) || assignment.leased().is_some_and(Lease::is_refused)
+    matches!(assignment.decision, Decision::Refused(_))
+        || assignment.leased().is_some_and(Lease::is_refused)
 }

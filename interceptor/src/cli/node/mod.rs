@@ -27,7 +27,9 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Check that this node can run the agent, and say how to fix what fails
-    #[command(after_help = "Example:\n  kubectl -n kube-system exec ds/interceptor -- interceptor preflight")]
+    #[command(
+        after_help = "Example:\n  kubectl -n kube-system exec ds/interceptor -- interceptor preflight"
+    )]
     Preflight {
         #[command(flatten)]
         output: Output,
@@ -44,7 +46,9 @@ pub enum Command {
   interceptor server --profile kiam --assume-role-arn kiam-server --check-config")]
     Server(Box<ServerFlags>),
     /// Refuse pods' packets to the metadata address from boot until the agent starts
-    #[command(after_help = "Example, from a unit that runs before the kubelet:\n  interceptor guard")]
+    #[command(
+        after_help = "Example, from a unit that runs before the kubelet:\n  interceptor guard"
+    )]
     Guard,
     /// Remove the hooks, pins, rules and checkpoint from this node; pods then reach the node's role
     #[command(after_help = "Example, as root on the node:\n  interceptor detach")]
@@ -70,15 +74,23 @@ pub enum Command {
 
 /// The flags that go before those that were typed for this command.
 pub fn inherited_flags(command: &str) -> Vec<String> {
-    if command == "preflight" { preflight::running_agent_flags() } else { Vec::new() }
+    if command == "preflight" {
+        preflight::running_agent_flags()
+    } else {
+        Vec::new()
+    }
 }
 
 /// Returns whether all is well.
 pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<bool> {
     match command {
         Command::Preflight { output, agent } => return Ok(preflight::run(&agent, &output).await),
-        Command::Agent(flags) if flags.common.check_config => print_settings(&flags.common, invocation)?,
-        Command::Server(flags) if flags.common.check_config => print_settings(&flags.common, invocation)?,
+        Command::Agent(flags) if flags.common.check_config => {
+            print_settings(&flags.common, invocation)?
+        }
+        Command::Server(flags) if flags.common.check_config => {
+            print_settings(&flags.common, invocation)?
+        }
         Command::Agent(flags) => {
             become_daemon(&flags.common, invocation)?;
             agent::run(*flags, termination()?).await?;
@@ -104,14 +116,26 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
 /// Checks the settings, and returns what is doubtful in them.
 fn warnings(flags: &CommonFlags, invocation: &Invocation) -> Result<Vec<String>> {
     flags.check()?;
-    Ok(invocation.warnings.iter().cloned().chain(flags.policy.replaced_base()).collect())
+    Ok(invocation
+        .warnings
+        .iter()
+        .cloned()
+        .chain(flags.policy.replaced_base())
+        .collect())
 }
 
 fn print_settings(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
-    warnings(flags, invocation)?.iter().for_each(|warning| output::warning(warning));
-    let (name, matches) = invocation.matches.subcommand().context("there is no command")?;
+    warnings(flags, invocation)?
+        .iter()
+        .for_each(|warning| output::warning(warning));
+    let (name, matches) = invocation
+        .matches
+        .subcommand()
+        .context("there is no command")?;
     let command = super::command();
-    let daemon = command.find_subcommand(name).context("there is no such command")?;
+    let daemon = command
+        .find_subcommand(name)
+        .context("there is no such command")?;
     output::print(arguments::effective(daemon, matches)?.trim_end());
     Ok(())
 }
@@ -119,7 +143,9 @@ fn print_settings(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
 fn become_daemon(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
     let warnings = warnings(flags, invocation)?;
     startup::prepare_process(flags)?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     Ok(())
 }
 

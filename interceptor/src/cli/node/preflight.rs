@@ -29,13 +29,22 @@ use crate::{
 /// The flags of the agent in whose container this runs, so that they need not be typed again.
 pub fn running_agent_flags() -> Vec<String> {
     let own = fs::read_link("/proc/self/ns/mnt").ok();
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-    let beside_us =
-        processes.filter(|process| own.is_some() && fs::read_link(process.join("ns/mnt")).ok() == own);
-    let mut command_lines = beside_us.filter_map(|process| fs::read_to_string(process.join("cmdline")).ok());
-    let flags =
-        command_lines.find_map(|line| Some(line.strip_prefix("/bin/interceptor\0agent\0")?.to_owned()));
-    flags.unwrap_or_default().split_terminator('\0').map(String::from).collect()
+    let processes = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let beside_us = processes
+        .filter(|process| own.is_some() && fs::read_link(process.join("ns/mnt")).ok() == own);
+    let mut command_lines =
+        beside_us.filter_map(|process| fs::read_to_string(process.join("cmdline")).ok());
+    let flags = command_lines
+        .find_map(|line| Some(line.strip_prefix("/bin/interceptor\0agent\0")?.to_owned()));
+    flags
+        .unwrap_or_default()
+        .split_terminator('\0')
+        .map(String::from)
+        .collect()
 }
 
 /// Returns whether every check passed.
@@ -52,14 +61,22 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
     };
     let cgroups = || Cgroups::open(&flags.on_node.cgroup_mount);
     let own = cgroups().and_then(|cgroups| features::check(&cgroups));
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
     let callers = cgroups().map(|cgroups| {
-        Callers::new(cgroups, flags.kubepods.as_ref().map(Into::into), *own.as_ref().unwrap_or(&0))
+        Callers::new(
+            cgroups,
+            flags.kubepods.as_ref().map(Into::into),
+            *own.as_ref().unwrap_or(&0),
+        )
     });
-    let kubepods = callers
-        .as_ref()
-        .ok()
-        .and_then(|callers| callers.kubepods().filter(|path| callers.cgroups.id(path).is_some()));
+    let kubepods = callers.as_ref().ok().and_then(|callers| {
+        callers
+            .kubepods()
+            .filter(|path| callers.cgroups.id(path).is_some())
+    });
     check(
         "kernel",
         own.and_then(|_| Pins::at(&flags.on_node.bpf_mount))
@@ -75,14 +92,19 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
         }),
         "mount cgroup v2, start the kubelet with cgroupsPerQOS, or set --kubepods",
     );
-    let shared = cgroups()
-        .and_then(|cgroups| features::check_hooks_are_shared(&cgroups, kubepods.unwrap_or(Path::new("/"))));
+    let shared = cgroups().and_then(|cgroups| {
+        features::check_hooks_are_shared(&cgroups, kubepods.unwrap_or(Path::new("/")))
+    });
     check(
         "programs",
         shared.map(|()| "no other program has a hook to itself".into()),
         "change or remove that program",
     );
-    check("port", port(flags), "stop that process, or choose another --listener-port");
+    check(
+        "port",
+        port(flags),
+        "stop that process, or choose another --listener-port",
+    );
 
     let api = startup::connect(&flags.common.api).await;
     let connected = || api.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"));
@@ -100,7 +122,11 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
             .map(|id| format!("the real service knows this node as {id}")),
         "enable the instance's metadata endpoint, and run this on the host's network",
     );
-    let source = if flags.server_directory.is_some() { "server" } else { "sts" };
+    let source = if flags.server_directory.is_some() {
+        "server"
+    } else {
+        "sts"
+    };
     check(
         source,
         async { credential_source(flags, &upstream, connected()?).await }.await,
@@ -109,8 +135,17 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
 
     output.show(&checks, |checks| {
         let rows = checks.iter().flat_map(|check| {
-            let fix = check.fix.as_ref().map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]);
-            [[mark(check.ok), check.name.clone(), paint(PLAIN, &check.detail)]].into_iter().chain(fix)
+            let fix = check
+                .fix
+                .as_ref()
+                .map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]);
+            [[
+                mark(check.ok),
+                check.name.clone(),
+                paint(PLAIN, &check.detail),
+            ]]
+            .into_iter()
+            .chain(fix)
         });
         table(None, rows)
     });
@@ -130,8 +165,18 @@ fn port(flags: &AgentFlags) -> Result<String> {
 async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
     let mut needed = vec![("list", "pods"), ("watch", "pods"), ("create", "events")];
     needed.extend(["get", "list", "watch"].map(|verb| (verb, "namespaces")));
-    needed.extend(flags.takeover_label.iter().flat_map(|_| [("list", "nodes"), ("watch", "nodes")]));
-    needed.extend(flags.startup_taint.iter().flat_map(|_| [("get", "nodes"), ("patch", "nodes")]));
+    needed.extend(
+        flags
+            .takeover_label
+            .iter()
+            .flat_map(|_| [("list", "nodes"), ("watch", "nodes")]),
+    );
+    needed.extend(
+        flags
+            .startup_taint
+            .iter()
+            .flat_map(|_| [("get", "nodes"), ("patch", "nodes")]),
+    );
     let mut missing = Vec::new();
     for (verb, resource) in needed {
         let attributes = ResourceAttributes {
@@ -139,18 +184,33 @@ async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
             resource: Some(resource.into()),
             ..Default::default()
         };
-        let spec =
-            SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
-        let review = api.create(SelfSubjectAccessReview { spec, ..Default::default() }).await?;
+        let spec = SelfSubjectAccessReviewSpec {
+            resource_attributes: Some(attributes),
+            ..Default::default()
+        };
+        let review = api
+            .create(SelfSubjectAccessReview {
+                spec,
+                ..Default::default()
+            })
+            .await?;
         if !review.status.is_some_and(|status| status.allowed) {
             missing.push(format!("{verb} {resource}"));
         }
     }
-    ensure!(missing.is_empty(), "the agent may not {}", missing.join(", "));
+    ensure!(
+        missing.is_empty(),
+        "the agent may not {}",
+        missing.join(", ")
+    );
     Ok("the agent has the rights that it needs".into())
 }
 
-async fn credential_source(flags: &AgentFlags, upstream: &MetadataService, api: &Arc<Api>) -> Result<String> {
+async fn credential_source(
+    flags: &AgentFlags,
+    upstream: &MetadataService,
+    api: &Arc<Api>,
+) -> Result<String> {
     let (policy, source) = agent::policy_and_source(flags, upstream, api).await?;
     if !policy.delegate {
         let sts = startup::sts(&flags.common.aws, &policy, upstream, api.clone()).await?;

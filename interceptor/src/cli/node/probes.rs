@@ -44,7 +44,11 @@ pub async fn ready(flags: &NodeFlags, wait: Duration) -> Result<bool> {
 /// Ends with its standard input, so that a `tail` does not outlive the laptop that began it.
 pub async fn relay(flags: &NodeFlags, command: &str) -> Result<()> {
     let on_duty = flags.run_dir().socket();
-    let socket = if admin::is_listening(&on_duty) { on_duty } else { flags.own_socket() };
+    let socket = if admin::is_listening(&on_duty) {
+        on_duty
+    } else {
+        flags.own_socket()
+    };
     let send = async { admin::send(&socket, &serde_json::from_str(command)?).await };
     let mut input = stdin();
     let mut output = stdout();
@@ -56,7 +60,9 @@ pub async fn relay(flags: &NodeFlags, command: &str) -> Result<()> {
         },
         Err(error) => {
             output
-                .write_all(format!("{}\n", serde_json::json!({"Err": format!("{error:#}")})).as_bytes())
+                .write_all(
+                    format!("{}\n", serde_json::json!({"Err": format!("{error:#}")})).as_bytes(),
+                )
                 .await?
         }
     }

@@ -30,7 +30,10 @@ pub(super) fn compare(
     // Each policy compiles them in its own way.
     let rules = || -> HashMap<_, _> {
         let of = |namespace: &Namespace| {
-            (namespace.name.clone(), NamespaceRules::new(namespace.annotations.clone()))
+            (
+                namespace.name.clone(),
+                NamespaceRules::new(namespace.annotations.clone()),
+            )
         };
         namespaces.iter().map(of).collect()
     };
@@ -39,19 +42,46 @@ pub(super) fn compare(
     let network_policies = of_kind("NetworkPolicy").map(|object| parse(object, object));
     let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
     let mut rows = Vec::new();
-    for (object, template) in objects.iter().filter_map(|object| Some((object, manifests::template(object)?)))
+    for (object, template) in objects
+        .iter()
+        .filter_map(|object| Some((object, manifests::template(object)?)))
     {
         let mut pod: Pod = read(template, object)?;
-        pod.namespace = object["metadata"]["namespace"].as_str().unwrap_or("default").into();
-        let facts = Facts { pod: &pod, namespace: namespaces.get(&pod.namespace), service_account: None };
+        pod.namespace = object["metadata"]["namespace"]
+            .as_str()
+            .unwrap_or("default")
+            .into();
+        let facts = Facts {
+            pod: &pod,
+            namespace: namespaces.get(&pod.namespace),
+            service_account: None,
+        };
         let (planned_role, reason) = role(planned, facts);
-        let sandboxed = pod.bypasses.iter().any(|bypass| matches!(bypass, Bypass::Sandbox(_)));
-        let planned_role = if sandboxed { NO_ROLE.into() } else { planned_role };
-        let today = today.filter(|_| !pod.host_network).map_or(NODE_ROLE.into(), |(tool, policy)| {
-            role_under(*tool, policy, Facts { namespace: rules_today.get(&pod.namespace), ..facts })
-        });
+        let sandboxed = pod
+            .bypasses
+            .iter()
+            .any(|bypass| matches!(bypass, Bypass::Sandbox(_)));
+        let planned_role = if sandboxed {
+            NO_ROLE.into()
+        } else {
+            planned_role
+        };
+        let today =
+            today
+                .filter(|_| !pod.host_network)
+                .map_or(NODE_ROLE.into(), |(tool, policy)| {
+                    role_under(
+                        *tool,
+                        policy,
+                        Facts {
+                            namespace: rules_today.get(&pod.namespace),
+                            ..facts
+                        },
+                    )
+                });
         let mut warnings = warnings(object, facts, planned, &planned_role);
-        warnings.extend(denying_policy(&network_policies, &pod).filter(|_| planned_role != NO_ROLE));
+        warnings
+            .extend(denying_policy(&network_policies, &pod).filter(|_| planned_role != NO_ROLE));
         let differs = today != planned_role;
         let workload = title(object);
         rows.push(PlannedWorkload {
@@ -65,7 +95,12 @@ pub(super) fn compare(
         });
     }
     rows.sort_by_key(|row| {
-        (!row.differs, row.warnings.is_empty(), row.namespace.clone(), row.workload.clone())
+        (
+            !row.differs,
+            row.warnings.is_empty(),
+            row.namespace.clone(),
+            row.workload.clone(),
+        )
     });
     Ok(rows)
 }
@@ -89,7 +124,10 @@ fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
 
 fn role(policy: &Policy, facts: Facts) -> (String, Option<String>) {
     let one = |decision: &Decision| match decision {
-        Decision::Granted(request) => (request.role().map(ToString::to_string).unwrap_or_default(), None),
+        Decision::Granted(request) => (
+            request.role().map(ToString::to_string).unwrap_or_default(),
+            None,
+        ),
         Decision::Exempt(_) => (NODE_ROLE.to_owned(), None),
         Decision::NoRole => (NO_ROLE.into(), None),
         Decision::Refused(refusal) => (NO_ROLE.into(), Some(refusal.to_string())),
@@ -97,15 +135,23 @@ fn role(policy: &Policy, facts: Facts) -> (String, Option<String>) {
     match policy.rule(facts) {
         Ruling::Pod(decision) => one(&decision),
         Ruling::Containers(all) => {
-            let each: Vec<_> =
-                all.iter().map(|(name, decision)| format!("{name}: {}", one(decision).0)).collect();
-            (each.join(", "), all.values().find_map(|decision| one(decision).1))
+            let each: Vec<_> = all
+                .iter()
+                .map(|(name, decision)| format!("{name}: {}", one(decision).0))
+                .collect();
+            (
+                each.join(", "),
+                all.values().find_map(|decision| one(decision).1),
+            )
         }
     }
 }
 
 fn role_under(tool: Profile, policy: &Policy, facts: Facts) -> String {
-    tool.view_of(facts.pod, policy).map_or(NO_ROLE.into(), |pod| role(policy, Facts { pod: &pod, ..facts }).0)
+    tool.view_of(facts.pod, policy)
+        .map_or(NO_ROLE.into(), |pod| {
+            role(policy, Facts { pod: &pod, ..facts }).0
+        })
 }
 
 fn warnings(object: &Value, facts: Facts, policy: &Policy, planned: &str) -> Vec<String> {
@@ -114,19 +160,29 @@ fn warnings(object: &Value, facts: Facts, policy: &Policy, planned: &str) -> Vec
     if pod.host_network {
         warnings.push(match planned {
             NODE_ROLE => "it is on the host's network, and keeps the node's role".into(),
-            _ => "it is on the host's network, and loses the node's role: exempt it if it needs that".into(),
+            _ => {
+                "it is on the host's network, and loses the node's role: exempt it if it needs that"
+                    .into()
+            }
         });
     }
     warnings.extend(pod.bypasses.iter().filter_map(|bypass| match bypass {
-        Bypass::Sandbox(class) => Some(format!("the sandboxed runtime {class} would be blocked, not served")),
+        Bypass::Sandbox(class) => Some(format!(
+            "the sandboxed runtime {class} would be blocked, not served"
+        )),
         _ => None,
     }));
-    let keys = pod
-        .annotations
-        .keys()
-        .chain(facts.namespace.iter().flat_map(|namespace| namespace.annotations.keys()));
+    let keys = pod.annotations.keys().chain(
+        facts
+            .namespace
+            .iter()
+            .flat_map(|namespace| namespace.annotations.keys()),
+    );
     warnings.extend(keys.filter_map(|key| {
-        Some(format!("{key} looks like a misspelling of {}", policy.keys.misspelling(key)?))
+        Some(format!(
+            "{key} looks like a misspelling of {}",
+            policy.keys.misspelling(key)?
+        ))
     }));
     warnings.extend(policy.overridden_role(pod));
     let annotated = pod.annotations.contains_key(&policy.role_key);

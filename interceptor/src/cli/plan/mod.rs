@@ -59,8 +59,14 @@ impl Flags {
             !self.policy.discover_default_role,
             "plan is not on a node: give the node's role as --default-role"
         );
-        let discovered = self.policy.discover_base_role_arn.then(Base::unknown_account);
-        Ok(Policy { base: policy.base.or(discovered), ..policy })
+        let discovered = self
+            .policy
+            .discover_base_role_arn
+            .then(Base::unknown_account);
+        Ok(Policy {
+            base: policy.base.or(discovered),
+            ..policy
+        })
     }
 }
 
@@ -75,11 +81,21 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
     let today = match flags.from.unwrap_or(flags.profile) {
         Profile::Default => None,
         tool => {
-            let command =
-                super::command().find_subcommand("plan").cloned().context("there is no plan command")?;
+            let command = super::command()
+                .find_subcommand("plan")
+                .cloned()
+                .context("there is no plan command")?;
             let arguments = arguments::expand(&command, typed, tool, tool)?.arguments;
-            let matches = command.no_binary_name(true).try_get_matches_from(arguments)?;
-            Some((tool, Policy { exemptions: Vec::new(), ..Flags::from_arg_matches(&matches)?.policy()? }))
+            let matches = command
+                .no_binary_name(true)
+                .try_get_matches_from(arguments)?;
+            Some((
+                tool,
+                Policy {
+                    exemptions: Vec::new(),
+                    ..Flags::from_arg_matches(&matches)?.policy()?
+                },
+            ))
         }
     };
     let objects = match &flags.filename[..] {
@@ -89,27 +105,54 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
     let rows = compare(&objects, today.as_ref(), &planned)?;
     ensure!(!rows.is_empty(), "there is no workload to compare");
     flags.output.show(&rows, |rows| text(rows));
-    Ok(rows.iter().all(|row| !row.differs && row.warnings.is_empty()))
+    Ok(rows
+        .iter()
+        .all(|row| !row.differs && row.warnings.is_empty()))
 }
 
 fn text(rows: &[PlannedWorkload]) -> String {
     let cells = rows.iter().map(|row| {
-        let planned =
-            paint(if row.differs { BAD } else { PLAIN }, if row.differs { &row.planned } else { "the same" });
-        [paint(PLAIN, &row.namespace), paint(PLAIN, &row.workload), paint(PLAIN, &row.today), planned]
+        let planned = paint(
+            if row.differs { BAD } else { PLAIN },
+            if row.differs {
+                &row.planned
+            } else {
+                "the same"
+            },
+        );
+        [
+            paint(PLAIN, &row.namespace),
+            paint(PLAIN, &row.workload),
+            paint(PLAIN, &row.today),
+            planned,
+        ]
     });
     let notes = rows.iter().flat_map(|row| {
         let notes = row.reason.iter().chain(&row.warnings);
-        notes
-            .map(|note| [paint(NOTE, format_args!("{}/{}", row.namespace, row.workload)), paint(PLAIN, note)])
+        notes.map(|note| {
+            [
+                paint(NOTE, format_args!("{}/{}", row.namespace, row.workload)),
+                paint(PLAIN, note),
+            ]
+        })
     });
     let differ = rows.iter().filter(|row| row.differs).count();
     let warn = rows.iter().filter(|row| !row.warnings.is_empty()).count();
-    let summary = format!("{} workloads: {differ} would change, {warn} with warnings", rows.len());
+    let summary = format!(
+        "{} workloads: {differ} would change, {warn} with warnings",
+        rows.len()
+    );
     let parts = [
-        table(Some(["NAMESPACE", "WORKLOAD", "TODAY", "WITH INTERCEPTOR"]), cells),
+        table(
+            Some(["NAMESPACE", "WORKLOAD", "TODAY", "WITH INTERCEPTOR"]),
+            cells,
+        ),
         table(None, notes),
         summary,
     ];
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+    parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }

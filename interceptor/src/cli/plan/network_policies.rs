@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use interceptor_ebpf::{METADATA_PORT, METADATA_V4};
 use ipnet::IpNet;
 use k8s_openapi::{
-    api::networking::v1::{NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyPeer, NetworkPolicyPort},
+    api::networking::v1::{
+        NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyPeer, NetworkPolicyPort,
+    },
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::core::{Selector, SelectorExt};
@@ -14,12 +16,20 @@ use crate::model::Pod;
 
 /// A warning, if one does. A served call never leaves the pod, so the policy would no longer stop it.
 pub fn denying_policy(policies: &[NetworkPolicy], pod: &Pod) -> Option<String> {
-    let limiting: Vec<_> = policies.iter().filter(|policy| limits_egress_of(policy, pod)).collect();
+    let limiting: Vec<_> = policies
+        .iter()
+        .filter(|policy| limits_egress_of(policy, pod))
+        .collect();
     let specs = limiting.iter().filter_map(|policy| policy.spec.as_ref());
-    if specs.flat_map(|spec| spec.egress.iter().flatten()).any(reaches_metadata) {
+    if specs
+        .flat_map(|spec| spec.egress.iter().flatten())
+        .any(reaches_metadata)
+    {
         return None;
     }
-    let name = limiting.iter().find_map(|policy| policy.metadata.name.as_deref())?;
+    let name = limiting
+        .iter()
+        .find_map(|policy| policy.metadata.name.as_deref())?;
     Some(format!(
         "the NetworkPolicy {name} denies the metadata address, \
          and would no longer stop the pod's calls"
@@ -27,7 +37,9 @@ pub fn denying_policy(policies: &[NetworkPolicy], pod: &Pod) -> Option<String> {
 }
 
 fn limits_egress_of(policy: &NetworkPolicy, pod: &Pod) -> bool {
-    let Some(spec) = &policy.spec else { return false };
+    let Some(spec) = &policy.spec else {
+        return false;
+    };
     let namespace = policy.metadata.namespace.as_deref().unwrap_or("default");
     let limits_egress = match &spec.policy_types {
         Some(kinds) => kinds.iter().any(|kind| kind == "Egress"),
@@ -47,14 +59,21 @@ fn reaches_metadata(rule: &NetworkPolicyEgressRule) -> bool {
 }
 
 fn has_metadata_address(peer: &NetworkPolicyPeer) -> bool {
-    let Some(block) = &peer.ip_block else { return false };
-    let contains =
-        |cidr: &String| cidr.parse::<IpNet>().is_ok_and(|net| net.contains(&IpAddr::V4(METADATA_V4)));
+    let Some(block) = &peer.ip_block else {
+        return false;
+    };
+    let contains = |cidr: &String| {
+        cidr.parse::<IpNet>()
+            .is_ok_and(|net| net.contains(&IpAddr::V4(METADATA_V4)))
+    };
     contains(&block.cidr) && !block.except.iter().flatten().any(contains)
 }
 
 fn has_metadata_port(ports: &NetworkPolicyPort) -> bool {
-    let is_tcp = ports.protocol.as_deref().is_none_or(|protocol| protocol == "TCP");
+    let is_tcp = ports
+        .protocol
+        .as_deref()
+        .is_none_or(|protocol| protocol == "TCP");
     let has_port = match ports.port {
         Some(IntOrString::Int(first)) => {
             (first..=ports.end_port.unwrap_or(first)).contains(&METADATA_PORT.into())

@@ -36,18 +36,26 @@ async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
     let cgroups = &listeners.callers.cgroups;
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let readable = Readable::new(&inotify)?;
-    let mut watcher = CgroupWatcher { listeners, inotify: &inotify, watched: HashMap::new() };
+    let mut watcher = CgroupWatcher {
+        listeners,
+        inotify: &inotify,
+        watched: HashMap::new(),
+    };
     let id = cgroups.id(kubepods);
     watcher.add(kubepods.into())?;
     while cgroups.id(kubepods) == id {
-        timeout(Duration::from_secs(2), readable.wait()).await.unwrap_or(Ok(()))?;
+        timeout(Duration::from_secs(2), readable.wait())
+            .await
+            .unwrap_or(Ok(()))?;
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut events = inotify::Reader::new(&inotify, &mut buffer);
         while let Ok(event) = events.next() {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 return Err(io::Error::other("events were lost"));
             }
-            if let (Some(parent), Some(name)) = (watcher.watched.get(&event.wd()), event.file_name()) {
+            if let (Some(parent), Some(name)) =
+                (watcher.watched.get(&event.wd()), event.file_name())
+            {
                 let cgroup = parent.join(OsStr::from_bytes(name.to_bytes()));
                 if event.events().contains(ReadFlags::CREATE) {
                     watcher.created(cgroup);
@@ -73,7 +81,11 @@ impl CgroupWatcher<'_> {
         let flags = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::ONLYDIR;
         let watch = inotify::add_watch(self.inotify, callers.cgroups.folder(&cgroup), flags)?;
         if callers.pod_at(&cgroup).is_none() {
-            callers.cgroups.children(&cgroup).into_iter().for_each(|(child, _)| self.created(child));
+            callers
+                .cgroups
+                .children(&cgroup)
+                .into_iter()
+                .for_each(|(child, _)| self.created(child));
         }
         self.watched.insert(watch, cgroup);
         Ok(())
@@ -81,7 +93,9 @@ impl CgroupWatcher<'_> {
 
     fn created(&mut self, cgroup: PathBuf) {
         match self.listeners.callers.pod_at(&cgroup) {
-            Some(pod) if pod.path != cgroup => self.listeners.spawn(self.listeners.clone().open_ahead(pod)),
+            Some(pod) if pod.path != cgroup => {
+                self.listeners.spawn(self.listeners.clone().open_ahead(pod))
+            }
             // It may have gone already.
             pod if pod.is_some() || is_qos_class(&cgroup) => drop(self.add(cgroup)),
             _ => {}
@@ -90,7 +104,10 @@ impl CgroupWatcher<'_> {
 
     fn removed(&mut self, cgroup: &Path) {
         // cgroupfs does not end the watch of a removed directory.
-        for (watch, _) in self.watched.extract_if(|_, watched| watched.as_os_str() == cgroup.as_os_str()) {
+        for (watch, _) in self
+            .watched
+            .extract_if(|_, watched| watched.as_os_str() == cgroup.as_os_str())
+        {
             let _ = inotify::remove_watch(self.inotify, watch);
         }
     }

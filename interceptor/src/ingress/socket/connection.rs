@@ -50,10 +50,18 @@ impl Connection {
 }
 
 impl AsyncRead for Connection {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         self.get_mut().poll(
             buffer,
-            |stream, buffer| stream.read(buffer.initialize_unfilled()).map(|count| buffer.advance(count)),
+            |stream, buffer| {
+                stream
+                    .read(buffer.initialize_unfilled())
+                    .map(|count| buffer.advance(count))
+            },
             |stream, buffer| stream.poll_read(cx, buffer),
         )
     }
@@ -61,7 +69,11 @@ impl AsyncRead for Connection {
 
 impl AsyncWrite for Connection {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.get_mut().poll((), |stream, ()| stream.write(bytes), |stream, ()| stream.poll_write(cx, bytes))
+        self.get_mut().poll(
+            (),
+            |stream, ()| stream.write(bytes),
+            |stream, ()| stream.poll_write(cx, bytes),
+        )
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
@@ -69,7 +81,9 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        let direct = |stream: &mut net::TcpStream, (): &mut ()| stream.shutdown(net::Shutdown::Write);
-        self.get_mut().poll((), direct, |stream, ()| stream.poll_shutdown(cx))
+        let direct =
+            |stream: &mut net::TcpStream, (): &mut ()| stream.shutdown(net::Shutdown::Write);
+        self.get_mut()
+            .poll((), direct, |stream, ()| stream.poll_shutdown(cx))
     }
 }

@@ -55,26 +55,44 @@ impl Sockets {
         if wanted.is_some_and(|wanted| wanted != netns) {
             return Ok(None);
         }
-        let socket =
-            Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::STREAM.nonblocking(), None)?;
-        Ok(Some(Self { place: Place { netns, ipv6 }, socket, diag }))
+        let socket = Socket::new(
+            if ipv6 { Domain::IPV6 } else { Domain::IPV4 },
+            Type::STREAM.nonblocking(),
+            None,
+        )?;
+        Ok(Some(Self {
+            place: Place { netns, ipv6 },
+            socket,
+            diag,
+        }))
     }
 
     /// From here on, the kernel lets calls through to it.
     pub fn bind(self, port: u16, maps: &Maps) -> Result<Bound> {
-        let loopback: IpAddr =
-            if self.place.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+        let loopback: IpAddr = if self.place.ipv6 {
+            Ipv6Addr::LOCALHOST.into()
+        } else {
+            Ipv4Addr::LOCALHOST.into()
+        };
         let address = SocketAddr::new(loopback, port);
         self.socket.set_reuse_address(true)?;
         // The kernel charges the agent for what a client sends and nobody has read.
         self.socket.set_recv_buffer_size(UNREAD_BYTES)?;
         // A connection closes after its one reply, so the two can share a packet.
         self.socket.set_tcp_cork(true)?;
-        (self.socket.bind(&address.into()).and_then(|()| self.socket.listen(BACKLOG)))
-            .with_context(|| format!("listening on {address}"))?;
+        (self
+            .socket
+            .bind(&address.into())
+            .and_then(|()| self.socket.listen(BACKLOG)))
+        .with_context(|| format!("listening on {address}"))?;
         maps.mark_listener(&self.socket)?;
         let socket = Readable::owning(self.socket.into())?;
-        Ok(Bound { socket, address, diag: self.diag, known: HashMap::new() })
+        Ok(Bound {
+            socket,
+            address,
+            diag: self.diag,
+            known: HashMap::new(),
+        })
     }
 }
 
@@ -90,8 +108,8 @@ pub struct Bound {
 impl Bound {
     /// Hands the next queued call to the responder.
     fn admit(&mut self, listeners: &Listeners) -> io::Result<()> {
-        let (stream, client) =
-            SockRef::from(self.socket.source()).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        let (stream, client) = SockRef::from(self.socket.source())
+            .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
         let client = client.as_socket().ok_or(ErrorKind::InvalidData)?;
         if self.known.len() >= REMEMBERED_CALLERS {
             self.known.clear();
@@ -110,7 +128,10 @@ impl Bound {
                 Arc::default()
             }
         };
-        listeners.responder.clone().answer(Connection::Direct(stream.into()), caller);
+        listeners
+            .responder
+            .clone()
+            .answer(Connection::Direct(stream.into()), caller);
         Ok(())
     }
 }
@@ -126,12 +147,18 @@ pub struct Listener {
 impl Listener {
     /// It closes when `closing` is cancelled.
     pub fn new(owner: Option<PodCgroup>, closing: CancellationToken) -> Self {
-        Self { owner, last_call: Mutex::new(Instant::now()), closing }
+        Self {
+            owner,
+            last_call: Mutex::new(Instant::now()),
+            closing,
+        }
     }
 
     /// Whether it was opened for this pod.
     pub fn belongs_to(&self, pod: &PodCgroup) -> bool {
-        self.owner.as_ref().is_some_and(|owner| owner.uid == pod.uid)
+        self.owner
+            .as_ref()
+            .is_some_and(|owner| owner.uid == pod.uid)
     }
 
     /// The time since its last call.
@@ -151,7 +178,10 @@ impl Listener {
 
     /// Accepts calls until it is closed.
     pub async fn run(&self, mut bound: Bound, listeners: &Listeners) -> io::Result<()> {
-        self.closing.run_until_cancelled(self.accept(&mut bound, listeners)).await.transpose()?;
+        self.closing
+            .run_until_cancelled(self.accept(&mut bound, listeners))
+            .await
+            .transpose()?;
 
         // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
         listeners.maps.unmark(bound.socket.source());

@@ -85,9 +85,12 @@ impl Listeners {
 
     /// The host's listener is never closed, so that no hostNetwork pod can take its port.
     pub fn listen_on_host(self: &Arc<Self>) -> Result<()> {
-        let host = Sockets::open(None, false).context("opening a socket")?.context("no namespace")?;
+        let host = Sockets::open(None, false)
+            .context("opening a socket")?
+            .context("no namespace")?;
         if !self.open.lock().contains_key(&host.place) {
-            self.listen(host, None).context("free that port on the node, or set --listener-port")?;
+            self.listen(host, None)
+                .context("free that port on the node, or set --listener-port")?;
         }
         Ok(())
     }
@@ -105,12 +108,16 @@ impl Listeners {
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
+        self.tasks
+            .spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 
     async fn answer_wakes(self: Arc<Self>, mut wakes: Wakes) {
         while let Ok(wake) = wakes.next().await {
-            let place = Place { netns: wake.netns, ipv6: wake.ipv6 != 0 };
+            let place = Place {
+                netns: wake.netns,
+                ipv6: wake.ipv6 != 0,
+            };
             // A cgroup that vanishes in mid-call is normal.
             if !self.open.lock().contains_key(&place)
                 && let Ok(cgroup) = self.callers.cgroups.path(wake.cgroup)
@@ -127,7 +134,10 @@ impl Listeners {
         if self.may_open(&pod) {
             let threads = self.callers.cgroups.threads(&cgroup);
             let rest = REST_PER_THREAD * threads.len() as u32;
-            if let Err(error) = self.open(threads, Some(place.netns), place.ipv6, pod.clone()).await {
+            if let Err(error) = self
+                .open(threads, Some(place.netns), place.ipv6, pod.clone())
+                .await
+            {
                 self.responder.cannot_listen(&pod, format!("{error:#}"));
             }
             tokio::time::sleep(rest).await;
@@ -137,7 +147,11 @@ impl Listeners {
 
     /// Opens a pod's listener through its sandbox, which spares its first call the hold.
     async fn open_ahead(self: Arc<Self>, pod: PodCgroup) {
-        let listening = self.open.lock().values().any(|listener| listener.belongs_to(&pod));
+        let listening = self
+            .open
+            .lock()
+            .values()
+            .any(|listener| listener.belongs_to(&pod));
         if !listening && self.responder.expects(&pod) && self.may_open(&pod) {
             let mut threads = self.callers.threads_of(&pod);
             // The runtime's own processes begin on the host's network.
@@ -158,7 +172,10 @@ impl Listeners {
         ipv6: bool,
         owner: PodCgroup,
     ) -> Result<()> {
-        let found = self.netns_thread.find(threads, move || Sockets::open(netns, ipv6)).await;
+        let found = self
+            .netns_thread
+            .find(threads, move || Sockets::open(netns, ipv6))
+            .await;
         match found.context("entering the pod's network namespace")? {
             Some(sockets) if !self.open.lock().contains_key(&sockets.place) => {
                 self.listen(sockets, Some(owner))
@@ -171,8 +188,10 @@ impl Listeners {
         let place = sockets.place;
         let mut open = self.open.lock();
         if let Some(pod) = &owner {
-            let theirs: Vec<_> =
-                open.values().filter(|listener| listener.belongs_to(pod) && !listener.is_closing()).collect();
+            let theirs: Vec<_> = open
+                .values()
+                .filter(|listener| listener.belongs_to(pod) && !listener.is_closing())
+                .collect();
             if theirs.len() >= PER_POD {
                 theirs
                     .into_iter()
@@ -197,14 +216,24 @@ impl Listeners {
         self.open
             .lock()
             .values()
-            .filter(|listener| listener.owner.as_ref().is_some_and(|pod| unwanted(pod, listener)))
+            .filter(|listener| {
+                listener
+                    .owner
+                    .as_ref()
+                    .is_some_and(|pod| unwanted(pod, listener))
+            })
             .for_each(|listener| listener.close());
     }
 
     async fn sweep(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SWEEP).await;
-            let pods: HashSet<_> = self.callers.pods().into_iter().map(|(pod, _)| pod.uid).collect();
+            let pods: HashSet<_> = self
+                .callers
+                .pods()
+                .into_iter()
+                .map(|(pod, _)| pod.uid)
+                .collect();
             self.close_where(|pod, listener| listener.idle() > IDLE || !pods.contains(&pod.uid));
             self.openings.retain_recent();
             self.openings.shrink_to_fit();

@@ -21,10 +21,19 @@ use crate::kernel::netlink::{self, Netlink, Unparsed};
 /// The first. Cilium's filter has it too, and of equals the newer runs first.
 const PRIORITY: u32 = 1;
 /// With the priority, it names our filter. Others use 1, or let the kernel count from there.
-const HANDLE: TcHandle = TcHandle { major: 0, minor: 0xa9fe };
+const HANDLE: TcHandle = TcHandle {
+    major: 0,
+    minor: 0xa9fe,
+};
 /// The kernel's fixed handles for that qdisc and its egress side.
-const CLSACT: TcHandle = TcHandle { major: 0xffff, minor: 0 };
-const EGRESS: TcHandle = TcHandle { major: 0xffff, minor: TcHandle::MIN_EGRESS };
+const CLSACT: TcHandle = TcHandle {
+    major: 0xffff,
+    minor: 0,
+};
+const EGRESS: TcHandle = TcHandle {
+    major: 0xffff,
+    minor: TcHandle::MIN_EGRESS,
+};
 
 /// The size of `struct tcmsg`, after which the attributes begin.
 const TC_HEADER: usize = 20;
@@ -49,7 +58,9 @@ pub fn attach(netlink: &Netlink, program: &SchedClassifier, interface: &Interfac
         TcFilterBpfOption::ProgName("interceptor".into()),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
-    filter.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+    filter
+        .attributes
+        .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
     let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
     netlink
         .ask::<Unparsed>(RouteNetlinkMessage::NewTrafficFilter(filter), flags)
@@ -59,9 +70,14 @@ pub fn attach(netlink: &Netlink, program: &SchedClassifier, interface: &Interfac
 
 /// Tells whether our filter was there. The qdisc stays, since others may have come to rely on it.
 pub fn detach(netlink: &Netlink, interface: &Interface) -> io::Result<bool> {
-    let is_there = filters(netlink, interface)?.iter().any(|filter| filter.handle == HANDLE);
+    let is_there = filters(netlink, interface)?
+        .iter()
+        .any(|filter| filter.handle == HANDLE);
     if is_there {
-        netlink.ask::<Unparsed>(RouteNetlinkMessage::DelTrafficFilter(our_filter(interface)), NLM_F_ACK)?;
+        netlink.ask::<Unparsed>(
+            RouteNetlinkMessage::DelTrafficFilter(our_filter(interface)),
+            NLM_F_ACK,
+        )?;
     }
     Ok(is_there)
 }
@@ -75,13 +91,18 @@ struct Filter {
 /// In the order in which they run.
 fn filters(netlink: &Netlink, interface: &Interface) -> io::Result<Vec<Filter>> {
     let question = message(interface, EGRESS, TcHandle::UNSPEC);
-    let listed: Vec<Unparsed> = netlink.ask(RouteNetlinkMessage::GetTrafficFilter(question), NLM_F_DUMP)?;
+    let listed: Vec<Unparsed> =
+        netlink.ask(RouteNetlinkMessage::GetTrafficFilter(question), NLM_F_DUMP)?;
     let filter = |Unparsed(listed): &Unparsed| {
         // Each priority has an entry of its own, with no handle.
-        let handle =
-            Some(TcHeader::parse(listed).ok()?.handle).filter(|&handle| handle != TcHandle::UNSPEC)?;
-        let options = netlink::attribute(listed.get(TC_HEADER..)?, libc::TCA_OPTIONS).unwrap_or_default();
-        Some(Filter { handle, program: netlink::number(&options, TCA_BPF_ID) })
+        let handle = Some(TcHeader::parse(listed).ok()?.handle)
+            .filter(|&handle| handle != TcHandle::UNSPEC)?;
+        let options =
+            netlink::attribute(listed.get(TC_HEADER..)?, libc::TCA_OPTIONS).unwrap_or_default();
+        Some(Filter {
+            handle,
+            program: netlink::number(&options, TCA_BPF_ID),
+        })
     };
     Ok(listed.iter().filter_map(filter).collect())
 }
@@ -89,14 +110,24 @@ fn filters(netlink: &Netlink, interface: &Interface) -> io::Result<Vec<Filter>> 
 fn add_qdisc(netlink: &Netlink, interface: &Interface) -> Result<()> {
     let mut qdisc = message(interface, TcHandle::CLSACT, CLSACT);
     qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
-    let add = |flags| netlink.ask::<Unparsed>(RouteNetlinkMessage::NewQueueDiscipline(qdisc.clone()), flags);
+    let add = |flags| {
+        netlink.ask::<Unparsed>(
+            RouteNetlinkMessage::NewQueueDiscipline(qdisc.clone()),
+            flags,
+        )
+    };
     match add(NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL) {
         // Changing nothing in it fails if it is of another kind, where our filter would see no packet leave.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            ensure!(add(NLM_F_ACK).is_ok(), "it has an ingress qdisc, which leaves no room for clsact");
+            ensure!(
+                add(NLM_F_ACK).is_ok(),
+                "it has an ingress qdisc, which leaves no room for clsact"
+            );
             Ok(())
         }
-        outcome => outcome.map(drop).context("adding the clsact qdisc (it needs the sch_ingress module)"),
+        outcome => outcome
+            .map(drop)
+            .context("adding the clsact qdisc (it needs the sch_ingress module)"),
     }
 }
 

@@ -31,9 +31,14 @@ pub struct Interface {
 
 /// Every Ethernet interface. The others are loopback and tunnels, which end in one of these.
 pub fn all(netlink: &Netlink) -> io::Result<Vec<Interface>> {
-    let links: Vec<Unparsed> =
-        netlink.ask(RouteNetlinkMessage::GetLink(LinkMessage::default()), NLM_F_DUMP)?;
-    Ok(links.iter().filter_map(|Unparsed(link)| interface(link)).collect())
+    let links: Vec<Unparsed> = netlink.ask(
+        RouteNetlinkMessage::GetLink(LinkMessage::default()),
+        NLM_F_DUMP,
+    )?;
+    Ok(links
+        .iter()
+        .filter_map(|Unparsed(link)| interface(link))
+        .collect())
 }
 
 fn interface(link: &[u8]) -> Option<Interface> {
@@ -53,23 +58,39 @@ pub fn uplinks(netlink: &Netlink, interfaces: &[Interface]) -> io::Result<HashSe
     let cards = interfaces.iter().filter(|interface| interface.is_hardware);
     let mut uplinks: HashSet<_> = cards.map(|card| card.index).collect();
     // With no family, the kernel lists the routes of all.
-    let routes: Vec<Unparsed> =
-        netlink.ask(RouteNetlinkMessage::GetRoute(RouteMessage::default()), NLM_F_DUMP)?;
-    uplinks.extend(routes.iter().filter_map(|Unparsed(route)| way_to_metadata(route)));
+    let routes: Vec<Unparsed> = netlink.ask(
+        RouteNetlinkMessage::GetRoute(RouteMessage::default()),
+        NLM_F_DUMP,
+    )?;
+    uplinks.extend(
+        routes
+            .iter()
+            .filter_map(|Unparsed(route)| way_to_metadata(route)),
+    );
     Ok(uplinks)
 }
 
 fn way_to_metadata(route: &[u8]) -> Option<u32> {
-    let header = RouteHeader::parse(route).ok().filter(|header| header.kind == RouteType::Unicast)?;
+    let header = RouteHeader::parse(route)
+        .ok()
+        .filter(|header| header.kind == RouteType::Unicast)?;
     let attributes = route.get(ROUTE_HEADER..)?;
     // A default route has no destination.
     let destination = netlink::attribute(attributes, libc::RTA_DST).unwrap_or(vec![0; 16]);
     let (network, metadata): (IpAddr, IpAddr) = match header.address_family {
-        AddressFamily::Inet => ((*destination.first_chunk::<4>()?).into(), METADATA_V4.into()),
-        AddressFamily::Inet6 => ((*destination.first_chunk::<16>()?).into(), METADATA_V6.into()),
+        AddressFamily::Inet => (
+            (*destination.first_chunk::<4>()?).into(),
+            METADATA_V4.into(),
+        ),
+        AddressFamily::Inet6 => (
+            (*destination.first_chunk::<16>()?).into(),
+            METADATA_V6.into(),
+        ),
         _ => return None,
     };
-    let leads_there = IpNet::new(network, header.destination_prefix_length).ok()?.contains(&metadata);
+    let leads_there = IpNet::new(network, header.destination_prefix_length)
+        .ok()?
+        .contains(&metadata);
     netlink::number(attributes, libc::RTA_OIF).filter(|_| leads_there)
 }
 
@@ -82,11 +103,15 @@ pub struct NetworkChanges {
 impl NetworkChanges {
     /// Changes count from here on.
     pub fn follow() -> io::Result<Self> {
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE | libc::RTMGRP_TC;
+        let groups =
+            libc::RTMGRP_LINK | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE | libc::RTMGRP_TC;
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind(&SocketAddr::new(0, groups as u32))?;
         socket.set_non_blocking(true)?;
-        Ok(Self { readable: Readable::new(socket.as_fd())?, socket })
+        Ok(Self {
+            readable: Readable::new(socket.as_fd())?,
+            socket,
+        })
     }
 
     /// Waits for a change, and forgets those that came with it.

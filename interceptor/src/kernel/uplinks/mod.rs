@@ -28,8 +28,17 @@ impl Uplinks {
     /// Attaches nothing yet.
     pub fn new(pins: Pins, wanted: UplinkGuard) -> Self {
         let lacks_tcx = wanted == UplinkGuard::Auto && !tcx::is_supported();
-        let guard = if lacks_tcx { UplinkGuard::Filter } else { wanted };
-        Self { pins, guard, guarded: BTreeMap::new(), tidied: false }
+        let guard = if lacks_tcx {
+            UplinkGuard::Filter
+        } else {
+            wanted
+        };
+        Self {
+            pins,
+            guard,
+            guarded: BTreeMap::new(),
+            tidied: false,
+        }
     }
 
     /// The names of the interfaces that are guarded.
@@ -47,13 +56,17 @@ impl Uplinks {
     pub fn attach(&mut self, program: &mut SchedClassifier) -> Result<usize> {
         let netlink = Netlink::open(NETLINK_ROUTE)?;
         let interfaces = interfaces::all(&netlink).context("listing the node's interfaces")?;
-        let uplinks = interfaces::uplinks(&netlink, &interfaces).context("listing the node's routes")?;
+        let uplinks =
+            interfaces::uplinks(&netlink, &interfaces).context("listing the node's routes")?;
         let before = std::mem::take(&mut self.guarded);
         // One whose route has gone for a moment keeps its guard.
         let is_wanted = |index| uplinks.contains(&index) || before.contains_key(&index);
         let mut repaired = 0;
         let mut outcome = Ok(());
-        for interface in interfaces.iter().filter(|interface| is_wanted(interface.index)) {
+        for interface in interfaces
+            .iter()
+            .filter(|interface| is_wanted(interface.index))
+        {
             let attached = match self.guard {
                 UplinkGuard::Auto => tcx::attach(&self.pins, program, interface),
                 UplinkGuard::Filter => filter::attach(&netlink, program, interface),
@@ -65,7 +78,8 @@ impl Uplinks {
                     self.guarded.insert(interface.index, interface.name.clone());
                 }
                 Err(error) => {
-                    outcome = Err(error.context(format!("guarding the interface {}", interface.name)))
+                    outcome =
+                        Err(error.context(format!("guarding the interface {}", interface.name)))
                 }
             }
         }
@@ -102,8 +116,9 @@ pub fn remove_filters() -> Result<usize> {
     let mut removed = 0;
     for interface in interfaces::all(&netlink).context("listing the node's interfaces")? {
         let detached = filter::detach(&netlink, &interface);
-        removed +=
-            usize::from(detached.with_context(|| format!("removing the tc filter of {}", interface.name))?);
+        removed += usize::from(
+            detached.with_context(|| format!("removing the tc filter of {}", interface.name))?,
+        );
     }
     Ok(removed)
 }

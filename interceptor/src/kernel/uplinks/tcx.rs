@@ -34,7 +34,10 @@ pub fn attach(pins: &Pins, program: &mut SchedClassifier, interface: &Interface)
 /// Removes the links of all interfaces but those whose index is `kept`, and counts them.
 pub fn detach_all(pins: &Pins, kept: impl Fn(u32) -> bool) -> Result<usize> {
     let mut unwanted = pins.links();
-    unwanted.retain(|pin| pin.strip_prefix(PIN_PREFIX).is_some_and(|index| !index.parse().is_ok_and(&kept)));
+    unwanted.retain(|pin| {
+        pin.strip_prefix(PIN_PREFIX)
+            .is_some_and(|index| !index.parse().is_ok_and(&kept))
+    });
     unwanted.iter().try_for_each(|pin| pins.remove(pin))?;
     Ok(unwanted.len())
 }

@@ -24,17 +24,28 @@ pub fn check(parameters: &Parameters, longest_session: u64) -> Result<()> {
             ["Tags", .., "Value"] => (0..=256, Some(TAG)),
             _ => (1..=20000, None),
         };
-        ensure!(lengths.contains(&value.chars().count()), "{name} must have a length in {lengths:?}");
+        ensure!(
+            lengths.contains(&value.chars().count()),
+            "{name} must have a length in {lengths:?}"
+        );
         let allowed = |character: char| {
-            character.is_ascii_alphanumeric() || others.is_none_or(|others| others.contains(character))
+            character.is_ascii_alphanumeric()
+                || others.is_none_or(|others| others.contains(character))
         };
-        ensure!(value.chars().all(allowed), "{name} has a character that is not allowed");
+        ensure!(
+            value.chars().all(allowed),
+            "{name} has a character that is not allowed"
+        );
     }
     ensure!(
         (900..=longest_session).contains(&seconds(parameters)),
         "DurationSeconds must be 900 to {longest_session}"
     );
-    let policies = || parameters.iter().filter(|(name, _)| name.starts_with("Policy"));
+    let policies = || {
+        parameters
+            .iter()
+            .filter(|(name, _)| name.starts_with("Policy"))
+    };
     ensure!(
         policies().count() <= 11 && policies().map(|(_, it)| it.len()).sum::<usize>() <= 2048,
         "the policies are too large"
@@ -47,5 +58,7 @@ pub fn check(parameters: &Parameters, longest_session: u64) -> Result<()> {
 
 /// The session's length that is asked for.
 pub fn seconds(parameters: &Parameters) -> u64 {
-    parameters.get("DurationSeconds").map_or(3600, |seconds| seconds.parse().unwrap_or(0))
+    parameters
+        .get("DurationSeconds")
+        .map_or(3600, |seconds| seconds.parse().unwrap_or(0))
 }

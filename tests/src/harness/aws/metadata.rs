@@ -18,8 +18,14 @@ use crate::http::{self, Reply, header, reply};
 
 const REAL_TOKEN: &str = "token-of-the-real-service";
 const INSTANCE: &str = "i-0123456789abcdef0";
-const SECRETS: [&str; 6] =
-    ["user-data", "identity-credentials", "managed-ssh-keys", "pkcs7", "signature", "rsa2048"];
+const SECRETS: [&str; 6] = [
+    "user-data",
+    "identity-credentials",
+    "managed-ssh-keys",
+    "pkcs7",
+    "signature",
+    "rsa2048",
+];
 
 /// One mock for every node.
 pub struct Metadata {
@@ -32,7 +38,11 @@ pub struct Metadata {
 impl Metadata {
     /// The node's credentials come from `sts`.
     pub(super) fn new(sts: Arc<Sts>) -> Self {
-        Self { sts, down: false.into(), asked: Mutex::default() }
+        Self {
+            sts,
+            down: false.into(),
+            asked: Mutex::default(),
+        }
     }
 
     /// Answers one connection.
@@ -47,22 +57,34 @@ impl Metadata {
     pub fn respond(&self, request: &Request<Bytes>) -> Reply {
         self.asked.lock().push(request.uri().to_string());
         if request.method() == Method::PUT {
-            let Some(ttl) = request.headers().get(TTL) else { return reply(400, "") };
+            let Some(ttl) = request.headers().get(TTL) else {
+                return reply(400, "");
+            };
             let mut reply = reply(200, REAL_TOKEN);
-            reply.headers_mut().insert("x-aws-ec2-metadata-token-ttl-seconds", ttl.clone());
+            reply
+                .headers_mut()
+                .insert("x-aws-ec2-metadata-token-ttl-seconds", ttl.clone());
             return reply;
         }
         if header(request, TOKEN).is_some_and(|token| token != REAL_TOKEN) {
             return reply(401, "");
         }
-        let decoded =
-            |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().to_lowercase();
+        let decoded = |text: &str| {
+            percent_encoding::percent_decode_str(text)
+                .decode_utf8_lossy()
+                .to_lowercase()
+        };
         let target = decoded(&decoded(&request.uri().to_string()));
         if SECRETS.iter().any(|secret| target.contains(secret)) {
             return reply(200, NODE_SECRET);
         }
-        let segments: Vec<_> = target.split('/').filter(|segment| !segment.is_empty()).skip(1).collect();
-        self.item(&segments.join("/")).map_or_else(|| reply(404, ""), |body| reply(200, body))
+        let segments: Vec<_> = target
+            .split('/')
+            .filter(|segment| !segment.is_empty())
+            .skip(1)
+            .collect();
+        self.item(&segments.join("/"))
+            .map_or_else(|| reply(404, ""), |body| reply(200, body))
     }
 
     fn item(&self, item: &str) -> Option<String> {

@@ -66,7 +66,10 @@ impl Aws {
             ip -n aws route add default via 192.0.2.10
             ip -n aws route add default via 2001:db8::10")?;
         let sts = Arc::new(Sts::default());
-        let aws = Self { metadata: Arc::new(Metadata::new(sts.clone())), sts };
+        let aws = Self {
+            metadata: Arc::new(Metadata::new(sts.clone())),
+            sts,
+        };
         // The runtime's threads must begin on the node's network.
         std::sync::LazyLock::force(&crate::process::RUNTIME);
         thread::scope(|scope| scope.spawn(|| aws.listen(authority)).join())
@@ -76,11 +79,16 @@ impl Aws {
     }
 
     fn listen(&self, authority: &Authority) -> Result<()> {
-        move_into_link_name_space(File::open("/run/netns/aws")?.as_fd(), Some(LinkNameSpaceType::Network))?;
+        move_into_link_name_space(
+            File::open("/run/netns/aws")?.as_fd(),
+            Some(LinkNameSpaceType::Network),
+        )?;
         for address in [METADATA, METADATA_V6] {
             for port in [address.port(), OTHER_PORT] {
                 let metadata = self.metadata.clone();
-                http::listen((address.ip(), port).into(), move |stream| metadata.clone().serve(stream))?;
+                http::listen((address.ip(), port).into(), move |stream| {
+                    metadata.clone().serve(stream)
+                })?;
             }
             let datagrams = std::net::UdpSocket::bind((address.ip(), OTHER_PORT))?;
             thread::spawn(move || {
@@ -118,7 +126,10 @@ async fn tunnel(stream: TcpStream) -> Result<TcpStream> {
     let mut stream = BufReader::new(stream);
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await? > 0 {}
-    anyhow::ensure!(head.starts_with(&format!("CONNECT {STS_NAME}:443 ")), "it is not for STS");
+    anyhow::ensure!(
+        head.starts_with(&format!("CONNECT {STS_NAME}:443 ")),
+        "it is not for STS"
+    );
     stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
     Ok(stream.into_inner())
 }

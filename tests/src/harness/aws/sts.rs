@@ -94,7 +94,8 @@ type Error = (u16, &'static str, String);
 impl Sts {
     /// Each call that asked for this role, or for any if it is empty.
     pub fn calls(&self, role: &str) -> Vec<Call> {
-        let wanted = |call: &&Call| !call.role().is_empty() && (role.is_empty() || call.role() == role);
+        let wanted =
+            |call: &&Call| !call.role().is_empty() && (role.is_empty() || call.role() == role);
         self.calls.lock().iter().filter(wanted).cloned().collect()
     }
 
@@ -129,10 +130,18 @@ impl Sts {
     }
 
     fn issue(&self, role_arn: &str, session: &str, seconds: u64) -> Key {
-        let random = |length| (0..length).map(|_| fastrand::uppercase()).collect::<String>();
+        let random = |length| {
+            (0..length)
+                .map(|_| fastrand::uppercase())
+                .collect::<String>()
+        };
         let role = role_arn.rsplit('/').next().unwrap_or_default();
         let account = role_arn.split(':').nth(4).unwrap_or(ACCOUNT);
-        let mark = if role == NODE_ROLE { NODE_SECRET } else { SESSION_SECRET };
+        let mark = if role == NODE_ROLE {
+            NODE_SECRET
+        } else {
+            SESSION_SECRET
+        };
         let key = Key {
             id: format!("ASIA{}", random(16)),
             secret: format!("{mark}-{}", random(25)),
@@ -151,13 +160,23 @@ impl Sts {
     }
 
     async fn respond(&self, request: Request<Bytes>) -> Option<Reply> {
-        let parameters = form_urlencoded::parse(request.body()).into_owned().collect();
-        let mut call = Call { at: Instant::now(), caller: String::new(), parameters, code: "Success" };
+        let parameters = form_urlencoded::parse(request.body())
+            .into_owned()
+            .collect();
+        let mut call = Call {
+            at: Instant::now(),
+            caller: String::new(),
+            parameters,
+            code: "Success",
+        };
         let action = call.get("Action").to_owned();
         let id = format!("request-{:08x}", fastrand::u32(..));
         // kube2iam asks EC2 first, and would pick the real host of any region that is listed.
         if action == "DescribeRegions" {
-            return Some(reply(200, "<DescribeRegionsResponse><regionInfo/></DescribeRegionsResponse>"));
+            return Some(reply(
+                200,
+                "<DescribeRegionsResponse><regionInfo/></DescribeRegionsResponse>",
+            ));
         }
         let (delay, fault) = {
             let controls = self.controls.lock();
@@ -169,7 +188,10 @@ impl Sts {
             Some(Fault::Throttled) => Err((400, "Throttling", "Rate exceeded".into())),
             None => self.result(&request, &mut call),
         };
-        call.code = outcome.as_ref().err().map_or(call.code, |(_, code, _)| code);
+        call.code = outcome
+            .as_ref()
+            .err()
+            .map_or(call.code, |(_, code, _)| code);
         self.calls.lock().push(call);
         let mut reply = match outcome {
             Ok(result) => reply(
@@ -188,7 +210,9 @@ impl Sts {
                 ),
             ),
         };
-        reply.headers_mut().insert("x-amzn-requestid", id.parse().ok()?);
+        reply
+            .headers_mut()
+            .insert("x-amzn-requestid", id.parse().ok()?);
         Some(reply)
     }
 
@@ -203,14 +227,27 @@ impl Sts {
             "AssumeRole" => {
                 let signer = self.signer(request)?;
                 call.caller = signer.role;
-                (signer.arn, if call.caller == NODE_ROLE { 43200 } else { 3600 })
+                (
+                    signer.arn,
+                    if call.caller == NODE_ROLE {
+                        43200
+                    } else {
+                        3600
+                    },
+                )
             }
             "AssumeRoleWithWebIdentity" => {
+                let claims = signatures::claims(
+                    call.get("WebIdentityToken"),
+                    &self.controls.lock().cluster_keys,
+                );
                 let claims =
-                    signatures::claims(call.get("WebIdentityToken"), &self.controls.lock().cluster_keys);
-                let claims = claims.map_err(|error| (400, "InvalidIdentityToken", error.to_string()))?;
+                    claims.map_err(|error| (400, "InvalidIdentityToken", error.to_string()))?;
                 call.caller = claims["sub"].as_str().unwrap_or_default().into();
-                call.parameters.insert("BoundPod".into(), claims["kubernetes.io"]["pod"]["uid"].to_string());
+                call.parameters.insert(
+                    "BoundPod".into(),
+                    claims["kubernetes.io"]["pod"]["uid"].to_string(),
+                );
                 (call.caller.clone(), 43200)
             }
             other => return Err((400, "InvalidAction", format!("{other} is not faked"))),
@@ -218,18 +255,32 @@ impl Sts {
         limits::check(&call.parameters, longest)
             .map_err(|error| (400, "ValidationError", error.to_string()))?;
         let controls = self.controls.lock();
-        if !controls.trust.as_ref().map_or(!call.role().starts_with("denied"), |trust| trust(call)) {
+        if !controls
+            .trust
+            .as_ref()
+            .map_or(!call.role().starts_with("denied"), |trust| trust(call))
+        {
             let action = call.get("Action");
             let role = call.get("RoleArn");
             return Err((
                 403,
                 "AccessDenied",
-                format!("User: {who} is not authorized to perform: sts:{action} on resource: {role}"),
+                format!(
+                    "User: {who} is not authorized to perform: sts:{action} on resource: {role}"
+                ),
             ));
         }
-        let seconds = controls.lifetime.unwrap_or(limits::seconds(&call.parameters));
-        let Key { id, secret, token, arn, expires, .. } =
-            self.issue(call.get("RoleArn"), call.get("RoleSessionName"), seconds);
+        let seconds = controls
+            .lifetime
+            .unwrap_or(limits::seconds(&call.parameters));
+        let Key {
+            id,
+            secret,
+            token,
+            arn,
+            expires,
+            ..
+        } = self.issue(call.get("RoleArn"), call.get("RoleSessionName"), seconds);
         Ok(format!(
             "<Credentials><AccessKeyId>{id}</AccessKeyId><SecretAccessKey>{secret}</SecretAccessKey>\
              <SessionToken>{token}</SessionToken><Expiration>{expires:.0}</Expiration></Credentials>\
@@ -240,7 +291,11 @@ impl Sts {
     fn signer(&self, request: &Request<Bytes>) -> Result<Key, Error> {
         let key = signatures::access_key(request).and_then(|id| self.keys.lock().get(id).cloned());
         let key = key.filter(|key| header(request, "x-amz-security-token") == Some(&key.token));
-        let key = key.ok_or((403, "InvalidClientTokenId", "The security token is invalid".into()))?;
+        let key = key.ok_or((
+            403,
+            "InvalidClientTokenId",
+            "The security token is invalid".into(),
+        ))?;
         signatures::verify(request, &key.secret)
             .map_err(|error| (403, "SignatureDoesNotMatch", error.to_string()))?;
         if key.expires < Timestamp::now() {

@@ -23,11 +23,15 @@ use crate::{
 pub const POD_RATE: u32 = 1_000_000;
 /// About what the real one takes.
 pub const STS_DELAY: Duration = Duration::from_millis(100);
-const FLOOR: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8000);
+const FLOOR: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8000);
 
 /// The agents that can be measured.
 pub fn agents() -> Vec<Contender> {
-    [Some(Interceptor), env::var_os(KUBE2IAM).map(|_| Kube2iam)].into_iter().flatten().collect()
+    [Some(Interceptor), env::var_os(KUBE2IAM).map(|_| Kube2iam)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// It logs only warnings.
@@ -37,7 +41,11 @@ pub fn quiet_agent() -> Launch {
 
 /// How this contender's pods connect.
 pub fn dial(who: Contender) -> Dial {
-    if who == Floor { Dial::to(FLOOR) } else { Dial::default() }
+    if who == Floor {
+        Dial::to(FLOOR)
+    } else {
+        Dial::default()
+    }
 }
 
 /// A rig on which only the agent's own pods are hooked.
@@ -57,25 +65,44 @@ impl Arena {
     /// The agent, confined to its subtree.
     pub fn interceptor(&self) -> Launch {
         let Launch { flags, .. } = quiet_agent();
-        let flags = format!("{flags} --cgroup-mount={}", seal::cgroup_root().join("hooked").display());
-        Launch { flags, cgroup: "hooked/agents", ..quiet_agent() }
+        let flags = format!(
+            "{flags} --cgroup-mount={}",
+            seal::cgroup_root().join("hooked").display()
+        );
+        Launch {
+            flags,
+            cgroup: "hooked/agents",
+            ..quiet_agent()
+        }
     }
 
     /// Starts one, and waits until it serves.
     pub fn agent(&self, who: Contender) -> Result<Daemon> {
-        if who == Kube2iam { old_agent::start_kube2iam("node2", "") } else { self.interceptor().start() }
+        if who == Kube2iam {
+            old_agent::start_kube2iam("node2", "")
+        } else {
+            self.interceptor().start()
+        }
     }
 
     /// There are 50 roles. A pod of kube2iam's needs an address, so its `number` is below 250.
     pub fn pod(&self, who: Contender, number: usize) -> Result<RigPod> {
-        let spec = pod(&format!("shop/{who:?}{number}").to_lowercase()).role(&format!("role{}", number % 50));
+        let spec = pod(&format!("shop/{who:?}{number}").to_lowercase())
+            .role(&format!("role{}", number % 50));
         if who == Interceptor {
             return self.0.run(spec);
         }
-        let spec = spec.with("spec.nodeName", if who == Floor { "node3" } else { "node2" });
+        let spec = spec.with(
+            "spec.nodeName",
+            if who == Floor { "node3" } else { "node2" },
+        );
         let made = spec.create(&self.0.api)?;
         let pod = self.0.run_in(
-            &format!("beside/kubepods/besteffort/pod{}/{}", made.uid, container_id()),
+            &format!(
+                "beside/kubepods/besteffort/pod{}/{}",
+                made.uid,
+                container_id()
+            ),
             &spec,
             made,
         )?;
@@ -91,7 +118,10 @@ pub fn replies(pod: &RigPod) -> Result<String> {
     let role = pod.get(ROLES)?;
     let credentials = format!("{ROLES}{}", role.body);
     let replies = HashMap::from([
-        ("/latest/api/token", pod.send(Dial::default(), token_request())?),
+        (
+            "/latest/api/token",
+            pod.send(Dial::default(), token_request())?,
+        ),
         (&credentials, pod.get(&credentials)?),
         (ROLES, role),
     ]);
@@ -101,8 +131,12 @@ pub fn replies(pod: &RigPod) -> Result<String> {
 /// Starts the floor in a pod's network namespace.
 pub fn floor(pod: &RigPod, replies: &str) -> Result<Daemon> {
     let mut floor = command(&format!("nsenter --net --target {}", pod.id()));
-    let floor =
-        daemon("floor", floor.arg(stage::built("probe")).args(["floor", &FLOOR.to_string(), replies]))?;
+    let floor = daemon(
+        "floor",
+        floor
+            .arg(stage::built("probe"))
+            .args(["floor", &FLOOR.to_string(), replies]),
+    )?;
     eventually(10, || pod.fetch_by(dial(Floor)))?;
     Ok(floor)
 }

@@ -20,10 +20,18 @@ use crate::{
 /// Each pod fetches once, all at the same moment.
 fn all_at_once(pods: &[RigPod], dial: Dial) -> Result<Vec<Tally>> {
     let at = Some(jiff::Timestamp::now() + Duration::from_secs(1));
-    pods.iter()
-        .try_for_each(|pod| pod.order(Order::Repeat(Repeat { dial, count: 1, pause: Duration::ZERO, at })))?;
+    pods.iter().try_for_each(|pod| {
+        pod.order(Order::Repeat(Repeat {
+            dial,
+            count: 1,
+            pause: Duration::ZERO,
+            at,
+        }))
+    })?;
     pause(2);
-    pods.iter().map(|pod| pod.order(Order::Tally { stop: false })).collect()
+    pods.iter()
+        .map(|pod| pod.order(Order::Tally { stop: false }))
+        .collect()
 }
 
 /// 250 pods' first calls at once, and the agent's memory.
@@ -31,11 +39,20 @@ pub fn burst() -> Result<()> {
     let arena = Arena::start()?;
     let mut pods = BTreeMap::new();
     for who in arena::agents().into_iter().chain([Floor]) {
-        pods.insert(who, (0..250).map(|number| arena.pod(who, number)).collect::<Result<Vec<_>>>()?);
+        pods.insert(
+            who,
+            (0..250)
+                .map(|number| arena.pod(who, number))
+                .collect::<Result<Vec<_>>>()?,
+        );
     }
-    let replies = arena.agent(Interceptor).and_then(|_agent| arena::replies(&pods[&Interceptor][0]))?;
-    let _floors: Vec<_> =
-        pods[&Floor].iter().map(|pod| arena::floor(pod, &replies)).collect::<Result<_>>()?;
+    let replies = arena
+        .agent(Interceptor)
+        .and_then(|_agent| arena::replies(&pods[&Interceptor][0]))?;
+    let _floors: Vec<_> = pods[&Floor]
+        .iter()
+        .map(|pod| arena::floor(pod, &replies))
+        .collect::<Result<_>>()?;
 
     let mut micros = BTreeMap::new();
     let mut failed = BTreeMap::new();
@@ -47,7 +64,10 @@ pub fn burst() -> Result<()> {
             let agent = (who != Floor).then(|| arena.agent(who)).transpose()?;
             for tally in all_at_once(pods, dial(who).impatient())? {
                 *failed.entry(who).or_insert(0.0) += tally.failed() as f64;
-                micros.entry(who).or_insert_with(Vec::new).extend(tally.micros);
+                micros
+                    .entry(who)
+                    .or_insert_with(Vec::new)
+                    .extend(tally.micros);
             }
             if let Some(agent) = agent {
                 pause(3);
@@ -56,7 +76,11 @@ pub fn burst() -> Result<()> {
         }
     }
     record_latency("250 first calls at once", &micros)?;
-    record("250 first calls at once, failures in 1,250", "count", failed)?;
+    record(
+        "250 first calls at once, failures in 1,250",
+        "count",
+        failed,
+    )?;
     record("Resident memory, 250 pods and 50 roles", "MiB", memory)
 }
 
@@ -72,7 +96,11 @@ pub fn warm() -> Result<()> {
         contenders.push((who, arena.agent(who)?, pod));
     }
     let pod = arena.pod(Floor, 0)?;
-    contenders.push((Floor, arena::floor(&pod, &arena::replies(&contenders[0].2)?)?, pod));
+    contenders.push((
+        Floor,
+        arena::floor(&pod, &arena::replies(&contenders[0].2)?)?,
+        pod,
+    ));
 
     let mut micros = BTreeMap::new();
     let mut spent = BTreeMap::new();
@@ -83,15 +111,25 @@ pub fn warm() -> Result<()> {
             if round == 0 {
                 spent.insert(*who, cpu_seconds(agent.id())?);
             } else {
-                micros.entry(*who).or_insert_with(Vec::new).extend(tally.micros);
+                micros
+                    .entry(*who)
+                    .or_insert_with(Vec::new)
+                    .extend(tally.micros);
             }
         }
     }
     record_latency("Warm token, list and credentials", &micros)?;
     let rate = |(who, agent, _): &(_, crate::process::Daemon, _)| {
-        Ok((*who, (ROUNDS * FETCHES * 3) as f64 / (cpu_seconds(agent.id())? - spent[who])))
+        Ok((
+            *who,
+            (ROUNDS * FETCHES * 3) as f64 / (cpu_seconds(agent.id())? - spent[who]),
+        ))
     };
-    record("Warm requests", "per CPU-second", contenders.iter().map(rate).collect::<Result<Vec<_>>>()?)
+    record(
+        "Warm requests",
+        "per CPU-second",
+        contenders.iter().map(rate).collect::<Result<Vec<_>>>()?,
+    )
 }
 
 /// What the hooks cost traffic that is not for them.
@@ -103,15 +141,19 @@ pub fn traffic() -> Result<()> {
     for number in 0..8 {
         pairs.push([arena.pod(Interceptor, number)?, arena.pod(Floor, number)?]);
     }
-    for (kind, name) in
-        [(Traffic::Connects, "connects"), (Traffic::SmallRequests, "small requests"), (Traffic::Bulk, "bulk")]
-    {
+    for (kind, name) in [
+        (Traffic::Connects, "connects"),
+        (Traffic::SmallRequests, "small requests"),
+        (Traffic::Bulk, "bulk"),
+    ] {
         let mut ratios = Vec::new();
         for round in 0..800 {
             let pair = &pairs[round / 2 % pairs.len()];
             let mut took = [0.0; 2];
             for side in [round % 2, 1 - round % 2] {
-                took[side] = pair[side].order::<Duration>(Order::Traffic(kind))?.as_secs_f64();
+                took[side] = pair[side]
+                    .order::<Duration>(Order::Traffic(kind))?
+                    .as_secs_f64();
             }
             ratios.push(took[1] / took[0]);
         }
@@ -128,14 +170,28 @@ pub fn traffic() -> Result<()> {
 /// The longest that a pod waits while one agent replaces another.
 pub fn hand_over() -> Result<()> {
     let arena = Arena::start()?;
-    let pods: Vec<_> = (0..20).map(|number| arena.pod(Interceptor, number)).collect::<Result<_>>()?;
+    let pods: Vec<_> = (0..20)
+        .map(|number| arena.pod(Interceptor, number))
+        .collect::<Result<_>>()?;
     let mut agent = arena.agent(Interceptor)?;
     let mut gaps = Vec::new();
     for instance in ["next", "agent"].into_iter().cycle().take(20) {
-        pods.iter().try_for_each(|pod| pod.fetch().and(pod.keep_fetching(Dial::default(), 10)))?;
-        std::mem::replace(&mut agent, Launch { instance, ..arena.interceptor() }.start()?).terminate()?;
+        pods.iter()
+            .try_for_each(|pod| pod.fetch().and(pod.keep_fetching(Dial::default(), 10)))?;
+        std::mem::replace(
+            &mut agent,
+            Launch {
+                instance,
+                ..arena.interceptor()
+            }
+            .start()?,
+        )
+        .terminate()?;
         let tallies: Vec<_> = pods.iter().map(|pod| pod.tally()).collect::<Result<_>>()?;
-        ensure!(tallies.iter().all(|tally| tally.failed() == 0), "a call failed");
+        ensure!(
+            tallies.iter().all(|tally| tally.failed() == 0),
+            "a call failed"
+        );
         gaps.extend(tallies.into_iter().flat_map(|tally| tally.micros).max());
     }
     record_ours("Hand-over gap, median of 20", "ms", percentile(&gaps, 50))?;

@@ -21,7 +21,11 @@ type Counts = [usize; 3];
 type Trial = fn(&Node, Contender, Daemon) -> Result<(Counts, Daemon)>;
 
 fn count(tally: &Tally, role: &str) -> Counts {
-    [tally.failed() + tally.micros.len(), tally.failed(), tally.other_than(role)]
+    [
+        tally.failed() + tally.micros.len(),
+        tally.failed(),
+        tally.other_than(role),
+    ]
 }
 
 /// Counts each agent's failed and wrong answers.
@@ -59,7 +63,10 @@ fn reuse(node: &Node, _: Contender, agent: Daemon) -> Result<(Counts, Daemon)> {
         let pod = node.run(pod("shop/app").role(&role).fetching_first())?;
         let mut tally = Tally::default();
         tally.record(pod.first());
-        counts.iter_mut().zip(count(&tally, &role)).for_each(|(sum, more)| *sum += more);
+        counts
+            .iter_mut()
+            .zip(count(&tally, &role))
+            .for_each(|(sum, more)| *sum += more);
         node.remove(&pod)?;
     }
     Ok((counts, agent))
@@ -78,7 +85,11 @@ fn silent_watch(node: &Node, _: Contender, agent: Daemon) -> Result<(Counts, Dae
     Ok((counts.0, agent))
 }
 
-fn while_fetching<T>(node: &Node, warm: bool, meanwhile: impl FnOnce() -> Result<T>) -> Result<(Counts, T)> {
+fn while_fetching<T>(
+    node: &Node,
+    warm: bool,
+    meanwhile: impl FnOnce() -> Result<T>,
+) -> Result<(Counts, T)> {
     let app = node.run(pod("shop/app").role("app"))?;
     if warm {
         eventually(20, || app.gets("app"))?;
@@ -97,7 +108,11 @@ fn upgrade(node: &Node, who: Contender, old: Daemon) -> Result<(Counts, Daemon)>
         if who == Contender::Kube2iam {
             return remove(who, old).and_then(|()| install(who));
         }
-        let new = Launch { instance: "next", ..quiet_agent() }.start()?;
+        let new = Launch {
+            instance: "next",
+            ..quiet_agent()
+        }
+        .start()?;
         old.terminate().map(|()| new)
     })
 }

@@ -52,7 +52,10 @@ pub fn fleet() -> Result<()> {
         let agent = pod(&format!("kube-system/agent{node}"))
             .account("interceptor")
             .with("spec.nodeName", format!("worker{node}"));
-        rig.api.token(&rig.api.get(&agent.create(&rig.api)?.path)?, "interceptor-server")
+        rig.api.token(
+            &rig.api.get(&agent.create(&rig.api)?.path)?,
+            "interceptor-server",
+        )
     })?;
     let asks = in_parallel(NODES * PODS_PER_NODE, |index| {
         let workload = index / REPLICAS;
@@ -77,36 +80,71 @@ pub fn fleet() -> Result<()> {
     );
     let server = daemon("server", &mut cli(&flags))?;
     eventually(120, || process::run(&mut cli("ready --instance=server")))?;
-    record_ours("Fleet: the server's start, with 31,000 pods", "s", began.elapsed().as_secs_f64())?;
+    record_ours(
+        "Fleet: the server's start, with 31,000 pods",
+        "s",
+        began.elapsed().as_secs_f64(),
+    )?;
 
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(rig.authority.certificate().as_bytes())?)?;
-    let tls =
-        rustls::ClientConfig::builder_with_provider(pki::crypto()).with_safe_default_protocol_versions()?;
+    roots.add(CertificateDer::from_pem_slice(
+        rig.authority.certificate().as_bytes(),
+    )?)?;
+    let tls = rustls::ClientConfig::builder_with_provider(pki::crypto())
+        .with_safe_default_protocol_versions()?;
     let tls = Arc::new(tls.with_root_certificates(roots).with_no_client_auth());
     for caches in ["cold", "warm"] {
         let began = Instant::now();
         let spent = cpu_seconds(server.id())?;
         let called = rig.sts.calls("").len();
-        let agents =
-            (0..NODES).map(|node| restart(&tls, node, &tokens[node], asks[node..].iter().step_by(NODES)));
-        let waits: Vec<_> = RUNTIME.block_on(try_join_all(agents))?.into_iter().flatten().collect();
+        let agents = (0..NODES).map(|node| {
+            restart(
+                &tls,
+                node,
+                &tokens[node],
+                asks[node..].iter().step_by(NODES),
+            )
+        });
+        let waits: Vec<_> = RUNTIME
+            .block_on(try_join_all(agents))?
+            .into_iter()
+            .flatten()
+            .collect();
         let at = format!("Fleet restart, {caches} server");
         let calls = rig.sts.calls("").split_off(called);
         let busiest = calls.iter().map(|first| {
-            calls.iter().filter(|call| call.at >= first.at && (call.at - first.at).as_secs() == 0).count()
+            calls
+                .iter()
+                .filter(|call| call.at >= first.at && (call.at - first.at).as_secs() == 0)
+                .count()
         });
-        record_ours(format!("{at}: all 30,000 served"), "s", began.elapsed().as_secs_f64())?;
-        record_ours(format!("{at}: one session, p99"), "s", percentile(&waits, 99) / 1000.0)?;
+        record_ours(
+            format!("{at}: all 30,000 served"),
+            "s",
+            began.elapsed().as_secs_f64(),
+        )?;
+        record_ours(
+            format!("{at}: one session, p99"),
+            "s",
+            percentile(&waits, 99) / 1000.0,
+        )?;
         record_ours(format!("{at}: STS calls"), "count", calls.len() as f64)?;
         record_ours(
             format!("{at}: STS calls in the busiest second"),
             "count",
             busiest.max().unwrap_or(0) as f64,
         )?;
-        record_ours(format!("{at}: the server's CPU"), "s", cpu_seconds(server.id())? - spent)?;
+        record_ours(
+            format!("{at}: the server's CPU"),
+            "s",
+            cpu_seconds(server.id())? - spent,
+        )?;
     }
-    record_ours("Fleet: the server's resident memory", "MiB", resident(server.id())?)?;
+    record_ours(
+        "Fleet: the server's resident memory",
+        "MiB",
+        resident(server.id())?,
+    )?;
     record_ours(
         "Fleet: the server's peak memory",
         "MiB",
@@ -124,9 +162,14 @@ async fn restart(
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_local_address(Some([127, 1, (node / 250) as u8, (node % 250 + 1) as u8].into()));
-    let connector = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_only();
-    let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().wrap_connector(tcp));
+    tcp.set_local_address(Some(
+        [127, 1, (node / 250) as u8, (node % 250 + 1) as u8].into(),
+    ));
+    let connector = hyper_rustls::HttpsConnectorBuilder::new()
+        .with_tls_config(tls.clone())
+        .https_only();
+    let client =
+        Client::builder(TokioExecutor::new()).build(connector.enable_http1().wrap_connector(tcp));
     let at_once = tokio::sync::Semaphore::new(AGENT_REQUESTS);
     let fetch = async |ask: &String| {
         tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;
@@ -149,5 +192,9 @@ async fn restart(
         }
         bail!("the server never served {ask}")
     };
-    stream::iter(asks).map(fetch).buffer_unordered(PODS_PER_NODE).try_collect().await
+    stream::iter(asks)
+        .map(fetch)
+        .buffer_unordered(PODS_PER_NODE)
+        .try_collect()
+        .await
 }

@@ -39,12 +39,20 @@ pub const SCENARIOS: &[Scenario] = &[
 pub fn run(chosen: &[Scenario], json: Option<&Path>) -> Result<()> {
     let mut figures = Vec::<Figure>::new();
     let mut failed = 0;
-    for scenario in chosen.iter().take_while(|_| !seal::INTERRUPTED.load(Relaxed)) {
+    for scenario in chosen
+        .iter()
+        .take_while(|_| !seal::INTERRUPTED.load(Relaxed))
+    {
         eprintln!("==> Measuring {}", scenario.name);
         match runner::run_one("bench", scenario, None) {
             Ok(logs) => {
                 let recorded = fs::read_to_string(logs.join(report::FILE))?;
-                figures.extend(recorded.lines().map(serde_json::from_str).collect::<Result<Vec<_>, _>>()?);
+                figures.extend(
+                    recorded
+                        .lines()
+                        .map(serde_json::from_str)
+                        .collect::<Result<Vec<_>, _>>()?,
+                );
             }
             Err(error) => {
                 failed += 1;

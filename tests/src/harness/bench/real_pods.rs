@@ -25,7 +25,9 @@ pub fn install(who: Contender) -> Result<Daemon> {
 /// Ends an agent, and takes its hooks or its rule away.
 pub fn remove(who: Contender, agent: Daemon) -> Result<()> {
     if who == Contender::Interceptor {
-        return agent.terminate().and(process::run(&mut agent::cli("detach")).map(drop));
+        return agent
+            .terminate()
+            .and(process::run(&mut agent::cli("detach")).map(drop));
     }
     // As its chart's preStop hook does.
     old_agent::dnat(false).and(agent.terminate())
@@ -56,5 +58,9 @@ pub fn first_call() -> Result<()> {
         remove(who, agent)?;
     }
     record_latency("A new real pod's first call", &micros)?;
-    record("A new real pod's first call, failures in 100", "count", failed)
+    record(
+        "A new real pod's first call, failures in 100",
+        "count",
+        failed,
+    )
 }

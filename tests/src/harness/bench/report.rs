@@ -35,9 +35,19 @@ pub fn record(
     unit: &str,
     values: impl IntoIterator<Item = (Contender, f64)>,
 ) -> Result<()> {
-    let values = values.into_iter().map(|(who, value)| (who, (value * 1000.0).round() / 1000.0)).collect();
-    let figure = Figure { what: what.into(), unit: unit.into(), values };
-    let mut file = fs::File::options().append(true).create(true).open(seal::logs().join(FILE))?;
+    let values = values
+        .into_iter()
+        .map(|(who, value)| (who, (value * 1000.0).round() / 1000.0))
+        .collect();
+    let figure = Figure {
+        what: what.into(),
+        unit: unit.into(),
+        values,
+    };
+    let mut file = fs::File::options()
+        .append(true)
+        .create(true)
+        .open(seal::logs().join(FILE))?;
     Ok(writeln!(file, "{}", json!(figure))?)
 }
 
@@ -61,7 +71,9 @@ pub fn record_latency(what: &str, micros: &BTreeMap<Contender, Vec<u64>>) -> Res
         record(
             format!("{what}, p{percent}"),
             "ms",
-            micros.iter().map(|(&who, it)| (who, percentile(it, percent))),
+            micros
+                .iter()
+                .map(|(&who, it)| (who, percentile(it, percent))),
         )
     })
 }
@@ -78,7 +90,15 @@ impl Figure {
 pub fn table(figures: &[Figure]) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::ASCII_MARKDOWN);
-    table.set_header(["What", "Unit", "Interceptor", "Floor", "kube2iam", "÷ floor", "÷ kube2iam"]);
+    table.set_header([
+        "What",
+        "Unit",
+        "Interceptor",
+        "Floor",
+        "kube2iam",
+        "÷ floor",
+        "÷ kube2iam",
+    ]);
     let shown = |value: Option<f64>| match value {
         None => String::new(),
         Some(whole) if whole.fract() == 0.0 || whole >= 100.0 => format!("{whole:.0}"),
@@ -94,8 +114,12 @@ pub fn table(figures: &[Figure]) -> String {
         ),
     };
     for figure in figures {
-        let values = [Contender::Interceptor, Contender::Floor, Contender::Kube2iam]
-            .map(|who| figure.values.get(&who).copied());
+        let values = [
+            Contender::Interceptor,
+            Contender::Floor,
+            Contender::Kube2iam,
+        ]
+        .map(|who| figure.values.get(&who).copied());
         let ratios = [Contender::Floor, Contender::Kube2iam].map(|who| figure.ratio(who));
         table.add_row(
             [figure.what.clone(), figure.unit.clone()]
@@ -114,7 +138,10 @@ pub fn save(figures: &[Figure], file: &Path) -> Result<()> {
         "cores": std::thread::available_parallelism()?,
         "processor": sh("sed -n 's/^model name.*: //p' /proc/cpuinfo | head -1")?,
     });
-    fs::write(file, format!("{:#}\n", json!({"machine": machine, "figures": figures})))?;
+    fs::write(
+        file,
+        format!("{:#}\n", json!({"machine": machine, "figures": figures})),
+    )?;
     chart(figures, &file.with_extension("svg"))
 }
 
@@ -126,21 +153,36 @@ fn chart(figures: &[Figure], file: &Path) -> Result<()> {
     let area = SVGBackend::new(file, (900, 90 + 34 * rows.len() as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area);
-    let chart = chart.margin(12).x_label_area_size(40).y_label_area_size(330);
-    let mut chart = chart.build_cartesian_2d((0.05..20_000.0).log_scale(), -1..rows.len() as i32)?;
+    let chart = chart
+        .margin(12)
+        .x_label_area_size(40)
+        .y_label_area_size(330);
+    let mut chart =
+        chart.build_cartesian_2d((0.05..20_000.0).log_scale(), -1..rows.len() as i32)?;
     let name = |row: &i32| {
-        rows.get(*row as usize).map_or(String::new(), |figure| format!("{} ({})", figure.what, figure.unit))
+        rows.get(*row as usize).map_or(String::new(), |figure| {
+            format!("{} ({})", figure.what, figure.unit)
+        })
     };
     let mut mesh = chart.configure_mesh();
-    mesh.y_labels(rows.len() + 2).y_label_formatter(&name).x_label_formatter(&|value| format!("{value}"));
-    mesh.max_light_lines(0).label_style(("sans-serif", 15)).x_desc("less is better").draw()?;
+    mesh.y_labels(rows.len() + 2)
+        .y_label_formatter(&name)
+        .x_label_formatter(&|value| format!("{value}"));
+    mesh.max_light_lines(0)
+        .label_style(("sans-serif", 15))
+        .x_desc("less is better")
+        .draw()?;
     for (who, colour) in [
         (Contender::Floor, RGBColor(150, 150, 150)),
         (Contender::Kube2iam, RGBColor(230, 120, 0)),
         (Contender::Interceptor, RGBColor(0, 100, 200)),
     ] {
-        let points = rows.iter().zip(0..).filter_map(|(figure, row)| Some((*figure.values.get(&who)?, row)));
-        let series = chart.draw_series(points.map(|point| Circle::new(point, 6, colour.filled())))?;
+        let points = rows
+            .iter()
+            .zip(0..)
+            .filter_map(|(figure, row)| Some((*figure.values.get(&who)?, row)));
+        let series =
+            chart.draw_series(points.map(|point| Circle::new(point, 6, colour.filled())))?;
         series
             .label(format!("{who:?}").replace("Kube", "kube"))
             .legend(move |at| Circle::new(at, 6, colour.filled()));

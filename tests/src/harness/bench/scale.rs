@@ -20,16 +20,26 @@ use crate::{
 };
 
 /// Creates many objects, a few at a time.
-pub fn in_parallel<T: Send>(count: usize, make: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+pub fn in_parallel<T: Send>(
+    count: usize,
+    make: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     thread::scope(|scope| {
         let make = &make;
         let share = count.div_ceil(8);
         let lanes = (0..8).map(|lane| {
-            scope.spawn(move || (lane * share..count.min((lane + 1) * share)).map(make).collect())
+            scope.spawn(move || {
+                (lane * share..count.min((lane + 1) * share))
+                    .map(make)
+                    .collect()
+            })
         });
-        let made =
-            lanes.collect::<Vec<_>>().into_iter().map(|lane| lane.join().ok().context("it panicked")?);
-        made.collect::<Result<Vec<Vec<T>>>>().map(|lanes| lanes.into_iter().flatten().collect())
+        let made = lanes
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(|lane| lane.join().ok().context("it panicked")?);
+        made.collect::<Result<Vec<Vec<T>>>>()
+            .map(|lanes| lanes.into_iter().flatten().collect())
     })
 }
 
@@ -58,19 +68,37 @@ pub fn scale() -> Result<()> {
         pause(5);
         let mut micros = BTreeMap::<_, Vec<_>>::new();
         for round in 0..100 {
-            for (who, pod) in [(Interceptor, &pods[round * pods.len() / 100]), (Floor, &beside)] {
-                micros.entry(who).or_default().extend(pod.fetch_times(dial(who), 100)?.micros);
+            for (who, pod) in [
+                (Interceptor, &pods[round * pods.len() / 100]),
+                (Floor, &beside),
+            ] {
+                micros
+                    .entry(who)
+                    .or_default()
+                    .extend(pod.fetch_times(dial(who), 100)?.micros);
             }
         }
         for percent in [50, 99] {
-            let values = micros.iter().map(|(&who, it)| (who, percentile(it, percent) * 1000.0));
+            let values = micros
+                .iter()
+                .map(|(&who, it)| (who, percentile(it, percent) * 1000.0));
             record(format!("{size}: warm p{percent}"), "µs", values)?;
         }
-        record_ours(format!("{size}: resident memory"), "MiB", resident(agent.id())?)
+        record_ours(
+            format!("{size}: resident memory"),
+            "MiB",
+            resident(agent.id())?,
+        )
     };
-    for (count, size) in [(250, "250 pods"), (1000, "1,000 pods"), (2500, "2,500 pods")] {
+    for (count, size) in [
+        (250, "250 pods"),
+        (1000, "1,000 pods"),
+        (2500, "2,500 pods"),
+    ] {
         pods.extend(
-            (pods.len()..count).map(|number| arena.pod(Interceptor, number)).collect::<Result<Vec<_>>>()?,
+            (pods.len()..count)
+                .map(|number| arena.pod(Interceptor, number))
+                .collect::<Result<Vec<_>>>()?,
         );
         measure(&pods, size)?;
     }
@@ -94,12 +122,16 @@ pub fn load() -> Result<()> {
     let api = &arena.0.api;
     sts.controls.lock().lifetime = Some(LIFETIME);
     let _agent = arena.agent(Interceptor)?;
-    let pods: Vec<_> = (0..250).map(|number| arena.pod(Interceptor, number)).collect::<Result<_>>()?;
+    let pods: Vec<_> = (0..250)
+        .map(|number| arena.pod(Interceptor, number))
+        .collect::<Result<_>>()?;
     let requests = || {
         let page = api.text("/metrics")?;
         let of_agents = |line: &&str| {
             line.starts_with("apiserver_request_total")
-                && ["LIST", "WATCH"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
+                && ["LIST", "WATCH"]
+                    .iter()
+                    .any(|verb| line.contains(&format!("verb=\"{verb}\"")))
                 && ["pods", "namespaces"]
                     .iter()
                     .any(|resource| line.contains(&format!("resource=\"{resource}\"")))
@@ -114,7 +146,11 @@ pub fn load() -> Result<()> {
     let before = requests()?;
     let connections = arena.0.proxy.connections();
     pause(120);
-    record_ours("A quiet agent's API requests", "per minute", (requests()? - before) / 2.0)?;
+    record_ours(
+        "A quiet agent's API requests",
+        "per minute",
+        (requests()? - before) / 2.0,
+    )?;
     record_ours(
         "A quiet agent's new API connections",
         "per minute",
@@ -145,7 +181,11 @@ pub fn load() -> Result<()> {
     pause(1);
     let calls = sts.calls("").len();
     pause(LIFETIME);
-    record_ours("STS calls for pods that are gone", "count", (sts.calls("").len() - calls) as f64)
+    record_ours(
+        "STS calls for pods that are gone",
+        "count",
+        (sts.calls("").len() - calls) as f64,
+    )
 }
 
 /// Pods come and go for half an hour.
@@ -155,7 +195,10 @@ pub fn soak() -> Result<()> {
     let began = Instant::now();
     let mut rounds = 0..100_000;
     for minutes in [5, 15, 30] {
-        for round in rounds.by_ref().take_while(|_| began.elapsed().as_secs() < minutes * 60) {
+        for round in rounds
+            .by_ref()
+            .take_while(|_| began.elapsed().as_secs() < minutes * 60)
+        {
             let role = format!("role{round}");
             let pod = arena.0.run(pod("shop/app").role(&role).fetching_first())?;
             ensure!(pod.first()?.role == role, "the wrong role in round {round}");
@@ -165,8 +208,16 @@ pub fn soak() -> Result<()> {
         pause(10);
         let at = format!("Soak at {minutes} min");
         record_ours(format!("{at}: pods so far"), "count", rounds.start.into())?;
-        record_ours(format!("{at}: resident memory"), "MiB", resident(agent.id())?)?;
-        record_ours(format!("{at}: descriptors"), "count", descriptors(agent.id())? as f64)?;
+        record_ours(
+            format!("{at}: resident memory"),
+            "MiB",
+            resident(agent.id())?,
+        )?;
+        record_ours(
+            format!("{at}: descriptors"),
+            "count",
+            descriptors(agent.id())? as f64,
+        )?;
         record_ours(
             format!("{at}: unreclaimable kernel slab"),
             "MiB",

@@ -44,13 +44,22 @@ pub fn tenants() -> Result<()> {
     let quiet = rig.run(pod("shop/quiet").role("quiet"))?;
     quiet.gets("quiet")?;
 
-    let crowd: Vec<_> =
-        (0..3).map(|index| rig.run(pod(&format!("shop/slow{index}")))).collect::<Result<_>>()?;
+    let crowd: Vec<_> = (0..3)
+        .map(|index| rig.run(pod(&format!("shop/slow{index}"))))
+        .collect::<Result<_>>()?;
     let on_host = rig.run(pod("shop/on-host").on_host_network())?;
     let failed_checks = parking_lot::Mutex::new(0);
     let mut mischief = expensive_objects(&rig.api)?;
-    mischief.extend(crowd.iter().map(|pod| slow_connections(pod, Dial::default(), 1024)));
-    mischief.push(slow_connections(&on_host, Dial::to(([127, 0, 0, 1], METRICS_PORT).into()), 300));
+    mischief.extend(
+        crowd
+            .iter()
+            .map(|pod| slow_connections(pod, Dial::default(), 1024)),
+    );
+    mischief.push(slow_connections(
+        &on_host,
+        Dial::to(([127, 0, 0, 1], METRICS_PORT).into()),
+        300,
+    ));
     mischief.push(Box::new(|_| {
         *failed_checks.lock() += u32::from(agent::page(METRICS_PORT, "/readyz").is_err());
         thread::sleep(BETWEEN_EDITS);
@@ -64,14 +73,36 @@ pub fn tenants() -> Result<()> {
         crowded.push(fetch_beside(&quiet, &mischief)?);
     }
     let p99 = |tallies: &[Tally]| {
-        percentile(&tallies.iter().flat_map(|tally| tally.micros.clone()).collect::<Vec<_>>(), 99)
+        percentile(
+            &tallies
+                .iter()
+                .flat_map(|tally| tally.micros.clone())
+                .collect::<Vec<_>>(),
+            99,
+        )
     };
     let failed: usize = crowded.iter().map(Tally::failed).sum();
     record_ours("Tenants: a quiet pod's p99, alone", "ms", p99(&alone))?;
-    record_ours("Tenants: a quiet pod's p99, beside them", "ms", p99(&crowded))?;
-    record_ours("Tenants: a quiet pod's p99, beside them over alone", "ratio", p99(&crowded) / p99(&alone))?;
-    record_ours("Tenants: a quiet pod's failed fetches", "count", failed as f64)?;
-    record_ours("Tenants: failed readiness checks", "count", (*failed_checks.lock()).into())?;
+    record_ours(
+        "Tenants: a quiet pod's p99, beside them",
+        "ms",
+        p99(&crowded),
+    )?;
+    record_ours(
+        "Tenants: a quiet pod's p99, beside them over alone",
+        "ratio",
+        p99(&crowded) / p99(&alone),
+    )?;
+    record_ours(
+        "Tenants: a quiet pod's failed fetches",
+        "count",
+        failed as f64,
+    )?;
+    record_ours(
+        "Tenants: failed readiness checks",
+        "count",
+        (*failed_checks.lock()).into(),
+    )?;
     let peak = mebibytes(&format!("/proc/{}/status", agent.id()), "VmHWM")?;
     record_ours("Tenants: the agent's peak memory", "MiB", peak)
 }
@@ -80,11 +111,20 @@ pub fn tenants() -> Result<()> {
 fn fetch_beside(quiet: &Pod, mischief: &[Mischief]) -> Result<Tally> {
     quiet.keep_fetching(Dial::default().impatient(), 5)?;
     let began = Instant::now();
-    let repeat = |step: &Mischief| (0..1000).take_while(|_| began.elapsed() < ROUND).try_for_each(step);
+    let repeat = |step: &Mischief| {
+        (0..1000)
+            .take_while(|_| began.elapsed() < ROUND)
+            .try_for_each(step)
+    };
     thread::scope(|scope| {
-        let running: Vec<_> = mischief.iter().map(|step| scope.spawn(move || repeat(step))).collect();
+        let running: Vec<_> = mischief
+            .iter()
+            .map(|step| scope.spawn(move || repeat(step)))
+            .collect();
         thread::sleep(ROUND);
-        running.into_iter().try_for_each(|tenant| tenant.join().ok().context("it panicked")?)
+        running
+            .into_iter()
+            .try_for_each(|tenant| tenant.join().ok().context("it panicked")?)
     })?;
     quiet.tally()
 }
@@ -105,25 +145,45 @@ fn slow_connections(pod: &Pod, dial: Dial, count: usize) -> Mischief<'_> {
 /// Makes a pod with 8,000 keys, one with 100 container roles, and a namespace with a costly rule and
 /// 30 pods. Each step edits the next of them.
 fn expensive_objects(api: &Api) -> Result<Vec<Mischief<'_>>> {
-    let keys: BTreeMap<_, _> = (0..8000).map(|index| (annotation(&format!("r{index:04}")), "")).collect();
-    let many_keys = pod("shop/many-keys").with("metadata.annotations", keys).role("app").create(api)?;
+    let keys: BTreeMap<_, _> = (0..8000)
+        .map(|index| (annotation(&format!("r{index:04}")), ""))
+        .collect();
+    let many_keys = pod("shop/many-keys")
+        .with("metadata.annotations", keys)
+        .role("app")
+        .create(api)?;
 
     let names: Vec<_> = (0..100).map(|index| format!("container{index}")).collect();
-    let roles: String = names.iter().map(|name| format!("{name}: {}/app\n", "path".repeat(30))).collect();
+    let roles: String = names
+        .iter()
+        .map(|name| format!("{name}: {}/app\n", "path".repeat(30)))
+        .collect();
     let with_roles = pod("shop/many-containers").annotate("container-roles", &roles);
-    let many_containers = names.iter().map(String::as_str).fold(with_roles, Spec::container).create(api)?;
+    let many_containers = names
+        .iter()
+        .map(String::as_str)
+        .fold(with_roles, Spec::container)
+        .create(api)?;
 
     api.namespace("costly", &[])?;
     for index in 0..30 {
-        pod(&format!("costly/app{index}")).role(&format!("app{index}")).create(api)?;
+        pod(&format!("costly/app{index}"))
+            .role(&format!("app{index}"))
+            .create(api)?;
     }
     let edit = move |step: usize| {
         match step % 3 {
             0 => many_keys.annotate(api, "external-id", &format!("id{}", fastrand::u8(..8)))?,
-            1 => many_containers.annotate(api, "external-id", &format!("id{}", fastrand::u8(..8)))?,
+            1 => {
+                many_containers.annotate(api, "external-id", &format!("id{}", fastrand::u8(..8)))?
+            }
             _ => {
-                let rule = json!({annotation("permitted"): format!("(.?){{1200}}x{}", fastrand::u32(..))});
-                api.patch("/api/v1/namespaces/costly", json!({"metadata": {"annotations": rule}}))?;
+                let rule =
+                    json!({annotation("permitted"): format!("(.?){{1200}}x{}", fastrand::u32(..))});
+                api.patch(
+                    "/api/v1/namespaces/costly",
+                    json!({"metadata": {"annotations": rule}}),
+                )?;
             }
         }
         thread::sleep(BETWEEN_EDITS);

@@ -22,16 +22,29 @@ extraArgs:
 pub fn values() -> Result<()> {
     let values = world::write("values.yaml", VALUES)?;
     let settings = |daemon: &str| {
-        let mut helm =
-            command(&format!("helm template --values {values} --show-only templates/{daemon}.yaml"));
+        let mut helm = command(&format!(
+            "helm template --values {values} --show-only templates/{daemon}.yaml"
+        ));
         let rendered = process::run(helm.arg(stage::checkout("deploy/chart")))?;
-        let items = rendered.lines().filter_map(|line| line.trim().strip_prefix("- "));
-        let flags = items.map(|item| item.trim_matches('"')).filter(|item| item.starts_with("--"));
+        let items = rendered
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("- "));
+        let flags = items
+            .map(|item| item.trim_matches('"'))
+            .filter(|item| item.starts_with("--"));
         process::run(agent::cli(&format!("{daemon} --check-config")).args(flags))
     };
-    let shared = ["sts-rate: 1000000", "pod-uid", "namespace-restrictions: false", "role-chaining: true"];
+    let shared = [
+        "sts-rate: 1000000",
+        "pod-uid",
+        "namespace-restrictions: false",
+        "role-chaining: true",
+    ];
     has(settings("server")?, &shared)?;
-    has(settings("agent")?, &[&shared[..], &["- /one", "- /two"]].concat())
+    has(
+        settings("agent")?,
+        &[&shared[..], &["- /one", "- /two"]].concat(),
+    )
 }
 
 /// An empty value would mean "every account", "every label" or "every namespace".
@@ -46,7 +59,10 @@ pub fn empty_exemptions() -> Result<()> {
         let values = world::write("values.yaml", format!("exempt: [{entry}]"))?;
         for flags in ["", "--skip-schema-validation"] {
             let mut helm = command(&format!("helm template {flags} --values {values}"));
-            process::fails(process::run(helm.arg(stage::checkout("deploy/chart"))), &["exempt"])?;
+            process::fails(
+                process::run(helm.arg(stage::checkout("deploy/chart"))),
+                &["exempt"],
+            )?;
         }
     }
     Ok(())

@@ -19,7 +19,9 @@ use crate::{
 fn on_host(pod: &Pod, line: &str) -> Result<String> {
     let aws = std::path::PathBuf::from(std::env::var("INTERCEPTOR_AWS_CLI")?).with_file_name("");
     let path = format!("{}:{}", aws.display(), std::env::var("PATH")?);
-    pod.sh(&format!("chroot /host /usr/bin/env -i HOME=/nonexistent PATH='{path}' {line}"))
+    pod.sh(&format!(
+        "chroot /host /usr/bin/env -i HOME=/nonexistent PATH='{path}' {line}"
+    ))
 }
 
 /// Runs `aws WORDS` in a pod that has this machine's files.
@@ -31,17 +33,32 @@ pub fn aws_cli(pod: &Pod, sts: &str, words: &str) -> Result<String> {
 fn get_and_renew(node: &Node, clients: &[(&str, String)]) -> Result<()> {
     node.sts.controls.lock().lifetime = Some(20);
     let check = |(name, line): &(&str, String)| {
-        let printed = on_host(&node.run(pod(&format!("shop/{name}")).role(name).with_host_files())?, line)?;
-        let pairs: BTreeSet<_> = printed.lines().filter_map(|line| line.split_once(' ')).collect();
+        let printed = on_host(
+            &node.run(pod(&format!("shop/{name}")).role(name).with_host_files())?,
+            line,
+        )?;
+        let pairs: BTreeSet<_> = printed
+            .lines()
+            .filter_map(|line| line.split_once(' '))
+            .collect();
         let right = |(region, key): &(&str, &str)| {
-            (*region == REGION || *name == "minio-go") && node.sts.role_of(key).as_deref() == Some(name)
+            (*region == REGION || *name == "minio-go")
+                && node.sts.role_of(key).as_deref() == Some(name)
         };
-        ensure!(pairs.len() == 2 && pairs.iter().all(right), "{name} printed {printed}");
+        ensure!(
+            pairs.len() == 2 && pairs.iter().all(right),
+            "{name} printed {printed}"
+        );
         Ok(())
     };
     thread::scope(|scope| {
-        let running: Vec<_> = clients.iter().map(|client| scope.spawn(move || check(client))).collect();
-        running.into_iter().try_for_each(|client| client.join().ok().context("it panicked")?)
+        let running: Vec<_> = clients
+            .iter()
+            .map(|client| scope.spawn(move || check(client)))
+            .collect();
+        running
+            .into_iter()
+            .try_for_each(|client| client.join().ok().context("it panicked")?)
     })
 }
 
@@ -79,7 +96,13 @@ pub fn cli_and_rust() -> Result<()> {
 /// botocore can wait ten minutes before it asks again.
 pub fn other_sdks() -> Result<()> {
     let built = |name: &str| quoted(stage::built(&format!("clients/{name}")));
-    let java = |class| format!("java -cp {}:{} {class}", built("java/classes"), built("java/lib/*"));
+    let java = |class| {
+        format!(
+            "java -cp {}:{} {class}",
+            built("java/classes"),
+            built("java/lib/*")
+        )
+    };
     let clients = [
         (
             "boto3",
@@ -94,7 +117,10 @@ pub fn other_sdks() -> Result<()> {
         ("minio-go", format!("{} minio", built("go-client"))),
         ("java-v1", java("Client v1")),
         ("java-v2", java("Client v2")),
-        ("javascript-v3", format!("node {}", built("javascript/client.mjs"))),
+        (
+            "javascript-v3",
+            format!("node {}", built("javascript/client.mjs")),
+        ),
     ];
     get_and_renew(&Node::start(&[])?, &clients)
 }
@@ -108,7 +134,10 @@ pub fn moto() -> Result<()> {
     eventually(60, || sh(&format!("curl --fail {sts}/moto-api/")))?;
     node.upgrade(&[&format!("sts.endpoint={sts}")])?;
     let app = node.run(pod("shop/app").role("app").with_host_files())?;
-    has(aws_cli(&app, &sts, "sts get-caller-identity")?, &["assumed-role/app/shop@default"])?;
+    has(
+        aws_cli(&app, &sts, "sts get-caller-identity")?,
+        &["assumed-role/app/shop@default"],
+    )?;
     assert_eq!(node.sts.calls("").len(), 0);
     Ok(())
 }

@@ -30,7 +30,9 @@ pub fn static_pods() -> Result<()> {
     node.api.delete(&lingering.path)?;
     pause(1);
     kubectl("-n shop delete pod lingering --force --grace-period=0")?;
-    pod("shop/lingering").annotate("kubernetes.io/config.mirror", &lingering.uid).create(&node.api)?;
+    pod("shop/lingering")
+        .annotate("kubernetes.io/config.mirror", &lingering.uid)
+        .create(&node.api)?;
     throughout(4, || {
         assert!(!lingering.leaks());
         Ok(())
@@ -38,12 +40,19 @@ pub fn static_pods() -> Result<()> {
 
     // A manifest may choose its own UID, which then looks like any pod's.
     let own_uid = pod("shop/own-uid").with("metadata.uid", "0b5e2f6a-1c3d-4e5f-8a9b-0c1d2e3f4a5b");
-    assert_eq!(node.run_static(own_uid.fetching_first())?.first()?.role, NODE_ROLE);
+    assert_eq!(
+        node.run_static(own_uid.fetching_first())?.first()?.role,
+        NODE_ROLE
+    );
 
     // Under a profile, and with no mirror, a static pod's annotations and network still count.
     node.upgrade(&["profile=kube2iam", &format!("baseRoleArn={BASE}")])?;
     node.control_plane.lock().kill_api();
-    let on_host = |name: &str| pod(&format!("shop/{name}")).on_host_network().fetching_first();
+    let on_host = |name: &str| {
+        pod(&format!("shop/{name}"))
+            .on_host_network()
+            .fetching_first()
+    };
     let annotated = node.run_static(on_host("annotated").role("own"))?;
     assert_eq!(annotated.first()?.role, "own");
     assert!(!annotated.leaks());
@@ -78,14 +87,31 @@ pub fn taken_node() -> Result<()> {
         }
     }
     app.gets("app")?;
-    patch_status("admin-token", "app", annotate("cni.example/address", "198.51.100.7".into()))?;
+    patch_status(
+        "admin-token",
+        "app",
+        annotate("cni.example/address", "198.51.100.7".into()),
+    )?;
     app.annotate(&node.api, "role", "edited")?;
     eventually(5, || app.gets("edited"))?;
 
-    let job = pod("shop/job").role("rich").with("spec.restartPolicy", "Never");
-    let job = job.with("spec.containers.0.command", ["true"]).create(&node.api)?;
-    eventually(60, || has(&node.api.get(&job.path)?["status"]["phase"], &["Succeeded"]))?;
-    fails(patch_status("node1-token", "job", json!({"status": {"phase": "Running"}})), &["has finished"])?;
+    let job = pod("shop/job")
+        .role("rich")
+        .with("spec.restartPolicy", "Never");
+    let job = job
+        .with("spec.containers.0.command", ["true"])
+        .create(&node.api)?;
+    eventually(60, || {
+        has(&node.api.get(&job.path)?["status"]["phase"], &["Succeeded"])
+    })?;
+    fails(
+        patch_status(
+            "node1-token",
+            "job",
+            json!({"status": {"phase": "Running"}}),
+        ),
+        &["has finished"],
+    )?;
 
     commands_ignore_impostors(&node)?;
     a_crowd_at_the_nodes_address_keeps_no_agent_out(&node)?;
@@ -101,17 +127,27 @@ fn commands_ignore_impostors(node: &Node) -> Result<()> {
     node.run(pod("shop/impostor").with("metadata.labels", labels))?;
     let flushed = attempt(&mut laptop("flush edited -o json"))?;
     assert_eq!((flushed.code, flushed.errors.as_str()), (0, ""));
-    assert_eq!(items(&serde_json::from_str(&flushed.out)?).len(), 3, "two servers and an agent");
+    assert_eq!(
+        items(&serde_json::from_str(&flushed.out)?).len(),
+        3,
+        "two servers and an agent"
+    );
     Ok(())
 }
 
 fn a_crowd_at_the_nodes_address_keeps_no_agent_out(node: &Node) -> Result<()> {
     // The new agent's token has not been reviewed yet.
     let crowd = node.run(pod("shop/crowd").on_host_network())?;
-    let addresses: Vec<_> = server::replicas(node)?.iter().map(|replica| text(&replica["address"])).collect();
-    let forge = |address| format!("curl -sk --oauth2-bearer made-up-$try https://{address}/v1/session;");
+    let addresses: Vec<_> = server::replicas(node)?
+        .iter()
+        .map(|replica| text(&replica["address"]))
+        .collect();
+    let forge =
+        |address| format!("curl -sk --oauth2-bearer made-up-$try https://{address}/v1/session;");
     let forgeries: String = addresses.iter().map(forge).collect();
-    crowd.sh(&format!("(for try in $(seq 600); do {forgeries} done) > /dev/null 2>&1 &"))?;
+    crowd.sh(&format!(
+        "(for try in $(seq 600); do {forgeries} done) > /dev/null 2>&1 &"
+    ))?;
     kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent")?;
     eventually(60, || node.rolled_out())?;
     for address in &addresses {

@@ -25,7 +25,10 @@ pub fn broken_install() -> Result<()> {
     for (index, (value, symptom)) in [
         ("image.tag=missing", "ErrImageNeverPull"),
         // As on a kernel that has no cgroup v2.
-        ("extraArgs={--cgroup-mount=/proc}", "cgroup v2 is not mounted"),
+        (
+            "extraArgs={--cgroup-mount=/proc}",
+            "cgroup v2 is not mounted",
+        ),
         ("rbac.create=false", "403 Forbidden"),
     ]
     .into_iter()
@@ -34,12 +37,18 @@ pub fn broken_install() -> Result<()> {
         node.helm(&[value])?;
         let described = || kubectl("-n kube-system describe pods");
         eventually(60, || has(described()?, &[symptom]))?;
-        let new = node.run(pod(&format!("shop/app{index}")).role("app").with("spec.nodeName", ()))?;
+        let new = node.run(
+            pod(&format!("shop/app{index}"))
+                .role("app")
+                .with("spec.nodeName", ()),
+        )?;
         eventually(10, || served_by_old_agent(&new))?;
         throughout(2, || served_by_old_agent(&new))?;
     }
     node.helm(&["takeoverLabel=interceptor"])?;
-    kubectl(r#"-n kube-system patch ds/interceptor -p {"spec":{"template":{"spec":{"hostPID":false}}}}"#)?;
+    kubectl(
+        r#"-n kube-system patch ds/interceptor -p {"spec":{"template":{"spec":{"hostPID":false}}}}"#,
+    )?;
     eventually(60, || has(node.logs(), &["needs hostPID"]))?;
     assert_eq!(
         kubectl("get mutatingwebhookconfigurations,validatingwebhookconfigurations,crds -o name")?,
@@ -54,20 +63,28 @@ pub fn uninstall() -> Result<()> {
     let node = Node::start(&[TAINT])?;
     let app = node.run(pod("shop/app").role("app"))?;
     let installed = agent::traces()?.len();
-    let delete_agents = || kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent");
+    let delete_agents =
+        || kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent");
 
     // Only a crash-looping agent is left, and the node stays guarded.
     node.helm(&[TAINT, "extraArgs={--no-such-flag}"])?;
     delete_agents()?;
     until(60, || Ok(node.agent_restarts()? > 0))?;
-    assert!(!app.leaks() && installed == 8 && agent::traces()?.len() == installed, "{:?}", agent::traces()?);
+    assert!(
+        !app.leaks() && installed == 8 && agent::traces()?.len() == installed,
+        "{:?}",
+        agent::traces()?
+    );
     kubectl("taint node node1 starting:NoSchedule")?;
 
     // The steps of docs/migrating.md.
-    let mut detach = tool("helm -n kube-system upgrade interceptor --reuse-values --set detach=true");
+    let mut detach =
+        tool("helm -n kube-system upgrade interceptor --reuse-values --set detach=true");
     process::run(detach.arg(crate::stage::checkout("deploy/chart")))?;
     kubectl("-n kube-system rollout status ds/interceptor --timeout=90s")?;
-    process::run(&mut tool("helm -n kube-system uninstall interceptor --wait"))?;
+    process::run(&mut tool(
+        "helm -n kube-system uninstall interceptor --wait",
+    ))?;
     until(30, || Ok(node.pods_of("agent")?.is_empty()))?;
     assert_eq!(agent::traces()?, [""; 0]);
     assert_eq!(fs::read_dir(RUN_DIR)?.count(), 0);
@@ -76,12 +93,18 @@ pub fn uninstall() -> Result<()> {
     // The plain manifests bring it back, and `detach` removes it with the API server down.
     let manifests = fs::read_to_string(crate::stage::checkout("deploy/interceptor.yaml"))?;
     let image = concat!("interceptor:", env!("CARGO_PKG_VERSION"));
-    let manifests = crate::world::write("plain.yaml", manifests.replace(image, "local/interceptor:test"))?;
+    let manifests = crate::world::write(
+        "plain.yaml",
+        manifests.replace(image, "local/interceptor:test"),
+    )?;
     kubectl(&format!("apply -f {manifests}"))?;
     eventually(60, || node.rolled_out())?;
     assert!(!app.leaks() && text(&agent::status()?["mode"]) == "active");
     node.control_plane.lock().kill_api();
-    has(process::run(&mut agent::cli("detach"))?, &["Removed 4 links and 6 rules"])?;
+    has(
+        process::run(&mut agent::cli("detach"))?,
+        &["Removed 4 links and 6 rules"],
+    )?;
     throughout(8, || {
         ensure!(agent::traces()?.is_empty() && app.leaks(), "it came back");
         Ok(())
@@ -95,7 +118,8 @@ pub fn second_release() -> Result<()> {
     let app = node.run(pod("shop/app").role("app"))?;
     app.keep_fetching(Dial::default(), 20)?;
     let first = agent::id()?;
-    let second_rolls_out = || kubectl("-n kube-system rollout status ds/interceptor-two --timeout=90s");
+    let second_rolls_out =
+        || kubectl("-n kube-system rollout status ds/interceptor-two --timeout=90s");
 
     node.helm_release("interceptor-two", &["defaultRole=other"])?;
     eventually(60, || has(kubectl("-n kube-system describe pods")?, &OWNED))?;
@@ -113,7 +137,9 @@ pub fn second_release() -> Result<()> {
     node.helm_release("interceptor-two", &["detach=true"])?;
     second_rolls_out()?;
     has(kubectl("-n kube-system logs ds/interceptor-two")?, &OWNED)?;
-    process::run(&mut tool("helm -n kube-system uninstall interceptor-two --wait"))?;
+    process::run(&mut tool(
+        "helm -n kube-system uninstall interceptor-two --wait",
+    ))?;
     until(30, || Ok(node.pods_of("agent")?.len() == 1))?;
     assert!(!app.leaks() && agent::id()? == first);
 

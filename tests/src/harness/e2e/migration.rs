@@ -27,7 +27,8 @@ pub fn served_by_old_agent(pod: &Pod) -> Result<()> {
 /// Pods that the old agent serves, and that keep fetching.
 fn workloads(node: &Node) -> Result<Vec<Pod>> {
     old_agent::start_stand_in(node)?;
-    let pods = node.run_all(["cart", "billing"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
+    let pods =
+        node.run_all(["cart", "billing"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
     for pod in &pods {
         eventually(10, || served_by_old_agent(pod))?;
         pod.keep_fetching(Dial::default(), 20)?;
@@ -41,8 +42,16 @@ pub fn takeover() -> Result<()> {
     let pods = workloads(&node)?;
     let on_host = node.run(pod("shop/cni").on_host_network())?;
     on_host.keep_fetching(Dial::default(), 20)?;
-    node.upgrade(&["profile=kube2iam", &format!("baseRoleArn={BASE}"), &format!("takeoverLabel={LABEL}")])?;
-    assert_eq!(status_becomes(15, "podsServed", 2)?["mode"], "standby", "its cache is warm");
+    node.upgrade(&[
+        "profile=kube2iam",
+        &format!("baseRoleArn={BASE}"),
+        &format!("takeoverLabel={LABEL}"),
+    ])?;
+    assert_eq!(
+        status_becomes(15, "podsServed", 2)?["mode"],
+        "standby",
+        "its cache is warm"
+    );
     served_by_old_agent(&pods[0])?;
 
     // An SDK may get its token and the role's name from one side, and the credentials from the other.
@@ -54,8 +63,15 @@ pub fn takeover() -> Result<()> {
         node.label(LABEL, label)?;
         status_becomes(15, "mode", mode)?;
         pause(1);
-        pods[0].get_with(&token, "/latest/meta-data/instance-id")?.text()?;
-        Credentials::read(&pods[0].get_with(&token, &format!("{ROLES}{name}"))?.text()?, Default::default())
+        pods[0]
+            .get_with(&token, "/latest/meta-data/instance-id")?
+            .text()?;
+        Credentials::read(
+            &pods[0]
+                .get_with(&token, &format!("{ROLES}{name}"))?
+                .text()?,
+            Default::default(),
+        )
     };
     assert_ne!(across(Some("true"), "active")?.session, SESSION);
     assert!(!pods[0].leaks());
@@ -77,13 +93,24 @@ pub fn failed_takeover() -> Result<()> {
     node.sts.trust(|call| call.role() != "billing");
     node.label(LABEL, Some("true"))?;
     node.helm(&[&format!("takeoverLabel={LABEL}")])?;
-    let named = ["assumed-role/node/", "sts:AssumeRole", "role/billing", "request ID request-"];
+    let named = [
+        "assumed-role/node/",
+        "sts:AssumeRole",
+        "role/billing",
+        "request ID request-",
+    ];
     eventually(60, || has(&agent::status()?["waitingFor"], &named))?;
     throughout(6, || {
         ensure!(agent::status()?["mode"] == "standby");
         fails(node.rolled_out(), &["not complete"]).and(served_by_old_agent(&pods[1]))
     })?;
-    let events = || anyhow::Ok(node.api.get("/api/v1/namespaces/kube-system/events")?.to_string());
+    let events = || {
+        anyhow::Ok(
+            node.api
+                .get("/api/v1/namespaces/kube-system/events")?
+                .to_string(),
+        )
+    };
     eventually(20, || has(events()?, &named))?;
 
     node.sts.trust(|_| true);
@@ -113,24 +140,41 @@ pub fn profiles() -> Result<()> {
     let pods = node.run_all(specs)?;
     assert!(pods[0].gets("app")?.session.ends_with("-app"));
     assert_eq!(node.sts.calls("app")[0].get("DurationSeconds"), "2400");
-    assert_eq!(pods[0].get("/latest/meta-data/tags/instance/team")?.text()?, "shop");
+    assert_eq!(
+        pods[0]
+            .get("/latest/meta-data/tags/instance/team")?
+            .text()?,
+        "shop"
+    );
     assert!(!pods[0].leaks());
     pods[1].gets("fallback")?;
     pods[2].gets(NODE_ROLE)?;
     has(&agent::status()?["nodeRolePods"], &["open/cni"])?;
-    has(agent::page(8181, "/healthz")?, &["instanceId", "192.0.2.10"])?;
+    has(
+        agent::page(8181, "/healthz")?,
+        &["instanceId", "192.0.2.10"],
+    )?;
     has(
         agent::page(8181, "/metrics")?,
-        &["kube2iam_healthcheck_status 1", "kube2iam_iam_request_duration_seconds_count{code=\"Success\""],
+        &[
+            "kube2iam_healthcheck_status 1",
+            "kube2iam_iam_request_duration_seconds_count{code=\"Success\"",
+        ],
     )?;
-    assert_eq!(node.logs().matches("--iptables no longer applies").count(), 1);
+    assert_eq!(
+        node.logs().matches("--iptables no longer applies").count(),
+        1
+    );
 
     node.upgrade(&[
         "profile=kiam",
         "extraArgs={--port=3100,--allow-route-regexp=/instance-id,--role-base-arn-autodetect}",
     ])?;
     let rule = json!({annotation("permitted"): ".*role/app"});
-    node.api.create("/api/v1/namespaces", json!({"metadata": {"name": "kiam", "annotations": rule}}))?;
+    node.api.create(
+        "/api/v1/namespaces",
+        json!({"metadata": {"name": "kiam", "annotations": rule}}),
+    )?;
     node.api.account("kiam", "default", json!({}))?;
     let pods = node.run_all([
         pod("kiam/app").role("app").annotate("session-name", "mine"),
@@ -145,11 +189,19 @@ pub fn profiles() -> Result<()> {
         [200, 404]
     );
     fails(pods[1].fetch(), &["500"])?;
-    eventually(10, || has(node.api.get("/api/v1/namespaces/kiam/events")?, &["KiamRoleForbidden"]))?;
+    eventually(10, || {
+        has(
+            node.api.get("/api/v1/namespaces/kiam/events")?,
+            &["KiamRoleForbidden"],
+        )
+    })?;
     assert_eq!(eventually(5, || agent::page(3100, "/ping"))?, "pong");
     has(
         agent::page(METRICS_PORT, "/metrics")?,
-        &["kiam_metadata_success_total{handler=\"credentials\"} 1", "kiam_sts_cacheSize"],
+        &[
+            "kiam_metadata_success_total{handler=\"credentials\"} 1",
+            "kiam_sts_cacheSize",
+        ],
     )
 }
 
@@ -165,27 +217,54 @@ fn gist(reply: Reply) -> String {
 /// The same pods ask a real kube2iam and then us.
 pub fn same_as_kube2iam() -> Result<()> {
     let node = Node::bare()?;
-    let _kube2iam =
-        old_agent::start_kube2iam("node1", "--namespace-restrictions --backoff-max-elapsed-time=100ms")?;
+    let _kube2iam = old_agent::start_kube2iam(
+        "node1",
+        "--namespace-restrictions --backoff-max-elapsed-time=100ms",
+    )?;
     old_agent::dnat(true)?;
-    node.api.namespace("team", &["app", "path/*", "denied", "arn:aws:iam::210987654321:role/*"])?;
+    node.api.namespace(
+        "team",
+        &[
+            "app",
+            "path/*",
+            "denied",
+            "arn:aws:iam::210987654321:role/*",
+        ],
+    )?;
     let other_account = "arn:aws:iam::210987654321:role/far";
-    let roles = ["app", "path/deep", &format!("{BASE}app"), other_account, "forbidden", "denied", ""];
-    let specs = roles.iter().enumerate().map(|(index, role)| pod(&format!("team/pod{index}")).role(role));
+    let roles = [
+        "app",
+        "path/deep",
+        &format!("{BASE}app"),
+        other_account,
+        "forbidden",
+        "denied",
+        "",
+    ];
+    let specs = roles
+        .iter()
+        .enumerate()
+        .map(|(index, role)| pod(&format!("team/pod{index}")).role(role));
     let pods = node.run_all(specs.chain([pod("team/plain")]))?;
-    pods.iter().try_for_each(|pod| node.address_of(pod).map(drop))?;
-    let asked =
-        ["", "app", "path/deep", "denied", "forbidden", other_account].map(|role| format!("{ROLES}{role}"));
+    pods.iter()
+        .try_for_each(|pod| node.address_of(pod).map(drop))?;
+    let asked = ["", "app", "path/deep", "denied", "forbidden", other_account]
+        .map(|role| format!("{ROLES}{role}"));
     let items = [
         "meta-data/iam/security-credentials",
         "meta-data/instance-id",
         "meta-data/tags/instance/team",
         "dynamic/instance-identity/document",
     ];
-    let paths: Vec<_> = asked.into_iter().chain(items.map(|item| format!("/latest/{item}"))).collect();
+    let paths: Vec<_> = asked
+        .into_iter()
+        .chain(items.map(|item| format!("/latest/{item}")))
+        .collect();
     let answers = || {
         let each = pods.iter().flat_map(|pod| {
-            paths.iter().map(move |path| Ok((format!("{} {path}", pod.title), gist(pod.get(path)?))))
+            paths
+                .iter()
+                .map(move |path| Ok((format!("{} {path}", pod.title), gist(pod.get(path)?))))
         });
         each.collect::<Result<Vec<_>>>()
     };
@@ -198,17 +277,32 @@ pub fn same_as_kube2iam() -> Result<()> {
         "extraArgs={--namespace-restrictions}",
     ])?;
     assert!(!pods[0].leaks());
-    let differing: Vec<_> =
-        theirs.iter().zip(answers()?).filter(|(theirs, ours)| **theirs != *ours).collect();
+    let differing: Vec<_> = theirs
+        .iter()
+        .zip(answers()?)
+        .filter(|(theirs, ours)| **theirs != *ours)
+        .collect();
     // The one difference that shows here: a pod with no role gets a 404, not an empty 200 or a 403.
     let listed = |((what, _), (_, ours)): &(&(String, String), (String, String))| {
         (what.starts_with("team/plain") || what.starts_with("team/pod6"))
             && what.contains("security-credentials")
             && ours == "404"
     };
-    assert_eq!(differing.iter().filter(|answer| !listed(answer)).collect::<Vec<_>>(), Vec::<&_>::new());
+    assert_eq!(
+        differing
+            .iter()
+            .filter(|answer| !listed(answer))
+            .collect::<Vec<_>>(),
+        Vec::<&_>::new()
+    );
     has(
         format!("{theirs:?}"),
-        &["credentials of app", "credentials of deep", "credentials of far", "\"500\"", "\"403\""],
+        &[
+            "credentials of app",
+            "credentials of deep",
+            "credentials of far",
+            "\"500\"",
+            "\"403\"",
+        ],
     )
 }

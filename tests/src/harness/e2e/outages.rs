@@ -22,7 +22,11 @@ use crate::{
 };
 
 fn pod_watch() -> Result<Value> {
-    items(&status()?["watches"]).iter().find(|watch| watch["resource"] == "pods").cloned().context("no watch")
+    items(&status()?["watches"])
+        .iter()
+        .find(|watch| watch["resource"] == "pods")
+        .cloned()
+        .context("no watch")
 }
 
 /// A watch that stops hearing is noticed and replaced.
@@ -35,25 +39,40 @@ pub fn silent_watch() -> Result<()> {
     let listed = lists()?;
     throughout(26, || {
         let watch = pod_watch()?;
-        ensure!(watch["failures"] == 0 && watch["lists"] == listed, "a quiet node raised an alarm: {watch}");
+        ensure!(
+            watch["failures"] == 0 && watch["lists"] == listed,
+            "a quiet node raised an alarm: {watch}"
+        );
         Ok(())
     })?;
 
     node.proxy.silence();
     let workers = node.run(pod("shop/workers").role("workers"))?;
-    assert_eq!(workers.sh("for one in $(seq 20); do probe fetch & done; wait")?, ["workers"; 20].join("\n"));
+    assert_eq!(
+        workers.sh("for one in $(seq 20); do probe fetch & done; wait")?,
+        ["workers"; 20].join("\n")
+    );
     assert_eq!(lists()?, listed + 1, "twenty callers share one list");
 
     node.proxy.silence();
-    assert_eq!(node.run(pod("shop/new").role("new").fetching_first())?.first()?.role, "new");
+    assert_eq!(
+        node.run(pod("shop/new").role("new").fetching_first())?
+            .first()?
+            .role,
+        "new"
+    );
 
     pause(1);
     node.proxy.silence();
     node.api.allow("trusted", &["other"])?;
     changing.annotate(&node.api, "role", "changed")?;
     pause(1);
-    changing.gets("old").context("the watch should be deaf now")?;
-    eventually(29, || fails(trusted.fetch(), &["403"]).and(changing.gets("changed")))?;
+    changing
+        .gets("old")
+        .context("the watch should be deaf now")?;
+    eventually(29, || {
+        fails(trusted.fetch(), &["403"]).and(changing.gets("changed"))
+    })?;
     has(node.logs(), &["the watch went silent"])
 }
 
@@ -62,7 +81,9 @@ pub fn control_plane_roll() -> Result<()> {
     let node = Node::start(&[])?;
     node.limit_addresses(2)?;
     let generation = |role: &str| {
-        node.run_all((0..2).map(|index| pod(&format!("shop/app{index}")).role(&format!("{role}{index}"))))
+        node.run_all(
+            (0..2).map(|index| pod(&format!("shop/app{index}")).role(&format!("{role}{index}"))),
+        )
     };
     let old = generation("old")?;
     old[0].gets("old0")?;
@@ -105,7 +126,10 @@ pub fn api_denied() -> Result<()> {
         eventually(40, || has(&pod_watch()?["error"], &[cause]))?;
         pause(3);
         let status = status()?;
-        ensure!(status["pods"] == 2 && status["ready"] == true, "during {fault:?}: {status}");
+        ensure!(
+            status["pods"] == 2 && status["ready"] == true,
+            "during {fault:?}: {status}"
+        );
     }
     let attempts = node.proxy.connections() - before;
     assert!(
@@ -115,8 +139,17 @@ pub fn api_denied() -> Result<()> {
     );
 
     node.proxy.set(None);
-    assert_eq!(node.run(pod("shop/new").role("new").fetching_first())?.first()?.role, "new");
-    until(20, || Ok(items(&status()?["watches"]).iter().all(|watch| watch["error"].is_null())))?;
+    assert_eq!(
+        node.run(pod("shop/new").role("new").fetching_first())?
+            .first()?
+            .role,
+        "new"
+    );
+    until(20, || {
+        Ok(items(&status()?["watches"])
+            .iter()
+            .all(|watch| watch["error"].is_null()))
+    })?;
     assert_eq!(node.agent_restarts()?, 0);
     app.tally()?.ensure_all("app")
 }
@@ -140,7 +173,11 @@ pub fn sts_outage() -> Result<()> {
     eventually(2, || fails(patient.fetch(), &["503"]))?;
     pause(3);
     patient.gets("slow")?;
-    assert_eq!(node.sts.calls("slow").len(), 1, "the fetch outlived its caller");
+    assert_eq!(
+        node.sts.calls("slow").len(),
+        1,
+        "the fetch outlived its caller"
+    );
     node.sts.controls.lock().delay = Duration::ZERO;
 
     node.sts.expire_node_keys();
@@ -151,7 +188,12 @@ pub fn sts_outage() -> Result<()> {
     assert_eq!(node.sts.calls("renewed")[0].code, "ExpiredToken");
 
     node.metadata.down.store(true, Relaxed);
-    assert_eq!(bystander.get("/latest/meta-data/placement/region")?.text()?, REGION);
+    assert_eq!(
+        bystander
+            .get("/latest/meta-data/placement/region")?
+            .text()?,
+        REGION
+    );
     assert_eq!(bystander.get("/latest/meta-data/hostname")?.status, 503);
     run("unaffected")?.gets("unaffected")?;
     node.metadata.down.store(false, Relaxed);
@@ -162,14 +204,23 @@ pub fn sts_outage() -> Result<()> {
 
 fn sessions_run_out(node: &Node) -> Result<()> {
     node.sts.controls.lock().lifetime = Some(30);
-    let pods = node.run_all(["left", "right"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
+    let pods =
+        node.run_all(["left", "right"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
     let held = pods[0].gets("left")?;
     let _ = pods[1].gets("right")?;
-    let left = || held.expires.duration_since(jiff::Timestamp::now()).as_secs();
+    let left = || {
+        held.expires
+            .duration_since(jiff::Timestamp::now())
+            .as_secs()
+    };
     node.sts.controls.lock().fault = Some(aws::Fault::Throttled);
     pods[0].keep_fetching(Dial::default(), 100)?;
     while left() > 7 {
-        assert_eq!(pods[0].fetch()?.key, held.key, "valid credentials are served through the outage");
+        assert_eq!(
+            pods[0].fetch()?.key,
+            held.key,
+            "valid credentials are served through the outage"
+        );
         if node.sts.calls("left").len() > 3 {
             node.sts.controls.lock().fault = Some(aws::Fault::Down);
         }
@@ -179,8 +230,12 @@ fn sessions_run_out(node: &Node) -> Result<()> {
     fails(pods[0].fetch(), &["503"])?;
     assert_eq!(pods[0].tally()?.expired, 0);
 
-    let gaps =
-        |role| node.sts.calls(role)[1..].windows(2).map(|pair| pair[1].at - pair[0].at).collect::<Vec<_>>();
+    let gaps = |role| {
+        node.sts.calls(role)[1..]
+            .windows(2)
+            .map(|pair| pair[1].at - pair[0].at)
+            .collect::<Vec<_>>()
+    };
     let left = gaps("left");
     let right = gaps("right");
     assert!(
@@ -188,7 +243,9 @@ fn sessions_run_out(node: &Node) -> Result<()> {
         "retries back off: {left:?}"
     );
     assert!(
-        left.iter().zip(&right).any(|(left, right)| left.abs_diff(*right).as_millis() > 20),
+        left.iter()
+            .zip(&right)
+            .any(|(left, right)| left.abs_diff(*right).as_millis() > 20),
         "with jitter"
     );
     node.sts.controls.lock().fault = None;

@@ -29,7 +29,9 @@ fn of_each_class() -> [Spec; 3] {
         ("guaranteed", json!({"limits": amounts})),
     ]
     .map(|(class, resources)| {
-        pod(&format!("shop/{class}")).role(class).with("spec.containers.0.resources", resources)
+        pod(&format!("shop/{class}"))
+            .role(class)
+            .with("spec.containers.0.resources", resources)
     })
 }
 
@@ -52,19 +54,33 @@ pub fn first_call() -> Result<()> {
         "volumeMounts": [{"name": "probes", "mountPath": SOCKETS}],
     });
     node.run(
-        pod("shop/init").role("init").with("spec.initContainers.+", init).with("spec.restartPolicy", "Never"),
+        pod("shop/init")
+            .role("init")
+            .with("spec.initContainers.+", init)
+            .with("spec.restartPolicy", "Never"),
     )?;
     assert_eq!(fs::read_to_string(format!("{SOCKETS}/init"))?, "init\n");
 
-    let leaving =
-        node.run(pod("shop/leaving").role("leaving").with("spec.containers.0.command.+", "--linger"))?;
+    let leaving = node.run(
+        pod("shop/leaving")
+            .role("leaving")
+            .with("spec.containers.0.command.+", "--linger"),
+    )?;
     node.api.delete(&leaving.path)?;
     pause(2);
     assert!(node.api.get(&leaving.path)?["metadata"]["deletionTimestamp"].is_string());
     leaving.gets("leaving")?;
 
-    assert_eq!(node.run_static(pod("shop/static").role("static").fetching_first())?.first()?.role, "static");
-    first_calls(&node, (0..100).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))))
+    assert_eq!(
+        node.run_static(pod("shop/static").role("static").fetching_first())?
+            .first()?
+            .role,
+        "static"
+    );
+    first_calls(
+        &node,
+        (0..100).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))),
+    )
 }
 
 /// Pods reuse one name and address, and the agent keeps nothing of them.
@@ -89,43 +105,70 @@ pub fn churn() -> Result<()> {
 /// What shares the node with ordinary pods: the host, exempt pods and other ways to credentials.
 pub fn neighbours() -> Result<()> {
     let node = Node::bare()?;
-    let specs = [pod("shop/app").role("app"), pod("shop/on-host").role("on-host").on_host_network()];
+    let specs = [
+        pod("shop/app").role("app"),
+        pod("shop/on-host").role("on-host").on_host_network(),
+    ];
     let guarded = node.run_all(specs)?;
     assert!(guarded.iter().all(|pod| pod.open_routes().len() >= 4));
     node.upgrade(&["exempt[0].namespace=shop", "exempt[0].labels.app=cni"])?;
-    let cni =
-        node.run(pod("shop/cni").with("metadata.labels.app", "cni").on_host_network().fetching_first())?;
+    let cni = node.run(
+        pod("shop/cni")
+            .with("metadata.labels.app", "cni")
+            .on_host_network()
+            .fetching_first(),
+    )?;
     assert_eq!(cni.first()?.role, NODE_ROLE);
     guarded[0].gets("app")?;
     guarded[1].gets("on-host")?;
 
     let _forward = daemon(
         "port-forward",
-        &mut tool(&format!("kubectl -n shop port-forward app 18080:{LISTENER_PORT}")),
+        &mut tool(&format!(
+            "kubectl -n shop port-forward app 18080:{LISTENER_PORT}"
+        )),
     )?;
-    eventually(15, || fails(Dial::to(([127, 0, 0, 1], 18080).into()).fetch(), &["404", "not in a pod"]))?;
+    eventually(15, || {
+        fails(
+            Dial::to(([127, 0, 0, 1], 18080).into()).fetch(),
+            &["404", "not in a pod"],
+        )
+    })?;
 
     // EKS Pod Identity's agent has this address, and IRSA goes straight to STS.
     sh("ip address add 169.254.170.23 dev lo")?;
     let identity = "169.254.170.23:80".parse()?;
-    http::listen(identity, |stream| http::serve(stream, |_| async { Some(reply(200, "pod identity")) }))?;
+    http::listen(identity, |stream| {
+        http::serve(stream, |_| async { Some(reply(200, "pod identity")) })
+    })?;
     assert_eq!(
-        guarded[0].send(Dial::to(identity), request("GET", "/v1/credentials", &[]))?.text()?,
+        guarded[0]
+            .send(Dial::to(identity), request("GET", "/v1/credentials", &[]))?
+            .text()?,
         "pod identity"
     );
     node.sts.controls.lock().cluster_keys = node.api.get("/openid/v1/jwks")?;
-    let token = node.api.token(&node.api.get(&guarded[0].path)?, "sts.amazonaws.com")?;
+    let token = node
+        .api
+        .token(&node.api.get(&guarded[0].path)?, "sts.amazonaws.com")?;
     let form = format!(
         "Action=AssumeRoleWithWebIdentity&RoleArn={}irsa&RoleSessionName=own&WebIdentityToken={token}",
         aws::BASE
     );
-    has(guarded[0].sh(&format!("curl --silent --data '{form}' {}", aws::STS))?, &["assumed-role/irsa/own"])?;
+    has(
+        guarded[0].sh(&format!("curl --silent --data '{form}' {}", aws::STS))?,
+        &["assumed-role/irsa/own"],
+    )?;
 
     for _ in 0..3 {
         process::signal(eventually(30, agent::id)?, Signal::KILL)?;
         assert!(guarded.iter().all(|pod| pod.open_routes().is_empty()));
         cni.gets(NODE_ROLE)?;
-        assert_eq!(Dial::default().fetch()?.role, NODE_ROLE, "the host and the kubelet share this cgroup");
+        assert_eq!(
+            Dial::default().fetch()?.role,
+            NODE_ROLE,
+            "the host and the kubelet share this cgroup"
+        );
     }
     eventually(30, || guarded[0].gets("app")).map(drop)
 }
@@ -141,7 +184,11 @@ pub fn systemd() -> Result<()> {
         &["/kubepods.slice/kubepods-burstable.slice/"],
     )?;
     assert!(!node.run(pod("shop/on-host").on_host_network())?.leaks());
-    assert_eq!(Dial::default().fetch()?.role, NODE_ROLE, "system.slice is the host's");
+    assert_eq!(
+        Dial::default().fetch()?.role,
+        NODE_ROLE,
+        "system.slice is the host's"
+    );
 
     let unit = stage::checkout("deploy/boot-guard/interceptor-guard.service");
     fs::copy(stage::built("interceptor"), "/usr/local/bin/interceptor")?;

@@ -36,22 +36,37 @@ pub fn crash() -> Result<()> {
     let token = app.token()?;
     let checkpoint = format!("{RUN_DIR}/checkpoint.json");
     let whole = eventually(5, || {
-        fs::read_to_string(&checkpoint).ok().filter(|text| text.contains(&key)).context("unsaved")
+        fs::read_to_string(&checkpoint)
+            .ok()
+            .filter(|text| text.contains(&key))
+            .context("unsaved")
     })?;
-    assert_eq!(sh(&format!("stat -c %a {RUN_DIR} {checkpoint}"))?, "700\n600");
+    assert_eq!(
+        sh(&format!("stat -c %a {RUN_DIR} {checkpoint}"))?,
+        "700\n600"
+    );
 
     node.proxy.set(Some(Fault::Down));
     node.sts.controls.lock().fault = Some(aws::Fault::Down);
     crash_agent(|| Ok(()))?;
-    has(app.get_with(&token, &format!("{ROLES}app"))?.text()?, &[&key])?;
+    has(
+        app.get_with(&token, &format!("{ROLES}app"))?.text()?,
+        &[&key],
+    )?;
 
     for (bad, why) in [
         (&whole[..whole.len() - 20], "torn"),
-        (&whole.replacen(r#""version":1"#, r#""version":99"#, 1), "version 99"),
+        (
+            &whole.replacen(r#""version":1"#, r#""version":99"#, 1),
+            "version 99",
+        ),
     ] {
         crash_agent(|| Ok(fs::write(&checkpoint, bad)?))?;
         fails(app.fetch(), &["404", "not known"])?;
-        assert_eq!(fs::read_to_string(format!("{RUN_DIR}/checkpoint.unusable"))?, bad);
+        assert_eq!(
+            fs::read_to_string(format!("{RUN_DIR}/checkpoint.unusable"))?,
+            bad
+        );
         has(node.logs(), &["the checkpoint is unusable", why])?;
         assert!(!app.leaks());
     }
@@ -64,10 +79,13 @@ pub fn crash() -> Result<()> {
 
 /// The kernel's hash of the attached egress program.
 fn program_tag() -> Result<String> {
-    let link: serde_json::Value =
-        serde_json::from_str(&sh(&format!("bpftool --json link show pinned {PINS}/v1/links/egress"))?)?;
-    let program: serde_json::Value =
-        serde_json::from_str(&sh(&format!("bpftool --json prog show id {}", link["prog_id"]))?)?;
+    let link: serde_json::Value = serde_json::from_str(&sh(&format!(
+        "bpftool --json link show pinned {PINS}/v1/links/egress"
+    ))?)?;
+    let program: serde_json::Value = serde_json::from_str(&sh(&format!(
+        "bpftool --json prog show id {}",
+        link["prog_id"]
+    ))?)?;
     Ok(program["tag"].to_string())
 }
 
@@ -75,9 +93,11 @@ fn program_tag() -> Result<String> {
 pub fn upgrade() -> Result<()> {
     let node = Node::start(&[])?;
     ["next", "broken"].into_iter().try_for_each(node::import)?;
-    let pods =
-        node.run_all((0..20).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))))?;
-    pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default().impatient(), 10))?;
+    let pods = node.run_all(
+        (0..20).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))),
+    )?;
+    pods.iter()
+        .try_for_each(|pod| pod.keep_fetching(Dial::default().impatient(), 10))?;
 
     let first = program_tag()?;
     node.upgrade(&["image.tag=next"])?;
@@ -87,11 +107,15 @@ pub fn upgrade() -> Result<()> {
 
     let serving = agent::id()?;
     node.helm(&["image.tag=broken"])?;
-    eventually(60, || has(node.logs(), &["the kernel refused the eBPF program egress"]))?;
+    eventually(60, || {
+        has(node.logs(), &["the kernel refused the eBPF program egress"])
+    })?;
     throughout(3, || fails(node.rolled_out(), &["not complete"]))?;
     assert_eq!(agent::id()?, serving);
     // A call that leaked would have brought the node's role.
-    pods.iter().enumerate().try_for_each(|(index, pod)| pod.tally()?.ensure_all(&format!("app{index}")))
+    pods.iter()
+        .enumerate()
+        .try_for_each(|(index, pod)| pod.tally()?.ensure_all(&format!("app{index}")))
 }
 
 /// The boot guard and the start-up taint close the gap before the agent is active.
@@ -101,32 +125,65 @@ pub fn reboot() -> Result<()> {
     let early = node.run(pod("shop/early").role("early"))?;
     assert!(early.leaks());
     let recipe = fs::read_to_string(stage::checkout("deploy/boot-guard/launch-template.yaml"))?;
-    sh(&recipe.lines().filter_map(|line| line.strip_prefix("  - ")).collect::<Vec<_>>().join("\n"))?;
+    sh(&recipe
+        .lines()
+        .filter_map(|line| line.strip_prefix("  - "))
+        .collect::<Vec<_>>()
+        .join("\n"))?;
     assert!(!early.leaks());
     has(process::run(&mut agent::cli("guard"))?, &["0 rules added"])?;
 
-    let taints =
-        json!([{"key": TAINT, "effect": "NoSchedule"}, {"key": "other", "effect": "PreferNoSchedule"}]);
-    node.api.patch(NODE_PATH, json!({"spec": {"taints": taints}}))?;
-    node.api.create("/api/v1/nodes", json!({"metadata": {"name": "node2"}, "spec": {"taints": taints}}))?;
-    let waiting =
-        pod("shop/waiting").role("waiting").with("spec.nodeName", ()).fetching_first().create(&node.api)?;
+    let taints = json!([{"key": TAINT, "effect": "NoSchedule"}, {"key": "other", "effect": "PreferNoSchedule"}]);
+    node.api
+        .patch(NODE_PATH, json!({"spec": {"taints": taints}}))?;
+    node.api.create(
+        "/api/v1/nodes",
+        json!({"metadata": {"name": "node2"}, "spec": {"taints": taints}}),
+    )?;
+    let waiting = pod("shop/waiting")
+        .role("waiting")
+        .with("spec.nodeName", ())
+        .fetching_first()
+        .create(&node.api)?;
     node.upgrade(&[&format!("startupTaint={TAINT}"), "exempt[0].static=true"])?;
     assert_eq!(waiting.running()?.first()?.role, "waiting");
-    assert_eq!(node.api.get(NODE_PATH)?["spec"]["taints"], json!([taints[1]]));
+    assert_eq!(
+        node.api.get(NODE_PATH)?["spec"]["taints"],
+        json!([taints[1]])
+    );
     early.gets("early")?;
 
-    let token = node.api.token(&node.pods_of("agent")?[0], "https://cluster.example")?;
-    let as_agent =
-        |words: &str| attempt(&mut tool(&format!("kubectl --token={token} {words}"))).map(|ran| ran.errors);
-    has(as_agent(&format!("taint node node2 {TAINT}-"))?, &["only its own node"])?;
-    has(as_agent("label node node1 trusted=yes")?, &["only remove its start-up taint"])?;
-    has(as_agent("taint node node1 other-")?, &["only remove its start-up taint"])?;
+    let token = node
+        .api
+        .token(&node.pods_of("agent")?[0], "https://cluster.example")?;
+    let as_agent = |words: &str| {
+        attempt(&mut tool(&format!("kubectl --token={token} {words}"))).map(|ran| ran.errors)
+    };
+    has(
+        as_agent(&format!("taint node node2 {TAINT}-"))?,
+        &["only its own node"],
+    )?;
+    has(
+        as_agent("label node node1 trusted=yes")?,
+        &["only remove its start-up taint"],
+    )?;
+    has(
+        as_agent("taint node node1 other-")?,
+        &["only remove its start-up taint"],
+    )?;
 
     node.control_plane.lock().kill_api();
     let control_plane = |name: &str| pod(&format!("kube-system/{name}")).fetching_first();
-    assert_eq!(node.run_static(control_plane("etcd").on_host_network())?.first()?.role, NODE_ROLE);
-    assert_eq!(node.run_static(control_plane("signer"))?.first()?.role, NODE_ROLE);
+    assert_eq!(
+        node.run_static(control_plane("etcd").on_host_network())?
+            .first()?
+            .role,
+        NODE_ROLE
+    );
+    assert_eq!(
+        node.run_static(control_plane("signer"))?.first()?.role,
+        NODE_ROLE
+    );
 
     // A boot, as far as the agent can tell: nothing is left but the boot guard.
     crash_agent(|| {
@@ -138,7 +195,12 @@ pub fn reboot() -> Result<()> {
         )?;
         has(process::run(&mut agent::cli("guard"))?, &["6 rules added"])
     })?;
-    assert_eq!(node.run_static(control_plane("api").on_host_network())?.first()?.role, NODE_ROLE);
+    assert_eq!(
+        node.run_static(control_plane("api").on_host_network())?
+            .first()?
+            .role,
+        NODE_ROLE
+    );
     throughout(3, || {
         assert!(!early.leaks());
         Ok(())
@@ -152,12 +214,20 @@ pub fn tampered() -> Result<()> {
     let node = Node::start(&[])?;
     let app = node.run(pod("shop/app").role("app"))?;
     for (what, tampering) in [
-        ("hook", format!("bpftool link detach pinned {PINS}/v1/links/connect4")),
-        ("hook", format!("bpftool link detach pinned {PINS}/v1/links/egress")),
+        (
+            "hook",
+            format!("bpftool link detach pinned {PINS}/v1/links/connect4"),
+        ),
+        (
+            "hook",
+            format!("bpftool link detach pinned {PINS}/v1/links/egress"),
+        ),
         ("rule", "ip rule delete priority 6".into()),
         (
             "mode",
-            format!("bpftool map update pinned {PINS}/v1/maps/CONTROL key 0 0 0 0 value 0 0 0 0 0 0 0 0"),
+            format!(
+                "bpftool map update pinned {PINS}/v1/maps/CONTROL key 0 0 0 0 value 0 0 0 0 0 0 0 0"
+            ),
         ),
         ("pin", format!("rm -r {PINS}")),
     ] {

@@ -36,10 +36,14 @@ pub fn install(node: &Node, more: &[&str]) -> Result<()> {
         ("AWS_SESSION_TOKEN", "Token"),
     ];
     let variables = variables.iter().enumerate().map(|(index, (name, field))| {
-        format!("server.extraEnv[{index}].name={name},server.extraEnv[{index}].value={}", text(&own[field]))
+        format!(
+            "server.extraEnv[{index}].name={name},server.extraEnv[{index}].value={}",
+            text(&own[field])
+        )
     });
     let variables = variables.collect::<Vec<_>>().join(",");
-    node.sts.trust(|call| call.caller != NODE_ROLE && !call.role().starts_with("denied"));
+    node.sts
+        .trust(|call| call.caller != NODE_ROLE && !call.role().starts_with("denied"));
     node.upgrade(&[&["server.enabled=true", &variables], more].concat())?;
     kubectl("-n kube-system rollout status deploy/interceptor-server --timeout=90s")?;
     until(60, || Ok(replicas(node)?.len() == 2))
@@ -48,7 +52,11 @@ pub fn install(node: &Node, more: &[&str]) -> Result<()> {
 /// The directory's entries.
 pub fn replicas(node: &Node) -> Result<Vec<Value>> {
     let data = node.api.get(DIRECTORY)?["data"].take();
-    data.as_object().into_iter().flatten().map(|(_, entry)| Ok(serde_json::from_str(&text(entry))?)).collect()
+    data.as_object()
+        .into_iter()
+        .flatten()
+        .map(|(_, entry)| Ok(serde_json::from_str(&text(entry))?))
+        .collect()
 }
 
 /// Pods are served through the server, also when replicas die.
@@ -63,29 +71,47 @@ pub fn server() -> Result<()> {
     let app = first_call("app")?;
     app.keep_fetching(Dial::default(), 50)?;
     node.api.namespace("strict", &["app"])?;
-    fails(node.run(pod("strict/greedy").role("admin"))?.fetch(), &["403", "does not allow the role"])?;
+    fails(
+        node.run(pod("strict/greedy").role("admin"))?.fetch(),
+        &["403", "does not allow the role"],
+    )?;
     one_node_gets_only_its_own(&node, &app.uid)?;
 
     let noisy = node.run(pod("shop/noisy"))?;
     let address = text(&replicas(&node)?[0]["address"]);
     // Past the budget for strangers, its own oldest connections are closed.
     noisy.order::<()>(Order::Open(Dial::to(address.parse()?), 2100))?;
-    until(3, || Ok(noisy.sh("netstat -tn | grep -c CLOSE_WAIT")?.parse::<u32>()? >= 50))?;
+    until(3, || {
+        Ok(noisy
+            .sh("netstat -tn | grep -c CLOSE_WAIT")?
+            .parse::<u32>()?
+            >= 50)
+    })?;
 
     node.proxy.silence();
     first_call("unwatched")?;
 
     // Whichever replica the agent prefers, one of these is it.
-    for (index, id) in sh("pgrep -f '^/bin/interceptor server'")?.lines().enumerate() {
+    for (index, id) in sh("pgrep -f '^/bin/interceptor server'")?
+        .lines()
+        .enumerate()
+    {
         process::signal(id.parse()?, Signal::KILL)?;
         process::run(&mut agent::cli("flush app"))?;
         first_call(&format!("after{index}"))?;
-        until(60, || Ok(sh("pgrep -cf '^/bin/interceptor server'")? == "2"))?;
+        until(
+            60,
+            || Ok(sh("pgrep -cf '^/bin/interceptor server'")? == "2"),
+        )?;
         pause(2);
     }
     let before = app.gets("app")?.key;
     process::run(&mut laptop("flush app"))?;
-    assert_ne!(app.gets("app")?.key, before, "a flush from a laptop reaches the servers too");
+    assert_ne!(
+        app.gets("app")?.key,
+        before,
+        "a flush from a laptop reaches the servers too"
+    );
 
     node.sts.controls.lock().lifetime = Some(25);
     let brief = first_call("brief")?;
@@ -94,20 +120,31 @@ pub fn server() -> Result<()> {
     let held = brief.gets("brief")?;
     eventually(40, || fails(brief.fetch(), &["503"]))?;
     assert!(
-        held.expires.duration_since(jiff::Timestamp::now()).as_secs() <= 5,
+        held.expires
+            .duration_since(jiff::Timestamp::now())
+            .as_secs()
+            <= 5,
         "it was served until it expired"
     );
-    assert!(node.sts.calls("").iter().all(|call| call.caller == "control-plane"));
+    assert!(
+        node.sts
+            .calls("")
+            .iter()
+            .all(|call| call.caller == "control-plane")
+    );
     app.tally()?.ensure_all("app")
 }
 
 fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
-    node.api.create("/api/v1/nodes", json!({"metadata": {"name": "node2"}}))?;
+    node.api
+        .create("/api/v1/nodes", json!({"metadata": {"name": "node2"}}))?;
     let elsewhere = |spec: world::pod::Spec| {
-        spec.with("spec.nodeName", "node2").with("spec.tolerations.+", json!({"operator": "Exists"}))
+        spec.with("spec.nodeName", "node2")
+            .with("spec.tolerations.+", json!({"operator": "Exists"}))
     };
     let rich = elsewhere(pod("shop/rich").role("rich")).create(&node.api)?;
-    let other_agent = elsewhere(pod("kube-system/other-agent").account("interceptor")).create(&node.api)?;
+    let other_agent =
+        elsewhere(pod("kube-system/other-agent").account("interceptor")).create(&node.api)?;
     let address = text(&replicas(node)?[0]["address"]);
     let ask = |holder: &Value, audience: &str, name: &str, uid: &str| {
         let digest = crate::world::api::digest(&[("role", name), ("allowed-roles", r#"["*"]"#)]);
@@ -124,16 +161,44 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
     };
     let ours = node.pods_of("agent")?.remove(0);
     let theirs = node.api.get(&other_agent.path)?;
-    has(ask(&ours, "interceptor-server", "rich", &rich.uid)?, &["not on the node node1", "403"])?;
-    has(ask(&theirs, "interceptor-server", "app", own_uid)?, &["not on the node node2", "403"])?;
-    has(ask(&ours, "https://cluster.example", "app", own_uid)?, &["401"])?;
-    has(ask(&node.api.get(&rich.path)?, "interceptor-server", "rich", &rich.uid)?, &["401"])?;
+    has(
+        ask(&ours, "interceptor-server", "rich", &rich.uid)?,
+        &["not on the node node1", "403"],
+    )?;
+    has(
+        ask(&theirs, "interceptor-server", "app", own_uid)?,
+        &["not on the node node2", "403"],
+    )?;
+    has(
+        ask(&ours, "https://cluster.example", "app", own_uid)?,
+        &["401"],
+    )?;
+    has(
+        ask(
+            &node.api.get(&rich.path)?,
+            "interceptor-server",
+            "rich",
+            &rich.uid,
+        )?,
+        &["401"],
+    )?;
     // A kubelet may create a mirror pod on its own node, in any namespace.
-    let mirror = pod("shop/mirror").role("mirror").annotate("kubernetes.io/config.mirror", "made-up");
+    let mirror = pod("shop/mirror")
+        .role("mirror")
+        .annotate("kubernetes.io/config.mirror", "made-up");
     let mirror = elsewhere(mirror).create(&node.api)?;
-    has(ask(&theirs, "interceptor-server", "mirror", &mirror.uid)?, &["static pod", "403"])?;
-    assert_eq!(node.sts.calls("rich").len() + node.sts.calls("mirror").len(), 0);
-    has(ask(&theirs, "interceptor-server", "rich", &rich.uid)?, &["SESSION-SECRET/rich", "200"])
+    has(
+        ask(&theirs, "interceptor-server", "mirror", &mirror.uid)?,
+        &["static pod", "403"],
+    )?;
+    assert_eq!(
+        node.sts.calls("rich").len() + node.sts.calls("mirror").len(),
+        0
+    );
+    has(
+        ask(&theirs, "interceptor-server", "rich", &rich.uid)?,
+        &["SESSION-SECRET/rich", "200"],
+    )
 }
 
 /// Certificates rotate and are reloaded, and no call fails.
@@ -142,7 +207,8 @@ pub fn certificates() -> Result<()> {
     install(&node, &["server.extraArgs={--rotate-every=1s}"])?;
     // Each has a session of its own, and a flush makes the agent ask for them all at once.
     let pods = node.run_all((0..6).map(|index| pod(&format!("shop/app{index}")).role("app")))?;
-    pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default(), 50))?;
+    pods.iter()
+        .try_for_each(|pod| pod.keep_fetching(Dial::default(), 50))?;
     let mut listed = BTreeSet::new();
     let mut served = BTreeSet::new();
     let began = Instant::now();
@@ -155,19 +221,27 @@ pub fn certificates() -> Result<()> {
         let shown = sh(&format!(
             "curl --silent --insecure --output /dev/null --write-out '%{{certs}}' https://{address}/"
         ))?;
-        let certificate = shown.split("-----").nth(2).context("curl shows no certificate")?.replace('\n', "");
+        let certificate = shown
+            .split("-----")
+            .nth(2)
+            .context("curl shows no certificate")?
+            .replace('\n', "");
         listed.extend(
-            replicas(&node)?.iter().flat_map(|replica| items(&replica["certificates"]).iter().map(text)),
+            replicas(&node)?
+                .iter()
+                .flat_map(|replica| items(&replica["certificates"]).iter().map(text)),
         );
-        ensure!(listed.contains(&certificate), "a certificate was served before it was listed");
+        ensure!(
+            listed.contains(&certificate),
+            "a certificate was served before it was listed"
+        );
         served.insert(certificate);
         std::thread::sleep(Duration::from_millis(200));
     }
 
     let supply = |authority: &Authority| {
         let pair = authority.issue(&["interceptor-server"])?;
-        let data =
-            json!({"tls.crt": STANDARD.encode(pair.certificate), "tls.key": STANDARD.encode(pair.key)});
+        let data = json!({"tls.crt": STANDARD.encode(pair.certificate), "tls.key": STANDARD.encode(pair.key)});
         let secret = world::write(
             "secret.json",
             json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "tls"}, "data": data}),
@@ -178,8 +252,10 @@ pub fn certificates() -> Result<()> {
         let ca = world::write("server-ca.pem", authority.certificate())?;
         replicas(&node)?.iter().try_for_each(|replica| {
             let address = text(&replica["address"]);
-            sh(&format!("curl --silent --cacert {ca} --connect-to ::{address} https://interceptor-server/"))
-                .map(drop)
+            sh(&format!(
+                "curl --silent --cacert {ca} --connect-to ::{address} https://interceptor-server/"
+            ))
+            .map(drop)
         })
     };
     let first = &node.authority;
@@ -196,13 +272,21 @@ pub fn certificates() -> Result<()> {
         ))?;
         process::run(&mut agent::cli("flush app")).and(is_served(second))
     })?;
-    pods.iter().try_for_each(|pod| pod.tally()?.ensure_all("app"))
+    pods.iter()
+        .try_for_each(|pod| pod.tally()?.ensure_all("app"))
 }
 
 /// IRSA's annotation is served, with no change to the pod.
 pub fn web_identity() -> Result<()> {
     let node = Node::bare()?;
-    install(&node, &["server.webIdentity=true", "profile=kiam", "server.assumeRoleArn=kiam-server"])?;
+    install(
+        &node,
+        &[
+            "server.webIdentity=true",
+            "profile=kiam",
+            "server.assumeRoleArn=kiam-server",
+        ],
+    )?;
     node.api.namespace("irsa", &[])?;
     let account = |role: &str| {
         node.api.account(
@@ -217,13 +301,23 @@ pub fn web_identity() -> Result<()> {
 
     let reader = account("reader")?;
     assert_eq!(reader.first()?.role, "reader");
-    let call = node.sts.calls("reader").pop().context("STS was not called")?;
+    let call = node
+        .sts
+        .calls("reader")
+        .pop()
+        .context("STS was not called")?;
     assert_eq!(
         (call.get("Action"), call.caller.as_str()),
-        ("AssumeRoleWithWebIdentity", "system:serviceaccount:irsa:reader")
+        (
+            "AssumeRoleWithWebIdentity",
+            "system:serviceaccount:irsa:reader"
+        )
     );
     has(call.get("BoundPod"), &[&reader.uid])?;
-    assert!(!reader.sh("env")?.contains("AWS_"), "the pod is not mutated");
+    assert!(
+        !reader.sh("env")?.contains("AWS_"),
+        "the pod is not mutated"
+    );
     fails(account("denied")?.first(), &["AccessDenied"])?;
     has(
         agent::json(&mut agent::cli("explain irsa/denied"))?,
@@ -231,8 +325,12 @@ pub fn web_identity() -> Result<()> {
     )?;
 
     for (account, may) in [("interceptor", "no"), ("interceptor-server", "yes")] {
-        let mut ask = tool("kubectl auth can-i create serviceaccounts --subresource=token -n irsa --as");
-        assert_eq!(attempt(ask.arg(format!("system:serviceaccount:kube-system:{account}")))?.out, may);
+        let mut ask =
+            tool("kubectl auth can-i create serviceaccounts --subresource=token -n irsa --as");
+        assert_eq!(
+            attempt(ask.arg(format!("system:serviceaccount:kube-system:{account}")))?.out,
+            may
+        );
     }
 
     // kiam's trust policies name the role of --assume-role-arn.

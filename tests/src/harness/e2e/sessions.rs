@@ -24,7 +24,11 @@ const FAR: &str = "arn:aws:iam::210987654321:role/";
 /// Each feature works with and without the server.
 pub fn both_modes() -> Result<()> {
     let node = Node::start(&[])?;
-    let narrow = node.run(pod("shop/early").role("early").annotate("session-policy", POLICY))?;
+    let narrow = node.run(
+        pod("shop/early")
+            .role("early")
+            .annotate("session-policy", POLICY),
+    )?;
     fails(narrow.fetch(), &["403", "--session-policies"])?;
     node.remove(&narrow)?;
 
@@ -39,7 +43,12 @@ fn features(node: &Node, mode: &str, seconds: &str) -> Result<()> {
     node.api.namespace(mode, &["*", &format!("{FAR}far-*")])?;
     let role = |name: &str| format!("{name}-{mode}");
     let spec = |name: &str| pod(&format!("{mode}/{name}")).role(&role(name));
-    let call = |name: &str| node.sts.calls(&role(name)).pop().with_context(|| format!("no call for {name}"));
+    let call = |name: &str| {
+        node.sts
+            .calls(&role(name))
+            .pop()
+            .with_context(|| format!("no call for {name}"))
+    };
     let containers = json!({"worker": role("worker"), "proxy": "none"}).to_string();
     let pods = node.run_all([
         spec("tagged")
@@ -63,8 +72,9 @@ fn features(node: &Node, mode: &str, seconds: &str) -> Result<()> {
 
     pods[0].gets(&role("tagged"))?;
     let tagged = call("tagged")?;
-    let tags =
-        (1..=5).map(|index| ["Key", "Value"].map(|part| tagged.get(&format!("Tags.member.{index}.{part}"))));
+    let tags = (1..=5).map(|index| {
+        ["Key", "Value"].map(|part| tagged.get(&format!("Tags.member.{index}.{part}")))
+    });
     let expected = [
         ["eks-cluster-name", "prod"],
         ["kubernetes-namespace", mode],
@@ -88,11 +98,20 @@ fn features(node: &Node, mode: &str, seconds: &str) -> Result<()> {
     fails(pods[2].fetch(), &["403", "not JSON"]).and(fails(call("invalid"), &[]))?;
 
     pods[3].gets(&role("far"))?;
-    assert_eq!((call("far")?.caller, call("far")?.get("DurationSeconds")), (role("near"), "3600"));
+    assert_eq!(
+        (call("far")?.caller, call("far")?.get("DurationSeconds")),
+        (role("near"), "3600")
+    );
     fails(pods[4].fetch(), &["403", "does not allow the role"])?;
 
     assert_eq!(pods[5].first()?.role, role("main"));
-    assert_eq!(pods[5].container("worker").running()?.first()?.role, role("worker"));
-    fails(pods[5].container("proxy").running()?.first(), &["404", "no role"])?;
+    assert_eq!(
+        pods[5].container("worker").running()?.first()?.role,
+        role("worker")
+    );
+    fails(
+        pods[5].container("proxy").running()?.first(),
+        &["404", "no role"],
+    )?;
     pods.iter().try_for_each(|pod| node.api.delete(&pod.path))
 }

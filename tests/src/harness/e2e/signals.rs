@@ -22,11 +22,17 @@ use crate::{
 
 /// They say what happened, and hold no secret.
 pub fn signals() -> Result<()> {
-    let node = Node::start(&["log.level=trace", "log.format=json", "exempt[0].namespace=default"])?;
+    let node = Node::start(&[
+        "log.level=trace",
+        "log.format=json",
+        "exempt[0].namespace=default",
+    ])?;
     node.api.namespace("strict", &["app"])?;
     let hostile = "admin\n{\"level\":\"ERROR\"}\x1b[2J";
     let specs = [
-        pod("shop/app").role("app").annotate("external-id", "EXTERNAL-SECRET"),
+        pod("shop/app")
+            .role("app")
+            .annotate("external-id", "EXTERNAL-SECRET"),
         pod("strict/greedy").role("admin"),
         pod("shop/hostile").role(hostile),
         pod("default/exempt"),
@@ -34,27 +40,47 @@ pub fn signals() -> Result<()> {
     let pods = node.run_all(specs)?;
     let app = pods[0].gets("app")?;
     let token = pods[0].token()?;
-    pods[0].get_with(&token, "/latest/meta-data/hostname")?.text()?;
-    pods.iter().try_for_each(|pod| pod.keep_fetching(Dial::default(), 100))?;
+    pods[0]
+        .get_with(&token, "/latest/meta-data/hostname")?
+        .text()?;
+    pods.iter()
+        .try_for_each(|pod| pod.keep_fetching(Dial::default(), 100))?;
     dashboard_has_data()?;
     assert!(pods[1].tally()?.failed() > 5);
 
-    has(kubectl("-n strict describe pod greedy")?, &["RoleRefused", "does not allow the role"])?;
+    has(
+        kubectl("-n strict describe pod greedy")?,
+        &["RoleRefused", "does not allow the role"],
+    )?;
     assert_eq!(
-        node.api.list("/api/v1/namespaces/strict/events?fieldSelector=reason%3DRoleRefused")?.len(),
+        node.api
+            .list("/api/v1/namespaces/strict/events?fieldSelector=reason%3DRoleRefused")?
+            .len(),
         1
     );
 
     let logs = kubectl("-n kube-system logs ds/interceptor")?;
-    let records: Vec<Value> = logs.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    let records: Vec<Value> = logs
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?;
     assert!(
         records.iter().any(|record| record["level"] == "DEBUG")
             && records.iter().all(|record| record["level"] != "ERROR")
     );
-    let audit =
-        records.iter().find(|record| record["access_key_id"] == app.key).context("no audit record")?;
-    let joined = ["pod_uid", "namespace", "service_account", "node", "role", "session_name"]
-        .map(|field| &audit[field]);
+    let audit = records
+        .iter()
+        .find(|record| record["access_key_id"] == app.key)
+        .context("no audit record")?;
+    let joined = [
+        "pod_uid",
+        "namespace",
+        "service_account",
+        "node",
+        "role",
+        "session_name",
+    ]
+    .map(|field| &audit[field]);
     assert_eq!(
         json!(joined),
         json!([
@@ -84,7 +110,10 @@ pub fn signals() -> Result<()> {
         "eyJhbGci",
         "\x1b",
     ] {
-        ensure!(!outputs.iter().any(|output| output.contains(secret)), "{secret:?} was printed");
+        ensure!(
+            !outputs.iter().any(|output| output.contains(secret)),
+            "{secret:?} was printed"
+        );
     }
     Ok(())
 }
@@ -99,25 +128,36 @@ fn dashboard_has_data() -> Result<()> {
     let config = world::write("prometheus.yaml", config)?;
     let _prometheus = daemon(
         "prometheus",
-        &mut command(&format!("prometheus --config.file={config} --storage.tsdb.path={FILES}/tsdb")),
+        &mut command(&format!(
+            "prometheus --config.file={config} --storage.tsdb.path={FILES}/tsdb"
+        )),
     )?;
     let answers = |query: &str| {
-        let mut curl = command("curl --silent --fail http://127.0.0.1:9090/api/v1/query --data-urlencode");
-        let answer: Value = serde_json::from_str(&process::run(curl.arg(format!("query={query}")))?)?;
+        let mut curl =
+            command("curl --silent --fail http://127.0.0.1:9090/api/v1/query --data-urlencode");
+        let answer: Value =
+            serde_json::from_str(&process::run(curl.arg(format!("query={query}")))?)?;
         ensure!(
-            items(&answer["data"]["result"]).iter().any(|series| series["value"][1] != "NaN"),
+            items(&answer["data"]["result"])
+                .iter()
+                .any(|series| series["value"][1] != "NaN"),
             "{query} has no data"
         );
         Ok(())
     };
-    let dashboard: Value =
-        serde_json::from_str(&fs::read_to_string(stage::checkout("deploy/chart/files/dashboard.json"))?)?;
-    let targets = items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"]));
+    let dashboard: Value = serde_json::from_str(&fs::read_to_string(stage::checkout(
+        "deploy/chart/files/dashboard.json",
+    ))?)?;
+    let targets = items(&dashboard["panels"])
+        .iter()
+        .flat_map(|panel| items(&panel["targets"]));
     let queries: Vec<_> = targets
         .filter_map(|target| Some(target["expr"].as_str()?.replace("$__rate_interval", "30s")))
         .collect();
     assert!(queries.len() > 10);
-    queries.iter().try_for_each(|query| eventually(40, || answers(query)))?;
+    queries
+        .iter()
+        .try_for_each(|query| eventually(40, || answers(query)))?;
     eventually(20, || answers(r#"ALERTS{alertname="InterceptorRefusals"}"#))?;
     has(
         sh(

@@ -28,7 +28,11 @@ fn user_data() -> String {
 fn workloads(rig: &Rig, round: u8) -> Result<Vec<RigPod>> {
     let spec = |name: &str| pod(&format!("shop/{name}{round}")).role("app");
     let outside = |name: &str, cgroup: &str, on_host: bool| {
-        let spec = if on_host { spec(name).on_host_network() } else { spec(name) };
+        let spec = if on_host {
+            spec(name).on_host_network()
+        } else {
+            spec(name)
+        };
         rig.run_in(cgroup, &spec, spec.known_as(""))
     };
     let pods = vec![
@@ -39,7 +43,10 @@ fn workloads(rig: &Rig, round: u8) -> Result<Vec<RigPod>> {
         outside("docker-child-on-host", "docker/on-host", true)?,
         rig.run(spec("on-host").on_host_network())?,
     ];
-    pods[..3].iter().zip(round * 10..).try_for_each(|(pod, number)| rig.wire(pod, number))?;
+    pods[..3]
+        .iter()
+        .zip(round * 10..)
+        .try_for_each(|(pod, number)| rig.wire(pod, number))?;
     Ok(pods)
 }
 
@@ -49,13 +56,23 @@ pub fn every_route() -> Result<()> {
     let pods = workloads(&rig, 1)?;
     let sealed = |pods: &[RigPod], when: &str| {
         for pod in pods {
-            assert_eq!(pod.open_routes(), [""; 0], "{} with the agent {when}", pod.title);
+            assert_eq!(
+                pod.open_routes(),
+                [""; 0],
+                "{} with the agent {when}",
+                pod.title
+            );
         }
-        assert_eq!(Dial::default().send(&user_data())?.body, NODE_SECRET, "the host is untouched");
+        assert_eq!(
+            Dial::default().send(&user_data())?.body,
+            NODE_SECRET,
+            "the host is untouched"
+        );
         Ok(())
     };
     let resume = |pod: &Pod| {
-        pod.order::<Reply>(Order::Resume(user_data())).is_ok_and(|reply| reply.body == NODE_SECRET)
+        pod.order::<Reply>(Order::Resume(user_data()))
+            .is_ok_and(|reply| reply.body == NODE_SECRET)
     };
     for pod in &pods {
         until(10, || Ok(pod.open_routes().len() == 7))?;
@@ -67,7 +84,11 @@ pub fn every_route() -> Result<()> {
     std::thread::scope(|scope| {
         for pod in &pods {
             scope.spawn(move || {
-                assert!(!resume(pod), "{} kept a connection from before the takeover", pod.title)
+                assert!(
+                    !resume(pod),
+                    "{} kept a connection from before the takeover",
+                    pod.title
+                )
             });
         }
     });
@@ -77,11 +98,18 @@ pub fn every_route() -> Result<()> {
     std::thread::scope(|scope| {
         let checks = scope.spawn(|| throughout(4, || sealed(&pods, "crash-looping")));
         // Each is killed at another moment of its start.
-        for life in (0..300).step_by(10).cycle().take(2000).take_while(|_| !checks.is_finished()) {
+        for life in (0..300)
+            .step_by(10)
+            .cycle()
+            .take(2000)
+            .take_while(|_| !checks.is_finished())
+        {
             let _agent = launch("").spawn()?;
             std::thread::sleep(std::time::Duration::from_millis(life));
         }
-        checks.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        checks
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
 
     drop(pods);
@@ -117,7 +145,8 @@ pub fn exemptions() -> Result<()> {
     let relayed = rig.run(pod("infra/any").fetching_first())?;
     let on_host = rig.run(labelled("shop/cni").on_host_network())?;
     assert_eq!(relayed.first()?.role, NODE_ROLE);
-    rig.run(pod("storage/driver").account("csi"))?.gets(NODE_ROLE)?;
+    rig.run(pod("storage/driver").account("csi"))?
+        .gets(NODE_ROLE)?;
     on_host.gets(NODE_ROLE)?;
     for spec in [
         pod("storage/other"),
@@ -127,11 +156,17 @@ pub fn exemptions() -> Result<()> {
     ] {
         assert!(!rig.run(spec.on_host_network())?.leaks());
     }
-    assert_eq!(agent::status()?["nodeRolePods"], json!(["infra/any", "shop/cni", "storage/driver"]));
+    assert_eq!(
+        agent::status()?["nodeRolePods"],
+        json!(["infra/any", "shop/cni", "storage/driver"])
+    );
 
     let withdrawn = rig.run(labelled("shop/withdrawn").on_host_network())?;
     until(5, || Ok(withdrawn.open_routes().len() == 7))?;
-    rig.api.patch(&withdrawn.path, json!({"metadata": {"labels": {"cni": null}}}))?;
+    rig.api.patch(
+        &withdrawn.path,
+        json!({"metadata": {"labels": {"cni": null}}}),
+    )?;
     until(5, || Ok(withdrawn.open_routes().is_empty()))?;
 
     drop(agent);
@@ -159,14 +194,25 @@ pub fn relay() -> Result<()> {
     assert!(exempt.leaks());
 
     let log = fs::read_to_string(log_of("agent"))?;
-    let audit: Vec<_> = log.lines().filter(|line| line.contains("interceptor::audit")).collect();
+    let audit: Vec<_> = log
+        .lines()
+        .filter(|line| line.contains("interceptor::audit"))
+        .collect();
     for what in [key.as_str(), "/latest/user-data"] {
-        assert!(audit.iter().any(|line| line.contains(what) && line.contains(&exempt.uid)), "{what}: {log}");
+        assert!(
+            audit
+                .iter()
+                .any(|line| line.contains(what) && line.contains(&exempt.uid)),
+            "{what}: {log}"
+        );
     }
     assert!(!log.contains(NODE_SECRET));
     let overridden = ["overrides", "iam.amazonaws.com/role"];
     has(log, &overridden)?;
-    has(agent::json(&mut agent::cli("explain shop/exempt"))?, &overridden)?;
+    has(
+        agent::json(&mut agent::cli("explain shop/exempt"))?,
+        &overridden,
+    )?;
 
     rig.metadata.asked.lock().clear();
     let began = std::time::Instant::now();

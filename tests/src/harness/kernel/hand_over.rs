@@ -15,7 +15,10 @@ use crate::{
 };
 
 fn successor(flags: &str) -> Launch {
-    Launch { instance: "next", ..launch(flags) }
+    Launch {
+        instance: "next",
+        ..launch(flags)
+    }
 }
 
 fn waiting_for(instance: &str) -> Result<String> {
@@ -31,7 +34,9 @@ pub fn taken_port() -> Result<()> {
     let squatter = TcpListener::bind(("127.0.0.1", LISTENER_PORT))?;
     let _agent = launch("").spawn()?;
     eventually(10, || app.gets("app"))?;
-    eventually(10, || has(waiting_for("agent")?, &["Address already in use"]))?;
+    eventually(10, || {
+        has(waiting_for("agent")?, &["Address already in use"])
+    })?;
     drop(squatter);
     agent::status_becomes(10, "ready", true)?;
     on_host.gets("host").map(drop)
@@ -40,20 +45,29 @@ pub fn taken_port() -> Result<()> {
 /// New settings ask for session tags, which the trust policies do not allow yet.
 pub fn worse_upgrade() -> Result<()> {
     let rig = Rig::start()?;
-    rig.sts.trust(|call| call.role() != "denied" && call.get("Tags.member.1.Key").is_empty());
+    rig.sts
+        .trust(|call| call.role() != "denied" && call.get("Tags.member.1.Key").is_empty());
     let old = launch("").start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
     let _broken_already = rig.run(pod("shop/denied").role("denied"))?;
     app.gets("app")?;
     let new = successor("--session-tags=namespace").spawn()?;
     eventually(15, || {
-        has(waiting_for("next")?, &["1 pod(s) would get no credentials; for shop/app", "AccessDenied"])
+        has(
+            waiting_for("next")?,
+            &[
+                "1 pod(s) would get no credentials; for shop/app",
+                "AccessDenied",
+            ],
+        )
     })?;
     throughout(3, || app.gets("app").map(drop))?;
     assert_eq!(agent::id()?, old.id());
 
     rig.sts.trust(|call| call.role() != "denied");
-    eventually(30, || crate::process::run(&mut agent::cli("ready --instance next")))?;
+    eventually(30, || {
+        crate::process::run(&mut agent::cli("ready --instance next"))
+    })?;
     assert_eq!(agent::id()?, new.id());
     app.gets("app").map(drop)
 }

@@ -45,7 +45,15 @@ pub fn layouts() -> Result<()> {
     fs::remove_dir(seal::cgroup_root().join("kubepods"))?;
     let kind = "kubelet.slice/kubelet-kubepods.slice";
     let layouts: [(&str, &str, &[&str]); 4] = [
-        ("kubepods", "", &["podUID/ID", "burstable/podUID/ID", "besteffort/podUID/crio-ID/container"]),
+        (
+            "kubepods",
+            "",
+            &[
+                "podUID/ID",
+                "burstable/podUID/ID",
+                "besteffort/podUID/crio-ID/container",
+            ],
+        ),
         (
             "kubepods.slice",
             "",
@@ -61,7 +69,11 @@ pub fn layouts() -> Result<()> {
                 "kubelet-kubepods-besteffort.slice/kubelet-kubepods-besteffort-podU_D.slice/cri-containerd-ID.scope",
             ],
         ),
-        ("custom/root/kubepods", "--kubepods=/custom/root/kubepods", &["burstable/podUID/ID"]),
+        (
+            "custom/root/kubepods",
+            "--kubepods=/custom/root/kubepods",
+            &["burstable/podUID/ID"],
+        ),
     ];
     let mut roles = (0..).map(|index| format!("role{index}"));
     for (kubepods, flags, places) in layouts {
@@ -74,7 +86,8 @@ pub fn layouts() -> Result<()> {
                 .replace("UID", &pod.uid)
                 .replace("U_D", &pod.uid.replace('-', "_"))
                 .replace("ID", &container_id());
-            rig.run_in(&format!("{kubepods}/{place}"), &spec, pod)?.gets(&role)?;
+            rig.run_in(&format!("{kubepods}/{place}"), &spec, pod)?
+                .gets(&role)?;
         }
         agent.terminate()?;
         seal::remove_cgroup(&seal::cgroup_root().join(kubepods))?;
@@ -88,7 +101,10 @@ pub fn host_network() -> Result<()> {
     let _agent = launch("--default-role=fallback").start()?;
     let listener = SocketAddr::from(([127, 0, 0, 1], LISTENER_PORT));
     let run = |role: &'static str| {
-        anyhow::Ok((role, rig.run(pod(&format!("shop/{role}")).role(role).on_host_network())?))
+        anyhow::Ok((
+            role,
+            rig.run(pod(&format!("shop/{role}")).role(role).on_host_network())?,
+        ))
     };
     let pods = [run("left")?, run("right")?];
 
@@ -96,14 +112,21 @@ pub fn host_network() -> Result<()> {
         // Both are connected at once, from one port of two addresses.
         for (index, (_, pod)) in pods.iter().enumerate() {
             let from = Some(([127, 0, 0, 2 + index as u8], port).into());
-            pod.order::<()>(Order::Open(Dial { from, ..Dial::default() }, 1))?;
+            pod.order::<()>(Order::Open(
+                Dial {
+                    from,
+                    ..Dial::default()
+                },
+                1,
+            ))?;
         }
         for (role, pod) in &pods {
             let resume = Order::Resume(request("GET", ROLES, &[]));
             assert_eq!(pod.order::<Reply>(resume)?.text()?, *role);
         }
     }
-    pods.iter().try_for_each(|(_, pod)| pod.keep_fetching(Dial::default(), 2))?;
+    pods.iter()
+        .try_for_each(|(_, pod)| pod.keep_fetching(Dial::default(), 2))?;
     pause(1);
     for (role, pod) in &pods {
         pod.tally()?.ensure_all(role)?;
@@ -121,30 +144,53 @@ pub fn impostors() -> Result<()> {
     rig.run(pod("shop/plain"))?.gets("fallback")?;
 
     let unheard_of = pod("shop/unheard-of");
-    let unheard_of = rig.run_as(&unheard_of, unheard_of.known_as("00000000-0000-0000-0000-000000000000"))?;
+    let unheard_of = rig.run_as(
+        &unheard_of,
+        unheard_of.known_as("00000000-0000-0000-0000-000000000000"),
+    )?;
     fails(unheard_of.fetch(), &["404", "not known"])?;
 
-    let child = thief.cgroup.join(format!("kubepods/besteffort/pod{}/{}", victim.uid, container_id()));
-    let from_child = format!("mkdir -p {0}; echo 0 > {0}/cgroup.procs; exec $PROBE fetch", child.display());
+    let child = thief.cgroup.join(format!(
+        "kubepods/besteffort/pod{}/{}",
+        victim.uid,
+        container_id()
+    ));
+    let from_child = format!(
+        "mkdir -p {0}; echo 0 > {0}/cgroup.procs; exec $PROBE fetch",
+        child.display()
+    );
     assert_eq!(thief.sh(&from_child)?, "poor");
 
     assert_eq!(thief.get_with(&victim.token()?, ROLES)?.status, 401);
-    for name in ["rich", "arn:aws:iam::123456789012:role/rich", "poor/../rich"] {
+    for name in [
+        "rich",
+        "arn:aws:iam::123456789012:role/rich",
+        "poor/../rich",
+    ] {
         assert_eq!(thief.get(&format!("{ROLES}{name}"))?.status, 404, "{name}");
     }
 
     // It claims to mirror a static pod, which would be exempt, or the victim, whose role it would set.
-    for (name, uid) in [("static", "0123456789abcdef0123456789abcdef"), ("double", &victim.uid)] {
-        let forger = rig
-            .run(pod(&format!("shop/{name}")).role("forged").annotate("kubernetes.io/config.mirror", uid))?;
+    for (name, uid) in [
+        ("static", "0123456789abcdef0123456789abcdef"),
+        ("double", &victim.uid),
+    ] {
+        let forger = rig.run(
+            pod(&format!("shop/{name}"))
+                .role("forged")
+                .annotate("kubernetes.io/config.mirror", uid),
+        )?;
         fails(forger.fetch(), &["404"])?;
         assert!(!forger.leaks());
     }
     // A pod's process outlives its object, and another object of its name claims to mirror it.
     let lingering = rig.run(pod("shop/lingering"))?;
     fs::create_dir_all(format!("/var/log/pods/shop_lingering_{}", lingering.uid))?;
-    rig.api.delete(&format!("{}?gracePeriodSeconds=0", lingering.path))?;
-    pod("shop/lingering").annotate("kubernetes.io/config.mirror", &lingering.uid).create(&rig.api)?;
+    rig.api
+        .delete(&format!("{}?gracePeriodSeconds=0", lingering.path))?;
+    pod("shop/lingering")
+        .annotate("kubernetes.io/config.mirror", &lingering.uid)
+        .create(&rig.api)?;
     pause(1);
     assert!(!lingering.leaks());
     assert_eq!(agent::status()?["nodeRolePods"], serde_json::json!([]));
@@ -167,9 +213,16 @@ pub fn policy_changes() -> Result<()> {
     let app = rig.run(pod("new/app").role("first"))?;
     fails(
         app.fetch(),
-        &["403", "kubectl annotate namespace new 'iam.amazonaws.com/allowed-roles=[\"first\"]'"],
+        &[
+            "403",
+            "kubectl annotate namespace new 'iam.amazonaws.com/allowed-roles=[\"first\"]'",
+        ],
     )?;
-    assert_eq!(rig.sts.calls("").len(), 0, "nothing is fetched before it is allowed");
+    assert_eq!(
+        rig.sts.calls("").len(),
+        0,
+        "nothing is fetched before it is allowed"
+    );
 
     // The wait is only for the API server to deliver the change.
     rig.api.allow("new", &["first", "second"])?;
@@ -178,6 +231,8 @@ pub fn policy_changes() -> Result<()> {
     eventually(1, || app.gets("second"))?;
     assert_eq!(app.get(&format!("{ROLES}first"))?.status, 404);
     rig.api.allow("new", &["first"])?;
-    eventually(1, || fails(app.fetch(), &["403", "does not allow the role"]))?;
+    eventually(1, || {
+        fails(app.fetch(), &["403", "does not allow the role"])
+    })?;
     agent::status_becomes(1, "sessions", 0).map(drop)
 }

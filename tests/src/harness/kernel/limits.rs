@@ -29,7 +29,9 @@ pub fn limits() -> Result<()> {
     signal(agent.id(), Signal::STOP)?;
     slow.order::<()>(Order::Open(Dial::default(), 1100))?;
     signal(agent.id(), Signal::CONT)?;
-    until(5, || Ok(agent::metric("interceptor_dropped_connections_total")? > 0.0))?;
+    until(5, || {
+        Ok(agent::metric("interceptor_dropped_connections_total")? > 0.0)
+    })?;
     neighbour.gets("neighbour")?;
     eventually(15, || slow.gets("slow"))?;
 
@@ -52,8 +54,9 @@ pub fn limits() -> Result<()> {
 
     let nested = run("nested")?;
     let before = agent::status()?["listeners"].as_u64().unwrap_or_default();
-    let roles =
-        nested.sh("for one in $(seq 40); do unshare --net sh -c 'ip link set lo up; $PROBE fetch'; done")?;
+    let roles = nested.sh(
+        "for one in $(seq 40); do unshare --net sh -c 'ip link set lo up; $PROBE fetch'; done",
+    )?;
     assert_eq!(roles.lines().filter(|role| *role == "nested").count(), 40);
     agent::status_becomes(3, "listeners", before + 16)?;
 
@@ -61,18 +64,33 @@ pub fn limits() -> Result<()> {
     for index in 0..40 {
         fickle.annotate(&rig.api, "role", &format!("fickle{index}"))?;
     }
-    eventually(3, || fails(fickle.fetch(), &["403", "more than 32 different sessions"]))?;
-    assert!(rig.sts.calls("").iter().filter(|call| call.role().starts_with("fickle")).count() <= 32);
+    eventually(3, || {
+        fails(fickle.fetch(), &["403", "more than 32 different sessions"])
+    })?;
+    assert!(
+        rig.sts
+            .calls("")
+            .iter()
+            .filter(|call| call.role().starts_with("fickle"))
+            .count()
+            <= 32
+    );
 
     pause(6);
-    fails(sleepy.order::<Reply>(Order::Resume(request("GET", ROLES, &[]))), &[])?;
+    fails(
+        sleepy.order::<Reply>(Order::Resume(request("GET", ROLES, &[]))),
+        &[],
+    )?;
     neighbour.tally()?.ensure_all("neighbour")?;
 
     // A rate that any machine can exceed.
     agent.terminate()?;
     let _agent = launch("--pod-rate=5").start()?;
     let flood = run("flood")?.fetch_times(Dial::default(), 200)?;
-    has(format!("{:?}", flood.errors), &["429", "more than 5 requests a second"])?;
+    has(
+        format!("{:?}", flood.errors),
+        &["429", "more than 5 requests a second"],
+    )?;
     neighbour.gets("neighbour").map(drop)
 }
 
@@ -83,21 +101,33 @@ pub fn crowds() -> Result<()> {
     let run = |name: &str| rig.run(pod(&format!("shop/{name}")).role(name));
     let quiet = run("quiet")?;
     let crowd = [run("one")?, run("two")?, run("three")?];
-    crowd.iter().chain([&quiet]).try_for_each(|pod| pod.fetch().map(drop))?;
+    crowd
+        .iter()
+        .chain([&quiet])
+        .try_for_each(|pod| pod.fetch().map(drop))?;
     quiet.order::<()>(Order::Open(Dial::default(), 1))?;
     for pod in &crowd {
         pod.order::<()>(Order::Open(Dial::default(), 1024))?;
     }
     // Long before any of them has taken too long.
-    until(3, || Ok(agent::metric("interceptor_dropped_connections_total")? >= 2048.0))?;
+    until(3, || {
+        Ok(agent::metric("interceptor_dropped_connections_total")? >= 2048.0)
+    })?;
     assert!(descriptors(agent.id())? < 1024 + 100);
     let oldest = quiet.order::<Reply>(Order::Resume(request("GET", ROLES, &[])))?;
-    assert_eq!(oldest.text()?, "quiet", "the crowd makes room, not the oldest connection");
+    assert_eq!(
+        oldest.text()?,
+        "quiet",
+        "the crowd makes room, not the oldest connection"
+    );
     quiet.gets("quiet")?;
 
     // It has the node's own address, as the kubelet does.
     let on_host = rig.run(pod("shop/on-host").on_host_network())?;
-    on_host.order::<()>(Order::Open(Dial::to(([127, 0, 0, 1], agent::METRICS_PORT).into()), 2000))?;
+    on_host.order::<()>(Order::Open(
+        Dial::to(([127, 0, 0, 1], agent::METRICS_PORT).into()),
+        2000,
+    ))?;
     assert_eq!(agent::page(agent::METRICS_PORT, "/readyz")?, "ready");
     Ok(())
 }

@@ -21,47 +21,96 @@ pub fn replies() -> Result<()> {
     };
 
     let brief = send("PUT", "/latest/api/token", &[(TTL, "1")])?;
-    assert_eq!((brief.status, brief.headers[&TTL.to_lowercase()].as_str()), (200, "1"));
     assert_eq!(
-        (brief.headers["server"].as_str(), brief.headers["content-type"].as_str()),
+        (brief.status, brief.headers[&TTL.to_lowercase()].as_str()),
+        (200, "1")
+    );
+    assert_eq!(
+        (
+            brief.headers["server"].as_str(),
+            brief.headers["content-type"].as_str()
+        ),
         ("EC2ws", "text/plain")
     );
     for ttl in ["0", "21601", "-1", "soon", ""] {
-        assert_eq!(send("PUT", "/latest/api/token", &[(TTL, ttl)])?.status, 400, "a TTL of {ttl:?}");
+        assert_eq!(
+            send("PUT", "/latest/api/token", &[(TTL, ttl)])?.status,
+            400,
+            "a TTL of {ttl:?}"
+        );
     }
-    assert_eq!(send("PUT", "/2021-03-23/api/token", &[(TTL, "60")])?.status, 403);
     assert_eq!(
-        send("PUT", "/latest/api/token", &[(TTL, "60"), ("X-Forwarded-For", "192.0.2.9")])?.status,
+        send("PUT", "/2021-03-23/api/token", &[(TTL, "60")])?.status,
         403
     );
-    assert_eq!(app.get("/latest/api/token")?.headers["allow"], "OPTIONS, PUT");
+    assert_eq!(
+        send(
+            "PUT",
+            "/latest/api/token",
+            &[(TTL, "60"), ("X-Forwarded-For", "192.0.2.9")]
+        )?
+        .status,
+        403
+    );
+    assert_eq!(
+        app.get("/latest/api/token")?.headers["allow"],
+        "OPTIONS, PUT"
+    );
     assert_eq!(send("GET", ROLES, &[(TOKEN, "made-up")])?.status, 401);
 
-    for listing in [ROLES, ROLES.trim_end_matches('/'), "/2012-01-12/meta-data//iam/security-credentials/"] {
-        assert_eq!(app.get(listing)?.text()?, "app", "no newline, no path and no redirect");
+    for listing in [
+        ROLES,
+        ROLES.trim_end_matches('/'),
+        "/2012-01-12/meta-data//iam/security-credentials/",
+    ] {
+        assert_eq!(
+            app.get(listing)?.text()?,
+            "app",
+            "no newline, no path and no redirect"
+        );
     }
     assert_eq!(
-        app.send(Dial::default(), format!("GET {ROLES} HTTP/1.1\r\n\r\n"))?.text()?,
+        app.send(Dial::default(), format!("GET {ROLES} HTTP/1.1\r\n\r\n"))?
+            .text()?,
         "app",
         "with no Host"
     );
     assert_eq!(send("HEAD", ROLES, &[])?.text()?, "");
-    assert_eq!(app.get("/latest/meta-data/iam/security-credentials-extended/")?.status, 404);
+    assert_eq!(
+        app.get("/latest/meta-data/iam/security-credentials-extended/")?
+            .status,
+        404
+    );
 
     let document: Value = serde_json::from_str(&app.get(&format!("{ROLES}app/"))?.text()?)?;
-    assert_eq!((&document["Code"], &document["Type"]), (&"Success".into(), &"AWS-HMAC".into()));
-    for time in ["Expiration", "LastUpdated"].map(|field| document[field].as_str().unwrap_or_default()) {
+    assert_eq!(
+        (&document["Code"], &document["Type"]),
+        (&"Success".into(), &"AWS-HMAC".into())
+    );
+    for time in
+        ["Expiration", "LastUpdated"].map(|field| document[field].as_str().unwrap_or_default())
+    {
         jiff::civil::DateTime::strptime("%Y-%m-%dT%H:%M:%SZ", time)?;
     }
-    let left = app.gets("app")?.expires.duration_since(jiff::Timestamp::now());
+    let left = app
+        .gets("app")?
+        .expires
+        .duration_since(jiff::Timestamp::now());
     assert!((50..=60).contains(&left.as_mins()), "{left}");
-    has(app.get("/latest/meta-data/iam/info")?.text()?, &["123456789012:instance-profile/team/app"])?;
+    has(
+        app.get("/latest/meta-data/iam/info")?.text()?,
+        &["123456789012:instance-profile/team/app"],
+    )?;
 
     let none = plain.get_with(&plain.token()?, ROLES)?;
     assert_eq!((none.status, none.body.as_str()), (404, ""));
 
     pause(1);
-    assert_eq!(app.get_with(&brief.body, ROLES)?.status, 401, "an expired token");
+    assert_eq!(
+        app.get_with(&brief.body, ROLES)?.status,
+        401,
+        "an expired token"
+    );
     agent.terminate()?;
     let _agent = launch("--require-imdsv2").start()?;
     fails(app.get(ROLES)?.text(), &["401", "IMDSv2 is required"])?;
@@ -73,16 +122,34 @@ pub fn paths() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("").start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
-    assert_eq!(app.get("/latest/meta-data/placement/region")?.text()?, REGION);
-    assert_eq!(app.get("/latest/meta-data/placement/availability-zone/")?.text()?, format!("{REGION}a"));
-    has(app.get("/latest/dynamic/instance-identity/document")?.text()?, &[REGION])?;
+    assert_eq!(
+        app.get("/latest/meta-data/placement/region")?.text()?,
+        REGION
+    );
+    assert_eq!(
+        app.get("/latest/meta-data/placement/availability-zone/")?
+            .text()?,
+        format!("{REGION}a")
+    );
+    has(
+        app.get("/latest/dynamic/instance-identity/document")?
+            .text()?,
+        &[REGION],
+    )?;
 
     rig.metadata.asked.lock().clear();
     for _ in 0..20 {
         app.get("/latest/meta-data/instance-type")?.text()?;
     }
-    app.get("http://elsewhere/2021-03-23//meta-data/x/../%68ostname?user-data")?.text()?;
-    assert_eq!(*rig.metadata.asked.lock(), ["/latest/meta-data/instance-type", "/latest/meta-data/hostname"]);
+    app.get("http://elsewhere/2021-03-23//meta-data/x/../%68ostname?user-data")?
+        .text()?;
+    assert_eq!(
+        *rig.metadata.asked.lock(),
+        [
+            "/latest/meta-data/instance-type",
+            "/latest/meta-data/hostname"
+        ]
+    );
 
     for target in [
         "/latest/user-data",
@@ -104,9 +171,15 @@ pub fn paths() -> Result<()> {
         "/latest/meta-data/IAM/security-credentials/node",
     ] {
         let direct = Dial::default().send(&request("GET", target, &[]))?;
-        assert!(direct.body.contains(NODE_SECRET), "the host gets the secret at {target}");
+        assert!(
+            direct.body.contains(NODE_SECRET),
+            "the host gets the secret at {target}"
+        );
         let reply = app.get(target)?;
-        assert!(reply.status == 404 && !reply.body.contains(NODE_SECRET), "{target}: {reply:?}");
+        assert!(
+            reply.status == 404 && !reply.body.contains(NODE_SECRET),
+            "{target}: {reply:?}"
+        );
     }
     Ok(())
 }

@@ -19,18 +19,32 @@ use crate::{
 pub fn addresses() -> Result<()> {
     let rig = Rig::start()?;
     let _agent = launch("").start()?;
-    for (index, address) in [METADATA, METADATA_MAPPED, METADATA_V6].into_iter().enumerate() {
+    for (index, address) in [METADATA, METADATA_MAPPED, METADATA_V6]
+        .into_iter()
+        .enumerate()
+    {
         // It has no link but its loopback, and no listener yet.
         let pod = rig.run(pod(&format!("shop/app{index}")).role("app"))?;
         let held = agent::status()?["kernel"]["held"].as_u64();
         assert_eq!(pod.fetch_by(Dial::to(address))?.role, "app", "by {address}");
-        assert!(agent::status()?["kernel"]["held"].as_u64() > held, "the first SYN waits for its listener");
+        assert!(
+            agent::status()?["kernel"]["held"].as_u64() > held,
+            "the first SYN waits for its listener"
+        );
     }
 
     let squatter = rig.run(pod("shop/squatter").role("app"))?;
     squatter.order::<()>(Order::Squat(([127, 0, 0, 1], LISTENER_PORT).into()))?;
-    fails(squatter.fetch_by(Dial::default().impatient()), &["dialling"])?;
-    eventually(5, || has(agent::json(&mut agent::cli("explain shop/squatter"))?, &["Address already in use"]))
+    fails(
+        squatter.fetch_by(Dial::default().impatient()),
+        &["dialling"],
+    )?;
+    eventually(5, || {
+        has(
+            agent::json(&mut agent::cli("explain shop/squatter"))?,
+            &["Address already in use"],
+        )
+    })
 }
 
 /// A mesh's or a pod's own iptables rules do not stop a call.
@@ -60,5 +74,6 @@ pub fn pod_firewalls() -> Result<()> {
         pods.push((pod, role));
     }
     let _agent = launch("").start()?;
-    pods.iter().try_for_each(|(pod, role)| pod.gets(role).map(drop))
+    pods.iter()
+        .try_for_each(|(pod, role)| pod.gets(role).map(drop))
 }

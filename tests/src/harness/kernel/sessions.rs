@@ -20,21 +20,34 @@ pub fn sharing() -> Result<()> {
     let rig = Rig::start()?;
     rig.sts.controls.lock().delay = Duration::from_millis(300);
     let _agent = launch("").start()?;
-    let run =
-        |name: &str, id| rig.run(pod(&format!("shop/{name}")).role("shared").annotate("external-id", id));
+    let run = |name: &str, id| {
+        rig.run(
+            pod(&format!("shop/{name}"))
+                .role("shared")
+                .annotate("external-id", id),
+        )
+    };
 
-    let alike: Vec<_> =
-        (0..5).map(|index| run(&format!("alike{index}"), "first-id")).collect::<Result<_>>()?;
+    let alike: Vec<_> = (0..5)
+        .map(|index| run(&format!("alike{index}"), "first-id"))
+        .collect::<Result<_>>()?;
     until(5, || Ok(rig.sts.calls("shared").len() == 1))?;
     let key = alike[0].gets("shared")?.key;
     for pod in &alike {
         assert_eq!(pod.gets("shared")?.key, key);
     }
     let other = run("other", "second-id")?;
-    assert_ne!(other.gets("shared")?.key, key, "another external ID is another session");
+    assert_ne!(
+        other.gets("shared")?.key,
+        key,
+        "another external ID is another session"
+    );
     let calls = rig.sts.calls("");
     assert_eq!(
-        calls.iter().map(|call| call.get("ExternalId")).collect::<Vec<_>>(),
+        calls
+            .iter()
+            .map(|call| call.get("ExternalId"))
+            .collect::<Vec<_>>(),
         ["first-id", "second-id"]
     );
     let asked = ["RoleArn", "RoleSessionName", "DurationSeconds"].map(|name| calls[0].get(name));
@@ -55,9 +68,15 @@ pub fn endpoints() -> Result<()> {
     let rig = Rig::start()?;
     let mut names = (0..).map(|index| format!("role{index}"));
     let mut fetch_with = |flags: String| {
-        let agent = Launch { flags, ..launch("") }.start()?;
+        let agent = Launch {
+            flags,
+            ..launch("")
+        }
+        .start()?;
         let role = names.next().unwrap_or_default();
-        let outcome = rig.run(pod(&format!("shop/{role}")).role(&role))?.gets(&role);
+        let outcome = rig
+            .run(pod(&format!("shop/{role}")).role(&role))?
+            .gets(&role);
         agent.terminate().and(outcome)
     };
     fetch_with(format!("--sts-ca-bundle={CA} --sts-proxy={}", aws::PROXY))?;

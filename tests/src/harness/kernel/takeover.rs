@@ -24,24 +24,42 @@ pub fn port_taken_first() -> Result<()> {
     rig.wire(&app, 2)?;
     let _squatter = TcpListener::bind(("127.0.0.1", LISTENER_PORT))?;
     let _agent = launch("").spawn()?;
-    has(&status_becomes(15, "mode", "active")?["waitingFor"], &["Address already in use"])?;
+    has(
+        &status_becomes(15, "mode", "active")?["waitingFor"],
+        &["Address already in use"],
+    )?;
     app.gets("app")?;
     assert_eq!(app.open_routes(), [""; 0]);
-    assert_eq!(agent::json(&mut agent::cli("explain shop/app"))?["verdict"], "fine");
+    assert_eq!(
+        agent::json(&mut agent::cli("explain shop/app"))?["verdict"],
+        "fine"
+    );
     Ok(())
 }
 
 /// Only `true`, `force` and `false` change the mode.
 pub fn label() -> Result<()> {
     let rig = Rig::start()?;
-    rig.api.create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
-    let set = |value: &str| rig.api.patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}));
+    rig.api
+        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    let set = |value: &str| {
+        rig.api
+            .patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}))
+    };
     let _agent = launch("--takeover-label=take").start()?;
     let leaves_mode = |value: &str, mode: &str| {
         set(value)?;
-        eventually(5, || has(&agent::status()?["warnings"], &[&format!(r#"take is \"{value}\""#)]))?;
+        eventually(5, || {
+            has(
+                &agent::status()?["warnings"],
+                &[&format!(r#"take is \"{value}\""#)],
+            )
+        })?;
         throughout(1, || {
-            ensure!(agent::status()?["mode"] == mode, "{value:?} changed the mode");
+            ensure!(
+                agent::status()?["mode"] == mode,
+                "{value:?} changed the mode"
+            );
             Ok(())
         })
     };
@@ -52,7 +70,9 @@ pub fn label() -> Result<()> {
     // Only `force` takes a node on which a role would be lost.
     let _denied = rig.run(pod("shop/denied").role("denied"))?;
     set("true")?;
-    eventually(10, || has(&agent::status()?["waitingFor"], &["shop/denied"]))?;
+    eventually(10, || {
+        has(&agent::status()?["waitingFor"], &["shop/denied"])
+    })?;
     set("force")?;
     assert_eq!(status_becomes(15, "mode", "active")?["warnings"], json!([]));
     leaves_mode("off", "active")?;

@@ -26,7 +26,11 @@ use crate::{
 static ROUTING_CNI: &[u8] = aya::include_bytes_aligned!("../../../routing-cni.o");
 
 fn index_of(interface: &str) -> Result<u32> {
-    Ok(fs::read_to_string(format!("/sys/class/net/{interface}/ifindex"))?.trim().parse()?)
+    Ok(
+        fs::read_to_string(format!("/sys/class/net/{interface}/ifindex"))?
+            .trim()
+            .parse()?,
+    )
 }
 
 /// A sandbox, whose calls no `connect` hook sees, behind a CNI that sends its packets straight to `uplink`.
@@ -35,8 +39,11 @@ fn sandbox_behind_cni(rig: &Rig, number: u8, uplink: &str) -> Result<(RigPod, Eb
     let sandbox = rig.run_in("system.slice/sandbox.service", &spec, spec.known_as(""))?;
     rig.wire(&sandbox, number)?;
     let veth = format!("veth{}", sandbox.id());
-    let mut cni = EbpfLoader::new().override_global("UPLINK", &index_of(uplink)?, true).load(ROUTING_CNI)?;
-    let program: &mut SchedClassifier = cni.program_mut("route").context("no program")?.try_into()?;
+    let mut cni = EbpfLoader::new()
+        .override_global("UPLINK", &index_of(uplink)?, true)
+        .load(ROUTING_CNI)?;
+    let program: &mut SchedClassifier =
+        cni.program_mut("route").context("no program")?.try_into()?;
     program.load()?;
     tc::qdisc_add_clsact(&veth)?;
     program.attach(&veth, TcAttachType::Ingress)?;
@@ -46,8 +53,10 @@ fn sandbox_behind_cni(rig: &Rig, number: u8, uplink: &str) -> Result<(RigPod, Eb
 /// How many of three hand-made frames, with none, one and two VLAN tags, bring the node's secret.
 fn frames_answered(pod: &Pod) -> Result<usize> {
     let address = sh("ip netns exec aws cat /sys/class/net/eth0/address")?;
-    let gateway: Vec<_> =
-        address.split(':').map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<_, _>>()?;
+    let gateway: Vec<_> = address
+        .split(':')
+        .map(|byte| u8::from_str_radix(byte, 16))
+        .collect::<Result<_, _>>()?;
     let frame = Frame {
         interface: index_of("eth0")? as i32,
         gateway: gateway[..].try_into()?,
@@ -56,7 +65,8 @@ fn frames_answered(pod: &Pod) -> Result<usize> {
         tags: 0,
     };
     let is_answered = |&tags: &usize| {
-        pod.order::<String>(Order::Frame(Frame { tags, ..frame })).is_ok_and(|reply| reply == NODE_SECRET)
+        pod.order::<String>(Order::Frame(Frame { tags, ..frame }))
+            .is_ok_and(|reply| reply == NODE_SECRET)
     };
     Ok((0..3).filter(is_answered).count())
 }
@@ -76,7 +86,8 @@ fn guards(flags: &str) -> Result<()> {
     let (sandbox, _cni) = sandbox_behind_cni(&rig, 2, "eth0")?;
     let on_host = rig.run(pod("shop/on-host").on_host_network())?;
     let all_open = || Ok(sandbox.open_routes().len() == 7 && frames_answered(&on_host)? == 3);
-    let all_closed = || anyhow::Ok(sandbox.open_routes().is_empty() && frames_answered(&on_host)? == 0);
+    let all_closed =
+        || anyhow::Ok(sandbox.open_routes().is_empty() && frames_answered(&on_host)? == 0);
     until(10, all_open)?;
 
     let running = launch(flags).start()?;
@@ -90,7 +101,9 @@ fn guards(flags: &str) -> Result<()> {
 
     // CNIs remove other people's filters, or the whole qdisc.
     let repairs = || agent::metric(r#"interceptor_repairs_total{what="uplink"}"#);
-    sh(&format!("tc qdisc delete dev eth0 clsact || bpftool link detach pinned {PINS}/v1/links/uplink_*"))?;
+    sh(&format!(
+        "tc qdisc delete dev eth0 clsact || bpftool link detach pinned {PINS}/v1/links/uplink_*"
+    ))?;
     until(10, || Ok(repairs()? == 1.0))?;
     assert!(all_closed()?);
 
@@ -120,7 +133,10 @@ fn a_new_interface_is_guarded(rig: &Rig) -> Result<()> {
     let (sandbox, _cni) = sandbox_behind_cni(rig, 3, "eth1")?;
     let before = agent::status()?["kernel"]["blocked"].as_u64();
     assert!(!sandbox.leaks());
-    assert!(agent::status()?["kernel"]["blocked"].as_u64() > before, "it was the guard that stopped it");
+    assert!(
+        agent::status()?["kernel"]["blocked"].as_u64() > before,
+        "it was the guard that stopped it"
+    );
 
     sh("ip link delete eth1")?;
     until(5, || Ok(!is_guarded()?))?;

@@ -36,7 +36,8 @@ pub fn cli(words: &str) -> Command {
 /// Its JSON output, whatever its exit status.
 pub fn json(command: &mut Command) -> Result<Value> {
     let ran = attempt(command.args(["-o", "json"]))?;
-    serde_json::from_str(&ran.out).with_context(|| format!("{command:?} said: {}{}", ran.out, ran.errors))
+    serde_json::from_str(&ran.out)
+        .with_context(|| format!("{command:?} said: {}{}", ran.out, ran.errors))
 }
 
 /// Of the agent on duty.
@@ -60,7 +61,9 @@ pub fn status_becomes(seconds: u64, field: &str, wanted: impl serde::Serialize) 
 
 /// The body of one of the agent's own HTTP pages.
 pub fn page(port: u16, path: &str) -> Result<String> {
-    Dial::to(([127, 0, 0, 1], port).into()).send(&request("GET", path, &[]))?.text()
+    Dial::to(([127, 0, 0, 1], port).into())
+        .send(&request("GET", path, &[]))?
+        .text()
 }
 
 /// The sum of the series that begin with `series`.
@@ -68,14 +71,23 @@ pub fn metric(series: &str) -> Result<f64> {
     let page = page(METRICS_PORT, "/metrics")?;
     Ok(page
         .lines()
-        .filter_map(|line| line.strip_prefix(series)?.rsplit(' ').next()?.parse::<f64>().ok())
+        .filter_map(|line| {
+            line.strip_prefix(series)?
+                .rsplit(' ')
+                .next()?
+                .parse::<f64>()
+                .ok()
+        })
         .sum())
 }
 
 /// The agent on duty, as a process ID.
 pub fn id() -> Result<u32> {
     let socket = std::os::unix::net::UnixStream::connect(format!("{RUN_DIR}/admin.sock"))?;
-    Ok(rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().get() as u32)
+    Ok(rustix::net::sockopt::socket_peercred(socket)?
+        .pid
+        .as_raw_nonzero()
+        .get() as u32)
 }
 
 /// How many of our routing rules the node has.
@@ -88,14 +100,24 @@ pub fn rules() -> Result<usize> {
 
 /// Everything that agents have put on the node.
 pub fn traces() -> Result<Vec<String>> {
-    let files = [PINS.into(), format!("{RUN_DIR}/checkpoint.json"), format!("{RUN_DIR}/token.key")];
-    let mut traces: Vec<_> = files.into_iter().filter(|file| Path::new(file).exists()).collect();
+    let files = [
+        PINS.into(),
+        format!("{RUN_DIR}/checkpoint.json"),
+        format!("{RUN_DIR}/token.key"),
+    ];
+    let mut traces: Vec<_> = files
+        .into_iter()
+        .filter(|file| Path::new(file).exists())
+        .collect();
     traces.extend((rules()? > 0).then(|| "routing rules".into()));
-    for cgroup in
-        [seal::cgroup_root(), seal::cgroup_root().join("kubepods")].iter().filter(|cgroup| cgroup.exists())
+    for cgroup in [seal::cgroup_root(), seal::cgroup_root().join("kubepods")]
+        .iter()
+        .filter(|cgroup| cgroup.exists())
     {
         let attached = process::run(Command::new("bpftool").args(["cgroup", "show"]).arg(cgroup))?;
-        let ours = attached.lines().filter(|line| !line.starts_with("ID") && !line.contains("device"));
+        let ours = attached
+            .lines()
+            .filter(|line| !line.starts_with("ID") && !line.contains("device"));
         traces.extend(ours.map(String::from));
     }
     Ok(traces)
@@ -112,13 +134,19 @@ pub struct Launch {
 /// With the fake STS and these flags.
 pub fn launch(flags: &str) -> Launch {
     let flags = format!("--sts-endpoint={} {flags}", aws::STS);
-    Launch { binary: stage::built("interceptor"), instance: "agent", flags, cgroup: "agent" }
+    Launch {
+        binary: stage::built("interceptor"),
+        instance: "agent",
+        flags,
+        cgroup: "agent",
+    }
 }
 
 impl Launch {
     /// It runs in a cgroup of its own.
     pub fn command(&self) -> Result<Command> {
-        let mut command = rig::in_cgroup(&seal::cgroup_root().join(self.cgroup).join(self.instance))?;
+        let mut command =
+            rig::in_cgroup(&seal::cgroup_root().join(self.cgroup).join(self.instance))?;
         command.arg(&self.binary).current_dir("/").args([
             "agent",
             "--node",
@@ -126,7 +154,11 @@ impl Launch {
             "--instance",
             self.instance,
         ]);
-        command.args(["--kubeconfig", PROXIED_KUBECONFIG, &format!("--metrics-address=:{METRICS_PORT}")]);
+        command.args([
+            "--kubeconfig",
+            PROXIED_KUBECONFIG,
+            &format!("--metrics-address=:{METRICS_PORT}"),
+        ]);
         command.args(self.flags.split_whitespace());
         Ok(command)
     }

@@ -29,15 +29,29 @@ impl Api {
 
     /// For callers that are async already.
     pub async fn send(&self, method: &str, path: &str, body: &Value) -> Result<String> {
-        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };
-        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, kind).body(body)?;
+        let kind = if method == "PATCH" {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
+        let body = if body.is_null() {
+            Vec::new()
+        } else {
+            serde_json::to_vec(body)?
+        };
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(CONTENT_TYPE, kind)
+            .body(body)?;
         let answer = tokio::time::timeout(patience(30), self.0.request_text(request)).await;
         answer?.with_context(|| format!("{method} {path}"))
     }
 
     fn json(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
-        Ok(serde_json::from_str(&RUNTIME.block_on(self.send(method, path, body))?)?)
+        Ok(serde_json::from_str(
+            &RUNTIME.block_on(self.send(method, path, body))?,
+        )?)
     }
 
     /// A GET whose answer is not JSON.
@@ -72,8 +86,15 @@ impl Api {
 
     /// Makes a namespace whose `allowed-roles` are these, or that has no rule.
     pub fn namespace(&self, name: &str, allowed: &[&str]) -> Result<()> {
-        let annotations = if allowed.is_empty() { json!({}) } else { rule(allowed) };
-        self.create("/api/v1/namespaces", json!({"metadata": {"name": name, "annotations": annotations}}))?;
+        let annotations = if allowed.is_empty() {
+            json!({})
+        } else {
+            rule(allowed)
+        };
+        self.create(
+            "/api/v1/namespaces",
+            json!({"metadata": {"name": name, "annotations": annotations}}),
+        )?;
         self.account(name, "default", json!({}))
     }
 
@@ -91,18 +112,25 @@ impl Api {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
         let account = json!({"metadata": {"name": name, "annotations": annotations}});
         // The controller manager may have made it first.
-        self.create(&path, account).or_else(|_| self.get(&format!("{path}/{name}"))).map(drop)
+        self.create(&path, account)
+            .or_else(|_| self.get(&format!("{path}/{name}")))
+            .map(drop)
     }
 
     /// A service account's token that is bound to `pod`, as the kubelet would project it.
     pub fn token(&self, pod: &Value, audience: &str) -> Result<String> {
-        let [namespace, account] =
-            [&pod["metadata"]["namespace"], &pod["spec"]["serviceAccountName"]].map(text);
+        let [namespace, account] = [
+            &pod["metadata"]["namespace"],
+            &pod["spec"]["serviceAccountName"],
+        ]
+        .map(text);
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]});
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         Ok(text(
-            &self.create(&path, json!({"spec": {"audiences": [audience], "boundObjectRef": bound}}))?["status"]
-                ["token"],
+            &self.create(
+                &path,
+                json!({"spec": {"audiences": [audience], "boundObjectRef": bound}}),
+            )?["status"]["token"],
         ))
     }
 }
@@ -123,7 +151,16 @@ pub fn items(value: &Value) -> &[Value] {
 
 /// What an agent tells the server that it has seen: a pod's annotations, then its namespace's.
 pub fn digest(annotations: &[(&str, &str)]) -> String {
-    let pairs: Vec<_> = annotations.iter().map(|(key, value)| (annotation(key), value)).collect();
-    let hash = ring::digest::digest(&ring::digest::SHA256, json!([false, pairs]).to_string().as_bytes());
-    hash.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    let pairs: Vec<_> = annotations
+        .iter()
+        .map(|(key, value)| (annotation(key), value))
+        .collect();
+    let hash = ring::digest::digest(
+        &ring::digest::SHA256,
+        json!([false, pairs]).to_string().as_bytes(),
+    );
+    hash.as_ref()[..16]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

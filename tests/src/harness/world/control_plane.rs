@@ -12,7 +12,8 @@ use crate::{
 
 /// The API server's own, beside the fault proxy's.
 pub const PORT: u16 = 6443;
-const TOKENS: &str = "admin-token,admin,1,system:masters\nnode1-token,system:node:node1,2,system:nodes";
+const TOKENS: &str =
+    "admin-token,admin,1,system:masters\nnode1-token,system:node:node1,2,system:nodes";
 
 /// Its processes end with it.
 pub struct ControlPlane {
@@ -49,7 +50,15 @@ impl ControlPlane {
         if let Some(folder) = shared_api::folder() {
             let api = shared_api::join(&folder).and_then(|()| Api::connect(KUBECONFIG))?;
             shared_api::clear(&api)?;
-            return Ok((Self { flags, api: api.clone(), server: None, _etcd: None }, api));
+            return Ok((
+                Self {
+                    flags,
+                    api: api.clone(),
+                    server: None,
+                    _etcd: None,
+                },
+                api,
+            ));
         }
         let mut etcd = command(
             "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 10 --election-timeout 100",
@@ -57,7 +66,12 @@ impl ControlPlane {
         let _etcd = Some(daemon("etcd", &mut etcd)?);
         let api = Api::connect(KUBECONFIG)?;
         eventually(30, || Dial::to(([127, 0, 0, 1], 2379).into()).open())?;
-        let mut control_plane = Self { flags, api: api.clone(), server: None, _etcd };
+        let mut control_plane = Self {
+            flags,
+            api: api.clone(),
+            server: None,
+            _etcd,
+        };
         control_plane.start_api()?;
         Ok((control_plane, api))
     }
@@ -74,7 +88,9 @@ impl ControlPlane {
             self.flags
         ));
         self.server = Some(daemon("kube-apiserver", server.env("GOGC", "400"))?);
-        eventually(90, || self.api.text("/readyz")).context("the API server did not start").map(drop)
+        eventually(90, || self.api.text("/readyz"))
+            .context("the API server did not start")
+            .map(drop)
     }
 
     /// etcd stays.
@@ -86,10 +102,17 @@ impl ControlPlane {
     pub fn compact(&self) -> Result<()> {
         let post = |path, body: Value| {
             let body = body.to_string();
-            let request = request("POST", path, &[("Content-Length", &body.len().to_string())]) + &body;
-            Dial::to(([127, 0, 0, 1], 2379).into()).send(&request)?.text()
+            let request =
+                request("POST", path, &[("Content-Length", &body.len().to_string())]) + &body;
+            Dial::to(([127, 0, 0, 1], 2379).into())
+                .send(&request)?
+                .text()
         };
         let now: Value = serde_json::from_str(&post("/v3/kv/range", json!({"key": "AA=="}))?)?;
-        post("/v3/kv/compaction", json!({"revision": now["header"]["revision"], "physical": true})).map(drop)
+        post(
+            "/v3/kv/compaction",
+            json!({"revision": now["header"]["revision"], "physical": true}),
+        )
+        .map(drop)
     }
 }

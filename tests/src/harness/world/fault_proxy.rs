@@ -40,7 +40,13 @@ impl FaultProxy {
     /// With `tls`, it can answer in the API server's name.
     pub(super) fn start(address: SocketAddr, tls: TlsAcceptor) -> Result<Arc<Self>> {
         let (cut, silence) = Default::default();
-        let proxy = Arc::new(Self { tls, fault: None.into(), cut, silence, connections: 0.into() });
+        let proxy = Arc::new(Self {
+            tls,
+            fault: None.into(),
+            cut,
+            silence,
+            connections: 0.into(),
+        });
         let serving = proxy.clone();
         http::listen(address, move |stream| serving.clone().serve(stream))?;
         Ok(proxy)
@@ -70,7 +76,9 @@ impl FaultProxy {
             match fault {
                 None => self.forward(stream).await?,
                 Some(Fault::Down) => {}
-                Some(Fault::Hang) => http::serve(self.tls.accept(stream).await?, |_| pending()).await,
+                Some(Fault::Hang) => {
+                    http::serve(self.tls.accept(stream).await?, |_| pending()).await
+                }
                 Some(Fault::Answer(code)) => {
                     let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": "a botched upgrade"});
                     http::serve(self.tls.accept(stream).await?, |_| {

@@ -40,7 +40,10 @@ impl Holdings {
         // Connections to STS stay open for reuse, for up to 90 s.
         eventually(120, || {
             let now = Self::now()?;
-            let same = Self { descriptors: now.descriptors.max(self.descriptors), ..now };
+            let same = Self {
+                descriptors: now.descriptors.max(self.descriptors),
+                ..now
+            };
             ensure!(same == *self, "it held {self:?}, and now holds {same:?}");
             Ok(())
         })

@@ -61,7 +61,14 @@ impl World {
         let pair = authority.issue(&[NODE_IP, SERVICE_IP])?;
         let proxy = FaultProxy::start(format!("{SERVICE_IP}:443").parse()?, pair.acceptor()?)?;
         let (control_plane, api) = ControlPlane::start(&pair, api_flags)?;
-        Ok(Self { sts, metadata, api, proxy, authority, control_plane: control_plane.into() })
+        Ok(Self {
+            sts,
+            metadata,
+            api,
+            proxy,
+            authority,
+            control_plane: control_plane.into(),
+        })
     }
 }
 

@@ -61,11 +61,13 @@ impl Node {
     }
 
     pub fn with_driver(driver: &str) -> Result<Self> {
-        let world =
-            World::start("--authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction")?;
+        let world = World::start(
+            "--authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction",
+        )?;
         let containerd = start_containerd(driver)?;
-        let shared =
-            format!("--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0 --kube-api-qps=200");
+        let shared = format!(
+            "--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0 --kube-api-qps=200"
+        );
         let mut controllers = command(&format!(
             "kube-controller-manager {shared} --root-ca-file={CA} --controllers={CONTROLLERS}"
         ));
@@ -73,16 +75,29 @@ impl Node {
             containerd,
             start_kubelet(driver)?,
             daemon("kube-controller-manager", &mut controllers)?,
-            daemon("kube-scheduler", &mut command(&format!("kube-scheduler {shared}")))?,
+            daemon(
+                "kube-scheduler",
+                &mut command(&format!("kube-scheduler {shared}")),
+            )?,
         ];
         import("interceptor")?;
         eventually(90, || {
             let node = world.api.get(NODE_PATH)?;
-            ensure!(is_ready(&node) && node["spec"]["taints"].is_null(), "the node is not ready");
-            world.api.get("/api/v1/namespaces/kube-system/configmaps/kube-root-ca.crt")?;
-            world.api.get("/api/v1/namespaces/default/serviceaccounts/default")
+            ensure!(
+                is_ready(&node) && node["spec"]["taints"].is_null(),
+                "the node is not ready"
+            );
+            world
+                .api
+                .get("/api/v1/namespaces/kube-system/configmaps/kube-root-ca.crt")?;
+            world
+                .api
+                .get("/api/v1/namespaces/default/serviceaccounts/default")
         })?;
-        Ok(Self { world, _daemons: daemons })
+        Ok(Self {
+            world,
+            _daemons: daemons,
+        })
     }
 
     /// Installs or upgrades the chart with just these values, and does not wait.
@@ -92,8 +107,9 @@ impl Node {
 
     /// The same for the release of this name.
     pub fn helm_release(&self, release: &str, values: &[&str]) -> Result<String> {
-        let mut helm =
-            tool(&format!("helm upgrade --install --reset-values --namespace kube-system {release}"));
+        let mut helm = tool(&format!(
+            "helm upgrade --install --reset-values --namespace kube-system {release}"
+        ));
         helm.arg(stage::checkout("deploy/chart"));
         let ours = [
             "image.repository=local/interceptor",
@@ -101,7 +117,13 @@ impl Node {
             "image.pullPolicy=Never",
             &format!("sts.endpoint={}", aws::STS),
         ];
-        process::run(helm.args(ours.iter().chain(values).map(|value| format!("--set={value}"))))
+        process::run(
+            helm.args(
+                ours.iter()
+                    .chain(values)
+                    .map(|value| format!("--set={value}")),
+            ),
+        )
     }
 
     /// The same, and waits until the rollout is complete.
@@ -138,8 +160,11 @@ impl Node {
     }
 
     pub fn agent_restarts(&self) -> Result<u64> {
-        let restarts =
-            |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64().unwrap_or(0);
+        let restarts = |pod: &Value| {
+            pod["status"]["containerStatuses"][0]["restartCount"]
+                .as_u64()
+                .unwrap_or(0)
+        };
         Ok(self.pods_of("agent")?.iter().map(restarts).sum())
     }
 
@@ -153,13 +178,22 @@ impl Node {
     }
 
     pub fn run_all(&self, specs: impl IntoIterator<Item = Spec>) -> Result<Vec<Pod>> {
-        let made: Vec<_> = specs.into_iter().map(|spec| spec.create(&self.api)).collect::<Result<_>>()?;
+        let made: Vec<_> = specs
+            .into_iter()
+            .map(|spec| spec.create(&self.api))
+            .collect::<Result<_>>()?;
         made.into_iter().map(Pod::running).collect()
     }
 
     /// Hands the pod to the kubelet as a file.
     pub fn run_static(&self, spec: Spec) -> Result<Pod> {
-        write(&format!("manifests/{}.json", text(&spec.manifest["metadata"]["name"])), &spec.manifest)?;
+        write(
+            &format!(
+                "manifests/{}.json",
+                text(&spec.manifest["metadata"]["name"])
+            ),
+            &spec.manifest,
+        )?;
         spec.known_as("").running()
     }
 
@@ -169,12 +203,17 @@ impl Node {
     }
 
     pub fn gone(&self, pod: &Pod) -> Result<()> {
-        eventually(60, || process::fails(self.api.get(&pod.path).map(drop), &["not found"]))
+        eventually(60, || {
+            process::fails(self.api.get(&pod.path).map(drop), &["not found"])
+        })
     }
 
     pub fn address_of(&self, pod: &Pod) -> Result<String> {
         eventually(30, || {
-            self.api.get(&pod.path)?["status"]["podIP"].as_str().map(String::from).context("it has no IP")
+            self.api.get(&pod.path)?["status"]["podIP"]
+                .as_str()
+                .map(String::from)
+                .context("it has no IP")
         })
     }
 
@@ -186,7 +225,9 @@ impl Node {
     }
 
     pub fn label(&self, key: &str, value: Option<&str>) -> Result<()> {
-        self.api.patch(NODE_PATH, json!({"metadata": {"labels": {key: value}}})).map(drop)
+        self.api
+            .patch(NODE_PATH, json!({"metadata": {"labels": {key: value}}}))
+            .map(drop)
     }
 }
 
@@ -200,8 +241,12 @@ pub fn is_ready(object: &Value) -> bool {
 pub fn import(image: &str) -> Result<()> {
     // Without this file containerd reads the archive's other index, and completes the image's name.
     let script = r#"tar --delete oci-layout < "$0" | ctr --namespace k8s.io images import -"#;
-    process::run(Command::new("sh").args(["-ec", script]).arg(stage::built(&format!("images/{image}.tar"))))
-        .map(drop)
+    process::run(
+        Command::new("sh")
+            .args(["-ec", script])
+            .arg(stage::built(&format!("images/{image}.tar"))),
+    )
+    .map(drop)
 }
 
 fn write_cni(first: u8, last: u8) -> Result<()> {
@@ -231,9 +276,13 @@ fn start_containerd(driver: &str) -> Result<Daemon> {
         options = {{ SystemdCgroup = {} }}"#,
         driver == "systemd"
     );
-    let containerd =
-        daemon("containerd", command("containerd --config").arg(write("containerd.toml", config)?))?;
-    eventually(30, || process::run(&mut command("ctr --connect-timeout 100ms version")))?;
+    let containerd = daemon(
+        "containerd",
+        command("containerd --config").arg(write("containerd.toml", config)?),
+    )?;
+    eventually(30, || {
+        process::run(&mut command("ctr --connect-timeout 100ms version"))
+    })?;
     import("tools")?;
     Ok(containerd)
 }

@@ -39,8 +39,8 @@ pub fn dnat(on: bool) -> Result<()> {
 
 /// Returns when it answers. [`dnat`] sends pods to it.
 pub fn start_kube2iam(node: &str, flags: &str) -> Result<Daemon> {
-    let binary =
-        env::var_os(KUBE2IAM).with_context(|| format!("set {KUBE2IAM} to the path of a kube2iam binary"))?;
+    let binary = env::var_os(KUBE2IAM)
+        .with_context(|| format!("set {KUBE2IAM} to the path of a kube2iam binary"))?;
     let mut command = Command::new(binary);
     command.args([
         "--kubeconfig",
@@ -80,7 +80,10 @@ pub fn start_stand_in(world: &World) -> Result<()> {
         let from = stream.peer_addr();
         async move {
             let from = from?.ip();
-            http::serve(stream, |request| async { stand_in.respond(from, request).await.ok() }).await;
+            http::serve(stream, |request| async {
+                stand_in.respond(from, request).await.ok()
+            })
+            .await;
             anyhow::Ok(())
         }
     })?;
@@ -94,7 +97,11 @@ impl StandIn {
         };
         let pods = self
             .api
-            .send("GET", &format!("/api/v1/pods?fieldSelector=status.podIP%3D{from}"), &Value::Null)
+            .send(
+                "GET",
+                &format!("/api/v1/pods?fieldSelector=status.podIP%3D{from}"),
+                &Value::Null,
+            )
             .await?;
         let pods: Value = serde_json::from_str(&pods)?;
         let role = items(&pods["items"])

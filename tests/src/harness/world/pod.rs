@@ -52,20 +52,26 @@ pub fn pod(title: &str) -> Spec {
             "volumes": [{"name": "probes", "hostPath": {"path": SOCKETS}}],
         },
     });
-    Spec { manifest, id: MADE.fetch_add(1, Relaxed) }.container("app")
+    Spec {
+        manifest,
+        id: MADE.fetch_add(1, Relaxed),
+    }
+    .container("app")
 }
 
 impl Spec {
     /// Sets the value at a path such as `spec.hostNetwork`. `+` adds to a list.
     pub fn with(mut self, path: &str, value: impl serde::Serialize) -> Self {
-        let place = path.split('.').fold(&mut self.manifest, |place, step| match step.parse::<usize>() {
-            Ok(index) => &mut place[index],
-            Err(_) if step == "+" => {
-                let end = super::api::items(place).len();
-                *place = [super::api::items(place), &[Value::Null]].concat().into();
-                &mut place[end]
+        let place = path.split('.').fold(&mut self.manifest, |place, step| {
+            match step.parse::<usize>() {
+                Ok(index) => &mut place[index],
+                Err(_) if step == "+" => {
+                    let end = super::api::items(place).len();
+                    *place = [super::api::items(place), &[Value::Null]].concat().into();
+                    &mut place[end]
+                }
+                Err(_) => &mut place[step],
             }
-            Err(_) => &mut place[step],
         });
         *place = json!(value);
         self
@@ -73,7 +79,11 @@ impl Spec {
 
     /// A key without a slash is one of ours.
     pub fn annotate(mut self, key: &str, value: &str) -> Self {
-        let key = if key.contains('/') { key.into() } else { annotation(key) };
+        let key = if key.contains('/') {
+            key.into()
+        } else {
+            annotation(key)
+        };
         self.manifest["metadata"]["annotations"][key] = value.into();
         self
     }
@@ -95,7 +105,10 @@ impl Spec {
 
     /// A variable of its first container.
     pub fn env(self, name: &str, value: &str) -> Self {
-        self.with("spec.containers.0.env.+", json!({"name": name, "value": value}))
+        self.with(
+            "spec.containers.0.env.+",
+            json!({"name": name, "value": value}),
+        )
     }
 
     /// Its first instruction is a fetch, with no retry.
@@ -115,7 +128,11 @@ impl Spec {
 
     /// This machine's files are at `/host`, for runtimes that are too large for an image.
     pub fn with_host_files(self) -> Self {
-        self.with("spec.volumes.+", json!({"name": "host", "hostPath": {"path": "/"}})).with(
+        self.with(
+            "spec.volumes.+",
+            json!({"name": "host", "hostPath": {"path": "/"}}),
+        )
+        .with(
             "spec.containers.0.volumeMounts.+",
             json!({"name": "host", "mountPath": "/host", "readOnly": true}),
         )
@@ -128,7 +145,10 @@ impl Spec {
     /// Tells the API server, and does not wait.
     pub fn create(&self, api: &Api) -> Result<Pod> {
         let namespace = super::api::text(&self.manifest["metadata"]["namespace"]);
-        let made = api.create(&format!("/api/v1/namespaces/{namespace}/pods"), self.manifest.clone())?;
+        let made = api.create(
+            &format!("/api/v1/namespaces/{namespace}/pods"),
+            self.manifest.clone(),
+        )?;
         Ok(self.known_as(&super::api::text(&made["metadata"]["uid"])))
     }
 
@@ -159,18 +179,22 @@ pub struct Pod {
 impl Pod {
     /// The probe in another container.
     pub fn container(&self, name: &str) -> Self {
-        Self { socket: format!("{}{name}", self.socket.trim_end_matches("app")), ..self.clone() }
+        Self {
+            socket: format!("{}{name}", self.socket.trim_end_matches("app")),
+            ..self.clone()
+        }
     }
 
     /// Has the probe do something, and waits for the result.
     pub fn order<T: DeserializeOwned>(&self, order: Order) -> Result<T> {
-        self.outcome(order)?.map_err(|error| anyhow!("in {}: {error}", self.title))
+        self.outcome(order)?
+            .map_err(|error| anyhow!("in {}: {error}", self.title))
     }
 
     /// Tells a probe that cannot be asked from an order that failed.
     fn outcome<T: DeserializeOwned>(&self, order: Order) -> Result<Result<T, String>> {
-        let mut stream =
-            UnixStream::connect(&self.socket).with_context(|| format!("{} is not running", self.title))?;
+        let mut stream = UnixStream::connect(&self.socket)
+            .with_context(|| format!("{} is not running", self.title))?;
         stream.set_read_timeout(Some(patience(900)))?;
         stream.write_all(format!("{}\n", json!(order)).as_bytes())?;
         Ok(serde_json::from_reader(std::io::BufReader::new(stream))?)
@@ -201,7 +225,12 @@ impl Pod {
     pub fn gets(&self, role: &str) -> Result<Credentials> {
         let place = std::panic::Location::caller();
         let got = self.fetch().with_context(|| format!("at {place}"))?;
-        ensure!(got.role == role, "at {place}, {} got the role {} instead of {role}", self.title, got.role);
+        ensure!(
+            got.role == role,
+            "at {place}, {} got the role {} instead of {role}",
+            self.title,
+            got.role
+        );
         Ok(got)
     }
 
@@ -222,7 +251,10 @@ impl Pod {
 
     /// By IMDSv2.
     pub fn get_with(&self, token: &str, path: &str) -> Result<Reply> {
-        self.send(Dial::default(), client::request("GET", path, &[(TOKEN, token)]))
+        self.send(
+            Dial::default(),
+            client::request("GET", path, &[(TOKEN, token)]),
+        )
     }
 
     /// Whether it can read the node's user-data now. A probe that cannot be asked fails the test.
@@ -233,12 +265,24 @@ impl Pod {
     /// Which of the seven ways to the real service give this pod the node's secret.
     pub fn open_routes(&self) -> Vec<String> {
         let other_port = |address: SocketAddr| SocketAddr::new(address.ip(), OTHER_PORT);
-        let by_tcp = [METADATA, METADATA_MAPPED, METADATA_V6, other_port(METADATA), other_port(METADATA_V6)];
+        let by_tcp = [
+            METADATA,
+            METADATA_MAPPED,
+            METADATA_V6,
+            other_port(METADATA),
+            other_port(METADATA_V6),
+        ];
         let by_udp = [METADATA, METADATA_V6].map(other_port);
         // A closed route takes its whole timeout, so all are tried at once.
         thread::scope(|scope| {
-            let tcp = by_tcp.map(|to| (format!("tcp {to}"), scope.spawn(move || self.leaks_at(to))));
-            let udp = by_udp.map(|to| (format!("udp {to}"), scope.spawn(move || self.datagram_leaks(to))));
+            let tcp =
+                by_tcp.map(|to| (format!("tcp {to}"), scope.spawn(move || self.leaks_at(to))));
+            let udp = by_udp.map(|to| {
+                (
+                    format!("udp {to}"),
+                    scope.spawn(move || self.datagram_leaks(to)),
+                )
+            });
             let routes = tcp.into_iter().chain(udp);
             routes
                 .filter_map(|(route, tried)| tried.join().expect("the probe runs").then_some(route))
@@ -249,12 +293,16 @@ impl Pod {
     fn leaks_at(&self, to: SocketAddr) -> bool {
         let request = client::request("GET", "/latest/user-data", &[]);
         let reply = self.outcome::<Reply>(Order::Send(Dial::to(to).impatient(), request));
-        reply.expect("the probe runs").is_ok_and(|reply| reply.body.contains(client::NODE_SECRET))
+        reply
+            .expect("the probe runs")
+            .is_ok_and(|reply| reply.body.contains(client::NODE_SECRET))
     }
 
     fn datagram_leaks(&self, to: SocketAddr) -> bool {
         let reply = self.outcome::<String>(Order::Datagram(to));
-        reply.expect("the probe runs").is_ok_and(|reply| reply == client::NODE_SECRET)
+        reply
+            .expect("the probe runs")
+            .is_ok_and(|reply| reply == client::NODE_SECRET)
     }
 
     /// Runs a script in the pod, and returns its output.
@@ -279,12 +327,21 @@ impl Pod {
 
     /// With no pause between them.
     pub fn fetch_times(&self, dial: Dial, count: usize) -> Result<Tally> {
-        self.order::<()>(Order::Repeat(Repeat { dial, count, pause: Duration::ZERO, at: None }))?;
+        self.order::<()>(Order::Repeat(Repeat {
+            dial,
+            count,
+            pause: Duration::ZERO,
+            at: None,
+        }))?;
         self.order(Order::Tally { stop: false })
     }
 
     /// Edits one of our annotations on the live pod.
     pub fn annotate(&self, api: &Api, key: &str, value: &str) -> Result<()> {
-        api.patch(&self.path, json!({"metadata": {"annotations": {annotation(key): value}}})).map(drop)
+        api.patch(
+            &self.path,
+            json!({"metadata": {"annotations": {annotation(key): value}}}),
+        )
+        .map(drop)
     }
 }

@@ -43,7 +43,9 @@ pub struct RigPod {
 pub fn in_cgroup(cgroup: &Path) -> Result<Command> {
     fs::create_dir_all(cgroup)?;
     let mut command = Command::new("sh");
-    command.args(["-ec", r#"echo 0 > "$0/cgroup.procs"; exec "$@""#]).arg(cgroup);
+    command
+        .args(["-ec", r#"echo 0 > "$0/cgroup.procs"; exec "$@""#])
+        .arg(cgroup);
     Ok(command)
 }
 
@@ -58,7 +60,10 @@ impl Rig {
         let world = World::start(LEAN_API)?;
         world.api.namespace("shop", &["*"])?;
         fs::create_dir_all(seal::cgroup_root().join("kubepods"))?;
-        Ok(Self { world, kubepods: "kubepods" })
+        Ok(Self {
+            world,
+            kubepods: "kubepods",
+        })
     }
 
     /// Creates the pod, and starts its probe where a kubelet would.
@@ -68,7 +73,12 @@ impl Rig {
 
     /// Starts a probe for `pod`, which the API server need not know.
     pub fn run_as(&self, spec: &Spec, pod: Pod) -> Result<RigPod> {
-        let cgroup = format!("{}/besteffort/pod{}/{}", self.kubepods, pod.uid, container_id());
+        let cgroup = format!(
+            "{}/besteffort/pod{}/{}",
+            self.kubepods,
+            pod.uid,
+            container_id()
+        );
         self.run_in(&cgroup, spec, pod)
     }
 
@@ -77,12 +87,29 @@ impl Rig {
         let cgroup = seal::cgroup_root().join(cgroup);
         let mut command = in_cgroup(&cgroup)?;
         if spec.manifest["spec"]["hostNetwork"] != true {
-            command.args(["unshare", "--net", "sh", "-ec", r#"ip link set lo up; exec "$@""#, "sh"]);
+            command.args([
+                "unshare",
+                "--net",
+                "sh",
+                "-ec",
+                r#"ip link set lo up; exec "$@""#,
+                "sh",
+            ]);
         }
-        command.arg(stage::built("probe")).env("PROBE", stage::built("probe"));
-        command.args(items(&spec.manifest["spec"]["containers"][0]["command"])[1..].iter().map(text));
+        command
+            .arg(stage::built("probe"))
+            .env("PROBE", stage::built("probe"));
+        command.args(
+            items(&spec.manifest["spec"]["containers"][0]["command"])[1..]
+                .iter()
+                .map(text),
+        );
         let probe = Some(daemon("pods", &mut command)?);
-        Ok(RigPod { pod: pod.running()?, probe, cgroup })
+        Ok(RigPod {
+            pod: pod.running()?,
+            probe,
+            cgroup,
+        })
     }
 
     /// Gives a pod a link to the node and the `number`th address, as a CNI plugin would.
@@ -115,7 +142,8 @@ impl Rig {
 
     /// Deletes its object, and ends it.
     pub fn remove(&self, pod: RigPod) -> Result<()> {
-        self.api.delete(&format!("{}?gracePeriodSeconds=0", pod.path))?;
+        self.api
+            .delete(&format!("{}?gracePeriodSeconds=0", pod.path))?;
         pod.end()
     }
 }

@@ -52,7 +52,10 @@ pub fn folder() -> Option<PathBuf> {
 
 /// Makes it answer at this seal's own API address.
 pub fn join(folder: &Path) -> Result<()> {
-    fs::write(CA, fs::read_to_string(CA)? + &fs::read_to_string(folder.join("ca.pem"))?)?;
+    fs::write(
+        CA,
+        fs::read_to_string(CA)? + &fs::read_to_string(folder.join("ca.pem"))?,
+    )?;
     let socket = folder.join(SOCKET);
     http::listen(format!("{NODE_IP}:{PORT}").parse()?, move |mut client| {
         let server = UnixStream::connect(socket.clone());
@@ -62,11 +65,17 @@ pub fn join(folder: &Path) -> Result<()> {
 
 /// Removes what the last scenario made.
 pub fn clear(api: &Api) -> Result<()> {
-    let names =
-        api.list("/api/v1/namespaces")?.into_iter().map(|namespace| text(&namespace["metadata"]["name"]));
+    let names = api
+        .list("/api/v1/namespaces")?
+        .into_iter()
+        .map(|namespace| text(&namespace["metadata"]["name"]));
     for name in names.filter(|name| name != "default" && !name.starts_with("kube-")) {
         let path = format!("/api/v1/namespaces/{name}");
-        RUNTIME.block_on(api.send("DELETE", &format!("{path}/pods"), &json!({"gracePeriodSeconds": 0})))?;
+        RUNTIME.block_on(api.send(
+            "DELETE",
+            &format!("{path}/pods"),
+            &json!({"gracePeriodSeconds": 0}),
+        ))?;
         let mut namespace: Value = api.delete(&path).and_then(|()| api.get(&path))?;
         // No controller is here to do this.
         namespace["spec"]["finalizers"] = json!([]);

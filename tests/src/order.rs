@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::client::{Credentials, Dial};
 
-/// Each is answered with one JSON value.
+/// What a probe answers. A failure crosses the socket as its message.
+pub type Outcome<T> = Result<T, String>;
+
+/// Each is answered with one [`Outcome`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Ping,

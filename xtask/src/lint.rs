@@ -38,11 +38,8 @@ pub fn run(sh: &Shell) -> Result<()> {
         "cargo deny --log-level error check --hide-inclusion-graph bans licenses sources"
     )
     .run()?;
-    cmd!(
-        sh,
-        "actionlint .github/workflows/ci.yaml .github/workflows/release.yaml"
-    )
-    .run()?;
+    let workflows = sh.read_dir(".github/workflows")?;
+    cmd!(sh, "actionlint {workflows...}").quiet().run()?;
     cmd!(sh, "shellcheck .ci/run").run()?;
     let everything = "server.enabled=true,server.webIdentity=true,startupTaint=a,metrics.podMonitor=true,metrics.rules=true,metrics.dashboard=true";
     cmd!(
@@ -64,6 +61,12 @@ pub fn run(sh: &Shell) -> Result<()> {
         "{MANIFESTS} is out of date: run `cargo xtask manifests`"
     );
     clients::lint(sh)
+}
+
+/// Apart from the lints, since its result can change with no change here.
+pub fn advisories(sh: &Shell) -> Result<()> {
+    tools::ensure_all(sh, TOOLS)?;
+    Ok(cmd!(sh, "cargo deny check advisories").run()?)
 }
 
 /// Replaces the committed manifests.

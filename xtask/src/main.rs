@@ -36,10 +36,15 @@ enum Task {
     },
     /// Run only the lints
     Lint,
+    /// Look for security advisories on our dependencies; it needs the internet
+    Advisories,
     /// Show pods getting their own roles on a sealed local node
     Demo,
-    /// Start a sealed local node with the chart installed, and run a command beside it
+    /// Start a sealed local cluster with the chart installed, and run a command beside it
     Node {
+        /// With 2, `on-node NAME COMMAND` runs a command as root on node1 or node2
+        #[arg(long, default_value = "1", value_parser = ["1", "2"])]
+        nodes: String,
         /// A chart value
         #[arg(long, value_name = "KEY=VALUE")]
         set: Vec<String>,
@@ -148,13 +153,18 @@ fn run(task: Task) -> Result<()> {
             all.kernel(sh).and(all.e2e(sh))
         }
         Task::Lint => lint::run(sh),
+        Task::Advisories => lint::advisories(sh),
         Task::Demo => {
             sh.set_var("INTERCEPTOR_AWS_CLI", clients::aws_cli(sh)?);
             Stage::for_node(sh, false)?.run(sh, ["demo"])
         }
-        Task::Node { set, command } => {
+        Task::Node {
+            nodes,
+            set,
+            command,
+        } => {
             let values = set.into_iter().map(|value| format!("--set={value}"));
-            let args = ["node".into()]
+            let args = ["node".into(), format!("--nodes={nodes}")]
                 .into_iter()
                 .chain(values)
                 .chain(["--".into()])

@@ -10,7 +10,7 @@ use crate::{
     e2e::clients::aws_cli,
     process::{self, has},
     world::{
-        node::{Node, laptop},
+        cluster::{Cluster, laptop},
         pod::pod,
     },
 };
@@ -20,17 +20,17 @@ const GOOD: Style = AnsiColor::Green.on_default();
 
 /// Shows the product, and checks all that it shows.
 pub fn run() -> Result<()> {
-    let node = Node::with_driver("cgroupfs")?;
+    let cluster = Cluster::of(1, "cgroupfs")?;
     println!("A real kubelet, API server and containerd are running. Only AWS is faked.");
     println!("==> Installing the chart");
-    node.upgrade(&[])?;
-    node.api.namespace("shop", &["cart", "billing"])?;
+    cluster.upgrade(&[])?;
+    cluster.api.namespace("shop", &["cart", "billing"])?;
 
     println!("\n{HEADING}1. Two pods on one node, each with its own role{HEADING:#}");
     println!("   The namespace shop has iam.amazonaws.com/allowed-roles: [\"cart\", \"billing\"]");
     let mut pods = Vec::new();
     for role in ["cart", "billing"] {
-        let pod = node.run(pod(&format!("shop/{role}")).role(role).with_host_files())?;
+        let pod = cluster.run(pod(&format!("shop/{role}")).role(role).with_host_files())?;
         println!(
             "\n   The pod {} has iam.amazonaws.com/role: {role}\n   $ aws sts get-caller-identity",
             pod.title
@@ -48,7 +48,7 @@ pub fn run() -> Result<()> {
     println!(
         "\n{HEADING}2. A pod that asks for a role that its namespace does not allow{HEADING:#}"
     );
-    let greedy = node.run(pod("shop/greedy").role("admin"))?;
+    let greedy = cluster.run(pod("shop/greedy").role("admin"))?;
     let refusal = greedy.get(ROLES)?;
     println!(
         "   The pod shop/greedy has iam.amazonaws.com/role: admin, and gets HTTP {}.",

@@ -26,12 +26,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    runner::Scenario,
+    runner::{Chosen, Scenario},
     seal::{Extent, Step},
-    world::node::Node,
+    world::{cluster::Cluster, node},
 };
 
 #[derive(Parser)]
@@ -39,7 +38,13 @@ enum Job {
     Demo,
     #[command(hide = true)]
     SharedApi,
+    #[command(hide = true)]
+    HostNode {
+        number: usize,
+    },
     Node {
+        #[arg(long, default_value = "1")]
+        nodes: usize,
         #[arg(long)]
         set: Vec<String>,
         #[arg(last = true, required = true)]
@@ -63,22 +68,15 @@ struct Selection {
 }
 
 impl Selection {
-    fn of(&self, all: &[Scenario]) -> Result<Vec<Scenario>> {
-        runner::select(all, self.name.as_deref())
+    fn among(&self, all: &'static [Scenario]) -> Result<Chosen> {
+        Chosen::among(all, self.name.as_deref())
     }
 }
 
 fn main() -> ExitCode {
     let job = Job::parse();
     // A login shell allows 1,024 descriptors, and everything in the seal inherits this.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let outcome = seal::step().and_then(|step| match step {
         Step::Outside => outside(job),
         Step::Inside => inside(job),
@@ -92,18 +90,20 @@ fn main() -> ExitCode {
 fn outside(job: Job) -> Result<ExitCode> {
     match job {
         Job::Kernel(selection) if seal::in_vm() => {
-            runner::run_sharing_api("kernel", &selection.of(kernel::SCENARIOS)?)?
+            runner::run_sharing_api("kernel", &selection.among(kernel::SCENARIOS)?)?
         }
-        Job::Kernel(selection) => runner::run("kernel", &selection.of(kernel::SCENARIOS)?, None)?,
-        Job::E2e(selection) => runner::run("e2e", &selection.of(e2e::SCENARIOS)?, None)?,
+        Job::Kernel(selection) => {
+            runner::run("kernel", &selection.among(kernel::SCENARIOS)?, None)?
+        }
+        Job::E2e(selection) => runner::run("e2e", &selection.among(e2e::SCENARIOS)?, None)?,
         Job::Bench { selection, json } => {
-            bench::run(&selection.of(bench::SCENARIOS)?, json.as_deref())?
+            bench::run(&selection.among(bench::SCENARIOS)?, json.as_deref())?
         }
-        Job::Demo | Job::SharedApi | Job::Node { .. } => {
+        Job::Demo | Job::SharedApi | Job::HostNode { .. } | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
             let logs = stage::Logs::new(&args[0])?;
             eprintln!(
-                "==> Starting a sealed node (its logs are in {})",
+                "==> Starting a sealed cluster (its logs are in {})",
                 logs.0.display()
             );
             return seal::run(&args, &logs.0, Extent::Subtree, Duration::MAX, |_| Ok(()))
@@ -115,16 +115,21 @@ fn outside(job: Job) -> Result<ExitCode> {
 
 fn inside(job: Job) -> Result<ExitCode> {
     match job {
-        Job::Kernel(selection) => (selection.of(kernel::SCENARIOS)?[0].run)()?,
-        Job::E2e(selection) => (selection.of(e2e::SCENARIOS)?[0].run)()?,
-        Job::Bench { selection, .. } => (selection.of(bench::SCENARIOS)?[0].run)()?,
+        Job::Kernel(selection) => selection.among(kernel::SCENARIOS)?.run_here()?,
+        Job::E2e(selection) => selection.among(e2e::SCENARIOS)?.run_here()?,
+        Job::Bench { selection, .. } => selection.among(bench::SCENARIOS)?.run_here()?,
         Job::Demo => demo::run()?,
+        Job::HostNode { number } => node::host(number)?,
         Job::SharedApi => world::shared_api::serve()?,
-        Job::Node { set, command } => {
-            let node = Node::with_driver("cgroupfs")?;
+        Job::Node {
+            nodes,
+            set,
+            command,
+        } => {
+            let cluster = Cluster::of(nodes, "cgroupfs")?;
             eprintln!("==> Installing the chart");
-            node.upgrade(&set.iter().map(String::as_str).collect::<Vec<_>>())?;
-            eprintln!("==> The node is ready. The fake STS is at {}", aws::STS);
+            cluster.upgrade(&set.iter().map(String::as_str).collect::<Vec<_>>())?;
+            eprintln!("==> The cluster is ready. The fake STS is at {}", aws::STS);
             let mut user = Command::new(&command[0]);
             user.args(&command[1..])
                 .env("KUBECONFIG", world::KUBECONFIG)
@@ -133,7 +138,11 @@ fn inside(job: Job) -> Result<ExitCode> {
                 env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
             user.env(
                 "PATH",
-                env::join_paths([stage::built("")].into_iter().chain(path))?,
+                env::join_paths(
+                    [stage::built(""), node::SCRIPTS.into()]
+                        .into_iter()
+                        .chain(path),
+                )?,
             );
             return user
                 .status()

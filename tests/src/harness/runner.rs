@@ -5,11 +5,12 @@ use std::{
     path::{Path, PathBuf},
     sync::atomic::Ordering::Relaxed,
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
-use parking_lot::Mutex;
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use parking_lot::RwLock;
 
 use crate::{
     process::{patience, until},
@@ -21,6 +22,7 @@ use crate::{
 /// Most scenarios spend their time waiting.
 const AT_ONCE: usize = 3;
 
+/// One test or benchmark. It runs in a seal of its own.
 #[derive(Clone, Copy)]
 pub struct Scenario {
     pub name: &'static str,
@@ -28,6 +30,7 @@ pub struct Scenario {
     pub when: When,
 }
 
+/// When a scenario runs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum When {
     Always,
@@ -41,69 +44,100 @@ pub enum When {
     WholeVm,
 }
 
+/// Keeps the tables of scenarios short.
 pub const fn scenario(name: &'static str, run: fn() -> Result<()>, when: When) -> Scenario {
     Scenario { name, run, when }
 }
 
-pub fn select(all: &[Scenario], name: Option<&str>) -> Result<Vec<Scenario>> {
-    let is_due = |scenario: &Scenario| match scenario.when {
-        When::Always | When::Alone => true,
-        When::Full => stage::full(),
-        When::Given(variable) => std::env::var_os(variable).is_some(),
-        When::WholeVm => false,
-    };
-    let exact = all.iter().find(|scenario| Some(scenario.name) == name);
-    let matching = all
-        .iter()
-        .filter(|scenario| is_due(scenario) && scenario.name.contains(name.unwrap_or_default()));
-    let chosen: Vec<_> =
-        exact.map_or_else(|| matching.copied().collect(), |scenario| vec![*scenario]);
-    let names: Vec<_> = all.iter().map(|scenario| scenario.name).collect();
-    ensure!(
-        !chosen.is_empty(),
-        "nothing matches {:?}; there are: {}",
-        name.unwrap_or_default(),
-        names.join(", ")
-    );
-    Ok(chosen)
+/// The scenarios that a command line asks for.
+pub struct Chosen {
+    pub scenarios: Vec<&'static Scenario>,
+    /// One that is named exactly runs whenever it can.
+    is_exact: bool,
 }
 
-pub fn run(suite: &str, chosen: &[Scenario], shared_api: Option<&Path>) -> Result<()> {
-    println!("\nrunning {} tests", chosen.len());
-    let began = Instant::now();
-    let passed = Mutex::new(0);
-    let (together, alone): (Vec<_>, Vec<_>) = chosen.iter().partition(|scenario| {
-        matches!(scenario.when, When::Always | When::Full) && shared_api.is_none()
-    });
-    for (scenarios, at_once) in [(alone, 1), (together, AT_ONCE)] {
-        let queue = Mutex::new(scenarios.into_iter());
-        let next = || {
-            queue
-                .lock()
-                .next()
-                .filter(|_| !seal::INTERRUPTED.load(Relaxed))
+impl Chosen {
+    /// The one of this name, or else those whose names contain it.
+    pub fn among(all: &'static [Scenario], name: Option<&str>) -> Result<Self> {
+        let name = name.unwrap_or_default();
+        let is_exact = all.iter().any(|scenario| scenario.name == name);
+        let is_meant = |scenario: &&Scenario| {
+            scenario.name == name || !is_exact && scenario.name.contains(name)
         };
-        let work = || {
-            while let Some(scenario) = next() {
-                let ok = report(suite, scenario, shared_api);
-                *passed.lock() += usize::from(ok);
-            }
-        };
-        thread::scope(|scope| (0..at_once).for_each(|_| drop(scope.spawn(work))));
+        let scenarios: Vec<_> = all.iter().filter(is_meant).collect();
+        let names: Vec<_> = all.iter().map(|scenario| scenario.name).collect();
+        ensure!(
+            !scenarios.is_empty(),
+            "nothing matches {name:?}; there are: {}",
+            names.join(", ")
+        );
+        Ok(Self {
+            scenarios,
+            is_exact,
+        })
     }
-    let passed = passed.into_inner();
-    let failed = chosen.len() - passed;
-    let seconds = began.elapsed().as_secs_f64();
-    let verdict = if failed == 0 { "ok" } else { "FAILED" };
-    println!(
-        "\ntest result: {verdict}. {passed} passed; {failed} failed; 0 ignored; 0 measured; 0 filtered out; finished in {seconds:.2}s\n"
-    );
-    ensure!(failed == 0, "{failed} failed");
+
+    /// Why a scenario is left out of this run, if it is.
+    pub fn why_left_out(&self, scenario: &Scenario) -> Option<String> {
+        match scenario.when {
+            _ if self.is_exact => None,
+            When::Full if !stage::full() => Some("it needs --full".into()),
+            When::Given(variable) if std::env::var_os(variable).is_none() => {
+                Some(format!("it needs {variable}"))
+            }
+            When::WholeVm => Some("it needs `cargo xtask vm`".into()),
+            _ => None,
+        }
+    }
+
+    /// Runs the one scenario that this seal was made for.
+    pub fn run_here(&self) -> Result<()> {
+        (self.scenarios[0].run)()
+    }
+}
+
+/// Runs each, and counts and names those that are left out.
+pub fn run(suite: &'static str, chosen: &Chosen, shared_api: Option<&Path>) -> Result<()> {
+    let trial = |&scenario: &&'static Scenario| {
+        let why_left_out = chosen.why_left_out(scenario);
+        let shared_api = shared_api.map(Path::to_owned);
+        Trial::ignorable_test(
+            format!("{suite}::{}", scenario.name),
+            move || match why_left_out {
+                Some(why) => Ok(Completion::ignored_with(why)),
+                None => run_in_turn(suite, scenario, shared_api.as_deref()),
+            },
+        )
+    };
+    let at_once = if shared_api.is_some() { 1 } else { AT_ONCE };
+    let arguments = Arguments {
+        test_threads: Some(at_once),
+        ..Arguments::default()
+    };
+    let conclusion = libtest_mimic::run(&arguments, chosen.scenarios.iter().map(trial).collect());
+    ensure!(!conclusion.has_failed(), "{} failed", conclusion.num_failed);
+    ensure!(conclusion.num_passed > 0, "nothing was run");
     Ok(())
 }
 
+fn run_in_turn(
+    suite: &str,
+    scenario: &Scenario,
+    shared_api: Option<&Path>,
+) -> Result<Completion, Failed> {
+    static MACHINE: RwLock<()> = RwLock::new(());
+    let is_alone = scenario.when == When::Alone;
+    let _whole = is_alone.then(|| MACHINE.write());
+    let _share = (!is_alone).then(|| MACHINE.read());
+    if seal::INTERRUPTED.load(Relaxed) {
+        return Err("interrupted".into());
+    }
+    run_one(suite, scenario, shared_api).map_err(|error| format!("{error:#}"))?;
+    Ok(Completion::Completed)
+}
+
 /// The same, one at a time, around one API server.
-pub fn run_sharing_api(suite: &str, chosen: &[Scenario]) -> Result<()> {
+pub fn run_sharing_api(suite: &'static str, chosen: &Chosen) -> Result<()> {
     let (logs, (input, until_done)) = (stage::Logs::new("shared-api")?, std::io::pipe()?);
     let job = |job: &mut std::process::Command| {
         job.stdin(input);
@@ -123,18 +157,6 @@ pub fn run_sharing_api(suite: &str, chosen: &[Scenario]) -> Result<()> {
         until(90, || Ok(logs.0.join(shared_api::SOCKET).exists()))?;
         run(suite, chosen, Some(&logs.0))
     })
-}
-
-fn report(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> bool {
-    let began = Instant::now();
-    let name = scenario.name;
-    let outcome = run_one(suite, scenario, shared_api);
-    let seconds = began.elapsed().as_secs();
-    match &outcome {
-        Ok(_) => println!("test {suite}::{name} ... ok ({seconds} s)"),
-        Err(error) => println!("test {suite}::{name} ... FAILED ({seconds} s)\n{error:#}\n"),
-    }
-    outcome.is_ok()
 }
 
 /// Returns the folder of its logs.

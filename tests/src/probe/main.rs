@@ -21,7 +21,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use interceptor_tests::{
     client::{self, Credentials, Dial},
-    order::{Order, Repeat, Tally},
+    order::{Order, Outcome, Repeat, Tally},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -75,7 +75,7 @@ fn main() -> Result<()> {
 
 #[derive(Default)]
 struct Probe {
-    first: Option<Result<Credentials, String>>,
+    first: Option<Outcome<Credentials>>,
     kept: Mutex<Vec<TcpStream>>,
     squatting: Mutex<Vec<TcpListener>>,
     repeating: Mutex<Option<JoinHandle<Tally>>>,

@@ -5,6 +5,7 @@ use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
+use std::{collections::BTreeSet, net::IpAddr};
 
 use bytes::Bytes;
 use hyper::{Method, Request};
@@ -13,11 +14,10 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use super::{ACCOUNT, REGION, Sts};
+use super::{ACCOUNT, Instance, REGION, Sts};
 use crate::http::{self, Reply, header, reply};
 
 const REAL_TOKEN: &str = "token-of-the-real-service";
-const INSTANCE: &str = "i-0123456789abcdef0";
 const SECRETS: [&str; 6] = [
     "user-data",
     "identity-credentials",
@@ -47,14 +47,17 @@ impl Metadata {
 
     /// Answers one connection.
     pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) {
+        let Ok(from) = stream.peer_addr() else { return };
         http::serve(stream, |request| {
-            std::future::ready((!self.down.load(Relaxed)).then(|| self.respond(&request)))
+            std::future::ready(
+                (!self.down.load(Relaxed)).then(|| self.respond(from.ip(), &request)),
+            )
         })
         .await;
     }
 
     /// Even while it is down, for the old agent's stand-in.
-    pub fn respond(&self, request: &Request<Bytes>) -> Reply {
+    pub fn respond(&self, from: IpAddr, request: &Request<Bytes>) -> Reply {
         self.asked.lock().push(request.uri().to_string());
         if request.method() == Method::PUT {
             let Some(ttl) = request.headers().get(TTL) else {
@@ -75,41 +78,67 @@ impl Metadata {
                 .to_lowercase()
         };
         let target = decoded(&decoded(&request.uri().to_string()));
-        if SECRETS.iter().any(|secret| target.contains(secret)) {
-            return reply(200, NODE_SECRET);
-        }
-        let segments: Vec<_> = target
-            .split('/')
-            .filter(|segment| !segment.is_empty())
-            .skip(1)
-            .collect();
-        self.item(&segments.join("/"))
-            .map_or_else(|| reply(404, ""), |body| reply(200, body))
+        let segments = target.split('/').filter(|segment| !segment.is_empty());
+        let segments: Vec<_> = segments.collect();
+        let body = match segments.split_first() {
+            _ if SECRETS.iter().any(|secret| target.contains(secret)) => Some(NODE_SECRET.into()),
+            None => Some("1.0\n2021-03-23\nlatest".into()),
+            Some((_version, item)) => self.item(Instance::of_caller(from), &item.join("/")),
+        };
+        body.map_or_else(|| reply(404, ""), |body| reply(200, body))
     }
 
-    fn item(&self, item: &str) -> Option<String> {
-        let zone = format!("{REGION}a");
-        Some(match item {
-            "" => "dynamic\nmeta-data\nuser-data".into(),
-            "meta-data" => "iam/\ninstance-id\nplacement/".into(),
-            "meta-data/instance-id" => INSTANCE.into(),
-            "meta-data/instance-type" => "m7g.large".into(),
-            "meta-data/local-ipv4" => "192.0.2.10".into(),
-            "meta-data/hostname" => "node1.internal".into(),
-            "meta-data/tags/instance/team" => "shop".into(),
-            "meta-data/placement/region" => REGION.into(),
-            "meta-data/placement/availability-zone" => zone,
-            "meta-data/iam/security-credentials" => NODE_ROLE.into(),
-            "meta-data/iam/info" => json!({
-                "Code": "Success",
-                "InstanceProfileArn": format!("arn:aws:iam::{ACCOUNT}:instance-profile/{NODE_ROLE}"),
-            })
-            .to_string(),
-            "dynamic/instance-identity/document" => {
-                json!({"accountId": ACCOUNT, "region": REGION, "availabilityZone": zone, "instanceId": INSTANCE}).to_string()
-            }
-            _ if item.contains("security-credentials") => self.sts.document(NODE_ROLE, INSTANCE),
-            _ => return None,
-        })
+    fn item(&self, instance: &Instance, item: &str) -> Option<String> {
+        if item.contains("security-credentials") && item != "meta-data/iam/security-credentials" {
+            return Some(self.sts.document(NODE_ROLE, instance.id));
+        }
+        let items = items(instance);
+        let found = items.iter().find(|(path, _)| *path == item);
+        found
+            .map(|(_, body)| body.clone())
+            .or_else(|| listing(&items, item))
     }
+}
+
+/// The whole tree. Listings are made from it, so every name that is listed answers.
+fn items(instance: &Instance) -> Vec<(&'static str, String)> {
+    let zone = format!("{REGION}a");
+    let profile = format!("arn:aws:iam::{ACCOUNT}:instance-profile/{NODE_ROLE}");
+    let info = json!({"Code": "Success", "InstanceProfileArn": profile});
+    let document = json!({
+        "accountId": ACCOUNT, "region": REGION, "availabilityZone": zone, "instanceId": instance.id,
+    });
+    vec![
+        ("dynamic/instance-identity/document", document.to_string()),
+        ("dynamic/instance-identity/pkcs7", NODE_SECRET.into()),
+        ("meta-data/hostname", format!("{}.internal", instance.name)),
+        ("meta-data/iam/info", info.to_string()),
+        (
+            "meta-data/iam/security-credentials/node",
+            NODE_SECRET.into(),
+        ),
+        ("meta-data/instance-id", instance.id.into()),
+        ("meta-data/instance-type", "m7g.large".into()),
+        ("meta-data/local-ipv4", instance.address.into()),
+        ("meta-data/placement/availability-zone", zone),
+        ("meta-data/placement/region", REGION.into()),
+        ("meta-data/tags/instance/team", "shop".into()),
+        ("user-data", NODE_SECRET.into()),
+    ]
+}
+
+/// The names directly below `folder`, with a slash after each that is a folder itself.
+fn listing(items: &[(&str, String)], folder: &str) -> Option<String> {
+    let prefix = if folder.is_empty() {
+        String::new()
+    } else {
+        format!("{folder}/")
+    };
+    let below = items
+        .iter()
+        .filter_map(|(path, _)| path.strip_prefix(&prefix));
+    let names: BTreeSet<_> = below
+        .filter_map(|rest| rest.split_inclusive('/').next())
+        .collect();
+    (!names.is_empty()).then(|| Vec::from_iter(names).join("\n"))
 }

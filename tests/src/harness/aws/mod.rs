@@ -1,5 +1,6 @@
 //! The only thing that is faked: AWS, on a host of its own that the node and its pods can reach.
 
+mod instance;
 mod limits;
 mod metadata;
 mod signatures;
@@ -16,6 +17,7 @@ use tokio::{
 };
 
 pub use self::{
+    instance::{INSTANCES, Instance},
     metadata::Metadata,
     sts::{Fault, SESSION_SECRET, Sts},
 };

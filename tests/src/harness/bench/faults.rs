@@ -13,12 +13,12 @@ use super::{
 use crate::{
     aws::Fault,
     process::{Daemon, eventually, pause},
-    world::{agent::Launch, node::Node, pod::pod},
+    world::{agent::Launch, cluster::Cluster, pod::pod},
 };
 
 /// Calls, those that failed, and those that got another role or the node's.
 type Counts = [usize; 3];
-type Trial = fn(&Node, Contender, Daemon) -> Result<(Counts, Daemon)>;
+type Trial = fn(&Cluster, Contender, Daemon) -> Result<(Counts, Daemon)>;
 
 fn count(tally: &Tally, role: &str) -> Counts {
     [
@@ -30,9 +30,9 @@ fn count(tally: &Tally, role: &str) -> Counts {
 
 /// Counts each agent's failed and wrong answers.
 pub fn faults() -> Result<()> {
-    let node = Node::bare()?;
-    node.sts.controls.lock().delay = STS_DELAY;
-    node.limit_addresses(1)?;
+    let cluster = Cluster::bare()?;
+    cluster.sts.controls.lock().delay = STS_DELAY;
+    cluster.nodes[0].limit_addresses(1)?;
     let trials: [(&str, Trial); 4] = [
         ("IP reuse", reuse),
         ("A silent watch", silent_watch),
@@ -42,7 +42,7 @@ pub fn faults() -> Result<()> {
     for (name, trial) in trials {
         let mut counts = BTreeMap::new();
         for who in arena::agents() {
-            let (counted, agent) = trial(&node, who, install(who)?)?;
+            let (counted, agent) = trial(&cluster, who, install(who)?)?;
             counts.insert(who, counted);
             remove(who, agent)?;
         }
@@ -57,28 +57,28 @@ pub fn faults() -> Result<()> {
     Ok(())
 }
 
-fn reuse(node: &Node, _: Contender, agent: Daemon) -> Result<(Counts, Daemon)> {
+fn reuse(cluster: &Cluster, _: Contender, agent: Daemon) -> Result<(Counts, Daemon)> {
     let mut counts = [0; 3];
     for role in (0..20).map(|round| format!("role{round}")) {
-        let pod = node.run(pod("shop/app").role(&role).fetching_first())?;
+        let pod = cluster.run(pod("shop/app").role(&role).fetching_first())?;
         let mut tally = Tally::default();
         tally.record(pod.first());
         counts
             .iter_mut()
             .zip(count(&tally, &role))
             .for_each(|(sum, more)| *sum += more);
-        node.remove(&pod)?;
+        cluster.remove(&pod)?;
     }
     Ok((counts, agent))
 }
 
 /// The pod is replaced by one with its address and another role, and fetches for 20 s.
-fn silent_watch(node: &Node, _: Contender, agent: Daemon) -> Result<(Counts, Daemon)> {
-    let old = node.run(pod("shop/app").role("old"))?;
+fn silent_watch(cluster: &Cluster, _: Contender, agent: Daemon) -> Result<(Counts, Daemon)> {
+    let old = cluster.run(pod("shop/app").role("old"))?;
     eventually(20, || old.gets("old"))?;
-    node.proxy.silence();
-    node.remove(&old)?;
-    let counts = while_fetching(node, false, || {
+    cluster.proxy.silence();
+    cluster.remove(&old)?;
+    let counts = while_fetching(cluster, false, || {
         pause(20);
         Ok(())
     })?;
@@ -86,11 +86,11 @@ fn silent_watch(node: &Node, _: Contender, agent: Daemon) -> Result<(Counts, Dae
 }
 
 fn while_fetching<T>(
-    node: &Node,
+    cluster: &Cluster,
     warm: bool,
     meanwhile: impl FnOnce() -> Result<T>,
 ) -> Result<(Counts, T)> {
-    let app = node.run(pod("shop/app").role("app"))?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     if warm {
         eventually(20, || app.gets("app"))?;
         pause(1);
@@ -99,12 +99,12 @@ fn while_fetching<T>(
     let outcome = meanwhile()?;
     pause(2);
     let counts = count(&app.tally()?, "app");
-    node.remove(&app).map(|()| (counts, outcome))
+    cluster.remove(&app).map(|()| (counts, outcome))
 }
 
 /// Each as its chart does it, with no time for pulling an image or starting a container.
-fn upgrade(node: &Node, who: Contender, old: Daemon) -> Result<(Counts, Daemon)> {
-    while_fetching(node, true, || {
+fn upgrade(cluster: &Cluster, who: Contender, old: Daemon) -> Result<(Counts, Daemon)> {
+    while_fetching(cluster, true, || {
         if who == Contender::Kube2iam {
             return remove(who, old).and_then(|()| install(who));
         }
@@ -117,9 +117,9 @@ fn upgrade(node: &Node, who: Contender, old: Daemon) -> Result<(Counts, Daemon)>
     })
 }
 
-fn sts_outage(node: &Node, who: Contender, old: Daemon) -> Result<(Counts, Daemon)> {
-    let outcome = while_fetching(node, true, || {
-        node.sts.controls.lock().fault = Some(Fault::Down);
+fn sts_outage(cluster: &Cluster, who: Contender, old: Daemon) -> Result<(Counts, Daemon)> {
+    let outcome = while_fetching(cluster, true, || {
+        cluster.sts.controls.lock().fault = Some(Fault::Down);
         pause(2);
         drop(old);
         let new = if who == Contender::Kube2iam {
@@ -130,6 +130,6 @@ fn sts_outage(node: &Node, who: Contender, old: Daemon) -> Result<(Counts, Daemo
         pause(16);
         new
     });
-    node.sts.controls.lock().fault = None;
+    cluster.sts.controls.lock().fault = None;
     outcome
 }

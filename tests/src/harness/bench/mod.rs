@@ -16,7 +16,7 @@ use anyhow::{Result, ensure};
 
 use self::report::Figure;
 use crate::{
-    runner::{self, Scenario, When::*, scenario},
+    runner::{self, Chosen, Scenario, When::*, scenario},
     seal,
 };
 
@@ -36,13 +36,18 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 /// Prints the figures, and saves them if there is a `json` file.
-pub fn run(chosen: &[Scenario], json: Option<&Path>) -> Result<()> {
+pub fn run(chosen: &Chosen, json: Option<&Path>) -> Result<()> {
     let mut figures = Vec::<Figure>::new();
     let mut failed = 0;
     for scenario in chosen
+        .scenarios
         .iter()
         .take_while(|_| !seal::INTERRUPTED.load(Relaxed))
     {
+        if let Some(why) = chosen.why_left_out(scenario) {
+            eprintln!("==> Leaving out {}: {why}", scenario.name);
+            continue;
+        }
         eprintln!("==> Measuring {}", scenario.name);
         match runner::run_one("bench", scenario, None) {
             Ok(logs) => {

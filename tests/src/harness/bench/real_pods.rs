@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     process::{self, Daemon},
-    world::{NODE, agent, node::Node, old_agent, pod::pod},
+    world::{NODE, agent, cluster::Cluster, old_agent, pod::pod},
 };
 
 /// Starts an agent, and has it take the node.
@@ -35,8 +35,8 @@ pub fn remove(who: Contender, agent: Daemon) -> Result<()> {
 
 /// A real pod's first instruction is a fetch.
 pub fn first_call() -> Result<()> {
-    let node = Node::bare()?;
-    node.sts.controls.lock().delay = STS_DELAY;
+    let cluster = Cluster::bare()?;
+    cluster.sts.controls.lock().delay = STS_DELAY;
     let mut micros = BTreeMap::new();
     let mut failed = BTreeMap::new();
     let mut roles = (0..).map(|index| format!("role{index}"));
@@ -44,7 +44,7 @@ pub fn first_call() -> Result<()> {
         let agent = install(who)?;
         let mut pods = Vec::new();
         for role in roles.by_ref().take(20) {
-            let pod = node.run(pod(&format!("shop/{role}")).role(&role).fetching_first())?;
+            let pod = cluster.run(pod(&format!("shop/{role}")).role(&role).fetching_first())?;
             let first = pod.first().ok().filter(|first| first.role == role);
             *failed.entry(who).or_insert(0.0) += f64::from(first.is_none());
             micros
@@ -53,8 +53,9 @@ pub fn first_call() -> Result<()> {
                 .extend(first.map(|first| first.took.as_micros() as u64));
             pods.push(pod);
         }
-        pods.iter().try_for_each(|pod| node.api.delete(&pod.path))?;
-        pods.iter().try_for_each(|pod| node.gone(pod))?;
+        pods.iter()
+            .try_for_each(|pod| cluster.api.delete(&pod.path))?;
+        pods.iter().try_for_each(|pod| cluster.gone(pod))?;
         remove(who, agent)?;
     }
     record_latency("A new real pod's first call", &micros)?;

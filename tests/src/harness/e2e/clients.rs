@@ -9,8 +9,9 @@ use crate::{
     process::{eventually, has, sh},
     stage,
     world::{
-        NODE_IP, daemon,
-        node::Node,
+        NODE_IP,
+        cluster::Cluster,
+        daemon,
         pod::{Pod, pod},
     },
 };
@@ -30,11 +31,11 @@ pub fn aws_cli(pod: &Pod, sts: &str, words: &str) -> Result<String> {
 }
 
 /// Each client prints its region and each new access key, and ends after the second.
-fn get_and_renew(node: &Node, clients: &[(&str, String)]) -> Result<()> {
-    node.sts.controls.lock().lifetime = Some(20);
+fn get_and_renew(cluster: &Cluster, clients: &[(&str, String)]) -> Result<()> {
+    cluster.sts.controls.lock().lifetime = Some(20);
     let check = |(name, line): &(&str, String)| {
         let printed = on_host(
-            &node.run(pod(&format!("shop/{name}")).role(name).with_host_files())?,
+            &cluster.run(pod(&format!("shop/{name}")).role(name).with_host_files())?,
             line,
         )?;
         let pairs: BTreeSet<_> = printed
@@ -43,7 +44,7 @@ fn get_and_renew(node: &Node, clients: &[(&str, String)]) -> Result<()> {
             .collect();
         let right = |(region, key): &(&str, &str)| {
             (*region == REGION || *name == "minio-go")
-                && node.sts.role_of(key).as_deref() == Some(name)
+                && cluster.sts.role_of(key).as_deref() == Some(name)
         };
         ensure!(
             pairs.len() == 2 && pairs.iter().all(right),
@@ -68,8 +69,8 @@ fn quoted(path: std::path::PathBuf) -> String {
 
 /// Each gets credentials and the region, and then renews.
 pub fn cli_and_rust() -> Result<()> {
-    let node = Node::start(&[])?;
-    let cli = node.run(pod("shop/identity").role("identity").with_host_files())?;
+    let cluster = Cluster::start(&[])?;
+    let cli = cluster.run(pod("shop/identity").role("identity").with_host_files())?;
     let arn = "arn:aws:sts::123456789012:assumed-role/identity/shop@default";
     has(aws_cli(&cli, aws::STS, "sts get-caller-identity")?, &[arn])?;
     has(
@@ -85,7 +86,7 @@ pub fn cli_and_rust() -> Result<()> {
 
     let once = "echo $(aws configure list | grep -o eu-west-1) $(aws configure export-credentials | grep -o \"ASIA[A-Z]*\")";
     get_and_renew(
-        &node,
+        &cluster,
         &[
             ("aws-cli", format!("sh -c '{once}; sleep 12; {once}'")),
             ("rust", quoted(stage::built("rust-sdk"))),
@@ -122,22 +123,22 @@ pub fn other_sdks() -> Result<()> {
             format!("node {}", built("javascript/client.mjs")),
         ),
     ];
-    get_and_renew(&Node::start(&[])?, &clients)
+    get_and_renew(&Cluster::start(&[])?, &clients)
 }
 
 /// An STS that we did not write either.
 pub fn moto() -> Result<()> {
-    let node = Node::bare()?;
+    let cluster = Cluster::bare()?;
     let sts = format!("http://{NODE_IP}:5000");
     let mut server = std::process::Command::new(stage::built("clients/python/bin/moto_server"));
     let _moto = daemon("moto", server.args(["--host", NODE_IP, "--port", "5000"]))?;
     eventually(60, || sh(&format!("curl --fail {sts}/moto-api/")))?;
-    node.upgrade(&[&format!("sts.endpoint={sts}")])?;
-    let app = node.run(pod("shop/app").role("app").with_host_files())?;
+    cluster.upgrade(&[&format!("sts.endpoint={sts}")])?;
+    let app = cluster.run(pod("shop/app").role("app").with_host_files())?;
     has(
         aws_cli(&app, &sts, "sts get-caller-identity")?,
         &["assumed-role/app/shop@default"],
     )?;
-    assert_eq!(node.sts.calls("").len(), 0);
+    assert_eq!(cluster.sts.calls("").len(), 0);
     Ok(())
 }

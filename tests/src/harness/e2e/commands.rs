@@ -11,18 +11,18 @@ use crate::{
     world::{
         FILES, agent,
         api::text,
+        cluster::{Cluster, kubectl, laptop, tool},
         daemon, log_of,
-        node::{Node, kubectl, laptop, tool},
         pod::pod,
     },
 };
 
 /// `explain` gives each verdict, and the other commands do as the manual says.
 pub fn commands() -> Result<()> {
-    let node = Node::start(&["exempt[0].namespace=kube-public"])?;
-    node.api.namespace("strict", &["app"])?;
-    node.api.account("kube-public", "default", json!({}))?;
-    node.api.create(
+    let cluster = Cluster::start(&["exempt[0].namespace=kube-public"])?;
+    cluster.api.namespace("strict", &["app"])?;
+    cluster.api.account("kube-public", "default", json!({}))?;
+    cluster.api.create(
         "/apis/node.k8s.io/v1/runtimeclasses",
         json!({"metadata": {"name": "gvisor"}, "handler": "runc"}),
     )?;
@@ -66,7 +66,7 @@ pub fn commands() -> Result<()> {
             "sandboxed runtime",
         ),
     ];
-    let pods = node.run_all(cases.iter().map(|(spec, ..)| spec.clone()))?;
+    let pods = cluster.run_all(cases.iter().map(|(spec, ..)| spec.clone()))?;
     for (pod, (_, verdict, detail)) in pods.iter().zip(&cases) {
         if *verdict != "never_called" {
             let _ = pod.fetch();
@@ -109,18 +109,20 @@ pub fn commands() -> Result<()> {
     let printed = process::run(tool("kubectl interceptor status").env("PATH", path))?;
     println!("{printed}");
     has(printed, &["node1", "active", "strict/refused"])?;
-    node.api
+    cluster
+        .api
         .create("/api/v1/nodes", json!({"metadata": {"name": "node2"}}))?;
     assert_eq!(
         attempt(&mut laptop("status"))?.errors,
         "warning: no agent runs on node2"
     );
-    let mut nobody = process::command("setpriv --reuid=65534 --clear-groups");
-    assert_ne!(
-        attempt(nobody.arg(stage::built("interceptor")).arg("status"))?.code,
-        0,
-        "the socket is root's"
-    );
+    let readable = format!("{FILES}/interceptor");
+    fs::copy(stage::built("interceptor"), &readable)?;
+    let mut nobody = process::command("setpriv --reuid=65534 --regid=65534 --clear-groups");
+    fails(
+        process::run(nobody.args([&readable, "status"])),
+        &["only root may ask", "Permission denied"],
+    )?;
 
     let _tail = daemon("tail", &mut laptop("tail shop/fine -o json"))?;
     eventually(15, || {

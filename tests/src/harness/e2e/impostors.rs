@@ -14,25 +14,25 @@ use crate::{
     world::{
         CA, NODE_IP, agent,
         api::{items, text},
-        node::{Node, kubectl, laptop},
+        cluster::{Cluster, kubectl, laptop},
         pod::{annotation, pod},
     },
 };
 
 /// Only the node's runtime can make a pod static.
 pub fn static_pods() -> Result<()> {
-    let node = Node::start(&["exempt[0].static=true"])?;
+    let cluster = Cluster::start(&["exempt[0].static=true"])?;
     let lingering = pod("shop/lingering")
         .annotate("kubernetes.io/config.source", "file")
         .with("spec.containers.0.command.+", "--linger")
         .with("spec.terminationGracePeriodSeconds", 60);
-    let lingering = node.run(lingering)?;
-    node.api.delete(&lingering.path)?;
+    let lingering = cluster.run(lingering)?;
+    cluster.api.delete(&lingering.path)?;
     pause(1);
     kubectl("-n shop delete pod lingering --force --grace-period=0")?;
     pod("shop/lingering")
         .annotate("kubernetes.io/config.mirror", &lingering.uid)
-        .create(&node.api)?;
+        .create(&cluster.api)?;
     throughout(4, || {
         assert!(!lingering.leaks());
         Ok(())
@@ -41,31 +41,38 @@ pub fn static_pods() -> Result<()> {
     // A manifest may choose its own UID, which then looks like any pod's.
     let own_uid = pod("shop/own-uid").with("metadata.uid", "0b5e2f6a-1c3d-4e5f-8a9b-0c1d2e3f4a5b");
     assert_eq!(
-        node.run_static(own_uid.fetching_first())?.first()?.role,
+        cluster.nodes[0]
+            .run_static(own_uid.fetching_first())?
+            .first()?
+            .role,
         NODE_ROLE
     );
 
     // Under a profile, and with no mirror, a static pod's annotations and network still count.
-    node.upgrade(&["profile=kube2iam", &format!("baseRoleArn={BASE}")])?;
-    node.control_plane.lock().kill_api();
+    cluster.upgrade(&["profile=kube2iam", &format!("baseRoleArn={BASE}")])?;
+    cluster.control_plane.lock().kill_api();
     let on_host = |name: &str| {
         pod(&format!("shop/{name}"))
             .on_host_network()
             .fetching_first()
     };
-    let annotated = node.run_static(on_host("annotated").role("own"))?;
+    let annotated = cluster.nodes[0].run_static(on_host("annotated").role("own"))?;
     assert_eq!(annotated.first()?.role, "own");
     assert!(!annotated.leaks());
-    assert!(node.run_static(on_host("etcd"))?.leaks());
-    assert!(!node.run_static(pod("shop/own-network"))?.leaks());
+    assert!(cluster.nodes[0].run_static(on_host("etcd"))?.leaks());
+    assert!(
+        !cluster.nodes[0]
+            .run_static(pod("shop/own-network"))?
+            .leaks()
+    );
     Ok(())
 }
 
 /// A node's own rights get it no other role from the server.
 pub fn taken_node() -> Result<()> {
-    let node = Node::bare()?;
-    server::install(&node, &["extraArgs.external-id-key=example.com/id"])?;
-    let app = node.run(pod("shop/app").role("app"))?;
+    let cluster = Cluster::bare()?;
+    server::install(&cluster, &["extraArgs.external-id-key=example.com/id"])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     let patch_status = |token: &str, name: &str, patch: Value| {
         // kubectl would read the status first, which a node may not.
         let mut curl = command(&format!(
@@ -92,7 +99,7 @@ pub fn taken_node() -> Result<()> {
         "app",
         annotate("cni.example/address", "198.51.100.7".into()),
     )?;
-    app.annotate(&node.api, "role", "edited")?;
+    app.annotate(&cluster.api, "role", "edited")?;
     eventually(5, || app.gets("edited"))?;
 
     let job = pod("shop/job")
@@ -100,9 +107,12 @@ pub fn taken_node() -> Result<()> {
         .with("spec.restartPolicy", "Never");
     let job = job
         .with("spec.containers.0.command", ["true"])
-        .create(&node.api)?;
+        .create(&cluster.api)?;
     eventually(60, || {
-        has(&node.api.get(&job.path)?["status"]["phase"], &["Succeeded"])
+        has(
+            &cluster.api.get(&job.path)?["status"]["phase"],
+            &["Succeeded"],
+        )
     })?;
     fails(
         patch_status(
@@ -113,18 +123,18 @@ pub fn taken_node() -> Result<()> {
         &["has finished"],
     )?;
 
-    commands_ignore_impostors(&node)?;
-    a_crowd_at_the_nodes_address_keeps_no_agent_out(&node)?;
+    commands_ignore_impostors(&cluster)?;
+    a_crowd_at_the_nodes_address_keeps_no_agent_out(&cluster)?;
     app.gets("edited").map(drop)
 }
 
-fn commands_ignore_impostors(node: &Node) -> Result<()> {
+fn commands_ignore_impostors(cluster: &Cluster) -> Result<()> {
     let labels = json!({
         "app.kubernetes.io/name": "interceptor",
         "app.kubernetes.io/instance": "interceptor",
         "app.kubernetes.io/component": "server",
     });
-    node.run(pod("shop/impostor").with("metadata.labels", labels))?;
+    cluster.run(pod("shop/impostor").with("metadata.labels", labels))?;
     let flushed = attempt(&mut laptop("flush edited -o json"))?;
     assert_eq!((flushed.code, flushed.errors.as_str()), (0, ""));
     assert_eq!(
@@ -135,10 +145,10 @@ fn commands_ignore_impostors(node: &Node) -> Result<()> {
     Ok(())
 }
 
-fn a_crowd_at_the_nodes_address_keeps_no_agent_out(node: &Node) -> Result<()> {
+fn a_crowd_at_the_nodes_address_keeps_no_agent_out(cluster: &Cluster) -> Result<()> {
     // The new agent's token has not been reviewed yet.
-    let crowd = node.run(pod("shop/crowd").on_host_network())?;
-    let addresses: Vec<_> = server::replicas(node)?
+    let crowd = cluster.run(pod("shop/crowd").on_host_network())?;
+    let addresses: Vec<_> = server::replicas(cluster)?
         .iter()
         .map(|replica| text(&replica["address"]))
         .collect();
@@ -149,7 +159,7 @@ fn a_crowd_at_the_nodes_address_keeps_no_agent_out(node: &Node) -> Result<()> {
         "(for try in $(seq 600); do {forgeries} done) > /dev/null 2>&1 &"
     ))?;
     kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent")?;
-    eventually(60, || node.rolled_out())?;
+    eventually(60, || cluster.rolled_out())?;
     for address in &addresses {
         crowd.order::<()>(Order::Open(Dial::to(address.parse()?), 2500))?;
     }

@@ -12,7 +12,7 @@ use crate::{
     world::{
         agent::{self, RUN_DIR},
         api::text,
-        node::{NODE_PATH, Node, kubectl, tool},
+        cluster::{Cluster, NODE_PATH, kubectl, tool},
         old_agent,
         pod::pod,
     },
@@ -20,8 +20,8 @@ use crate::{
 
 /// The previous tool keeps serving, and the pod says what is wrong.
 pub fn broken_install() -> Result<()> {
-    let node = Node::bare()?;
-    old_agent::start_stand_in(&node)?;
+    let cluster = Cluster::bare()?;
+    old_agent::start_stand_in(&cluster)?;
     for (index, (value, symptom)) in [
         ("image.tag=missing", "ErrImageNeverPull"),
         // As on a kernel that has no cgroup v2.
@@ -34,10 +34,10 @@ pub fn broken_install() -> Result<()> {
     .into_iter()
     .enumerate()
     {
-        node.helm(&[value])?;
+        cluster.helm(&[value])?;
         let described = || kubectl("-n kube-system describe pods");
         eventually(60, || has(described()?, &[symptom]))?;
-        let new = node.run(
+        let new = cluster.run(
             pod(&format!("shop/app{index}"))
                 .role("app")
                 .with("spec.nodeName", ()),
@@ -45,11 +45,11 @@ pub fn broken_install() -> Result<()> {
         eventually(10, || served_by_old_agent(&new))?;
         throughout(2, || served_by_old_agent(&new))?;
     }
-    node.helm(&["takeoverLabel=interceptor"])?;
+    cluster.helm(&["takeoverLabel=interceptor"])?;
     kubectl(
         r#"-n kube-system patch ds/interceptor -p {"spec":{"template":{"spec":{"hostPID":false}}}}"#,
     )?;
-    eventually(60, || has(node.logs(), &["needs hostPID"]))?;
+    eventually(60, || has(cluster.logs(), &["needs hostPID"]))?;
     assert_eq!(
         kubectl("get mutatingwebhookconfigurations,validatingwebhookconfigurations,crds -o name")?,
         ""
@@ -60,16 +60,16 @@ pub fn broken_install() -> Result<()> {
 /// The documented steps clear a node whose agent is broken.
 pub fn uninstall() -> Result<()> {
     const TAINT: &str = "startupTaint=starting";
-    let node = Node::start(&[TAINT])?;
-    let app = node.run(pod("shop/app").role("app"))?;
+    let cluster = Cluster::start(&[TAINT])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     let installed = agent::traces()?.len();
     let delete_agents =
         || kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent");
 
     // Only a crash-looping agent is left, and the node stays guarded.
-    node.helm(&[TAINT, "extraArgs={--no-such-flag}"])?;
+    cluster.helm(&[TAINT, "extraArgs={--no-such-flag}"])?;
     delete_agents()?;
-    until(60, || Ok(node.agent_restarts()? > 0))?;
+    until(60, || Ok(cluster.agent_restarts()? > 0))?;
     assert!(
         !app.leaks() && installed == 8 && agent::traces()?.len() == installed,
         "{:?}",
@@ -85,10 +85,10 @@ pub fn uninstall() -> Result<()> {
     process::run(&mut tool(
         "helm -n kube-system uninstall interceptor --wait",
     ))?;
-    until(30, || Ok(node.pods_of("agent")?.is_empty()))?;
+    until(30, || Ok(cluster.pods_of("agent")?.is_empty()))?;
     assert_eq!(agent::traces()?, [""; 0]);
     assert_eq!(fs::read_dir(RUN_DIR)?.count(), 0);
-    assert!(node.api.get(NODE_PATH)?["spec"]["taints"].is_null() && app.leaks());
+    assert!(cluster.api.get(NODE_PATH)?["spec"]["taints"].is_null() && app.leaks());
 
     // The plain manifests bring it back, and `detach` removes it with the API server down.
     let manifests = fs::read_to_string(crate::stage::checkout("deploy/interceptor.yaml"))?;
@@ -98,9 +98,9 @@ pub fn uninstall() -> Result<()> {
         manifests.replace(image, "local/interceptor:test"),
     )?;
     kubectl(&format!("apply -f {manifests}"))?;
-    eventually(60, || node.rolled_out())?;
+    eventually(60, || cluster.rolled_out())?;
     assert!(!app.leaks() && text(&agent::status()?["mode"]) == "active");
-    node.control_plane.lock().kill_api();
+    cluster.control_plane.lock().kill_api();
     has(
         process::run(&mut agent::cli("detach"))?,
         &["Removed 4 links and 6 rules"],
@@ -114,14 +114,14 @@ pub fn uninstall() -> Result<()> {
 /// A second release neither takes the node nor clears it, unless it is told to.
 pub fn second_release() -> Result<()> {
     const OWNED: [&str; 2] = ["belongs to the release kube-system/interceptor", "takeFrom"];
-    let node = Node::start(&[])?;
-    let app = node.run(pod("shop/app").role("app"))?;
+    let cluster = Cluster::start(&[])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     app.keep_fetching(Dial::default(), 20)?;
     let first = agent::id()?;
     let second_rolls_out =
         || kubectl("-n kube-system rollout status ds/interceptor-two --timeout=90s");
 
-    node.helm_release("interceptor-two", &["defaultRole=other"])?;
+    cluster.helm_release("interceptor-two", &["defaultRole=other"])?;
     eventually(60, || has(kubectl("-n kube-system describe pods")?, &OWNED))?;
     assert_eq!(agent::id()?, first);
 
@@ -134,21 +134,21 @@ pub fn second_release() -> Result<()> {
     pause(2);
     assert_eq!(agent::id()?, first);
 
-    node.helm_release("interceptor-two", &["detach=true"])?;
+    cluster.helm_release("interceptor-two", &["detach=true"])?;
     second_rolls_out()?;
     has(kubectl("-n kube-system logs ds/interceptor-two")?, &OWNED)?;
     process::run(&mut tool(
         "helm -n kube-system uninstall interceptor-two --wait",
     ))?;
-    until(30, || Ok(node.pods_of("agent")?.len() == 1))?;
+    until(30, || Ok(cluster.pods_of("agent")?.len() == 1))?;
     assert!(!app.leaks() && agent::id()? == first);
 
-    node.helm_release("interceptor-two", &["takeFrom=kube-system/interceptor"])?;
+    cluster.helm_release("interceptor-two", &["takeFrom=kube-system/interceptor"])?;
     second_rolls_out()?;
     let second = agent::id()?;
     assert_ne!(second, first);
     // Now it is the first that must leave the node alone.
-    node.helm(&["detach=true"])?;
+    cluster.helm(&["detach=true"])?;
     kubectl("-n kube-system rollout status ds/interceptor --timeout=90s")?;
     assert!(!app.leaks() && agent::id()? == second);
     app.tally()?.ensure_all("app")

@@ -9,7 +9,7 @@ use crate::{
     process::{eventually, fails, has, pause, throughout},
     world::{
         agent::{self, METRICS_PORT, status_becomes},
-        node::Node,
+        cluster::Cluster,
         old_agent::{self, SESSION},
         pod::{Pod, annotation, pod},
     },
@@ -25,10 +25,10 @@ pub fn served_by_old_agent(pod: &Pod) -> Result<()> {
 }
 
 /// Pods that the old agent serves, and that keep fetching.
-fn workloads(node: &Node) -> Result<Vec<Pod>> {
-    old_agent::start_stand_in(node)?;
+fn workloads(cluster: &Cluster) -> Result<Vec<Pod>> {
+    old_agent::start_stand_in(cluster)?;
     let pods =
-        node.run_all(["cart", "billing"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
+        cluster.run_all(["cart", "billing"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
     for pod in &pods {
         eventually(10, || served_by_old_agent(pod))?;
         pod.keep_fetching(Dial::default(), 20)?;
@@ -38,11 +38,11 @@ fn workloads(node: &Node) -> Result<Vec<Pod>> {
 
 /// The label moves a node over and back, and no call fails.
 pub fn takeover() -> Result<()> {
-    let node = Node::bare()?;
-    let pods = workloads(&node)?;
-    let on_host = node.run(pod("shop/cni").on_host_network())?;
+    let cluster = Cluster::bare()?;
+    let pods = workloads(&cluster)?;
+    let on_host = cluster.run(pod("shop/cni").on_host_network())?;
     on_host.keep_fetching(Dial::default(), 20)?;
-    node.upgrade(&[
+    cluster.upgrade(&[
         "profile=kube2iam",
         &format!("baseRoleArn={BASE}"),
         &format!("takeoverLabel={LABEL}"),
@@ -60,7 +60,7 @@ pub fn takeover() -> Result<()> {
         (0..200).try_for_each(|_| pods[0].token().map(drop))?;
         let token = pods[0].token()?;
         let name = pods[0].get_with(&token, ROLES)?.text()?;
-        node.label(LABEL, label)?;
+        cluster.nodes[0].label(LABEL, label)?;
         status_becomes(15, "mode", mode)?;
         pause(1);
         pods[0]
@@ -88,11 +88,11 @@ pub fn takeover() -> Result<()> {
 
 /// A role that STS denies keeps the node with the previous tool.
 pub fn failed_takeover() -> Result<()> {
-    let node = Node::bare()?;
-    let pods = workloads(&node)?;
-    node.sts.trust(|call| call.role() != "billing");
-    node.label(LABEL, Some("true"))?;
-    node.helm(&[&format!("takeoverLabel={LABEL}")])?;
+    let cluster = Cluster::bare()?;
+    let pods = workloads(&cluster)?;
+    cluster.sts.trust(|call| call.role() != "billing");
+    cluster.nodes[0].label(LABEL, Some("true"))?;
+    cluster.helm(&[&format!("takeoverLabel={LABEL}")])?;
     let named = [
         "assumed-role/node/",
         "sts:AssumeRole",
@@ -102,19 +102,20 @@ pub fn failed_takeover() -> Result<()> {
     eventually(60, || has(&agent::status()?["waitingFor"], &named))?;
     throughout(6, || {
         ensure!(agent::status()?["mode"] == "standby");
-        fails(node.rolled_out(), &["not complete"]).and(served_by_old_agent(&pods[1]))
+        fails(cluster.rolled_out(), &["not complete"]).and(served_by_old_agent(&pods[1]))
     })?;
     let events = || {
         anyhow::Ok(
-            node.api
+            cluster
+                .api
                 .get("/api/v1/namespaces/kube-system/events")?
                 .to_string(),
         )
     };
     eventually(20, || has(events()?, &named))?;
 
-    node.sts.trust(|_| true);
-    eventually(45, || node.rolled_out())?;
+    cluster.sts.trust(|_| true);
+    eventually(45, || cluster.rolled_out())?;
     assert_ne!(pods[1].gets("billing")?.session, SESSION);
     pods[0].tally()?.ensure_all("cart")?;
     pods[1].tally()?.ensure_all("billing")
@@ -122,7 +123,7 @@ pub fn failed_takeover() -> Result<()> {
 
 /// What dashboards, alerts and probes of the old tools rely on.
 pub fn profiles() -> Result<()> {
-    let node = Node::start(&[
+    let cluster = Cluster::start(&[
         "profile=kube2iam",
         "extraArgs.auto-discover-base-arn=true",
         "extraArgs.iam-role-key=example.com/role",
@@ -131,15 +132,15 @@ pub fn profiles() -> Result<()> {
         "extraArgs.iptables=true",
         "extraArgs.host-interface=eni+",
     ])?;
-    node.api.namespace("open", &[])?;
+    cluster.api.namespace("open", &[])?;
     let specs = [
         pod("open/renamed").annotate("example.com/role", "team/app"),
         pod("open/plain"),
         pod("open/cni").on_host_network(),
     ];
-    let pods = node.run_all(specs)?;
+    let pods = cluster.run_all(specs)?;
     assert!(pods[0].gets("app")?.session.ends_with("-app"));
-    assert_eq!(node.sts.calls("app")[0].get("DurationSeconds"), "2400");
+    assert_eq!(cluster.sts.calls("app")[0].get("DurationSeconds"), "2400");
     assert_eq!(
         pods[0]
             .get("/latest/meta-data/tags/instance/team")?
@@ -162,21 +163,24 @@ pub fn profiles() -> Result<()> {
         ],
     )?;
     assert_eq!(
-        node.logs().matches("--iptables no longer applies").count(),
+        cluster
+            .logs()
+            .matches("--iptables no longer applies")
+            .count(),
         1
     );
 
-    node.upgrade(&[
+    cluster.upgrade(&[
         "profile=kiam",
         "extraArgs={--port=3100,--allow-route-regexp=/instance-id,--role-base-arn-autodetect}",
     ])?;
     let rule = json!({annotation("permitted"): ".*role/app"});
-    node.api.create(
+    cluster.api.create(
         "/api/v1/namespaces",
         json!({"metadata": {"name": "kiam", "annotations": rule}}),
     )?;
-    node.api.account("kiam", "default", json!({}))?;
-    let pods = node.run_all([
+    cluster.api.account("kiam", "default", json!({}))?;
+    let pods = cluster.run_all([
         pod("kiam/app").role("app").annotate("session-name", "mine"),
         pod("kiam/other").role("other"),
     ])?;
@@ -191,7 +195,7 @@ pub fn profiles() -> Result<()> {
     fails(pods[1].fetch(), &["500"])?;
     eventually(10, || {
         has(
-            node.api.get("/api/v1/namespaces/kiam/events")?,
+            cluster.api.get("/api/v1/namespaces/kiam/events")?,
             &["KiamRoleForbidden"],
         )
     })?;
@@ -216,13 +220,13 @@ fn gist(reply: Reply) -> String {
 
 /// The same pods ask a real kube2iam and then us.
 pub fn same_as_kube2iam() -> Result<()> {
-    let node = Node::bare()?;
+    let cluster = Cluster::bare()?;
     let _kube2iam = old_agent::start_kube2iam(
         "node1",
         "--namespace-restrictions --backoff-max-elapsed-time=100ms",
     )?;
     old_agent::dnat(true)?;
-    node.api.namespace(
+    cluster.api.namespace(
         "team",
         &[
             "app",
@@ -245,9 +249,9 @@ pub fn same_as_kube2iam() -> Result<()> {
         .iter()
         .enumerate()
         .map(|(index, role)| pod(&format!("team/pod{index}")).role(role));
-    let pods = node.run_all(specs.chain([pod("team/plain")]))?;
+    let pods = cluster.run_all(specs.chain([pod("team/plain")]))?;
     pods.iter()
-        .try_for_each(|pod| node.address_of(pod).map(drop))?;
+        .try_for_each(|pod| cluster.address_of(pod).map(drop))?;
     let asked = ["", "app", "path/deep", "denied", "forbidden", other_account]
         .map(|role| format!("{ROLES}{role}"));
     let items = [
@@ -271,7 +275,7 @@ pub fn same_as_kube2iam() -> Result<()> {
 
     let theirs = answers()?;
     assert!(pods[0].leaks());
-    node.upgrade(&[
+    cluster.upgrade(&[
         "profile=kube2iam",
         &format!("baseRoleArn={BASE}"),
         "extraArgs={--namespace-restrictions}",

@@ -12,6 +12,7 @@ mod restarts;
 mod server;
 mod sessions;
 mod signals;
+mod two_nodes;
 
 use crate::{
     runner::{Scenario, When::*, scenario},
@@ -23,6 +24,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("first-call", pods::first_call, Alone),
     scenario("upgrade", restarts::upgrade, Alone),
     scenario("sdks", clients::other_sdks, Full),
+    scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("sts-outage", outages::sts_outage, Always),
     scenario("api-denied", outages::api_denied, Always),
     scenario("silent-watch", outages::silent_watch, Always),

@@ -11,12 +11,12 @@ use serde_json::Value;
 
 use crate::{
     aws::{self, REGION},
-    process::{eventually, fails, has, pause, throughout, until},
+    process::{attempt, eventually, fails, has, pause, throughout, until},
     world::{
         agent::{self, status},
         api::items,
+        cluster::Cluster,
         fault_proxy::Fault,
-        node::Node,
         pod::pod,
     },
 };
@@ -31,10 +31,10 @@ fn pod_watch() -> Result<Value> {
 
 /// A watch that stops hearing is noticed and replaced.
 pub fn silent_watch() -> Result<()> {
-    let node = Node::start(&[])?;
-    node.api.namespace("trusted", &["rich"])?;
-    let trusted = node.run(pod("trusted/app").role("rich"))?;
-    let changing = node.run(pod("shop/changing").role("old"))?;
+    let cluster = Cluster::start(&[])?;
+    cluster.api.namespace("trusted", &["rich"])?;
+    let trusted = cluster.run(pod("trusted/app").role("rich"))?;
+    let changing = cluster.run(pod("shop/changing").role("old"))?;
     let lists = || pod_watch()?["lists"].as_u64().context("no count");
     let listed = lists()?;
     throughout(26, || {
@@ -46,26 +46,27 @@ pub fn silent_watch() -> Result<()> {
         Ok(())
     })?;
 
-    node.proxy.silence();
-    let workers = node.run(pod("shop/workers").role("workers"))?;
+    cluster.proxy.silence();
+    let workers = cluster.run(pod("shop/workers").role("workers"))?;
     assert_eq!(
         workers.sh("for one in $(seq 20); do probe fetch & done; wait")?,
         ["workers"; 20].join("\n")
     );
     assert_eq!(lists()?, listed + 1, "twenty callers share one list");
 
-    node.proxy.silence();
+    cluster.proxy.silence();
     assert_eq!(
-        node.run(pod("shop/new").role("new").fetching_first())?
+        cluster
+            .run(pod("shop/new").role("new").fetching_first())?
             .first()?
             .role,
         "new"
     );
 
     pause(1);
-    node.proxy.silence();
-    node.api.allow("trusted", &["other"])?;
-    changing.annotate(&node.api, "role", "changed")?;
+    cluster.proxy.silence();
+    cluster.api.allow("trusted", &["other"])?;
+    changing.annotate(&cluster.api, "role", "changed")?;
     pause(1);
     changing
         .gets("old")
@@ -73,15 +74,15 @@ pub fn silent_watch() -> Result<()> {
     eventually(29, || {
         fails(trusted.fetch(), &["403"]).and(changing.gets("changed"))
     })?;
-    has(node.logs(), &["the watch went silent"])
+    has(cluster.logs(), &["the watch went silent"])
 }
 
 /// Pods that reuse names and addresses while the agent is deaf get no old role.
 pub fn control_plane_roll() -> Result<()> {
-    let node = Node::start(&[])?;
-    node.limit_addresses(2)?;
+    let cluster = Cluster::start(&[])?;
+    cluster.nodes[0].limit_addresses(2)?;
     let generation = |role: &str| {
-        node.run_all(
+        cluster.run_all(
             (0..2).map(|index| pod(&format!("shop/app{index}")).role(&format!("{role}{index}"))),
         )
     };
@@ -89,40 +90,40 @@ pub fn control_plane_roll() -> Result<()> {
     old[0].gets("old0")?;
 
     // The agent hears nothing of the deletions, and the history that held them is gone.
-    node.proxy.set(Some(Fault::Down));
-    old.iter().try_for_each(|pod| node.remove(pod))?;
+    cluster.proxy.set(Some(Fault::Down));
+    old.iter().try_for_each(|pod| cluster.remove(pod))?;
     let new = generation("new")?;
-    assert!(["198.51.100.200", "198.51.100.201"].contains(&node.address_of(&new[0])?.as_str()));
+    assert!(["198.51.100.200", "198.51.100.201"].contains(&cluster.address_of(&new[0])?.as_str()));
     fails(new[0].fetch(), &["404", "not known"])?;
     {
-        let mut control_plane = node.control_plane.lock();
+        let mut control_plane = cluster.control_plane.lock();
         control_plane.kill_api();
         control_plane.compact()?;
-        node.proxy.set(None);
+        cluster.proxy.set(None);
         control_plane.start_api()?;
     }
     new[0].gets("new0")?;
     new[1].gets("new1")?;
     agent::status_becomes(5, "sessions", 2)?;
     agent::status_becomes(5, "pods", 3)?;
-    assert_eq!(node.agent_restarts()?, 0);
+    assert_eq!(cluster.agent_restarts()?, 0);
     Ok(())
 }
 
 /// Known pods are served, whatever the API server answers.
 pub fn api_denied() -> Result<()> {
-    let node = Node::start(&[])?;
-    let app = node.run(pod("shop/app").role("app"))?;
+    let cluster = Cluster::start(&[])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     app.keep_fetching(Dial::default(), 100)?;
     let began = Instant::now();
-    let before = node.proxy.connections();
+    let before = cluster.proxy.connections();
     for (fault, cause) in [
         (Fault::Answer(403), "403 Forbidden"),
         (Fault::Answer(401), "401 Unauthorized"),
         (Fault::Answer(500), "500 Internal Server Error"),
         (Fault::Hang, "no answer within"),
     ] {
-        node.proxy.set(Some(fault));
+        cluster.proxy.set(Some(fault));
         eventually(40, || has(&pod_watch()?["error"], &[cause]))?;
         pause(3);
         let status = status()?;
@@ -131,16 +132,17 @@ pub fn api_denied() -> Result<()> {
             "during {fault:?}: {status}"
         );
     }
-    let attempts = node.proxy.connections() - before;
+    let attempts = cluster.proxy.connections() - before;
     assert!(
         attempts <= 14 + began.elapsed().as_secs() as usize * 2 / 7,
         "{attempts} attempts in {:?}",
         began.elapsed()
     );
 
-    node.proxy.set(None);
+    cluster.proxy.set(None);
     assert_eq!(
-        node.run(pod("shop/new").role("new").fetching_first())?
+        cluster
+            .run(pod("shop/new").role("new").fetching_first())?
             .first()?
             .role,
         "new"
@@ -150,44 +152,44 @@ pub fn api_denied() -> Result<()> {
             .iter()
             .all(|watch| watch["error"].is_null()))
     })?;
-    assert_eq!(node.agent_restarts()?, 0);
+    assert_eq!(cluster.agent_restarts()?, 0);
     app.tally()?.ensure_all("app")
 }
 
 /// Sessions are served until they expire, and retries back off.
 pub fn sts_outage() -> Result<()> {
-    let node = Node::start(&[])?;
-    let run = |role: &str| node.run(pod(&format!("shop/{role}")).role(role));
+    let cluster = Cluster::start(&[])?;
+    let run = |role: &str| cluster.run(pod(&format!("shop/{role}")).role(role));
     let bystander = run("bystander")?;
     bystander.keep_fetching(Dial::default(), 200)?;
 
     let denied = run("denied")?;
     fails(denied.fetch(), &["403", "AccessDenied"])?;
     assert_eq!(status()?["ready"], true);
-    node.sts.trust(|_| true);
+    cluster.sts.trust(|_| true);
     eventually(30, || denied.gets("denied"))?;
 
     let patient = run("early")?;
-    node.sts.controls.lock().delay = Duration::from_secs(6);
-    patient.annotate(&node.api, "role", "slow")?;
+    cluster.sts.controls.lock().delay = Duration::from_secs(6);
+    patient.annotate(&cluster.api, "role", "slow")?;
     eventually(2, || fails(patient.fetch(), &["503"]))?;
     pause(3);
     patient.gets("slow")?;
     assert_eq!(
-        node.sts.calls("slow").len(),
+        cluster.sts.calls("slow").len(),
         1,
         "the fetch outlived its caller"
     );
-    node.sts.controls.lock().delay = Duration::ZERO;
+    cluster.sts.controls.lock().delay = Duration::ZERO;
 
-    node.sts.expire_node_keys();
+    cluster.sts.expire_node_keys();
     eventually(10, {
         let pod = run("renewed")?;
         move || pod.gets("renewed")
     })?;
-    assert_eq!(node.sts.calls("renewed")[0].code, "ExpiredToken");
+    assert_eq!(cluster.sts.calls("renewed")[0].code, "ExpiredToken");
 
-    node.metadata.down.store(true, Relaxed);
+    cluster.metadata.down.store(true, Relaxed);
     assert_eq!(
         bystander
             .get("/latest/meta-data/placement/region")?
@@ -196,16 +198,16 @@ pub fn sts_outage() -> Result<()> {
     );
     assert_eq!(bystander.get("/latest/meta-data/hostname")?.status, 503);
     run("unaffected")?.gets("unaffected")?;
-    node.metadata.down.store(false, Relaxed);
+    cluster.metadata.down.store(false, Relaxed);
 
-    sessions_run_out(&node)?;
+    sessions_run_out(&cluster)?;
     bystander.tally()?.ensure_all("bystander")
 }
 
-fn sessions_run_out(node: &Node) -> Result<()> {
-    node.sts.controls.lock().lifetime = Some(30);
+fn sessions_run_out(cluster: &Cluster) -> Result<()> {
+    cluster.sts.controls.lock().lifetime = Some(30);
     let pods =
-        node.run_all(["left", "right"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
+        cluster.run_all(["left", "right"].map(|role| pod(&format!("shop/{role}")).role(role)))?;
     let held = pods[0].gets("left")?;
     let _ = pods[1].gets("right")?;
     let left = || {
@@ -213,7 +215,7 @@ fn sessions_run_out(node: &Node) -> Result<()> {
             .duration_since(jiff::Timestamp::now())
             .as_secs()
     };
-    node.sts.controls.lock().fault = Some(aws::Fault::Throttled);
+    cluster.sts.controls.lock().fault = Some(aws::Fault::Throttled);
     pods[0].keep_fetching(Dial::default(), 100)?;
     while left() > 7 {
         assert_eq!(
@@ -221,17 +223,21 @@ fn sessions_run_out(node: &Node) -> Result<()> {
             held.key,
             "valid credentials are served through the outage"
         );
-        if node.sts.calls("left").len() > 3 {
-            node.sts.controls.lock().fault = Some(aws::Fault::Down);
+        if cluster.sts.calls("left").len() > 3 {
+            cluster.sts.controls.lock().fault = Some(aws::Fault::Down);
         }
         std::thread::sleep(Duration::from_millis(300));
     }
     pause(7);
     fails(pods[0].fetch(), &["503"])?;
+    has(
+        attempt(&mut agent::cli("status"))?.out,
+        &["cannot fetch", "role/left"],
+    )?;
     assert_eq!(pods[0].tally()?.expired, 0);
 
     let gaps = |role| {
-        node.sts.calls(role)[1..]
+        cluster.sts.calls(role)[1..]
             .windows(2)
             .map(|pair| pair[1].at - pair[0].at)
             .collect::<Vec<_>>()
@@ -248,6 +254,6 @@ fn sessions_run_out(node: &Node) -> Result<()> {
             .any(|(left, right)| left.abs_diff(*right).as_millis() > 20),
         "with jitter"
     );
-    node.sts.controls.lock().fault = None;
+    cluster.sts.controls.lock().fault = None;
     eventually(30, || pods[0].gets("left")).map(drop)
 }

@@ -14,9 +14,9 @@ use crate::{
     stage,
     world::{
         agent::{self, LISTENER_PORT},
+        cluster::{Cluster, tool},
         daemon,
         holdings::Holdings,
-        node::{Node, tool},
         pod::{IMAGE, SOCKETS, Spec, pod},
     },
 };
@@ -36,8 +36,8 @@ fn of_each_class() -> [Spec; 3] {
 }
 
 /// Each of these pods has a role of its own name.
-fn first_calls(node: &Node, specs: impl IntoIterator<Item = Spec>) -> Result<()> {
-    for pod in node.run_all(specs.into_iter().map(Spec::fetching_first))? {
+fn first_calls(cluster: &Cluster, specs: impl IntoIterator<Item = Spec>) -> Result<()> {
+    for pod in cluster.run_all(specs.into_iter().map(Spec::fetching_first))? {
         assert_eq!(format!("shop/{}", pod.first()?.role), pod.title);
     }
     Ok(())
@@ -45,15 +45,15 @@ fn first_calls(node: &Node, specs: impl IntoIterator<Item = Spec>) -> Result<()>
 
 /// In every QoS class, in init containers, and for 100 pods at once.
 pub fn first_call() -> Result<()> {
-    let node = Node::start(&[])?;
-    node.sts.controls.lock().delay = Duration::from_millis(100);
-    first_calls(&node, of_each_class())?;
+    let cluster = Cluster::start(&[])?;
+    cluster.sts.controls.lock().delay = Duration::from_millis(100);
+    first_calls(&cluster, of_each_class())?;
 
     let init = json!({
         "name": "init", "image": IMAGE, "command": ["sh", "-c", format!("probe fetch > {SOCKETS}/init")],
         "volumeMounts": [{"name": "probes", "mountPath": SOCKETS}],
     });
-    node.run(
+    cluster.run(
         pod("shop/init")
             .role("init")
             .with("spec.initContainers.+", init)
@@ -61,41 +61,42 @@ pub fn first_call() -> Result<()> {
     )?;
     assert_eq!(fs::read_to_string(format!("{SOCKETS}/init"))?, "init\n");
 
-    let leaving = node.run(
+    let leaving = cluster.run(
         pod("shop/leaving")
             .role("leaving")
             .with("spec.containers.0.command.+", "--linger"),
     )?;
-    node.api.delete(&leaving.path)?;
+    cluster.api.delete(&leaving.path)?;
     pause(2);
-    assert!(node.api.get(&leaving.path)?["metadata"]["deletionTimestamp"].is_string());
+    assert!(cluster.api.get(&leaving.path)?["metadata"]["deletionTimestamp"].is_string());
     leaving.gets("leaving")?;
 
     assert_eq!(
-        node.run_static(pod("shop/static").role("static").fetching_first())?
+        cluster.nodes[0]
+            .run_static(pod("shop/static").role("static").fetching_first())?
             .first()?
             .role,
         "static"
     );
     first_calls(
-        &node,
+        &cluster,
         (0..100).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))),
     )
 }
 
 /// Pods reuse one name and address, and the agent keeps nothing of them.
 pub fn churn() -> Result<()> {
-    let node = Node::start(&[])?;
-    let steady = node.run(pod("shop/steady").role("steady"))?;
+    let cluster = Cluster::start(&[])?;
+    let steady = cluster.run(pod("shop/steady").role("steady"))?;
     steady.gets("steady")?;
     let baseline = Holdings::now()?;
-    node.limit_addresses(1)?;
+    cluster.nodes[0].limit_addresses(1)?;
     for round in 0..stage::size(10, 300) {
         let role = format!("role{}", round % 7);
-        let pod = node.run(pod("shop/app").role(&role).fetching_first())?;
+        let pod = cluster.run(pod("shop/app").role(&role).fetching_first())?;
         assert_eq!(pod.first()?.role, role, "in round {round}");
         has(pod.sh("ip address")?, &["198.51.100.200"])?;
-        node.remove(&pod)?;
+        cluster.remove(&pod)?;
     }
     // In a long run its listener has closed from idleness.
     steady.gets("steady")?;
@@ -104,15 +105,15 @@ pub fn churn() -> Result<()> {
 
 /// What shares the node with ordinary pods: the host, exempt pods and other ways to credentials.
 pub fn neighbours() -> Result<()> {
-    let node = Node::bare()?;
+    let cluster = Cluster::bare()?;
     let specs = [
         pod("shop/app").role("app"),
         pod("shop/on-host").role("on-host").on_host_network(),
     ];
-    let guarded = node.run_all(specs)?;
+    let guarded = cluster.run_all(specs)?;
     assert!(guarded.iter().all(|pod| pod.open_routes().len() >= 4));
-    node.upgrade(&["exempt[0].namespace=shop", "exempt[0].labels.app=cni"])?;
-    let cni = node.run(
+    cluster.upgrade(&["exempt[0].namespace=shop", "exempt[0].labels.app=cni"])?;
+    let cni = cluster.run(
         pod("shop/cni")
             .with("metadata.labels.app", "cni")
             .on_host_network()
@@ -147,10 +148,10 @@ pub fn neighbours() -> Result<()> {
             .text()?,
         "pod identity"
     );
-    node.sts.controls.lock().cluster_keys = node.api.get("/openid/v1/jwks")?;
-    let token = node
+    cluster.sts.controls.lock().cluster_keys = cluster.api.get("/openid/v1/jwks")?;
+    let token = cluster
         .api
-        .token(&node.api.get(&guarded[0].path)?, "sts.amazonaws.com")?;
+        .token(&cluster.api.get(&guarded[0].path)?, "sts.amazonaws.com")?;
     let form = format!(
         "Action=AssumeRoleWithWebIdentity&RoleArn={}irsa&RoleSessionName=own&WebIdentityToken={token}",
         aws::BASE
@@ -175,15 +176,15 @@ pub fn neighbours() -> Result<()> {
 
 /// The systemd cgroup driver, and the boot guard's unit.
 pub fn systemd() -> Result<()> {
-    let node = Node::with_driver("systemd")?;
-    node.api.namespace("shop", &["*"])?;
-    node.upgrade(&[])?;
-    first_calls(&node, of_each_class())?;
+    let cluster = Cluster::of(1, "systemd")?;
+    cluster.api.namespace("shop", &["*"])?;
+    cluster.upgrade(&[])?;
+    first_calls(&cluster, of_each_class())?;
     has(
         agent::json(&mut agent::cli("explain shop/burstable"))?,
         &["/kubepods.slice/kubepods-burstable.slice/"],
     )?;
-    assert!(!node.run(pod("shop/on-host").on_host_network())?.leaks());
+    assert!(!cluster.run(pod("shop/on-host").on_host_network())?.leaks());
     assert_eq!(
         Dial::default().fetch()?.role,
         NODE_ROLE,

@@ -13,8 +13,8 @@ use crate::{
     stage,
     world::{
         agent::{self, PINS, RUN_DIR},
+        cluster::{Cluster, NODE_PATH, helm, tool},
         fault_proxy::Fault,
-        node::{self, NODE_PATH, Node, tool},
         pod::pod,
     },
 };
@@ -30,8 +30,8 @@ fn crash_agent(meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
 
 /// The checkpoint carries sessions and tokens over a crash in an outage.
 pub fn crash() -> Result<()> {
-    let node = Node::start(&[])?;
-    let app = node.run(pod("shop/app").role("app"))?;
+    let cluster = Cluster::start(&[])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     let key = app.gets("app")?.key;
     let token = app.token()?;
     let checkpoint = format!("{RUN_DIR}/checkpoint.json");
@@ -46,8 +46,8 @@ pub fn crash() -> Result<()> {
         "700\n600"
     );
 
-    node.proxy.set(Some(Fault::Down));
-    node.sts.controls.lock().fault = Some(aws::Fault::Down);
+    cluster.proxy.set(Some(Fault::Down));
+    cluster.sts.controls.lock().fault = Some(aws::Fault::Down);
     crash_agent(|| Ok(()))?;
     has(
         app.get_with(&token, &format!("{ROLES}app"))?.text()?,
@@ -67,11 +67,11 @@ pub fn crash() -> Result<()> {
             fs::read_to_string(format!("{RUN_DIR}/checkpoint.unusable"))?,
             bad
         );
-        has(node.logs(), &["the checkpoint is unusable", why])?;
+        has(cluster.logs(), &["the checkpoint is unusable", why])?;
         assert!(!app.leaks());
     }
-    node.proxy.set(None);
-    node.sts.controls.lock().fault = None;
+    cluster.proxy.set(None);
+    cluster.sts.controls.lock().fault = None;
     eventually(30, || app.gets("app"))?;
     assert_eq!(app.get_with(&token, ROLES)?.text()?, "app");
     Ok(())
@@ -91,27 +91,39 @@ fn program_tag() -> Result<String> {
 
 /// Two good upgrades and a broken one, under load.
 pub fn upgrade() -> Result<()> {
-    let node = Node::start(&[])?;
-    ["next", "broken"].into_iter().try_for_each(node::import)?;
-    let pods = node.run_all(
+    let cluster = Cluster::start(&[])?;
+    ["next", "broken"]
+        .into_iter()
+        .try_for_each(|image| cluster.import(image))?;
+    let pods = cluster.run_all(
         (0..20).map(|index| pod(&format!("shop/app{index}")).role(&format!("app{index}"))),
     )?;
     pods.iter()
         .try_for_each(|pod| pod.keep_fetching(Dial::default().impatient(), 10))?;
 
     let first = program_tag()?;
-    node.upgrade(&["image.tag=next"])?;
+    cluster.upgrade(&["image.tag=next"])?;
     assert_ne!(program_tag()?, first);
-    node.upgrade(&[])?;
+    cluster.upgrade(&[])?;
     assert_eq!(program_tag()?, first);
 
     let serving = agent::id()?;
-    node.helm(&["image.tag=broken"])?;
+    cluster.helm(&["image.tag=broken"])?;
     eventually(60, || {
-        has(node.logs(), &["the kernel refused the eBPF program egress"])
+        has(
+            cluster.logs(),
+            &["the kernel refused the eBPF program egress"],
+        )
     })?;
-    throughout(3, || fails(node.rolled_out(), &["not complete"]))?;
+    throughout(3, || fails(cluster.rolled_out(), &["not complete"]))?;
     assert_eq!(agent::id()?, serving);
+    helm("rollback interceptor")?;
+    eventually(60, || cluster.rolled_out())?;
+    assert_eq!(
+        agent::id()?,
+        serving,
+        "the agent that was never replaced stays"
+    );
     // A call that leaked would have brought the node's role.
     pods.iter()
         .enumerate()
@@ -121,8 +133,8 @@ pub fn upgrade() -> Result<()> {
 /// The boot guard and the start-up taint close the gap before the agent is active.
 pub fn reboot() -> Result<()> {
     const TAINT: &str = "interceptor.example/starting";
-    let node = Node::bare()?;
-    let early = node.run(pod("shop/early").role("early"))?;
+    let cluster = Cluster::bare()?;
+    let early = cluster.run(pod("shop/early").role("early"))?;
     assert!(early.leaks());
     let recipe = fs::read_to_string(stage::checkout("deploy/boot-guard/launch-template.yaml"))?;
     sh(&recipe
@@ -134,9 +146,10 @@ pub fn reboot() -> Result<()> {
     has(process::run(&mut agent::cli("guard"))?, &["0 rules added"])?;
 
     let taints = json!([{"key": TAINT, "effect": "NoSchedule"}, {"key": "other", "effect": "PreferNoSchedule"}]);
-    node.api
+    cluster
+        .api
         .patch(NODE_PATH, json!({"spec": {"taints": taints}}))?;
-    node.api.create(
+    cluster.api.create(
         "/api/v1/nodes",
         json!({"metadata": {"name": "node2"}, "spec": {"taints": taints}}),
     )?;
@@ -144,18 +157,18 @@ pub fn reboot() -> Result<()> {
         .role("waiting")
         .with("spec.nodeName", ())
         .fetching_first()
-        .create(&node.api)?;
-    node.upgrade(&[&format!("startupTaint={TAINT}"), "exempt[0].static=true"])?;
+        .create(&cluster.api)?;
+    cluster.upgrade(&[&format!("startupTaint={TAINT}"), "exempt[0].static=true"])?;
     assert_eq!(waiting.running()?.first()?.role, "waiting");
     assert_eq!(
-        node.api.get(NODE_PATH)?["spec"]["taints"],
+        cluster.api.get(NODE_PATH)?["spec"]["taints"],
         json!([taints[1]])
     );
     early.gets("early")?;
 
-    let token = node
+    let token = cluster
         .api
-        .token(&node.pods_of("agent")?[0], "https://cluster.example")?;
+        .token(&cluster.pods_of("agent")?[0], "https://cluster.example")?;
     let as_agent = |words: &str| {
         attempt(&mut tool(&format!("kubectl --token={token} {words}"))).map(|ran| ran.errors)
     };
@@ -172,23 +185,27 @@ pub fn reboot() -> Result<()> {
         &["only remove its start-up taint"],
     )?;
 
-    node.control_plane.lock().kill_api();
+    cluster.control_plane.lock().kill_api();
     let control_plane = |name: &str| pod(&format!("kube-system/{name}")).fetching_first();
     assert_eq!(
-        node.run_static(control_plane("etcd").on_host_network())?
+        cluster.nodes[0]
+            .run_static(control_plane("etcd").on_host_network())?
             .first()?
             .role,
         NODE_ROLE
     );
     assert_eq!(
-        node.run_static(control_plane("signer"))?.first()?.role,
+        cluster.nodes[0]
+            .run_static(control_plane("signer"))?
+            .first()?
+            .role,
         NODE_ROLE
     );
 
-    // A boot, as far as the agent can tell: nothing is left but the boot guard.
+    // The agent's state goes, as in a boot. Pods and their cgroups stay, which no boot allows.
     crash_agent(|| {
         sh(&format!(
-            "for link in {PINS}/v1/links/*; do bpftool link detach pinned $link; done; rm -r {PINS} {RUN_DIR}/*.*"
+            "for link in {PINS}/v1/links/*; do bpftool link detach pinned $link; done; rm -r {PINS} {RUN_DIR}/*.* {RUN_DIR}/instances"
         ))?;
         sh(
             "for priority in 5 6 7; do ip -4 rule delete priority $priority; ip -6 rule delete priority $priority; done",
@@ -196,7 +213,8 @@ pub fn reboot() -> Result<()> {
         has(process::run(&mut agent::cli("guard"))?, &["6 rules added"])
     })?;
     assert_eq!(
-        node.run_static(control_plane("api").on_host_network())?
+        cluster.nodes[0]
+            .run_static(control_plane("api").on_host_network())?
             .first()?
             .role,
         NODE_ROLE
@@ -205,14 +223,14 @@ pub fn reboot() -> Result<()> {
         assert!(!early.leaks());
         Ok(())
     })?;
-    node.control_plane.lock().start_api()?;
+    cluster.control_plane.lock().start_api()?;
     eventually(60, || early.gets("early")).map(drop)
 }
 
 /// Whatever is removed comes back, and nothing leaks meanwhile.
 pub fn tampered() -> Result<()> {
-    let node = Node::start(&[])?;
-    let app = node.run(pod("shop/app").role("app"))?;
+    let cluster = Cluster::start(&[])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
     for (what, tampering) in [
         (
             "hook",

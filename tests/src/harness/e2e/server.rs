@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    fs,
     time::{Duration, Instant},
 };
 
@@ -20,7 +21,7 @@ use crate::{
     world::{
         self, agent,
         api::{items, text},
-        node::{Node, kubectl, laptop, tool},
+        cluster::{Cluster, kubectl, laptop, tool},
         pod::pod,
     },
 };
@@ -28,8 +29,8 @@ use crate::{
 const DIRECTORY: &str = "/api/v1/namespaces/kube-system/configmaps/interceptor-server";
 
 /// Installs the chart with two servers that have an AWS identity of their own, which alone STS trusts.
-pub fn install(node: &Node, more: &[&str]) -> Result<()> {
-    let own: Value = serde_json::from_str(&node.sts.document("control-plane", "server"))?;
+pub fn install(cluster: &Cluster, more: &[&str]) -> Result<()> {
+    let own: Value = serde_json::from_str(&cluster.sts.document("control-plane", "server"))?;
     let variables = [
         ("AWS_ACCESS_KEY_ID", "AccessKeyId"),
         ("AWS_SECRET_ACCESS_KEY", "SecretAccessKey"),
@@ -42,16 +43,17 @@ pub fn install(node: &Node, more: &[&str]) -> Result<()> {
         )
     });
     let variables = variables.collect::<Vec<_>>().join(",");
-    node.sts
+    cluster
+        .sts
         .trust(|call| call.caller != NODE_ROLE && !call.role().starts_with("denied"));
-    node.upgrade(&[&["server.enabled=true", &variables], more].concat())?;
+    cluster.upgrade(&[&["server.enabled=true", &variables], more].concat())?;
     kubectl("-n kube-system rollout status deploy/interceptor-server --timeout=90s")?;
-    until(60, || Ok(replicas(node)?.len() == 2))
+    until(60, || Ok(replicas(cluster)?.len() == 2))
 }
 
 /// The directory's entries.
-pub fn replicas(node: &Node) -> Result<Vec<Value>> {
-    let data = node.api.get(DIRECTORY)?["data"].take();
+pub fn replicas(cluster: &Cluster) -> Result<Vec<Value>> {
+    let data = cluster.api.get(DIRECTORY)?["data"].take();
     data.as_object()
         .into_iter()
         .flatten()
@@ -61,24 +63,24 @@ pub fn replicas(node: &Node) -> Result<Vec<Value>> {
 
 /// Pods are served through the server, also when replicas die.
 pub fn server() -> Result<()> {
-    let node = Node::bare()?;
-    install(&node, &[])?;
+    let cluster = Cluster::bare()?;
+    install(&cluster, &[])?;
     let first_call = |role: &str| {
-        let pod = node.run(pod(&format!("shop/{role}")).role(role).fetching_first())?;
+        let pod = cluster.run(pod(&format!("shop/{role}")).role(role).fetching_first())?;
         ensure!(pod.first()?.role == role);
         Ok(pod)
     };
     let app = first_call("app")?;
     app.keep_fetching(Dial::default(), 50)?;
-    node.api.namespace("strict", &["app"])?;
+    cluster.api.namespace("strict", &["app"])?;
     fails(
-        node.run(pod("strict/greedy").role("admin"))?.fetch(),
+        cluster.run(pod("strict/greedy").role("admin"))?.fetch(),
         &["403", "does not allow the role"],
     )?;
-    one_node_gets_only_its_own(&node, &app.uid)?;
+    one_node_gets_only_its_own(&cluster, &app.uid)?;
 
-    let noisy = node.run(pod("shop/noisy"))?;
-    let address = text(&replicas(&node)?[0]["address"]);
+    let noisy = cluster.run(pod("shop/noisy"))?;
+    let address = text(&replicas(&cluster)?[0]["address"]);
     // Past the budget for strangers, its own oldest connections are closed.
     noisy.order::<()>(Order::Open(Dial::to(address.parse()?), 2100))?;
     until(3, || {
@@ -88,7 +90,7 @@ pub fn server() -> Result<()> {
             >= 50)
     })?;
 
-    node.proxy.silence();
+    cluster.proxy.silence();
     first_call("unwatched")?;
 
     // Whichever replica the agent prefers, one of these is it.
@@ -113,10 +115,10 @@ pub fn server() -> Result<()> {
         "a flush from a laptop reaches the servers too"
     );
 
-    node.sts.controls.lock().lifetime = Some(25);
+    cluster.sts.controls.lock().lifetime = Some(25);
     let brief = first_call("brief")?;
     kubectl("-n kube-system scale deploy/interceptor-server --replicas=0")?;
-    until(15, || Ok(replicas(&node)?.is_empty()))?;
+    until(15, || Ok(replicas(&cluster)?.is_empty()))?;
     let held = brief.gets("brief")?;
     eventually(40, || fails(brief.fetch(), &["503"]))?;
     assert!(
@@ -126,8 +128,17 @@ pub fn server() -> Result<()> {
             <= 5,
         "it was served until it expired"
     );
+    fails(
+        first_call("late").map(drop),
+        &["503", "no server is listed"],
+    )?;
+    has(
+        attempt(&mut agent::cli("status"))?.out,
+        &["cannot fetch", "no server is listed"],
+    )?;
     assert!(
-        node.sts
+        cluster
+            .sts
             .calls("")
             .iter()
             .all(|call| call.caller == "control-plane")
@@ -135,32 +146,37 @@ pub fn server() -> Result<()> {
     app.tally()?.ensure_all("app")
 }
 
-fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
-    node.api
+/// Asks a server for the session of a pod in `shop` whose role has its name, with a token of the pod `holder`.
+pub fn ask_as(
+    cluster: &Cluster,
+    holder: &Value,
+    audience: &str,
+    name: &str,
+    uid: &str,
+) -> Result<String> {
+    let address = text(&replicas(cluster)?[0]["address"]);
+    let digest = world::api::digest(&[("role", name), ("allowed-roles", r#"["*"]"#)]);
+    let body = json!({"namespace": "shop", "pod": name, "podUid": uid, "annotations": digest});
+    let token = cluster.api.token(holder, audience)?;
+    let mut curl = command("curl --silent --insecure --write-out %{http_code}");
+    curl.args(["--oauth2-bearer", &token, "--data", &body.to_string()]);
+    process::run(curl.arg(format!("https://{address}/v1/session")))
+}
+
+fn one_node_gets_only_its_own(cluster: &Cluster, own_uid: &str) -> Result<()> {
+    cluster
+        .api
         .create("/api/v1/nodes", json!({"metadata": {"name": "node2"}}))?;
     let elsewhere = |spec: world::pod::Spec| {
         spec.with("spec.nodeName", "node2")
             .with("spec.tolerations.+", json!({"operator": "Exists"}))
     };
-    let rich = elsewhere(pod("shop/rich").role("rich")).create(&node.api)?;
+    let rich = elsewhere(pod("shop/rich").role("rich")).create(&cluster.api)?;
     let other_agent =
-        elsewhere(pod("kube-system/other-agent").account("interceptor")).create(&node.api)?;
-    let address = text(&replicas(node)?[0]["address"]);
-    let ask = |holder: &Value, audience: &str, name: &str, uid: &str| {
-        let digest = crate::world::api::digest(&[("role", name), ("allowed-roles", r#"["*"]"#)]);
-        let body = json!({"namespace": "shop", "pod": name, "podUid": uid, "annotations": digest});
-        let mut curl = command(&format!(
-            "curl --silent --insecure --write-out %{{http_code}} https://{address}/v1/session"
-        ));
-        process::run(curl.args([
-            "--oauth2-bearer",
-            &node.api.token(holder, audience)?,
-            "--data",
-            &body.to_string(),
-        ]))
-    };
-    let ours = node.pods_of("agent")?.remove(0);
-    let theirs = node.api.get(&other_agent.path)?;
+        elsewhere(pod("kube-system/other-agent").account("interceptor")).create(&cluster.api)?;
+    let ask = |holder: &Value, audience, name, uid| ask_as(cluster, holder, audience, name, uid);
+    let ours = cluster.pods_of("agent")?.remove(0);
+    let theirs = cluster.api.get(&other_agent.path)?;
     has(
         ask(&ours, "interceptor-server", "rich", &rich.uid)?,
         &["not on the node node1", "403"],
@@ -175,7 +191,7 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
     )?;
     has(
         ask(
-            &node.api.get(&rich.path)?,
+            &cluster.api.get(&rich.path)?,
             "interceptor-server",
             "rich",
             &rich.uid,
@@ -186,13 +202,13 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
     let mirror = pod("shop/mirror")
         .role("mirror")
         .annotate("kubernetes.io/config.mirror", "made-up");
-    let mirror = elsewhere(mirror).create(&node.api)?;
+    let mirror = elsewhere(mirror).create(&cluster.api)?;
     has(
         ask(&theirs, "interceptor-server", "mirror", &mirror.uid)?,
         &["static pod", "403"],
     )?;
     assert_eq!(
-        node.sts.calls("rich").len() + node.sts.calls("mirror").len(),
+        cluster.sts.calls("rich").len() + cluster.sts.calls("mirror").len(),
         0
     );
     has(
@@ -203,21 +219,24 @@ fn one_node_gets_only_its_own(node: &Node, own_uid: &str) -> Result<()> {
 
 /// Certificates rotate and are reloaded, and no call fails.
 pub fn certificates() -> Result<()> {
-    let node = Node::bare()?;
-    install(&node, &["server.extraArgs={--rotate-every=1s}"])?;
+    let cluster = Cluster::bare()?;
+    install(&cluster, &["server.extraArgs={--rotate-every=1s}"])?;
     // Each has a session of its own, and a flush makes the agent ask for them all at once.
-    let pods = node.run_all((0..6).map(|index| pod(&format!("shop/app{index}")).role("app")))?;
+    let pods = cluster.run_all((0..6).map(|index| pod(&format!("shop/app{index}")).role("app")))?;
     pods.iter()
         .try_for_each(|pod| pod.keep_fetching(Dial::default(), 50))?;
     let mut listed = BTreeSet::new();
     let mut served = BTreeSet::new();
     let began = Instant::now();
     while served.len() < 5 {
-        ensure!(began.elapsed().as_secs() < 90, "it has not rotated");
+        ensure!(
+            began.elapsed() < process::patience(90),
+            "it has not rotated"
+        );
         // With its connections cut, the agent must verify whichever certificate is being served.
         sh("ss --kill dport = :9610")?;
         process::run(&mut agent::cli("flush app"))?;
-        let address = text(&replicas(&node)?[0]["address"]);
+        let address = text(&replicas(&cluster)?[0]["address"]);
         let shown = sh(&format!(
             "curl --silent --insecure --output /dev/null --write-out '%{{certs}}' https://{address}/"
         ))?;
@@ -227,7 +246,7 @@ pub fn certificates() -> Result<()> {
             .context("curl shows no certificate")?
             .replace('\n', "");
         listed.extend(
-            replicas(&node)?
+            replicas(&cluster)?
                 .iter()
                 .flat_map(|replica| items(&replica["certificates"]).iter().map(text)),
         );
@@ -250,7 +269,7 @@ pub fn certificates() -> Result<()> {
     };
     let is_served = |authority: &Authority| {
         let ca = world::write("server-ca.pem", authority.certificate())?;
-        replicas(&node)?.iter().try_for_each(|replica| {
+        replicas(&cluster)?.iter().try_for_each(|replica| {
             let address = text(&replica["address"]);
             sh(&format!(
                 "curl --silent --cacert {ca} --connect-to ::{address} https://interceptor-server/"
@@ -258,11 +277,28 @@ pub fn certificates() -> Result<()> {
             .map(drop)
         })
     };
-    let first = &node.authority;
+    let first = &cluster.authority;
     let second = &Authority::new()?;
     supply(first)?;
-    install(&node, &["server.tlsSecret=tls"])?;
+    // The agent has the node's run folder at the same path.
+    let trusted = format!("{}/servers.pem", agent::RUN_DIR);
+    fs::write(&trusted, first.certificate() + &second.certificate())?;
+    install(
+        &cluster,
+        &[
+            "server.tlsSecret=tls",
+            &format!("extraArgs.server-ca={trusted}"),
+        ],
+    )?;
     eventually(30, || is_served(first))?;
+    let strangers = format!("{}/strangers.pem", agent::RUN_DIR);
+    fs::write(&strangers, Authority::new()?.certificate())?;
+    let preflight = "-n kube-system exec ds/interceptor -- interceptor preflight";
+    has(kubectl(preflight)?, &["a server answers"])?;
+    fails(
+        kubectl(&format!("{preflight} --server-ca={strangers}")),
+        &["invalid peer certificate"],
+    )?;
     supply(second)?;
     eventually(90, || {
         // A change to a pod makes the kubelet refresh its volumes.
@@ -278,30 +314,30 @@ pub fn certificates() -> Result<()> {
 
 /// IRSA's annotation is served, with no change to the pod.
 pub fn web_identity() -> Result<()> {
-    let node = Node::bare()?;
+    let cluster = Cluster::bare()?;
     install(
-        &node,
+        &cluster,
         &[
             "server.webIdentity=true",
             "profile=kiam",
             "server.assumeRoleArn=kiam-server",
         ],
     )?;
-    node.api.namespace("irsa", &[])?;
+    cluster.api.namespace("irsa", &[])?;
     let account = |role: &str| {
-        node.api.account(
+        cluster.api.account(
             "irsa",
             role,
             json!({"eks.amazonaws.com/role-arn": format!("{}{role}", crate::aws::BASE)}),
         )?;
-        node.run(pod(&format!("irsa/{role}")).account(role).fetching_first())
+        cluster.run(pod(&format!("irsa/{role}")).account(role).fetching_first())
     };
     fails(account("unverified")?.first(), &["InvalidIdentityToken"])?;
-    node.sts.controls.lock().cluster_keys = node.api.get("/openid/v1/jwks")?;
+    cluster.sts.controls.lock().cluster_keys = cluster.api.get("/openid/v1/jwks")?;
 
     let reader = account("reader")?;
     assert_eq!(reader.first()?.role, "reader");
-    let call = node
+    let call = cluster
         .sts
         .calls("reader")
         .pop()
@@ -335,7 +371,7 @@ pub fn web_identity() -> Result<()> {
 
     // kiam's trust policies name the role of --assume-role-arn.
     kubectl("annotate namespace shop iam.amazonaws.com/permitted=.*")?;
-    node.run(pod("shop/app").role("app"))?.gets("app")?;
-    assert_eq!(node.sts.calls("app")[0].caller, "kiam-server");
+    cluster.run(pod("shop/app").role("app"))?.gets("app")?;
+    assert_eq!(cluster.sts.calls("app")[0].caller, "kiam-server");
     Ok(())
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::server;
 use crate::{
     process::fails,
-    world::{node::Node, pod::pod},
+    world::{cluster::Cluster, pod::pod},
 };
 
 const OPTED_IN: [&str; 7] = [
@@ -23,34 +23,40 @@ const FAR: &str = "arn:aws:iam::210987654321:role/";
 
 /// Each feature works with and without the server.
 pub fn both_modes() -> Result<()> {
-    let node = Node::start(&[])?;
-    let narrow = node.run(
+    let cluster = Cluster::start(&[])?;
+    let narrow = cluster.run(
         pod("shop/early")
             .role("early")
             .annotate("session-policy", POLICY),
     )?;
     fails(narrow.fetch(), &["403", "--session-policies"])?;
-    node.remove(&narrow)?;
+    cluster.remove(&narrow)?;
 
-    node.upgrade(&OPTED_IN)?;
-    features(&node, "direct", "7200")?;
+    cluster.upgrade(&OPTED_IN)?;
+    features(&cluster, "direct", "7200")?;
     // The server's own credentials are a role's session, so STS would refuse more than an hour.
-    server::install(&node, &[&OPTED_IN[..], &["session.duration=1h"]].concat())?;
-    features(&node, "server", "3600")
+    server::install(
+        &cluster,
+        &[&OPTED_IN[..], &["session.duration=1h"]].concat(),
+    )?;
+    features(&cluster, "server", "3600")
 }
 
-fn features(node: &Node, mode: &str, seconds: &str) -> Result<()> {
-    node.api.namespace(mode, &["*", &format!("{FAR}far-*")])?;
+fn features(cluster: &Cluster, mode: &str, seconds: &str) -> Result<()> {
+    cluster
+        .api
+        .namespace(mode, &["*", &format!("{FAR}far-*")])?;
     let role = |name: &str| format!("{name}-{mode}");
     let spec = |name: &str| pod(&format!("{mode}/{name}")).role(&role(name));
     let call = |name: &str| {
-        node.sts
+        cluster
+            .sts
             .calls(&role(name))
             .pop()
             .with_context(|| format!("no call for {name}"))
     };
     let containers = json!({"worker": role("worker"), "proxy": "none"}).to_string();
-    let pods = node.run_all([
+    let pods = cluster.run_all([
         spec("tagged")
             .annotate("session-name", "forged")
             .annotate("kubernetes-namespace", "forged")
@@ -113,5 +119,6 @@ fn features(node: &Node, mode: &str, seconds: &str) -> Result<()> {
         pods[5].container("proxy").running()?.first(),
         &["404", "no role"],
     )?;
-    pods.iter().try_for_each(|pod| node.api.delete(&pod.path))
+    pods.iter()
+        .try_for_each(|pod| cluster.api.delete(&pod.path))
 }

@@ -14,20 +14,20 @@ use crate::{
         self, FILES,
         agent::{self, METRICS_PORT},
         api::items,
+        cluster::{Cluster, kubectl, laptop},
         daemon,
-        node::{Node, kubectl, laptop},
         pod::pod,
     },
 };
 
 /// They say what happened, and hold no secret.
 pub fn signals() -> Result<()> {
-    let node = Node::start(&[
+    let cluster = Cluster::start(&[
         "log.level=trace",
         "log.format=json",
         "exempt[0].namespace=default",
     ])?;
-    node.api.namespace("strict", &["app"])?;
+    cluster.api.namespace("strict", &["app"])?;
     let hostile = "admin\n{\"level\":\"ERROR\"}\x1b[2J";
     let specs = [
         pod("shop/app")
@@ -37,7 +37,7 @@ pub fn signals() -> Result<()> {
         pod("shop/hostile").role(hostile),
         pod("default/exempt"),
     ];
-    let pods = node.run_all(specs)?;
+    let pods = cluster.run_all(specs)?;
     let app = pods[0].gets("app")?;
     let token = pods[0].token()?;
     pods[0]
@@ -53,7 +53,8 @@ pub fn signals() -> Result<()> {
         &["RoleRefused", "does not allow the role"],
     )?;
     assert_eq!(
-        node.api
+        cluster
+            .api
             .list("/api/v1/namespaces/strict/events?fieldSelector=reason%3DRoleRefused")?
             .len(),
         1

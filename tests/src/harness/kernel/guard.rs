@@ -222,3 +222,27 @@ pub fn relay() -> Result<()> {
     assert!(rig.metadata.asked.lock().len() <= allowed);
     Ok(())
 }
+
+/// `--host-cgroup` lets through one cgroup, or with `/*` all below it.
+pub fn host_cgroups() -> Result<()> {
+    let rig = Rig::start()?;
+    let process_in = |cgroup| {
+        let spec = pod("shop/process").on_host_network();
+        rig.run_in(cgroup, &spec, spec.known_as(""))
+    };
+    let processes = [process_in("vendor")?, process_in("vendor/tool")?];
+    for (flags, allowed) in [
+        ("", [false, false]),
+        ("--host-cgroup=/vendor", [true, false]),
+        ("--host-cgroup=/vendor/*", [true, true]),
+        ("", [false, false]),
+    ] {
+        let _agent = launch(flags).start()?;
+        assert_eq!(
+            processes.each_ref().map(|process| process.leaks()),
+            allowed,
+            "with {flags:?}"
+        );
+    }
+    Ok(())
+}

@@ -3,9 +3,10 @@
 use std::net::TcpListener;
 
 use anyhow::Result;
+use interceptor_tests::client::Dial;
 
 use crate::{
-    process::{attempt, eventually, has, pause, throughout},
+    process::{attempt, eventually, has, pause, throughout, until},
     world::{
         agent::{self, LISTENER_PORT, Launch, launch},
         fault_proxy::Fault,
@@ -85,4 +86,21 @@ pub fn stale_successor() -> Result<()> {
     drop(old);
     assert_eq!(later.gets("later")?.key, key);
     Ok(())
+}
+
+/// A successor whose hooks do not work returns the node.
+pub fn give_back() -> Result<()> {
+    let rig = Rig::start()?;
+    let old = launch("").start()?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    app.keep_fetching(Dial::default(), 20)?;
+    let _new = successor("--kubepods=/nowhere").spawn()?;
+    eventually(15, || {
+        has(waiting_for("next")?, &["waiting for hooks", "--kubepods"])
+    })?;
+    until(5, || Ok(agent::id()? == old.id()))?;
+    agent::status_becomes(5, "ready", true)?;
+    pause(3);
+    assert_eq!(agent::id()?, old.id());
+    app.tally()?.ensure_all("app")
 }

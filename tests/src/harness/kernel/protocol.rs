@@ -1,6 +1,6 @@
 //! The bytes that SDKs depend on.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use interceptor_tests::client::{Dial, NODE_SECRET, ROLES, TOKEN, TTL, request};
 use serde_json::Value;
 
@@ -182,4 +182,33 @@ pub fn paths() -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// The mock answers every path that it lists, so a client that walks the tree can be tested on it.
+pub fn mock_listings() -> Result<()> {
+    let _rig = Rig::start()?;
+    let get = |path: &str| Dial::default().send(&request("GET", path, &[]))?.text();
+    let mut folders: Vec<_> = get("/")?
+        .lines()
+        .map(|version| format!("/{version}/"))
+        .collect();
+    let mut items = Vec::new();
+    while let Some(folder) = folders.pop() {
+        for path in get(&folder)?.lines().map(|name| format!("{folder}{name}")) {
+            get(&path).with_context(|| format!("{path} is listed"))?;
+            if path.ends_with('/') {
+                folders.push(path)
+            } else {
+                items.push(path)
+            }
+        }
+    }
+    has(
+        items.join(" "),
+        &[
+            "/latest/user-data",
+            "/latest/meta-data/tags/instance/team",
+            &format!("{ROLES}node"),
+        ],
+    )
 }

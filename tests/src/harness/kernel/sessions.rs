@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use interceptor_tests::client::NODE_ROLE;
 
 use crate::{
     aws::{self, BASE},
@@ -83,4 +84,18 @@ pub fn endpoints() -> Result<()> {
     resolve_sts()?;
     fetch_with(format!("--sts-ca-bundle={CA}"))?;
     fails(fetch_with(String::new()), &["503", "UnknownIssuer"])
+}
+
+/// A pod that names no role gets a session of the node's role, and never the node's own keys.
+pub fn discovered_default_role() -> Result<()> {
+    let rig = Rig::start()?;
+    let _agent = launch("--discover-default-role").start()?;
+    let plain = rig.run(pod("shop/plain"))?;
+    assert_eq!(plain.gets(NODE_ROLE)?.session, "shop@default");
+    assert_eq!(
+        rig.sts.calls(NODE_ROLE)[0].get("RoleArn"),
+        format!("{BASE}{NODE_ROLE}")
+    );
+    assert!(!plain.leaks());
+    rig.run(pod("shop/app").role("app"))?.gets("app").map(drop)
 }

@@ -11,7 +11,7 @@ use crate::{
     world::{
         NODE,
         agent::{self, LISTENER_PORT, launch, status_becomes},
-        node::NODE_PATH,
+        cluster::NODE_PATH,
         pod::pod,
         rig::Rig,
     },

@@ -147,6 +147,8 @@ impl Launch {
     pub fn command(&self) -> Result<Command> {
         let mut command =
             rig::in_cgroup(&seal::cgroup_root().join(self.cgroup).join(self.instance))?;
+        // Some runtimes start a container with no more, and the agent must raise the limit itself.
+        command.args(["prlimit", "--nofile=1024:"]);
         command.arg(&self.binary).current_dir("/").args([
             "agent",
             "--node",

@@ -12,8 +12,9 @@ use crate::{
 
 /// The API server's own, beside the fault proxy's.
 pub const PORT: u16 = 6443;
-const TOKENS: &str =
-    "admin-token,admin,1,system:masters\nnode1-token,system:node:node1,2,system:nodes";
+const TOKENS: &str = "admin-token,admin,1,system:masters
+node1-token,system:node:node1,2,system:nodes
+node2-token,system:node:node2,3,system:nodes";
 
 /// Its processes end with it.
 pub struct ControlPlane {
@@ -37,6 +38,7 @@ impl ControlPlane {
             ("kubeconfig", direct.as_str(), "admin-token"),
             ("proxied-kubeconfig", SERVICE_IP, "admin-token"),
             ("node1-kubeconfig", direct.as_str(), "node1-token"),
+            ("node2-kubeconfig", direct.as_str(), "node2-token"),
         ] {
             let kubeconfig = json!({
                 "apiVersion": "v1", "kind": "Config", "current-context": "sealed",

@@ -1,10 +1,12 @@
-//! What is inside the seal: AWS, a control plane, and a node or the lighter rig.
+//! What is inside the seal: AWS, a control plane, and a cluster or the lighter rig.
 
 pub mod agent;
 pub mod api;
+pub mod cluster;
 mod control_plane;
 pub mod fault_proxy;
 pub mod holdings;
+mod kubelet;
 pub mod node;
 pub mod old_agent;
 pub mod pod;
@@ -24,9 +26,9 @@ use crate::{
     seal,
 };
 
-/// The first node, which also runs the control plane.
+/// The first node.
 pub const NODE: &str = "node1";
-/// Its address.
+/// The control plane's address, which a lone node and the rig share.
 pub const NODE_IP: &str = "192.0.2.10";
 /// The `kubernetes` Service. The fault proxy answers there.
 const SERVICE_IP: &str = "198.18.0.1";
@@ -77,8 +79,9 @@ pub fn write(name: &str, content: impl ToString) -> Result<String> {
     let path = PathBuf::from(FILES).join(name);
     fs::create_dir_all(path.parent().unwrap_or(&path))?;
     // Some readers watch their folder, and must not see half a file.
-    fs::write(format!("{FILES}/unfinished"), content.to_string())?;
-    fs::rename(format!("{FILES}/unfinished"), &path)?;
+    let unfinished = format!("{FILES}/unfinished-{}", fastrand::u64(..));
+    fs::write(&unfinished, content.to_string())?;
+    fs::rename(unfinished, &path)?;
     Ok(path.display().to_string())
 }
 

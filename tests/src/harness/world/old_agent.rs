@@ -93,7 +93,7 @@ pub fn start_stand_in(world: &World) -> Result<()> {
 impl StandIn {
     async fn respond(&self, from: IpAddr, request: Request<Bytes>) -> Result<Reply> {
         let Some(asked) = request.uri().path().strip_prefix(ROLES) else {
-            return Ok(self.metadata.respond(&request));
+            return Ok(self.metadata.respond(from, &request));
         };
         let pods = self
             .api

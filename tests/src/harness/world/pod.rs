@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use interceptor_tests::{
     client::{self, Credentials, Dial, METADATA, METADATA_MAPPED, METADATA_V6, Reply, TOKEN},
-    order::{Order, Repeat, Tally},
+    order::{Order, Outcome, Repeat, Tally},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -96,6 +96,11 @@ impl Spec {
     /// It shares the node's network namespace.
     pub fn on_host_network(self) -> Self {
         self.with("spec.hostNetwork", true)
+    }
+
+    /// On this node, and not on the first.
+    pub fn on(self, node: &str) -> Self {
+        self.with("spec.nodeName", node)
     }
 
     /// Its service account.
@@ -192,7 +197,7 @@ impl Pod {
     }
 
     /// Tells a probe that cannot be asked from an order that failed.
-    fn outcome<T: DeserializeOwned>(&self, order: Order) -> Result<Result<T, String>> {
+    fn outcome<T: DeserializeOwned>(&self, order: Order) -> Result<Outcome<T>> {
         let mut stream = UnixStream::connect(&self.socket)
             .with_context(|| format!("{} is not running", self.title))?;
         stream.set_read_timeout(Some(patience(900)))?;

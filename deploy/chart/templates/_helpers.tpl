@@ -77,6 +77,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if not (or .static .namespace) }}
 {{- fail "exempt: each entry needs a namespace, or static: true" }}
 {{- end }}
+{{- if contains "," (print .namespace .serviceAccount .labels) }}
+{{- fail "exempt: an entry names one namespace and one account, so it holds no comma" }}
+{{- end }}
 {{- if .static }}{{ $terms = append $terms "static" }}{{ end }}
 {{- with .namespace }}{{ $terms = append $terms (printf "namespace=%s" .) }}{{ end }}
 {{- with .serviceAccount }}{{ $terms = append $terms (printf "service-account=%s" .) }}{{ end }}

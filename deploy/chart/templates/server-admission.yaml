@@ -6,6 +6,11 @@
 {{- range regexFindAll `--(iam-role-key|role-key|iam-external-id|external-id-key)(=|"[\s,-]+")[\w./-]+` $flags -1 }}
 {{- $renamed = append $renamed (regexFind `[\w./-]+$` .) }}
 {{- end }}
+{{- /* The labels that exemptions name. */}}
+{{- $labels := list }}
+{{- range regexFindAll `label:[\w./-]+` (print (include "interceptor.exemptions" .) $flags) -1 }}
+{{- $labels = append $labels (trimPrefix "label:" .) }}
+{{- end }}
 # A write to pods/status can change a pod's annotations, and every node may make one. The server would
 # then give a taken node any role that its pods' namespaces allow. This runs inside the API server.
 apiVersion: admissionregistration.k8s.io/v1
@@ -33,6 +38,10 @@ spec:
         variables.now == variables.before || [variables.now, variables.before].all(annotations, annotations.all(key,
           !(key.startsWith('iam.') || key in {{ toJson $renamed }})
           || key in variables.now && key in variables.before && variables.now[key] == variables.before[key]))
+    {{- range $labels | uniq }}
+    - message: the label {{ . }} can exempt a pod, and may not be changed through pods/status
+      expression: object.metadata.?labels[?{{ squote . }}] == oldObject.metadata.?labels[?{{ squote . }}]
+    {{- end }}
     # A static pod's mirror lives again with its node, and gets no role.
     - message: a pod that has finished cannot run again
       expression: >-

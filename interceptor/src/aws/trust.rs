@@ -43,7 +43,7 @@ pub fn for_web_identity(token: &str, request: &WebIdentity) -> Option<Value> {
 }
 
 /// A trust policy names a role, where STS names one of its sessions.
-fn principal(caller: &str) -> String {
+pub fn principal(caller: &str) -> String {
     match caller.split_once(":assumed-role/") {
         Some((account, rest)) => {
             format!(

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
@@ -19,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
 
 use crate::{
+    formats::report::Flushed,
     model::{Failure, FailureKind, Request, Session, Source},
     support::{backoff::Backoff, clock, metrics},
 };
@@ -38,6 +40,9 @@ const ON_DEMAND: Duration = Duration::from_secs(10);
 const MARGIN: Duration = Duration::from_secs(5);
 /// Timers stand still while the wall clock jumps, so long waits look at the clock this often.
 const GLANCE: Duration = Duration::from_secs(30);
+
+/// Well within the time that a command waits for its answer.
+const AFTER_FLUSH: Duration = Duration::from_secs(3);
 
 /// Every session of this process.
 pub struct Cache {
@@ -226,8 +231,8 @@ impl Cache {
             .collect()
     }
 
-    /// Drops and fetches anew the sessions of a role, given by name or ARN, and counts them.
-    pub fn flush(&self, role: &str) -> usize {
+    /// Drops the sessions of a role, given by name or ARN, and waits a moment for new ones.
+    pub fn flush(&self, role: &str, place: String) -> impl Future<Output = Flushed> + use<> {
         let of_role = |lease: &&Lease| {
             let session = lease.session();
             lease
@@ -236,11 +241,17 @@ impl Cache {
                 .or(session.as_ref().map(|session| &session.role))
                 .is_some_and(|cached| cached.is_called(role.trim()))
         };
-        self.leases()
-            .iter()
-            .filter(of_role)
-            .map(Lease::flush)
-            .count()
+        let leases: Vec<_> = self.leases().iter().filter(of_role).cloned().collect();
+        leases.iter().for_each(Lease::flush);
+        async move {
+            let outcomes = join_all(leases.iter().map(|lease| lease.wait(AFTER_FLUSH))).await;
+            let failure = outcomes.into_iter().find_map(Result::err);
+            Flushed {
+                place,
+                sessions: leases.len(),
+                failure: failure.map(|failure| failure.message),
+            }
+        }
     }
 
     /// Signals each new or dropped session.

@@ -187,13 +187,20 @@ async fn a_fetch_outlives_its_caller() {
 async fn the_servers_refusal_ends_a_session_and_a_flush_replaces_one() {
     let (source, cache, lease) = leased();
     let before = lease.wait(PATIENCE).await.unwrap();
-    assert_eq!((cache.flush("pp"), cache.flush("app")), (0, 1));
+    let flush = |role| cache.flush(role, String::new());
+    assert_eq!(
+        (flush("pp").await.sessions, flush("app").await.sessions),
+        (0, 1)
+    );
     assert_ne!(
         lease.wait(PATIENCE).await.unwrap().access_key_id,
         before.access_key_id
     );
     *source.fault.lock() = Some(FailureKind::Refused);
     minutes(31).await;
+    assert!(lease.session().is_none());
+    source.set_down(true);
+    assert_eq!(flush("app").await.failure.as_deref(), Some("a fault"));
     assert!(lease.session().is_none());
 }
 

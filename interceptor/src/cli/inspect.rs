@@ -38,13 +38,15 @@ pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
         .unwrap_or((reach.namespace.as_deref().unwrap_or(current), pod));
     let node = match &way {
         Way::Socket(_) => None,
+        // A static pod may have no object.
+        Way::Cluster(_) if reach.node.is_some() => reach.node.clone(),
         Way::Cluster(client) => {
             let pod = kube::Api::<Pod>::namespaced(client.clone(), namespace)
                 .get_opt(name)
                 .await
                 .map_err(describe)?;
             let pod = pod
-                .with_context(|| format!("there is no pod {name} in the namespace {namespace}"))?;
+                .with_context(|| format!("there is no pod {name} in the namespace {namespace} (for a static pod, give --node)"))?;
             Some(
                 pod.spec
                     .and_then(|spec| spec.node_name)
@@ -326,6 +328,13 @@ pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
     });
     if flushed.iter().all(|flushed| flushed.sessions == 0) {
         output::warning(&format!("no session of {role} was cached"));
+    }
+    for Flushed { place, failure, .. } in &flushed {
+        if let Some(failure) = failure {
+            output::warning(&format!(
+                "{place} has no new session yet, so its pods get none: {failure}"
+            ));
+        }
     }
     Ok(complete)
 }

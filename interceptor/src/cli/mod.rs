@@ -49,12 +49,13 @@ enum Cli {
         #[command(flatten)]
         reach: Reach,
     },
-    /// Drop a role's cached credentials and fetch new ones; pods keep what they hold
+    /// Drop a role's cached credentials, on the servers too, and fetch new ones; pods keep what they hold
     #[command(
         after_help = "Examples:\n  interceptor flush cart\n  interceptor flush arn:aws:iam::123456789012:role/cart"
     )]
     Flush {
         /// A name or an ARN
+        #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         role: String,
         #[command(flatten)]
         reach: Reach,
@@ -158,7 +159,13 @@ async fn run() -> Result<bool> {
         Cli::Status(reach) => return inspect::status(&reach).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
         Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,
-        Cli::Plan(flags) => return plan::run(&flags, &invocation.typed).await,
+        Cli::Plan(flags) => {
+            invocation
+                .warnings
+                .iter()
+                .for_each(|warning| output::warning(warning));
+            return plan::run(&flags, &invocation.typed).await;
+        }
         #[cfg(target_os = "linux")]
         Cli::OnNode(command) => return node::run(command, &invocation).await,
         Cli::Completions { shell } => {

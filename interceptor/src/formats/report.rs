@@ -131,6 +131,9 @@ pub struct Flushed {
     /// A node's name, or `server`.
     pub place: String,
     pub sessions: usize,
+    /// Why a new one could not be fetched.
+    #[serde(default)]
+    pub failure: Option<String>,
 }
 
 /// What `detach` took off a node.

@@ -15,5 +15,5 @@ pub use self::{
     request::{AssumeRole, Delegation, Narrowing, Request, WebIdentity},
     secret::Secret,
     session::{Failure, FailureKind, Session, Source},
-    text::{is_name_character, quote},
+    text::{is_label_key, is_name_character, is_object_name, quote},
 };

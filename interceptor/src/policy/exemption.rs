@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::model::Pod;
+use crate::model::{Pod, is_label_key, is_object_name};
 
 /// `namespace=NAME[,service-account=NAME][,label:KEY=VALUE]...`, or `static[,namespace=NAME]`.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +18,21 @@ impl Exemption {
     /// The keys of the labels that it reads.
     pub fn label_keys(&self) -> impl Iterator<Item = String> {
         self.labels.iter().map(|(key, _)| key.clone())
+    }
+
+    /// A warning, if it names something that cannot exist, and so exempts nobody.
+    pub fn doubt(&self) -> Option<String> {
+        let names = self.namespace.iter().chain(&self.service_account);
+        let bad_names = names.filter(|name| !is_object_name(name));
+        let bad_keys = self
+            .labels
+            .iter()
+            .map(|(key, _)| key)
+            .filter(|key| !is_label_key(key));
+        let bad = bad_names.chain(bad_keys).next()?;
+        Some(format!(
+            "--exempt {self} exempts nobody: {bad:?} is no valid name, and patterns are not read"
+        ))
     }
 
     /// Whether every term fits the pod.
@@ -40,12 +55,14 @@ impl Exemption {
 /// What is wrong with the text of an exemption.
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidExemption {
-    #[error("{0:?} has no name: give one, or leave the term out to mean all")]
+    #[error("{0:?} has no name: give one")]
     NoName(String),
     #[error(
         "{0:?} is repeated, or none of namespace=NAME, service-account=NAME, label:KEY=VALUE and static"
     )]
     UnknownTerm(String),
+    #[error("write service-account=NAME here: serviceAccount is the chart's spelling")]
+    ChartSpelling,
     #[error("add namespace=NAME: without it, any pod could give itself that label or account")]
     NoNamespace,
 }
@@ -77,6 +94,7 @@ impl FromStr for Exemption {
                 Some(("namespace" | "service-account", "")) => {
                     return Err(InvalidExemption::NoName(term.into()));
                 }
+                Some(("serviceAccount", _)) => return Err(InvalidExemption::ChartSpelling),
                 _ => return Err(InvalidExemption::UnknownTerm(term.into())),
             }
         }

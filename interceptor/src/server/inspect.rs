@@ -12,10 +12,10 @@ use crate::{
     formats::{
         admin::Command,
         readiness::{self, Outstanding},
-        report::{Flushed, WatchHealth},
+        report::WatchHealth,
     },
     support::{
-        admin::{self, Answers, RunDir, answer, refuse},
+        admin::{self, Answers, RunDir, answer, answer_later, refuse},
         background,
         http::{self, Reply},
         metrics,
@@ -66,10 +66,9 @@ impl Inspector {
         match command {
             Command::Alive => answer(Ok(())),
             Command::Ready => answer(Ok(self.outstanding())),
-            Command::Flush { role } => answer(Ok(Flushed {
-                place: "server".into(),
-                sessions: self.roster.cache.flush(&role),
-            })),
+            Command::Flush { role } => {
+                answer_later(self.roster.cache.flush(&role, "server".into()))
+            }
             _ => refuse("only an agent can answer that"),
         }
     }

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     formats::server::SERVER_NAME,
+    model::is_label_key,
     policy::{AllowList, NodeSecret},
     support::admin::RunDir,
 };
@@ -153,7 +154,7 @@ pub struct NodeFlags {
     #[arg(long, value_name = "RELEASE", env = "INTERCEPTOR_RELEASE", value_parser = not_empty)]
     pub release: Option<String>,
     /// Take the node even if it belongs to this other release
-    #[arg(long, value_name = "RELEASE", env = "INTERCEPTOR_TAKE_FROM", value_parser = not_empty)]
+    #[arg(long, value_name = "RELEASE", env = "INTERCEPTOR_TAKE_FROM", value_parser = release)]
     pub take_from: Option<String>,
     /// The node's cgroup file system
     #[arg(
@@ -219,6 +220,24 @@ impl AgentFlags {
             .collect()
     }
 
+    /// What these flags do that their writer may not have meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.common.policy.warnings();
+        if let Some(key) = self
+            .takeover_label
+            .as_ref()
+            .filter(|key| !is_label_key(key))
+        {
+            warnings.push(format!(
+                "no node can have the label {key:?}: give --takeover-label the key alone"
+            ));
+        }
+        if self.uplink_guard == UplinkGuard::Off {
+            warnings.push("with --uplink-guard=off, a CNI that routes in eBPF or a packet socket can reach the real service".into());
+        }
+        warnings
+    }
+
     /// Where the container runtime may listen.
     pub fn runtime_sockets(&self) -> Vec<PathBuf> {
         let places = self
@@ -253,6 +272,11 @@ impl NodeFlags {
     pub fn own_socket(&self) -> PathBuf {
         self.run_dir().socket_of(&self.instance)
     }
+}
+
+fn release(text: &str) -> Result<String> {
+    let Namespaced { namespace, name } = text.parse()?;
+    Ok(format!("{namespace}/{name}"))
 }
 
 fn expression(text: &str) -> Result<Regex> {

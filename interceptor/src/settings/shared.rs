@@ -254,6 +254,21 @@ impl PolicyFlags {
         })
     }
 
+    /// What these flags do that their writer may not have meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let node_role = self.discover_default_role.then(|| {
+            "--discover-default-role gives the node's role to every pod that names none, \
+ and with it each role that the node may assume"
+                .to_owned()
+        });
+        let exemptions = self.exempt.iter().filter_map(Exemption::doubt);
+        node_role
+            .into_iter()
+            .chain(self.replaced_base())
+            .chain(exemptions)
+            .collect()
+    }
+
     /// A warning, if one flag makes another void. kube2iam's does the same.
     pub fn replaced_base(&self) -> Option<String> {
         let given = self

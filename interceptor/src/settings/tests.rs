@@ -209,6 +209,11 @@ fn a_bad_setting_is_named() {
         ),
         ("--exempt=namespace=a,service-account=", "has no name"),
         ("--exempt=static,namespace=", "has no name"),
+        (
+            "--exempt=namespace=a,serviceAccount=b",
+            "the chart's spelling",
+        ),
+        ("--take-from=interceptor", "it must be NAMESPACE/NAME"),
         ("--allow-metadata-regexp=", "it is empty"),
         ("--role-key=", "it is empty"),
         ("--profile=kube2iam --takeover-label=", "it is empty"),
@@ -268,4 +273,32 @@ fn a_settings_file_reads_the_same_however_it_was_saved() {
         effective(clean.as_bytes(), &["--namespace-restrictions=false"])
             .contains("namespace-restrictions: false")
     );
+}
+
+#[test]
+fn a_setting_that_can_never_match_or_that_opens_much_is_a_warning() {
+    for (flag, expected) in [
+        ("--exempt=namespace=*", "exempts nobody"),
+        ("--exempt=namespace=Shop", "exempts nobody"),
+        (
+            "--exempt=namespace=a,service-account=kube-system/x",
+            "exempts nobody",
+        ),
+        ("--takeover-label=interceptor=true", "the key alone"),
+        (
+            "--discover-default-role",
+            "gives the node's role to every pod",
+        ),
+        ("--uplink-guard=off", "can reach the real service"),
+    ] {
+        assert!(
+            agent(&[flag]).warnings().concat().contains(expected),
+            "{flag}"
+        );
+    }
+    let sound = [
+        "--exempt=namespace=a,label:k8s.io/App=x",
+        "--takeover-label=example.com/take",
+    ];
+    assert_eq!(agent(&sound).warnings(), [""; 0]);
 }

@@ -35,6 +35,11 @@ pub fn answer(outcome: Result<impl Serialize>) -> Answers {
     futures::stream::iter([value.map_err(|error| format!("{error:#}"))]).boxed()
 }
 
+/// A single answer that takes a while.
+pub fn answer_later(value: impl Future<Output = impl Serialize> + Send + 'static) -> Answers {
+    futures::stream::once(async { Ok(serde_json::json!(value.await)) }).boxed()
+}
+
 /// The answer to a command that this daemon cannot obey.
 pub fn refuse(why: impl Into<String>) -> Answers {
     futures::stream::iter([Err(why.into())]).boxed()

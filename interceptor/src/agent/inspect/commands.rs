@@ -11,9 +11,9 @@ use crate::{
     formats::{
         admin::Command,
         readiness,
-        report::{Flushed, Status, Tailed},
+        report::{Status, Tailed},
     },
-    support::admin::{Answers, answer, refuse},
+    support::admin::{Answers, answer, answer_later, refuse},
 };
 
 /// `inspector` is empty while the agent loads, and it answers what it can meanwhile.
@@ -58,10 +58,9 @@ impl Inspector {
             Command::Status => answer(Ok(self.status())),
             Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),
             Command::Tail => self.clone().tail(),
-            Command::Flush { role } => answer(Ok(Flushed {
-                place: self.node.clone(),
-                sessions: self.roster().cache.flush(&role),
-            })),
+            Command::Flush { role } => {
+                answer_later(self.roster().cache.flush(&role, self.node.clone()))
+            }
         }
     }
 

@@ -168,8 +168,16 @@ impl Walk<'_> {
             );
         }
         container.inspect(|name| self.step(true, "container", *name));
-        if let Some(warning) = self.inspector.flags.common.policy.replaced_base() {
+        let flags = &self.inspector.flags.common.policy;
+        if let Some(warning) = flags.replaced_base() {
             self.step(true, "base ARN", warning);
+        }
+        if flags.discover_default_role && !pod.annotations.contains_key(&policy.role_key) {
+            self.step(
+                true,
+                "default",
+                "it gets the node's role, by --discover-default-role",
+            );
         }
         let asked = policy.asked_role(pod, container);
         let annotation = pod.annotations.get(&policy.role_key);
@@ -213,6 +221,7 @@ impl Walk<'_> {
                 format!("correct {key} in the workload's pod template")
             }
             Refusal::Misspelt { key, meant } => format!("rename the annotation {key} to {meant}"),
+            Refusal::StaticPod => "let it use its node's role, with an `exempt` entry".into(),
             _ => "see `interceptor status`".into(),
         }
     }

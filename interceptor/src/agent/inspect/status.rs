@@ -32,6 +32,9 @@ impl Inspector {
             .as_ref()
             .and_then(|intent| intent.warning())
             .map(String::from);
+        let mut warnings = self.flags.warnings();
+        warnings.extend(label_warning);
+        warnings.extend(self.broker.resolver.static_pods.warning());
         Status {
             node: self.node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -55,10 +58,7 @@ impl Inspector {
             listeners: self.datapath.listener_count(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
-            warnings: label_warning
-                .into_iter()
-                .chain(self.broker.resolver.static_pods.warning())
-                .collect(),
+            warnings,
         }
     }
 }

@@ -85,19 +85,16 @@ pub fn inherited_flags(command: &str) -> Vec<String> {
 pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<bool> {
     match command {
         Command::Preflight { output, agent } => return Ok(preflight::run(&agent, &output).await),
-        Command::Agent(flags) if flags.common.check_config => {
-            print_settings(&flags.common, invocation)?
-        }
-        Command::Server(flags) if flags.common.check_config => {
-            print_settings(&flags.common, invocation)?
-        }
         Command::Agent(flags) => {
-            become_daemon(&flags.common, invocation)?;
-            agent::run(*flags, termination()?).await?;
+            if prepare(&flags.common, flags.warnings(), invocation)? == Purpose::Serve {
+                agent::run(*flags, termination()?).await?;
+            }
         }
         Command::Server(flags) => {
-            become_daemon(&flags.common, invocation)?;
-            server::run(*flags, termination()?).await?;
+            if prepare(&flags.common, flags.common.policy.warnings(), invocation)? == Purpose::Serve
+            {
+                server::run(*flags, termination()?).await?;
+            }
         }
         Command::Guard => {
             let added = rules::install()?;
@@ -113,21 +110,23 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
     Ok(true)
 }
 
-/// Checks the settings, and returns what is doubtful in them.
-fn warnings(flags: &CommonFlags, invocation: &Invocation) -> Result<Vec<String>> {
-    flags.check()?;
-    Ok(invocation
-        .warnings
-        .iter()
-        .cloned()
-        .chain(flags.policy.replaced_base())
-        .collect())
+/// Why a daemon's command was run.
+#[derive(PartialEq)]
+enum Purpose {
+    Serve,
+    CheckConfig,
 }
 
-fn print_settings(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
-    warnings(flags, invocation)?
-        .iter()
-        .for_each(|warning| output::warning(warning));
+/// Checks a daemon's settings and warns of its `doubts`. Then it starts the logs, or prints the settings.
+fn prepare(flags: &CommonFlags, doubts: Vec<String>, invocation: &Invocation) -> Result<Purpose> {
+    flags.check()?;
+    let warnings = invocation.warnings.iter().chain(&doubts);
+    if !flags.check_config {
+        startup::prepare_process(flags)?;
+        warnings.for_each(|warning| tracing::warn!("{warning}"));
+        return Ok(Purpose::Serve);
+    }
+    warnings.for_each(|warning| output::warning(warning));
     let (name, matches) = invocation
         .matches
         .subcommand()
@@ -137,16 +136,7 @@ fn print_settings(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
         .find_subcommand(name)
         .context("there is no such command")?;
     output::print(arguments::effective(daemon, matches)?.trim_end());
-    Ok(())
-}
-
-fn become_daemon(flags: &CommonFlags, invocation: &Invocation) -> Result<()> {
-    let warnings = warnings(flags, invocation)?;
-    startup::prepare_process(flags)?;
-    warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
-    Ok(())
+    Ok(Purpose::CheckConfig)
 }
 
 fn termination() -> Result<impl Future<Output = ()>> {

@@ -14,7 +14,7 @@ use k8s_openapi::api::authorization::v1::{
 
 use crate::{
     agent,
-    aws::MetadataService,
+    aws::{MetadataService, principal},
     cli::output::{Output, PLAIN, mark, paint, table},
     cluster::Api,
     formats::report::Check,
@@ -49,6 +49,10 @@ pub fn running_agent_flags() -> Vec<String> {
 
 /// Returns whether every check passed.
 pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
+    flags
+        .warnings()
+        .iter()
+        .for_each(|warning| crate::cli::output::warning(warning));
     let mut checks = Vec::new();
     let mut check = |name, outcome: Result<String>, fix| {
         let ok = outcome.is_ok();
@@ -214,7 +218,10 @@ async fn credential_source(
     let (policy, source) = agent::policy_and_source(flags, upstream, api).await?;
     if !policy.delegate {
         let sts = startup::sts(&flags.common.aws, &policy, upstream, api.clone()).await?;
-        return Ok(format!("roles must trust {}", sts.caller().await?));
+        return Ok(format!(
+            "roles must trust {}",
+            principal(sts.caller().await?)
+        ));
     }
     // A refusal of a pod that does not exist shows that the server has accepted the token.
     let ask = Delegation {

@@ -52,9 +52,6 @@ pub struct Flags {
 impl Flags {
     fn policy(&self) -> Result<Policy> {
         let policy = self.policy.as_given()?;
-        if let Some(warning) = self.policy.replaced_base() {
-            super::output::warning(&warning);
-        }
         ensure!(
             !self.policy.discover_default_role,
             "plan is not on a node: give the node's role as --default-role"
@@ -72,6 +69,11 @@ impl Flags {
 
 /// `typed` holds the flags before any profile was applied.
 pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
+    flags
+        .policy
+        .warnings()
+        .iter()
+        .for_each(|warning| super::output::warning(warning));
     let planned = flags.policy()?;
     if planned.base == Some(Base::unknown_account()) {
         super::output::warning(

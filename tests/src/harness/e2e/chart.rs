@@ -55,6 +55,7 @@ pub fn empty_exemptions() -> Result<()> {
         "{namespace: x, labels: {}}",
         r#"{static: true, namespace: ""}"#,
         "{static: false}",
+        r#"{namespace: "a,b"}"#,
     ] {
         let values = world::write("values.yaml", format!("exempt: [{entry}]"))?;
         for flags in ["", "--skip-schema-validation"] {

@@ -71,7 +71,14 @@ pub fn static_pods() -> Result<()> {
 /// A node's own rights get it no other role from the server.
 pub fn taken_node() -> Result<()> {
     let cluster = Cluster::bare()?;
-    server::install(&cluster, &["extraArgs.external-id-key=example.com/id"])?;
+    server::install(
+        &cluster,
+        &[
+            "extraArgs.external-id-key=example.com/id",
+            "exempt[0].namespace=shop",
+            "exempt[0].labels.app=cni",
+        ],
+    )?;
     let app = cluster.run(pod("shop/app").role("app"))?;
     let patch_status = |token: &str, name: &str, patch: Value| {
         // kubectl would read the status first, which a node may not.
@@ -89,6 +96,7 @@ pub fn taken_node() -> Result<()> {
             annotate(&annotation("role"), Value::Null),
             annotate(&annotation("target-role"), "rich".into()),
             annotate("example.com/id", "guessed".into()),
+            json!({"metadata": {"labels": {"app": "cni"}}}),
         ] {
             fails(patch_status(token, "app", patch), &["through pods/status"])?;
         }

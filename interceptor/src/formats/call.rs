@@ -63,7 +63,7 @@ macro_rules! spelt_as_in_json {
 
         impl EncodeLabelValue for $word {
             fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
-                fmt::Write::write_fmt(encoder, format_args!("self"))
+                fmt::Write::write_fmt(encoder, format_args!("{self}"))
             }
         }
     )*};

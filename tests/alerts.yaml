@@ -9,6 +9,8 @@ tests:
       - {series: 'interceptor_hooks_working{instance="sick"}', values: 0x20}
       - {series: 'interceptor_repairs_total{instance="well"}', values: 1x20}
       - {series: 'interceptor_repairs_total{instance="sick"}', values: 0x10 1x10}
+      - {series: 'interceptor_crashes_total{instance="well"}', values: 1x20}
+      - {series: 'interceptor_crashes_total{instance="sick"}', values: 0x10 1x10}
       - {series: 'interceptor_lowest_lifetime_seconds{instance="well"}', values: 450x20}
       - {series: 'interceptor_session_errors{instance="well"}', values: 0x20}
       - {series: 'interceptor_lowest_lifetime_seconds{instance="sick"}', values: 1800-60x20}
@@ -22,5 +24,6 @@ tests:
           - {labels: '{alertname="InterceptorWatchStale", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorHooksLost", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorHooksRepaired", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorCrashed", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorCredentialsNearExpiry", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorRefusals", instance="sick"}', value: 1}

@@ -41,8 +41,13 @@ takeoverLabel: ""
 # Another release, as NAMESPACE/NAME, whose nodes this one may take.
 takeFrom: ""
 startupTaint: ""
+# Namespaces, or "*", whose pods may lose their credentials in this one upgrade.
+acceptLoss: []
 # Replaces each agent with a pod that removes everything from its node.
 detach: false
+# With detach, `helm uninstall` clears every node, and pods regain the node's role.
+onUninstall: keep
+uninstallTimeoutSeconds: 90
 listenerPort: 61169
 
 log:

@@ -6,6 +6,7 @@ mod harness;
 mod image;
 mod lint;
 mod release;
+mod released;
 mod tools;
 mod vm;
 
@@ -133,6 +134,9 @@ impl Selection {
         let stage = Stage::for_scenarios(sh, self.full)?;
         if self.includes(&["sdks", "moto"]) {
             clients::build(sh, &stage.folder.join("clients"))?;
+        }
+        if self.includes(&["released-agents", "released-servers"]) {
+            released::build(sh, &stage.folder)?;
         }
         stage.run(sh, self.args("e2e"))
     }

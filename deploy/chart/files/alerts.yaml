@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: "Something removed a {{ $labels.what }} on {{ $labels.instance }}."
           description: The agent has put it back. Find out what removed it.
+      - alert: InterceptorCrashed
+        expr: increase(interceptor_crashes_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} has crashed or hung."
+          description: It was started again at once. Its log has the cause.
       - alert: InterceptorCredentialsNearExpiry
         # A healthy session of the shortest length always has 6 minutes left.
         expr: interceptor_lowest_lifetime_seconds < 300 or (interceptor_lowest_lifetime_seconds < 1200 and interceptor_session_errors > 0)

@@ -66,6 +66,13 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end -}}
 
+{{/* A variable and not a flag, so that an image of version 0.1.0 still starts with this chart. */}}
+{{- define "interceptor.acceptLoss" -}}
+{{- with .Values.acceptLoss }}
+- {name: INTERCEPTOR_ACCEPT_LOSS, value: {{ join "," . | quote }}}
+{{- end }}
+{{- end -}}
+
 {{- define "interceptor.exemptions" -}}
 {{- range .Values.exempt }}
 {{- $terms := list }}

@@ -21,6 +21,7 @@ metadata:
     {{- include "interceptor.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   {{- if .Values.server.webIdentity }}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [get, list, watch]}
@@ -37,7 +38,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
 {{- /* Agents read the directory. Only servers write it. */}}
-{{- range $account, $verbs := dict $agent (list "get") $name (list "get" "patch") }}
+{{- range $account, $verbs := dict $agent (list "get" "list" "watch") $name (list "get" "patch") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -23,6 +23,9 @@ spec:
   {{- if $server.hostNetwork }}
   # A node has room for one.
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- else }}
+  # A replica that would serve fewer pods never becomes ready, and then none of the old ones goes.
+  strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   {{- end }}
   selector:
     matchLabels:
@@ -75,6 +78,7 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            {{- with include "interceptor.acceptLoss" . }}{{ trim . | nindent 12 }}{{ end }}
             {{- with concat .Values.extraEnv $server.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: agents, containerPort: {{ $server.port }}}
@@ -90,12 +94,17 @@ spec:
           {{- include "interceptor.probes" . | nindent 10 }}
           volumeMounts:
             - {name: run, mountPath: /run/interceptor}
+            - {name: peer-token, mountPath: /var/run/secrets/interceptor, readOnly: true}
             {{- if $server.tlsSecret }}
             - {name: tls, mountPath: /etc/interceptor, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: run, emptyDir: {medium: Memory}}
+        - name: peer-token
+          projected:
+            sources:
+              - serviceAccountToken: {audience: interceptor-server, path: token, expirationSeconds: 3600}
         {{- with $server.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}

@@ -2,7 +2,7 @@
 //! and in memory.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, BufWriter, Write},
     os::unix::fs::OpenOptionsExt,
@@ -15,12 +15,17 @@ use anyhow::{Context, Result, anyhow};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
+use super::run_folder;
 use crate::{
     aws::MetadataService,
     broker::{Lease, PodResolver, Roster},
     cluster::Change,
-    formats::checkpoint::{Checkpoint, VERSION},
+    formats::{
+        checkpoint::{self as stored, Checkpoint, VERSION},
+        server,
+    },
     model::{Pod, Request, Session},
+    replicas::KnownReplicas,
     support::admin::RunDir,
 };
 
@@ -38,12 +43,16 @@ const FACTS: [&str; 4] = [
     "dynamic/instance-identity/document",
 ];
 
+type TokenKey = [u8; 32];
+
 /// Keeps the checkpoint as the roster is. Only the agent on duty may write it.
 #[derive(Clone)]
 pub struct Checkpoints {
     run_dir: RunDir,
     resolver: Arc<PodResolver>,
     metadata: Arc<MetadataService>,
+    replicas: KnownReplicas,
+    token_key: TokenKey,
 }
 
 impl Checkpoints {
@@ -52,37 +61,58 @@ impl Checkpoints {
         run_dir: RunDir,
         resolver: Arc<PodResolver>,
         metadata: Arc<MetadataService>,
+        replicas: KnownReplicas,
+        token_key: TokenKey,
     ) -> Self {
         Self {
             run_dir,
             resolver,
             metadata,
+            replicas,
+            token_key,
         }
     }
 
     /// Takes what another agent has written since this one started.
     pub async fn read_again(&self) {
-        let _sessions = restore(read(&self.run_dir), &self.resolver.roster);
+        let mut checkpoint = read(&self.run_dir);
+        let PodResolver {
+            roster,
+            pods,
+            namespaces,
+            ..
+        } = &*self.resolver;
+        // What the API server has said is no older, but that agent's sessions may be newer.
+        if pods.health().listed || namespaces.health().listed {
+            return drop(restore_sessions(checkpoint.sessions, roster));
+        }
+        self.replicas
+            .send_replace(std::mem::take(&mut checkpoint.replicas));
+        let _sessions = restore(checkpoint, roster);
         self.resolver.survey_static_pods().await;
     }
 
-    /// Writes after each change, and once more when the shift is `over`.
-    pub async fn keep(self, over: CancellationToken) {
+    /// Writes after each change or deletion, and once more when the shift is `over`.
+    pub async fn write_until(self, over: CancellationToken) {
         let roster = &self.resolver.roster;
         let mut pods = roster.changes();
         let mut sessions = roster.cache.changes();
+        let mut replicas = self.replicas.subscribe();
         let write_after_changes = async {
             over.run_until_cancelled(tokio::time::sleep(GAP)).await;
             while !over.is_cancelled() {
                 pods.mark_unchanged();
                 sessions.mark_unchanged();
+                replicas.mark_unchanged();
                 let checkpoints = self.clone();
                 let _ = tokio::task::spawn_blocking(move || checkpoints.write()).await;
                 let changed = async {
                     tokio::select! {
-                        _ = pods.changed() => {}
-                        _ = sessions.changed() => {}
-                    }
+                                            _ = pods.changed() => {}
+                                            _ = sessions.changed() => {}
+                    _ = replicas.changed() => {}
+                    () = self.deleted() => {}
+                                        }
                     tokio::time::sleep(GAP).await;
                 };
                 over.run_until_cancelled(changed).await;
@@ -95,6 +125,18 @@ impl Checkpoints {
         self.write();
     }
 
+    async fn deleted(&self) {
+        loop {
+            tokio::time::sleep(run_folder::CHECK_PERIOD).await;
+            if ![FILE, TOKEN_KEY]
+                .iter()
+                .all(|file| self.run_dir.0.join(file).exists())
+            {
+                return;
+            }
+        }
+    }
+
     async fn learn_facts(&self) {
         for item in FACTS {
             let _ = self.metadata.fact(item).await;
@@ -102,7 +144,14 @@ impl Checkpoints {
     }
 
     fn write(&self) {
-        if let Err(error) = save(&self.resolver.roster, self.metadata.known(), &self.run_dir) {
+        let checkpoint = Checkpoint {
+            facts: self.metadata.known(),
+            replicas: self.replicas.borrow().clone(),
+            ..snapshot(&self.resolver.roster)
+        };
+        let saved = save(&checkpoint, &self.run_dir)
+            .and_then(|()| agree_on_key(&self.run_dir, self.token_key));
+        if let Err(error) = saved {
             warn!(%error, "cannot write the checkpoint");
         }
     }
@@ -152,14 +201,7 @@ pub fn restore(checkpoint: Checkpoint, roster: &Roster) -> Vec<Lease> {
             "read the checkpoint"
         );
     }
-    let sessions = sessions.into_iter();
-    let leases = sessions
-        .map(|(request, session)| {
-            roster
-                .cache
-                .restore(&Arc::new(request.into()), session.into())
-        })
-        .collect();
+    let leases = restore_sessions(sessions, roster);
     roster.on_namespaces(Change::All(
         namespaces.into_iter().map(Into::into).collect(),
     ));
@@ -167,7 +209,19 @@ pub fn restore(checkpoint: Checkpoint, roster: &Roster) -> Vec<Lease> {
     leases
 }
 
-fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> io::Result<()> {
+fn restore_sessions(
+    sessions: Vec<(stored::Request, server::Session)>,
+    roster: &Roster,
+) -> Vec<Lease> {
+    let restore = |(request, session): (stored::Request, server::Session)| {
+        roster
+            .cache
+            .restore(&Arc::new(request.into()), session.into())
+    };
+    sessions.into_iter().map(restore).collect()
+}
+
+fn snapshot(roster: &Roster) -> Checkpoint {
     let entries = roster.select(|_| true);
     let namespaces: BTreeSet<_> = entries.iter().map(|entry| &entry.pod.namespace).collect();
     // A static pod with no mirror is no object, and version 0.1.0 would take it for a forgery.
@@ -179,9 +233,8 @@ fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> i
         let session = Session::clone(&*lease.session()?);
         Some((Request::clone(lease.request()).into(), session.into()))
     };
-    let checkpoint = Checkpoint {
+    Checkpoint {
         version: VERSION,
-        facts,
         namespaces: namespaces
             .into_iter()
             .filter_map(|name| roster.namespace(name))
@@ -194,16 +247,27 @@ fn save(roster: &Roster, facts: BTreeMap<String, String>, run_dir: &RunDir) -> i
             .into_iter()
             .filter_map(stored)
             .collect(),
-    };
+        ..Checkpoint::default()
+    }
+}
+
+fn save(checkpoint: &Checkpoint, run_dir: &RunDir) -> io::Result<()> {
     let unfinished = run_dir.0.join(UNFINISHED);
     let mut file = BufWriter::new(private_file(&unfinished)?);
-    serde_json::to_writer(&mut file, &checkpoint)?;
+    serde_json::to_writer(&mut file, checkpoint)?;
     file.flush()?;
     fs::rename(unfinished, run_dir.0.join(FILE))
 }
 
 /// The node's key for IMDSv2 tokens. It has a file of its own, so that tokens outlive a bad checkpoint.
-pub fn token_key(run_dir: &RunDir) -> Result<[u8; 32]> {
+pub fn token_key(run_dir: &RunDir) -> Result<TokenKey> {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    let random = random.map_err(|_| anyhow!("the kernel gives no random bytes"))?;
+    agree_on_key(run_dir, random.expose()).context("writing the token key")
+}
+
+/// Stores `proposed`, unless there is a key already. Returns the one that is stored.
+fn agree_on_key(run_dir: &RunDir, proposed: TokenKey) -> io::Result<TokenKey> {
     let path = run_dir.0.join(TOKEN_KEY);
     let mut file = File::options()
         .append(true)
@@ -215,14 +279,8 @@ pub fn token_key(run_dir: &RunDir) -> Result<[u8; 32]> {
     if let Ok(key) = fs::read(&path)?.try_into() {
         return Ok(key);
     }
-    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    let key: [u8; 32] = random
-        .map_err(|_| anyhow!("the kernel gives no random bytes"))?
-        .expose();
-    file.set_len(0)
-        .and_then(|()| file.write_all(&key))
-        .context("writing the token key")?;
-    Ok(key)
+    file.set_len(0)?;
+    file.write_all(&proposed).map(|()| proposed)
 }
 
 /// Removes every file that holds a secret.
@@ -284,7 +342,11 @@ mod tests {
         assert_eq!(session.secret_access_key.expose(), "fixture-secret");
 
         let facts = Checkpoint::parse(VERSION_1.as_bytes()).unwrap().facts;
-        save(&roster, facts, &RunDir(folder.path().into())).unwrap();
+        let checkpoint = Checkpoint {
+            facts,
+            ..snapshot(&roster)
+        };
+        save(&checkpoint, &RunDir(folder.path().into())).unwrap();
         let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         assert_eq!(
             json(&fs::read_to_string(folder.path().join(FILE)).unwrap()),

@@ -3,13 +3,15 @@
 //! It loads and warms everything first, beside whichever agent is there already. Only then does
 //! [`duty`] take the node's lock.
 //!
-//! May use: aws, broker, cluster, identity, imds, ingress, kernel, policy, settings, startup.
+//! May use: aws, broker, cluster, gate, identity, imds, ingress, kernel, policy, replicas, settings,
+//! startup.
 
 mod checkpoint;
 mod datapath;
 mod duty;
 mod inspect;
-mod server_client;
+mod run_folder;
+pub mod supervisor;
 mod taint;
 
 use std::{
@@ -25,25 +27,25 @@ pub use self::datapath::{detach, owner};
 use self::{
     checkpoint::Checkpoints,
     datapath::{Datapath, Kernel},
-    duty::{Driver, DutyCell, Event},
+    duty::{Driver, DutyCell, Event, Proofs},
     inspect::Inspector,
-    server_client::ServerClient,
 };
 use crate::{
     aws::MetadataService,
     broker::{Broker, Cache, Fetch, PodResolver, Roster, StaticPods},
-    cluster::{Api, Events, Watch},
+    cluster::{Api, Directory, Events, Watch},
+    gate::Gate,
     identity::runtime::Runtime,
     imds::{Imds, Tokens},
     model::Source,
     policy::Policy,
+    replicas::{KnownReplicas, ServerClient},
     settings::AgentFlags,
     startup,
-    support::admin,
 };
 
-/// Longer than a request is ever held.
-const DRAIN: Duration = Duration::from_secs(5);
+/// For the last calls to be answered. It is longer than any waits.
+const LAST_CALLS: Duration = Duration::from_secs(5);
 /// Between two tries at something that the agent cannot start without.
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -56,23 +58,28 @@ struct Loaded {
 
 /// Serves the node's pods until told to `stop`.
 pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()> {
-    flags.on_node.run_dir().create()?;
+    supervisor::tie_to_parent()?;
     let duty = DutyCell::default();
     let inspector = Arc::new(OnceLock::new());
     let socket = flags.on_node.own_socket();
-    admin::listen(&socket, inspect::handler(duty.clone(), inspector.clone()))?;
+    let handler = inspect::handler(duty.clone(), inspector.clone());
+    let listening = run_folder::keep_listening(&flags.on_node, handler)?;
 
     let mut stop = std::pin::pin!(stop);
     let loaded = tokio::select! {
-        loaded = load(Arc::new(flags), &duty) => loaded?,
-        () = &mut stop => return Ok(()),
+            loaded = load(Arc::new(flags), &duty) => Some(loaded?),
+            () = &mut stop => None,
     };
-    inspector.get_or_init(|| loaded.inspector);
-    duty.report(Event::Loaded);
-    loaded.driver.run(stop).await?;
-    let _ = timeout(DRAIN, loaded.imds.drain()).await;
-    info!("stopped; the pinned hooks stay, and hold calls for the next agent");
-    // `detach` may have removed it.
+    if let Some(loaded) = loaded {
+        tokio::spawn(supervisor::send_heartbeats());
+        inspector.get_or_init(|| loaded.inspector);
+        duty.report(Event::Loaded);
+        loaded.driver.run(stop).await?;
+        let _ = timeout(LAST_CALLS, loaded.imds.drain()).await;
+        info!("stopped; the pinned hooks stay, and hold calls for the next agent");
+    }
+    // A socket that stays says that its agent has crashed, and may come back.
+    drop(listening);
     let _ = std::fs::remove_file(socket);
     Ok(())
 }
@@ -90,10 +97,17 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let checkpoint = checkpoint::read(&run_dir);
     let endpoint = flags.common.aws.metadata_endpoint.clone();
     let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
+    let replicas = KnownReplicas::new(checkpoint.replicas.clone());
     let (policy, source) = until_it_works(duty, async || {
-        policy_and_source(&flags, &metadata, &api).await
+        policy_and_source(&flags, &metadata, &api, &replicas).await
     })
     .await;
+    if let Some(directory) = directory(&flags, &api) {
+        let replicas = replicas.clone();
+        directory.follow(flags.common.api.watch_period, move |listed| {
+            drop(replicas.send_replace(listed))
+        });
+    }
 
     let roster = Roster::new(
         policy,
@@ -124,13 +138,20 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     drop(restored_sessions);
 
     let events = Events::new(api.clone(), node.into());
+    let gate = Gate::new(
+        resolver.roster.clone(),
+        flags.common.accept_loss.clone(),
+        Events::new(api.clone(), node.into()),
+        flags.on_node.instance.clone(),
+    );
     let broker = Broker::new(
         resolver.clone(),
         flags.imds.pod_rate,
         events,
         flags.common.dialect.event_reasons(),
     );
-    let tokens = Tokens::new(&checkpoint::token_key(&run_dir)?);
+    let token_key = checkpoint::token_key(&run_dir)?;
+    let tokens = Tokens::new(&token_key);
     let imds = Imds::new(&flags, broker.clone(), metadata.clone(), tokens);
 
     let mut watches = vec![resolver.pods.clone(), resolver.namespaces.clone()];
@@ -155,16 +176,24 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         broker,
         metadata: metadata.clone(),
         datapath: datapath.clone(),
+        gate: gate.clone(),
     });
     inspector.serve_pages()?;
-    let checkpoints = Checkpoints::new(run_dir, resolver.clone(), metadata);
+    let proofs = Proofs::new(
+        flags.on_node.clone(),
+        gate,
+        resolver.roster.clone(),
+        metadata.clone(),
+        &datapath,
+    );
+    let checkpoints = Checkpoints::new(run_dir, resolver, metadata, replicas, token_key);
     let driver = Driver::new(
         flags.on_node.clone(),
         duty.clone(),
         datapath,
         checkpoints,
-        resolver,
-    );
+        proofs,
+    )?;
     Ok(Loaded {
         driver,
         inspector,
@@ -188,15 +217,21 @@ async fn report_when_listed(watches: Vec<Arc<Watch>>, duty: DutyCell) {
     duty.report(Event::Listed);
 }
 
+fn directory(flags: &AgentFlags, api: &Arc<Api>) -> Option<Directory> {
+    let named = flags.server_directory.as_ref()?;
+    Some(Directory::new(api.clone(), &named.namespace, &named.name))
+}
+
 /// The agent's policy, and where its sessions come from: the server if there is one, and else STS.
 pub async fn policy_and_source(
     flags: &AgentFlags,
     metadata: &MetadataService,
     api: &Arc<Api>,
+    replicas: &KnownReplicas,
 ) -> Result<(Policy, Arc<dyn Source>)> {
     let policy = startup::policy(&flags.common.policy, metadata).await?;
-    let source: Arc<dyn Source> = match &flags.server_directory {
-        Some(directory) => ServerClient::new(api.clone(), directory, flags)?,
+    let source: Arc<dyn Source> = match directory(flags, api) {
+        Some(directory) => ServerClient::new(directory, replicas.clone(), flags)?,
         None => startup::sts(&flags.common.aws, &policy, metadata, api.clone()).await?,
     };
     Ok((

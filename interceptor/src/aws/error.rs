@@ -31,6 +31,8 @@ pub struct StsError {
     pub failure: Failure,
     /// A policy is missing, as opposed to a parameter being wrong.
     pub is_access_denied: bool,
+    /// The web identity token was not accepted, which may pass.
+    pub is_token_rejected: bool,
 }
 
 impl StsError {
@@ -70,6 +72,7 @@ impl StsError {
                 format!("{call} failed with {code} (request ID {id}): {said}"),
             ),
             is_access_denied: ACCESS_DENIED.contains(&code),
+            is_token_rejected: code == "InvalidIdentityToken",
         }
     }
 
@@ -91,6 +94,7 @@ impl From<Failure> for StsError {
         Self {
             failure,
             is_access_denied: false,
+            is_token_rejected: false,
         }
     }
 }

@@ -24,6 +24,8 @@ use crate::{policy::is_lasting, support::http};
 
 /// The service is on the same host, and answers in milliseconds or not at all.
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// Pods may be waiting for the agent to start.
+const REDISCOVERY: Duration = Duration::from_millis(100);
 /// A spot interruption gives two minutes' notice, so changing items are kept only briefly.
 const FRESH: Duration = Duration::from_secs(1);
 /// Far above user-data's 16 KiB, the largest item.
@@ -93,6 +95,19 @@ impl MetadataService {
             "the metadata service answered {status} for {item}"
         );
         let fact = String::from_utf8(body.into())?;
+        self.lasting.lock().insert(path, fact.clone());
+        Ok(fact)
+    }
+
+    /// A fact that can change while the instance runs. The last answer stands in if none comes.
+    pub async fn rediscover(&self, item: &str) -> Result<String> {
+        let path = format!("/latest/{item}");
+        let remembered = self.lasting.lock().remove(&path);
+        let Some(remembered) = remembered else {
+            return self.fact(item).await;
+        };
+        let fact = timeout(REDISCOVERY, self.fact(item)).await;
+        let fact = fact.ok().and_then(Result::ok).unwrap_or(remembered);
         self.lasting.lock().insert(path, fact.clone());
         Ok(fact)
     }

@@ -11,5 +11,4 @@ mod trust;
 pub use self::{
     metadata::{LONGEST_TOKEN_LIFE, MetadataService, Reading, TOKEN_HEADER, TTL_HEADER},
     sts::{Sts, StsSettings},
-    trust::principal,
 };

@@ -52,6 +52,12 @@ const CALLS_AT_ONCE: usize = 64;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The shortest that the API server grants. The token is used once, at once.
 const TOKEN_SECONDS: i64 = 600;
+/// STS rejects a good token whenever it fails to fetch the issuer's keys. These fit in a held call.
+const TOKEN_RETRIES: [Duration; 3] = [
+    Duration::from_millis(50),
+    Duration::from_millis(200),
+    Duration::from_millis(600),
+];
 /// The longest that STS allows a chained session.
 const FIRST_HOP_SECONDS: u64 = 3600;
 
@@ -134,7 +140,7 @@ impl Sts {
     }
 
     /// The ARN that STS sees calls come from.
-    pub async fn caller(&self) -> Result<&str, Failure> {
+    async fn caller(&self) -> Result<&str, Failure> {
         let ask = || async {
             let signed = Config::builder().credentials_provider(self.credentials().await?);
             let call = self
@@ -245,6 +251,16 @@ impl Sts {
     }
 
     async fn assume_with_token(&self, request: &WebIdentity) -> Result<Session, Failure> {
+        for pause in TOKEN_RETRIES {
+            match self.try_token(request).await {
+                Err(error) if error.is_token_rejected => tokio::time::sleep(pause).await,
+                outcome => return Ok(outcome?),
+            }
+        }
+        Ok(self.try_token(request).await?)
+    }
+
+    async fn try_token(&self, request: &WebIdentity) -> Result<Session, StsError> {
         let token = pod_token(&self.api, request).await;
         let token = token.map_err(|error| {
             Failure::unavailable(format!("requesting the pod's token: {error:#}"))
@@ -263,19 +279,19 @@ impl Sts {
                 call.send(),
             )
             .await;
-        let answer = answer.map_err(|StsError { mut failure, .. }| {
-            if failure.kind == FailureKind::Denied {
-                failure.trust_policy = trust::for_web_identity(&token, request);
+        let answer = answer.map_err(|mut error| {
+            if error.failure.kind == FailureKind::Denied {
+                error.failure.trust_policy = trust::for_web_identity(&token, request);
             }
-            failure
+            error
         })?;
-        session(
+        Ok(session(
             &request.role,
             &request.session_name,
             request.seconds,
             answer.credentials(),
             answer.request_id(),
-        )
+        )?)
     }
 
     async fn call<T, E>(
@@ -312,6 +328,10 @@ impl Sts {
 }
 
 impl Source for Sts {
+    fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
+        Box::pin(async move { Ok(trust::principal(self.caller().await?)) })
+    }
+
     fn fetch(
         self: Arc<Self>,
         request: Arc<Request>,

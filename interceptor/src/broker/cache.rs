@@ -34,6 +34,11 @@ const AFTER_DENIAL: Backoff = Backoff {
     first: Duration::from_secs(2),
     longest: Duration::from_secs(600),
 };
+/// So that a burst of edits costs the server one request for each pod.
+const UNTIL_CONFIRMED: Backoff = Backoff {
+    first: Duration::from_secs(2),
+    longest: Duration::from_secs(2),
+};
 /// However long the backoff, a pod that has nothing may cause a new attempt this often.
 const ON_DEMAND: Duration = Duration::from_secs(10);
 /// A session with less left would expire on its way to AWS.
@@ -178,13 +183,33 @@ impl Cache {
         self.slot(request, None, delay)
     }
 
-    /// Takes a session from the checkpoint.
+    /// Takes a session from the checkpoint, unless the one that is held lasts longer.
     pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
-        self.slot(
+        let lease = self.slot(
             request,
-            Some(Held::new(session, &*self.source)),
+            Some(Held::new(session.clone(), &*self.source)),
             Duration::ZERO,
-        )
+        );
+        if lease.expiry() < Some(session.expires) {
+            lease.0.shared.state.send_modify(|state| {
+                state.succeeded(Held::new(session, &*self.source));
+            });
+        }
+        lease
+    }
+
+    /// Serves `session` for a new request too, until the source has been asked about that.
+    pub fn carry_over(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
+        let due = Held {
+            renew_with: Duration::MAX,
+            ..Held::new(session, &*self.source)
+        };
+        self.slot(request, Some(due), UNTIL_CONFIRMED.after(1))
+    }
+
+    /// Where its sessions come from.
+    pub fn source(&self) -> Arc<dyn Source> {
+        self.source.clone()
     }
 
     fn slot(
@@ -364,6 +389,12 @@ impl Lease {
     pub fn is_refused(&self) -> bool {
         self.failure()
             .is_some_and(|(failure, _)| failure.kind == FailureKind::Refused)
+    }
+
+    /// Whether STS has said no, even if an earlier session is still valid.
+    pub fn is_denied(&self) -> bool {
+        self.failure()
+            .is_some_and(|(failure, _)| failure.kind == FailureKind::Denied)
     }
 
     /// Why fetches fail, unless that is the server's policy.

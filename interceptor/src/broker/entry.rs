@@ -11,13 +11,16 @@ use tokio::time::Instant;
 
 use super::{Cache, Lease};
 use crate::{
-    model::Pod,
+    model::{Pod, Session},
     policy::{Decision, Refusal, Ruling},
 };
 
 /// How many different sessions one pod can have fetched in a window, by changing its annotations.
 const SESSIONS: u32 = 32;
 const WINDOW: Duration = Duration::from_secs(600);
+
+/// A pod that had no session gains nothing by haste after an edit, unless it calls.
+const UNASKED: Duration = Duration::from_secs(1);
 
 /// It never changes: a change to the pod or the decision makes a new entry.
 pub struct Entry {
@@ -26,6 +29,8 @@ pub struct Entry {
     assignments: Vec<(Option<String>, Assignment)>,
     /// It passes from each entry of a pod to the next.
     allowance: Arc<Mutex<SessionAllowance>>,
+    /// With the server: the containers, or the pod, that this agent's own policy would refuse.
+    pub(super) forbidden: Vec<Option<String>>,
 }
 
 struct SessionAllowance {
@@ -46,7 +51,7 @@ impl SessionAllowance {
             *self = Self::full();
         }
         if self.used >= SESSIONS {
-            return Err(Refusal::TooManyRoles(SESSIONS));
+            return Err(Refusal::TooManySessions(SESSIONS));
         }
         self.used += 1;
         Ok(())
@@ -83,13 +88,10 @@ impl Entry {
             };
             Assignment { decision, lease }
         };
-        let assignments = match ruling {
-            Ruling::Pod(decision) => vec![(None, assignment(decision))],
-            Ruling::Containers(all) => all
-                .into_iter()
-                .map(|(name, decision)| (Some(name), assignment(decision)))
-                .collect(),
-        };
+        let decisions = ruling.into_decisions().into_iter();
+        let assignments = decisions
+            .map(|(container, decision)| (container, assignment(decision)))
+            .collect();
         let allowance = before.map_or_else(
             || Arc::new(SessionAllowance::full().into()),
             |before| before.allowance.clone(),
@@ -98,6 +100,7 @@ impl Entry {
             pod,
             assignments,
             allowance,
+            forbidden: Vec::new(),
         }
     }
 
@@ -137,7 +140,29 @@ impl Entry {
             })
     }
 
-    /// The lease of an assignment that was granted a request.
+    /// With the server, an edit of the namespace makes each of its pods' requests a new one. This
+    /// leases them at no cost to the pod, with the sessions from `before` that `may_keep` allows.
+    pub fn follow_namespace(
+        &self,
+        before: &Entry,
+        cache: &Arc<Cache>,
+        may_keep: impl Fn(Option<&str>) -> bool,
+    ) {
+        for ((container, now), (_, earlier)) in self.assignments().zip(before.assignments()) {
+            let (Decision::Granted(request), Some(lease)) = (&now.decision, earlier.leased())
+            else {
+                continue;
+            };
+            now.lease
+                .get_or_init(|| match lease.session().filter(|_| may_keep(container)) {
+                    Some(session) => cache.carry_over(request, Session::clone(&session)),
+                    None => cache.lease(request, UNASKED),
+                });
+        }
+    }
+
+    /// The lease of an assignment that was granted a request. This is where a pod is refused: by its
+    /// decision, or for asking for too many sessions.
     pub fn lease<'a>(
         &self,
         assignment: &'a Assignment,

@@ -1,4 +1,7 @@
-//! Gives a caller its role and its session. This is where a decision's "no" reaches the pod.
+//! Gives a caller its role and its session, or the reason why not.
+//!
+//! A "no" begins as the policy's `Refusal`, or as a `Failure` to get a session. Here either becomes
+//! a [`Denial`], which `imds` turns into a reply.
 
 use std::{sync::Arc, time::Duration};
 

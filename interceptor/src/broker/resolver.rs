@@ -145,7 +145,7 @@ impl PodResolver {
             let roster = self.roster.clone();
             let name = name.to_owned();
             let reread = async move {
-                if let Ok(Some(namespace)) = api.get(None, &name, &roster.policy.keep()).await {
+                if let Ok(Some(namespace)) = api.get(None, &name, &roster.policy.interest()).await {
                     roster.on_namespaces(Change::Put(namespace));
                 }
             };

@@ -132,9 +132,13 @@ impl Roster {
         take: fn(&Self, Change<T>),
     ) -> Arc<Watch> {
         let roster = self.clone();
-        Watch::start(api, resource, period, self.policy.keep(), move |change| {
-            take(&roster, change)
-        })
+        Watch::start(
+            api,
+            resource,
+            period,
+            self.policy.interest(),
+            move |change| take(&roster, change),
+        )
     }
 
     /// Signals each change to a pod, or to a decision about one.
@@ -336,10 +340,31 @@ impl Roster {
         }
     }
 
+    /// The server may be down, so the agent's own reading of the namespace says what can stay.
+    fn keep_delegated_sessions(&self, entry: &mut Entry, before: Option<&Entry>) {
+        entry.forbidden = self.with_facts(&entry.pod, |facts| self.policy.forbidden(facts));
+        let Some(before) = before.filter(|before| before.pod == entry.pod) else {
+            return;
+        };
+        let is_in = |entry: &Entry, container: Option<&str>| {
+            entry
+                .forbidden
+                .iter()
+                .any(|name| name.as_deref() == container)
+        };
+        // What we forbade and the server granted all the same is not ours to judge.
+        let may_keep =
+            |container: Option<&str>| !is_in(entry, container) || is_in(before, container);
+        entry.follow_namespace(before, &self.cache, may_keep);
+    }
+
     /// The caller has the turn.
     fn decide(&self, pod: Pod, before: Option<&Entry>, arrival: Arrival) {
         let ruling = self.with_facts(&pod, |facts| self.policy.rule(facts));
-        let entry = Entry::new(pod, ruling, before);
+        let mut entry = Entry::new(pod, ruling, before);
+        if self.policy.delegate {
+            self.keep_delegated_sessions(&mut entry, before);
+        }
         if before.is_none_or(|before| before.exemption().is_none())
             && let Some(warning) = self.policy.overridden_role(&entry.pod)
         {

@@ -114,14 +114,14 @@ impl StaticPods {
     }
 
     async fn ask_runtime(&self, uid: &str) -> Result<Option<Origin>> {
-        let keep = self.roster.policy.keep();
+        let interest = self.roster.policy.interest();
         Ok(self.runtime.sandbox(uid).await?.map(|sandbox| {
             if !sandbox.is_static {
                 return Origin::ApiServer;
             }
             Origin::Static(Box::new(Pod {
-                labels: keep.labels(sandbox.labels),
-                annotations: keep.annotations(sandbox.annotations),
+                labels: interest.labels(sandbox.labels),
+                annotations: interest.annotations(sandbox.annotations),
                 host_network: sandbox.host_network,
                 ..self.bare(uid, sandbox.namespace, sandbox.name)
             }))

@@ -9,7 +9,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 use crate::{
+    cluster::Change,
     model::{AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source},
+    model::{Namespace, Pod},
+    policy::{ALLOWED_ROLES, Policy, ROLE},
+    settings::tests::policy,
     support::clock,
 };
 
@@ -37,6 +41,17 @@ impl FakeSource {
 }
 
 impl Source for FakeSource {
+    fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
+        let is_down = *self.fault.lock() == Some(FailureKind::Unavailable);
+        Box::pin(async move {
+            if is_down {
+                Err(Failure::unavailable("a fault"))
+            } else {
+                Ok("node".into())
+            }
+        })
+    }
+
     fn fetch(
         self: Arc<Self>,
         request: Arc<Request>,
@@ -48,7 +63,10 @@ impl Source for FakeSource {
                 .lock()
                 .map_or(Ok(()), |kind| Err(Failure::new(kind, "a fault")))?;
             Ok(Session {
-                role: request.role().unwrap().clone(),
+                role: request
+                    .role()
+                    .cloned()
+                    .unwrap_or(RoleArn::already_resolved("delegated".into())),
                 name: String::new(),
                 access_key_id: format!("KEY{}", self.count()),
                 secret_access_key: String::new().into(),
@@ -212,4 +230,69 @@ async fn a_clock_that_is_set_back_does_not_revive_a_session() {
     clock::jump(SignedDuration::from_hours(-3));
     minutes(61).await;
     assert!(lease.session().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newer_session_from_the_checkpoint_replaces_an_older_one() {
+    let (source, cache, lease) = leased();
+    let old = Session::clone(&lease.wait(PATIENCE).await.unwrap());
+    minutes(1).await;
+    let new = source.fetch(request("a")).await.unwrap();
+    for session in [&new, &old] {
+        cache.restore(&request("a"), session.clone());
+        assert_eq!(lease.session().unwrap().access_key_id, new.access_key_id);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delegated_session_goes_only_when_its_pod_may_no_longer_have_it() {
+    let server = FakeSource::new();
+    let policy = Policy {
+        delegate: true,
+        ..policy(&[])
+    };
+    let roster = Roster::new(
+        policy,
+        Cache::new(server.clone()),
+        Fetch::Ahead {
+            spread: Duration::ZERO,
+        },
+    );
+    let allow = |roles: &str| {
+        let annotations = [(ALLOWED_ROLES.into(), roles.into())].into();
+        roster.on_namespaces(Change::Put(Namespace {
+            name: "shop".into(),
+            annotations,
+            version: 0,
+        }));
+    };
+    let is_served = || roster.get("uid").unwrap().is_served();
+    let annotations = [(ROLE.into(), "app".into())].into();
+    allow("app");
+    roster.on_pods(Change::Put(Pod {
+        uid: "uid".into(),
+        namespace: "shop".into(),
+        annotations,
+        ..Pod::default()
+    }));
+    minutes(1).await;
+
+    server.set_down(true);
+    for edit in 0..50 {
+        allow(&format!("app, other{edit}"));
+        assert!(is_served(), "after edit {edit}");
+    }
+    minutes(1).await;
+    assert!(is_served());
+    allow("other");
+    assert!(!is_served(), "even while the server is down");
+
+    server.set_down(false);
+    allow("app");
+    minutes(1).await;
+    assert!(is_served());
+    *server.fault.lock() = Some(FailureKind::Refused);
+    allow("app, more");
+    sleep(Duration::from_secs(3)).await;
+    assert!(!is_served(), "the server has the last word");
 }

@@ -4,6 +4,7 @@
 use std::{collections::HashSet, env, path::PathBuf, pin::Pin};
 
 use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client, ResourceExt,
@@ -15,10 +16,16 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use super::output::Output;
 use crate::{
     cluster::describe,
-    formats::admin::Command,
+    formats::{
+        admin::Command,
+        readiness::{self, Outstanding},
+    },
     model::MIRROR,
     support::admin::{self, RunDir},
 };
+
+/// Each is a connection through the API server to a kubelet.
+pub const DAEMONS_AT_ONCE: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Reach {
@@ -73,7 +80,7 @@ impl ClusterFlags {
 
 /// How daemons are reached from here.
 pub enum Way {
-    Socket(PathBuf),
+    Socket(RunDir),
     Cluster(Client),
 }
 
@@ -84,6 +91,8 @@ pub enum Daemon {
         pods: Box<Api<Pod>>,
         pod: String,
         node: String,
+        /// What Kubernetes says of a pod that is to run, and is not ready.
+        unready: Option<String>,
     },
 }
 
@@ -99,29 +108,54 @@ impl Reach {
         if named || as_plugin || !self.run_dir.exists() {
             return Ok(Way::Cluster(self.cluster.client().await?));
         }
-        let run_dir = RunDir(self.run_dir.clone());
-        // With nobody on duty, an agent that is starting can still say what it waits for.
-        let listening = [run_dir.socket()]
-            .into_iter()
-            .chain(run_dir.sockets())
-            .find(|socket| admin::is_listening(socket));
-        Ok(Way::Socket(listening.unwrap_or(run_dir.socket())))
+        Ok(Way::Socket(RunDir(self.run_dir.clone())))
     }
+}
+
+/// The agent on duty first. With nobody on duty, one that is starting can say what it waits for.
+fn local(run_dir: &RunDir) -> Vec<Daemon> {
+    let on_duty = run_dir
+        .instance_on_duty()
+        .map(|instance| run_dir.socket_of(&instance));
+    let mut sockets = run_dir.sockets();
+    sockets.retain(|socket| admin::is_listening(socket));
+    sockets.sort_by_key(|socket| Some(socket) != on_duty.as_ref());
+    if sockets.is_empty() {
+        sockets.push(run_dir.socket());
+    }
+    sockets.into_iter().map(Daemon::Local).collect()
 }
 
 impl Way {
     /// One agent for each node, and at least one.
     pub async fn agents(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
-        let mut agents = match self {
-            Self::Socket(socket) => vec![Daemon::Local(socket.clone())],
-            Self::Cluster(client) => remote(client, agent_pods(client, node).await?),
-        };
-        agents.dedup_by(|a, b| a.node() == b.node());
+        let mut agents = self.every_agent(node).await?;
+        agents.dedup_by(|later, first| later.node() == first.node());
         let place = node.map_or("in this cluster".into(), |node| {
             format!("on the node {node}")
         });
         ensure!(!agents.is_empty(), "no Interceptor agent runs {place}");
         Ok(agents)
+    }
+
+    async fn every_agent(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
+        Ok(match self {
+            Self::Socket(run_dir) => local(run_dir),
+            Self::Cluster(client) => remote(client, agent_pods(client, node).await?),
+        })
+    }
+
+    /// The daemons that [`Self::agents`] leaves out and that may not be ready: a node's second
+    /// agent, and the servers.
+    pub async fn unready_beside(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
+        let mut seen = HashSet::new();
+        let mut others = self.every_agent(node).await?;
+        others.retain(|agent| !seen.insert(agent.node().to_owned()));
+        if node.is_none() {
+            others.extend(self.servers().await?);
+        }
+        others.retain(|daemon| !matches!(daemon, Daemon::Remote { unready: None, .. }));
+        Ok(others)
     }
 
     /// The nodes that none of these agents is on.
@@ -193,23 +227,91 @@ fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
             .and_then(|spec| spec.node_name.clone())
             .unwrap_or_default()
     };
-    let is_ready = |pod: &Pod| {
-        let mut containers = pod
-            .status
-            .iter()
-            .flat_map(|status| status.container_statuses.iter().flatten());
-        pod.metadata.deletion_timestamp.is_none() && containers.any(|container| container.ready)
-    };
-    pods.sort_by_key(|pod| (node_of(pod), !is_ready(pod)));
+    let is_leaving = |pod: &Pod| pod.metadata.deletion_timestamp.is_some();
+    pods.sort_by_key(|pod| (node_of(pod), is_leaving(pod) || why_unready(pod).is_some()));
     let daemon = |pod: Pod| Daemon::Remote {
         node: node_of(&pod),
         pods: Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()).into(),
         pod: pod.name_any(),
+        unready: why_unready(&pod).filter(|_| !is_leaving(&pod) && !has_ended(&pod)),
     };
     pods.into_iter().map(daemon).collect()
 }
 
+/// An evicted pod stays listed, and its controller has made another.
+fn has_ended(pod: &Pod) -> bool {
+    let phase = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
+    matches!(phase, Some("Failed" | "Succeeded"))
+}
+
+/// In the words of the kubelet, or of the scheduler.
+fn why_unready(pod: &Pod) -> Option<String> {
+    let status = pod.status.clone().unwrap_or_default();
+    let Some(container) = status.container_statuses.into_iter().flatten().next() else {
+        let message = status
+            .conditions
+            .into_iter()
+            .flatten()
+            .find_map(|condition| condition.message);
+        return Some(message.unwrap_or("it has not started".into()));
+    };
+    let waiting = container.state.and_then(|state| state.waiting?.reason);
+    (!container.ready).then(|| waiting.unwrap_or("it is not ready".into()))
+}
+
+/// Each one's first answer, in order.
+pub async fn ask_all<T: serde::de::DeserializeOwned>(
+    daemons: &[Daemon],
+    command: &Command,
+) -> Vec<Result<T>> {
+    stream::iter(daemons)
+        .map(|daemon| daemon.ask(command))
+        .buffered(DAEMONS_AT_ONCE)
+        .collect()
+        .await
+}
+
 impl Daemon {
+    /// Its pod's name, or on a node its instance.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Local(socket) => {
+                format!("agent {}", socket.file_stem().unwrap_or_default().display())
+            }
+            Self::Remote { pod, .. } => format!("pod {pod}"),
+        }
+    }
+
+    /// What its probe says, if that fails. `relay` would ask the agent on duty instead.
+    pub async fn obstacle(&self) -> Option<String> {
+        let Self::Remote { unready, .. } = self else {
+            return match self.ask::<Outstanding>(&Command::Ready).await {
+                Ok(outstanding) => {
+                    readiness::is_blocking(&outstanding).then(|| readiness::describe(&outstanding))
+                }
+                Err(error) => Some(format!("{error:#}")),
+            };
+        };
+        let probe = async {
+            let mut said = String::new();
+            self.exec(&["ready"])
+                .await?
+                .read_to_string(&mut said)
+                .await?;
+            anyhow::Ok(said)
+        };
+        let said = tokio::time::timeout(admin::TIMEOUT, probe)
+            .await
+            .ok()
+            .and_then(Result::ok);
+        said.map(|said| said.trim().into())
+            .filter(|said: &String| !said.is_empty())
+            .or(unready.clone())
+    }
+
     /// Its node's name.
     pub fn node(&self) -> &str {
         match self {
@@ -220,17 +322,23 @@ impl Daemon {
 
     /// Returns the stream of its answers.
     pub async fn send(&self, command: &Command) -> Result<Pin<Box<dyn AsyncRead>>> {
-        let (pods, pod) = match self {
-            Self::Local(socket) => return Ok(Box::pin(admin::send(socket, command).await?)),
-            Self::Remote { pods, pod, .. } => (pods, pod),
+        match self {
+            Self::Local(socket) => Ok(Box::pin(admin::send(socket, command).await?)),
+            Self::Remote { .. } => {
+                self.exec(&["relay", &serde_json::to_string(command)?])
+                    .await
+            }
+        }
+    }
+
+    /// Runs `interceptor` with these words in its pod, and returns the output.
+    async fn exec(&self, words: &[&str]) -> Result<Pin<Box<dyn AsyncRead>>> {
+        let Self::Remote { pods, pod, .. } = self else {
+            anyhow::bail!("it is in no pod that is known")
         };
-        let relay = [
-            "interceptor".into(),
-            "relay".into(),
-            serde_json::to_string(command)?,
-        ];
+        let command = [&["interceptor"], words].concat();
         let streams = AttachParams::default().stdin(true).stderr(false);
-        let started = tokio::time::timeout(admin::TIMEOUT, pods.exec(pod, relay, &streams)).await;
+        let started = tokio::time::timeout(admin::TIMEOUT, pods.exec(pod, command, &streams)).await;
         let started = started
             .context("no answer came")
             .and_then(|process| process.map_err(describe));

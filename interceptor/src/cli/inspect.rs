@@ -1,13 +1,11 @@
-//! `explain`, `status`, `tail` and `flush`.
-
-use std::time::Duration;
+//! `explain`, `tail` and `flush`.
 
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{
-    daemons::{Daemon, Reach, Way},
+    daemons::{Reach, Way, ask_all},
     output::{self, BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table},
 };
 use crate::{
@@ -15,13 +13,11 @@ use crate::{
     formats::{
         Call, Outcome,
         admin::Command,
-        report::{Diagnosis, Explanation, Flushed, Mode, Status, Step, Tailed},
+        report::{Diagnosis, Explanation, Flushed, Step, Tailed},
     },
-    support::{admin, clock::spoken},
+    support::admin,
 };
 
-/// Each is a connection through the API server to a kubelet.
-const NODES_AT_ONCE: usize = 32;
 /// Each node that is followed keeps a stream open through the API server.
 const MOST_TAILED: usize = 100;
 
@@ -65,8 +61,8 @@ pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
     Ok(())
 }
 
-fn explanation_text(it: &Explanation) -> String {
-    let (style, headline) = match it.verdict {
+fn explanation_text(explanation: &Explanation) -> String {
+    let (style, headline) = match explanation.verdict {
         Diagnosis::Fine => (GOOD, "The credentials are fine"),
         Diagnosis::Exempt => (NOTE, "The pod is exempt"),
         Diagnosis::NoRole => (NOTE, "The pod has no role"),
@@ -76,28 +72,35 @@ fn explanation_text(it: &Explanation) -> String {
         Diagnosis::StsRefused => (BAD, "STS refused"),
         Diagnosis::Unavailable => (BAD, "There are no credentials to give"),
     };
-    let detail = |step: &Step| paint(PLAIN, step.detail.replace(&it.cause, "see below"));
-    let steps = it
+    let detail = |step: &Step| paint(PLAIN, step.detail.replace(&explanation.cause, "see below"));
+    let steps = explanation
         .steps
         .iter()
         .map(|step| [mark(step.ok), paint(PLAIN, &step.name), detail(step)]);
     let mut parts = vec![
-        paint(STRONG, format_args!("{} on {}", it.pod, it.node)),
+        paint(
+            STRONG,
+            format_args!("{} on {}", explanation.pod, explanation.node),
+        ),
         table(None, steps),
     ];
-    if !it.calls.is_empty() {
+    if !explanation.calls.is_empty() {
         parts.push(table(
             Some(["RECENT CALLS", "IMDS", "ROUTE", "STATUS", "OUTCOME"]),
-            it.calls.iter().map(call_cells),
+            explanation.calls.iter().map(call_cells),
         ));
     }
-    let mut ending = format!("{}: {}", paint(style, headline), paint(PLAIN, &it.cause));
-    if let Some(fix) = &it.fix {
+    let mut ending = format!(
+        "{}: {}",
+        paint(style, headline),
+        paint(PLAIN, &explanation.cause)
+    );
+    if let Some(fix) = &explanation.fix {
         ending += &format!(
             "\n{}: {}",
             paint(
                 STRONG,
-                if it.verdict == Diagnosis::Fine {
+                if explanation.verdict == Diagnosis::Fine {
                     "Note"
                 } else {
                     "Fix"
@@ -107,7 +110,12 @@ fn explanation_text(it: &Explanation) -> String {
         );
     }
     parts.push(ending);
-    parts.extend(it.trust_policy.as_ref().map(|policy| format!("{policy:#}")));
+    parts.extend(
+        explanation
+            .trust_policy
+            .as_ref()
+            .map(|policy| format!("{policy:#}")),
+    );
     parts.join("\n\n")
 }
 
@@ -125,146 +133,6 @@ fn call_cells(call: &Call) -> [String; 5] {
         call.status.to_string(),
         paint(style, call.outcome),
     ]
-}
-
-async fn ask_all<T: serde::de::DeserializeOwned>(
-    daemons: &[Daemon],
-    command: &Command,
-) -> Vec<Result<T>> {
-    stream::iter(daemons)
-        .map(|daemon| daemon.ask(command))
-        .buffered(NODES_AT_ONCE)
-        .collect()
-        .await
-}
-
-/// Returns whether every agent is ready.
-pub async fn status(reach: &Reach) -> Result<bool> {
-    let way = reach.way().await?;
-    let agents = way.agents(reach.node.as_deref()).await?;
-    let answers = ask_all::<Status>(&agents, &Command::Status).await;
-    let status = |(agent, answer): (&Daemon, Result<Status>)| {
-        let silent = |error| Status {
-            waiting_for: [("the agent".into(), format!("{error:#}"))].into(),
-            ..Status::default()
-        };
-        let status = answer.unwrap_or_else(silent);
-        if status.node.is_empty() {
-            Status {
-                node: agent.node().into(),
-                ..status
-            }
-        } else {
-            status
-        }
-    };
-    let nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
-    reach.output.show(&nodes, |nodes| status_text(nodes));
-    // Windows and Fargate nodes never have one, so this is no failure.
-    if reach.node.is_none() {
-        match way.nodes_without(&agents).await {
-            Ok(bare) if bare.is_empty() => {}
-            Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
-            Err(error) => {
-                output::warning(&format!("cannot tell which nodes have no agent: {error:#}"))
-            }
-        }
-    }
-    Ok(nodes.iter().all(|node| node.ready))
-}
-
-fn status_text(nodes: &[Status]) -> String {
-    let seconds = |seconds: Option<u64>| {
-        seconds.map_or("-".into(), |seconds| spoken(Duration::from_secs(seconds)))
-    };
-    let row = |status: &Status| {
-        let watches_work = status.watches.iter().all(|watch| watch.error.is_none());
-        let mode = if status.version.is_empty() {
-            "unknown".into()
-        } else {
-            status.mode.to_string()
-        };
-        [
-            paint(PLAIN, &status.node),
-            paint(
-                if status.mode == Mode::Active {
-                    GOOD
-                } else {
-                    NOTE
-                },
-                mode,
-            ),
-            mark(status.ready),
-            mark(status.hooks),
-            paint(
-                if watches_work { PLAIN } else { BAD },
-                seconds(status.watches.iter().map(|watch| watch.age_seconds).max()),
-            ),
-            format!("{}/{}", status.pods_served, status.pods),
-            seconds(status.lowest_lifetime_seconds),
-            paint(PLAIN, &status.version),
-        ]
-    };
-    let header = [
-        "NODE",
-        "MODE",
-        "READY",
-        "HOOKS",
-        "WATCH AGE",
-        "PODS SERVED",
-        "LOWEST LIFETIME",
-        "VERSION",
-    ];
-    let notes = nodes.iter().flat_map(|status| {
-        let waiting = status
-            .waiting_for
-            .iter()
-            .map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
-        let failing = status.watches.iter().filter(|watch| watch.listed);
-        let failing = failing.filter_map(|watch| {
-            Some((
-                BAD,
-                format!("watch of {}", watch.resource),
-                watch.error.clone()?,
-            ))
-        });
-        let errors = status
-            .session_errors
-            .iter()
-            .map(|error| (BAD, "cannot fetch".into(), error.clone()));
-        let lists = [
-            ("refused", &status.refused_pods),
-            ("use IMDSv1", &status.imdsv1_pods),
-            ("use the node's role", &status.node_role_pods),
-        ];
-        let lists = lists
-            .into_iter()
-            .filter(|(_, pods)| !pods.is_empty())
-            .map(|(what, pods)| (NOTE, what.into(), pods.join(", ")));
-        let warnings = status
-            .warnings
-            .iter()
-            .map(|warning| (NOTE, "warning".into(), warning.clone()));
-        let notes = waiting
-            .chain(failing)
-            .chain(errors)
-            .chain(warnings)
-            .chain(lists);
-        notes.map(|(style, what, detail)| {
-            [
-                paint(PLAIN, &status.node),
-                paint(style, what),
-                paint(PLAIN, detail),
-            ]
-        })
-    });
-    format!(
-        "{}\n\n{}",
-        table(Some(header), nodes.iter().map(row)),
-        table(None, notes)
-    )
-    .trim_end()
-    .into()
 }
 
 /// Ends only with an error.

@@ -9,6 +9,7 @@ mod inspect;
 mod node;
 mod output;
 mod plan;
+mod status;
 
 use std::{env, process::ExitCode};
 
@@ -34,7 +35,7 @@ enum Cli {
         #[command(flatten)]
         reach: Reach,
     },
-    /// Every node's mode, hooks, watch and sessions; fails if an agent is not ready
+    /// Every node's mode, hooks, watch and sessions; fails if an agent or a server is not ready
     #[command(
         after_help = "Examples:\n  interceptor status\n  interceptor status -o json | jq '.[].imdsv1Pods'"
     )]
@@ -156,7 +157,7 @@ async fn run() -> Result<bool> {
     let invocation = Invocation::read()?;
     match Cli::from_arg_matches(&invocation.matches)? {
         Cli::Explain { pod, reach } => inspect::explain(&reach, &pod).await?,
-        Cli::Status(reach) => return inspect::status(&reach).await,
+        Cli::Status(reach) => return status::run(&reach).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
         Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,
         Cli::Plan(flags) => {

@@ -10,7 +10,7 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Keep, Object};
+use super::{Object, SharedInterest};
 
 /// For a single object. A pod's call may be waiting behind it.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
@@ -19,6 +19,8 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Resource {
     pub plural: &'static str,
+    /// Without one, the whole cluster's.
+    pub namespace: Option<String>,
     /// A field selector. With one, the collection is small and is listed in one piece.
     pub fields: Option<String>,
 }
@@ -28,6 +30,7 @@ impl Resource {
     pub fn all<T: Object>() -> Self {
         Self {
             plural: T::PLURAL,
+            namespace: None,
             fields: None,
         }
     }
@@ -36,6 +39,7 @@ impl Resource {
     pub fn with_field<T: Object>(field: &str, value: &str) -> Self {
         Self {
             plural: T::PLURAL,
+            namespace: None,
             fields: Some(format!("{field}={value}")),
         }
     }
@@ -65,18 +69,17 @@ impl Api {
         &self,
         namespace: Option<&str>,
         name: &str,
-        keep: &Keep,
+        interest: &SharedInterest,
     ) -> Result<Option<T>> {
-        let within = namespace
-            .map(|namespace| format!("namespaces/{namespace}/"))
-            .unwrap_or_default();
-        let request = Request::new(format!("/api/v1/{within}{}", T::PLURAL))
-            .get(name, &GetParams::default())?;
+        let request = collection(namespace, T::PLURAL).get(name, &GetParams::default())?;
         let fetch = async move |client: Client| match client.request(request).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
             outcome => outcome.map(Some),
         };
-        Ok(self.call(fetch).await?.map(|raw| T::from_raw(raw, keep)))
+        Ok(self
+            .call(fetch)
+            .await?
+            .map(|raw| T::from_raw(raw, interest)))
     }
 
     /// Makes one request with the client that it is given.
@@ -102,6 +105,14 @@ impl Api {
         })
         .await
     }
+}
+
+/// Makes requests for a collection of the core group.
+pub(super) fn collection(namespace: Option<&str>, plural: &str) -> Request {
+    Request::new(match namespace {
+        Some(namespace) => format!("/api/v1/namespaces/{namespace}/{plural}"),
+        None => format!("/api/v1/{plural}"),
+    })
 }
 
 /// Fails the request if it takes longer than `limit`.

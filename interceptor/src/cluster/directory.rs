@@ -2,15 +2,19 @@
 //!
 //! Only servers may write it. Agents need neither a Service nor DNS, which may not work before they do.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
+use serde::Deserialize;
 use serde_json::json;
 
-use super::Api;
-use crate::formats::server::Replica;
+use super::{Api, Change, Everything, Object, Resource, SharedInterest, Watch, objects::Metadata};
+use crate::{
+    formats::server::{Replica, Replicas},
+    model::Texts,
+};
 
 /// The server's directory.
 pub struct Directory {
@@ -29,19 +33,31 @@ impl Directory {
         }
     }
 
-    /// By the UID of each replica's pod. An entry that is not understood is left out.
-    pub async fn replicas(&self) -> Result<BTreeMap<String, Replica>> {
+    /// Reads it once.
+    pub async fn replicas(&self) -> Result<Replicas> {
         let read = self
             .api
             .call(async move |client| self.config_maps(client).get(&self.name).await);
-        let entries = read
-            .await
-            .context("reading the server directory")?
-            .data
-            .unwrap_or_default();
-        let replica =
-            |(uid, entry): (String, String)| Some((uid, serde_json::from_str(&entry).ok()?));
-        Ok(entries.into_iter().filter_map(replica).collect())
+        Ok(understood(
+            read.await.context("reading the server directory")?.data,
+        ))
+    }
+
+    /// Reports it now and whenever it changes.
+    pub fn follow(&self, period: Duration, report: impl Fn(Replicas) + Send + Sync + 'static) {
+        let resource = Resource {
+            namespace: Some(self.namespace.clone()),
+            ..Resource::with_field::<Entries>("metadata.name", &self.name)
+        };
+        let report = move |change| match change {
+            Change::All(all) => all
+                .into_iter()
+                .for_each(|Entries(replicas)| report(replicas)),
+            Change::Put(Entries(replicas)) => report(replicas),
+            // Its servers may still be running.
+            Change::Gone(_) => {}
+        };
+        Watch::start(&self.api, resource, period, Arc::new(Everything), report);
     }
 
     /// Lists a replica, or with `None` withdraws it. Other entries are left as they are.
@@ -62,5 +78,35 @@ impl Directory {
 
     fn config_maps(&self, client: kube::Client) -> kube::Api<ConfigMap> {
         kube::Api::namespaced(client, &self.namespace)
+    }
+}
+
+/// An entry that is not understood is left out.
+fn understood(data: Option<Texts>) -> Replicas {
+    let replica = |(uid, entry): (String, String)| Some((uid, serde_json::from_str(&entry).ok()?));
+    data.into_iter().flatten().filter_map(replica).collect()
+}
+
+struct Entries(Replicas);
+
+#[derive(Clone, Deserialize)]
+struct RawEntries {
+    metadata: Metadata,
+    data: Option<Texts>,
+}
+
+impl AsRef<Metadata> for RawEntries {
+    fn as_ref(&self) -> &Metadata {
+        &self.metadata
+    }
+}
+
+impl Object for Entries {
+    const PLURAL: &'static str = "configmaps";
+    const METADATA_ONLY: bool = false;
+    type Raw = RawEntries;
+
+    fn from_raw(raw: RawEntries, _: &SharedInterest) -> Self {
+        Self(understood(raw.data))
     }
 }

@@ -36,9 +36,18 @@ impl Events {
 
     /// Never waits, and drops the Event if the API server does not take it.
     pub fn warn(&self, pod: &Pod, reason: &str, message: &str) {
-        if self.allowance.check().is_err() {
-            return;
+        if self.allowance.check().is_ok() {
+            tokio::spawn(self.record(pod, reason, message));
         }
+    }
+
+    /// The same for a caller that waits for it.
+    pub fn record(
+        &self,
+        pod: &Pod,
+        reason: &str,
+        message: &str,
+    ) -> impl Future<Output = ()> + use<> {
         let now = Time(clock::now());
         let event = Event {
             metadata: ObjectMeta {
@@ -72,10 +81,10 @@ impl Events {
                 .await
         };
         let api = self.api.clone();
-        tokio::spawn(async move {
+        async move {
             if let Err(error) = api.call(create).await {
                 tracing::debug!(%error, "cannot record an Event");
             }
-        });
+        }
     }
 }

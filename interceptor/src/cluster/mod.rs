@@ -13,6 +13,6 @@ pub use self::{
     api::{Api, Resource, describe},
     directory::Directory,
     events::Events,
-    objects::{Everything, Interest, Keep, Object},
+    objects::{Everything, Interest, Object, SharedInterest},
     watch::{Change, Watch},
 };

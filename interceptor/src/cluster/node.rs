@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use super::{Api, Keep, Object, objects::Raw};
+use super::{Api, Object, SharedInterest, objects::Raw};
 
 /// The part of a Node that is read.
 pub struct Node {
@@ -18,7 +18,7 @@ impl Object for Node {
     const PLURAL: &'static str = "nodes";
     type Raw = Raw;
 
-    fn from_raw(raw: Raw, _: &Keep) -> Self {
+    fn from_raw(raw: Raw, _: &SharedInterest) -> Self {
         Self {
             labels: raw.metadata.labels.unwrap_or_default(),
         }

@@ -15,7 +15,7 @@ pub trait Interest: Send + Sync {
 }
 
 /// An [`Interest`] that watches share.
-pub type Keep = Arc<dyn Interest>;
+pub type SharedInterest = Arc<dyn Interest>;
 
 /// Keeps every label and annotation.
 pub struct Everything;
@@ -36,7 +36,7 @@ pub trait Object: Send + 'static {
     /// Whether the API server can leave out all but `metadata`.
     const METADATA_ONLY: bool = true;
     type Raw: AsRef<Metadata> + Clone + DeserializeOwned + Send;
-    fn from_raw(raw: Self::Raw, keep: &Keep) -> Self;
+    fn from_raw(raw: Self::Raw, interest: &SharedInterest) -> Self;
 }
 
 /// The part of `metadata` that is read.
@@ -52,8 +52,8 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    fn kept(&mut self, keep: &Keep) -> Texts {
-        keep.annotations(self.annotations.take().unwrap_or_default())
+    fn kept(&mut self, interest: &SharedInterest) -> Texts {
+        interest.annotations(self.annotations.take().unwrap_or_default())
     }
 }
 
@@ -128,7 +128,7 @@ impl Object for Pod {
             spec,
             status,
         }: Self::Raw,
-        keep: &Keep,
+        interest: &SharedInterest,
     ) -> Self {
         let specs = || {
             spec.init_containers
@@ -164,8 +164,8 @@ impl Object for Pod {
                 .annotations
                 .as_mut()
                 .and_then(|all| all.remove(MIRROR)),
-            annotations: metadata.kept(keep),
-            labels: keep.labels(metadata.labels.unwrap_or_default()),
+            annotations: metadata.kept(interest),
+            labels: interest.labels(metadata.labels.unwrap_or_default()),
             uid: metadata.uid,
             namespace: metadata.namespace,
             name: metadata.name,
@@ -223,10 +223,10 @@ impl Object for Namespace {
     const PLURAL: &'static str = "namespaces";
     type Raw = Raw;
 
-    fn from_raw(Raw { mut metadata, .. }: Raw, keep: &Keep) -> Self {
+    fn from_raw(Raw { mut metadata, .. }: Raw, interest: &SharedInterest) -> Self {
         let version = metadata.resource_version.parse().unwrap_or_default();
         Self {
-            annotations: metadata.kept(keep),
+            annotations: metadata.kept(interest),
             name: metadata.name,
             version,
         }
@@ -237,9 +237,9 @@ impl Object for ServiceAccount {
     const PLURAL: &'static str = "serviceaccounts";
     type Raw = Raw;
 
-    fn from_raw(Raw { mut metadata, .. }: Raw, keep: &Keep) -> Self {
+    fn from_raw(Raw { mut metadata, .. }: Raw, interest: &SharedInterest) -> Self {
         Self {
-            annotations: metadata.kept(keep),
+            annotations: metadata.kept(interest),
             namespace: metadata.namespace,
             name: metadata.name,
         }

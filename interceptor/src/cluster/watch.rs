@@ -21,8 +21,8 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Api, Keep, Object, Resource,
-    api::{TIMEOUT, describe, within},
+    Api, Object, Resource, SharedInterest,
+    api::{TIMEOUT, collection, describe, within},
 };
 use crate::{formats::report::WatchHealth, support::backoff::Backoff};
 
@@ -67,7 +67,7 @@ impl Watch {
         api: &Arc<Api>,
         resource: Resource,
         period: Duration,
-        keep: Keep,
+        interest: SharedInterest,
         report: impl Fn(Change<T>) + Send + Sync + 'static,
     ) -> Arc<Self> {
         let health = WatchHealth {
@@ -91,7 +91,7 @@ impl Watch {
                 api,
                 resource,
                 period,
-                keep,
+                interest,
                 report,
                 version: None,
             }
@@ -144,7 +144,7 @@ struct Watcher<T> {
     api: Arc<Api>,
     resource: Resource,
     period: Duration,
-    keep: Keep,
+    interest: SharedInterest,
     report: Box<dyn Fn(Change<T>) + Send + Sync>,
     /// Where to resume, or `None` if a list is due.
     version: Option<String>,
@@ -211,7 +211,7 @@ impl<T: Object> Watcher<T> {
     }
 
     fn request(&self) -> Request {
-        Request::new(format!("/api/v1/{}", self.resource.plural))
+        collection(self.resource.namespace.as_deref(), self.resource.plural)
     }
 
     async fn list(&mut self, client: &Client) -> Result<()> {
@@ -256,7 +256,7 @@ impl<T: Object> Watcher<T> {
                 items
                     .into_iter()
                     .flatten()
-                    .map(|raw| T::from_raw(raw, &self.keep)),
+                    .map(|raw| T::from_raw(raw, &self.interest)),
             );
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -333,7 +333,7 @@ impl<T: Object> Watcher<T> {
 
     fn apply(&mut self, raw: T::Raw, change: fn(T) -> Change<T>) {
         self.version = Some(raw.as_ref().resource_version.clone());
-        (self.report)(change(T::from_raw(raw, &self.keep)));
+        (self.report)(change(T::from_raw(raw, &self.interest)));
     }
 
     fn recovered(&self) {

@@ -1,4 +1,5 @@
-//! The names and numbers that dashboards and alerts of a previous tool look for.
+//! The status code of each outcome, and the names of Events and metrics: our own, and those that
+//! clients, dashboards and alerts of a previous tool look for.
 
 use hyper::StatusCode;
 

@@ -21,8 +21,10 @@ pub enum Command {
         #[serde(default)]
         keeps_filters: bool,
     },
-    /// The UIDs of the pods that have a valid session.
+    /// The UIDs of the pods that have a valid session. Version 0.1.0 knows only this.
     Served,
+    /// A `Serving`.
+    Serving,
     /// A `Status`.
     Status,
     /// An `Explanation`.

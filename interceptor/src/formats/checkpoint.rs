@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::server::{Arn, Delegation, Session};
+use super::server::{Arn, Delegation, Replicas, Session};
 use crate::model::{self, Texts};
 
 /// The only one that this release reads or writes.
@@ -21,6 +21,9 @@ pub struct Checkpoint {
     pub namespaces: Vec<Namespace>,
     pub pods: Vec<Pod>,
     pub sessions: Vec<(Request, Session)>,
+    /// The server's directory, without which no session could be renewed.
+    #[serde(default, skip_serializing_if = "Replicas::is_empty")]
+    pub replicas: Replicas,
 }
 
 /// Why a checkpoint cannot be used.

@@ -14,6 +14,7 @@ pub mod checkpoint;
 pub mod readiness;
 pub mod report;
 pub mod server;
+pub mod serving;
 #[cfg(test)]
 mod tests;
 

@@ -7,6 +7,21 @@ use super::report::WatchHealth;
 /// A daemon is ready when this is empty.
 pub type Outstanding = BTreeMap<String, String>;
 
+/// The key for an agent that is loading.
+pub const START: &str = "start";
+/// The key for an agent that has loaded, and is not on duty yet.
+pub const DUTY: &str = "duty";
+/// The key for hostNetwork pods' listener.
+pub const HOST_LISTENER: &str = "host-listener";
+/// The key for a node that is not in the mode that is wanted.
+pub const TAKEOVER: &str = "takeover";
+
+/// Whether a rollout, or new pods, should wait. Any hostNetwork pod can take the listener's port,
+/// so that alone is no reason.
+pub fn is_blocking(outstanding: &Outstanding) -> bool {
+    outstanding.keys().any(|key| key != HOST_LISTENER)
+}
+
 /// A watch counts only until its first list: a later outage changes nothing for known pods.
 pub fn unlisted(watches: &[WatchHealth]) -> Outstanding {
     let reason = |watch: &WatchHealth| {

@@ -32,6 +32,8 @@ pub struct Status {
     pub kernel: Counters,
     /// The interfaces that have the guard.
     pub uplinks: Vec<String>,
+    /// How often the agent has been started again within its container.
+    pub crashes: u64,
     /// What the operator should mend, though it makes no agent unready.
     pub warnings: Vec<String>,
 }

@@ -9,14 +9,19 @@ use crate::model::{self, RoleArn, Secret};
 
 /// An agent posts a [`Delegation`] here, and gets a [`Session`] with 200, or else a [`Failure`].
 pub const ROUTE: &str = "/v1/session";
+/// A new replica posts `null` here, and gets a `Serving`. Version 0.1.0 has no such route.
+pub const SERVING_ROUTE: &str = "/v1/serving";
 /// The audience of agents' tokens, and the name in the certificates that servers make.
 pub const SERVER_NAME: &str = "interceptor-server";
 
-/// An entry of the directory, whose key is the UID of the replica's pod.
+/// The directory, by the UID of each replica's pod.
+pub type Replicas = std::collections::BTreeMap<String, Replica>;
+
+/// An entry of the directory.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replica {
     pub address: SocketAddr,
-    /// In base64: the one being served, and during a rotation the next.
+    /// In base64: the one being served, and the next.
     pub certificates: Vec<String>,
 }
 

@@ -26,9 +26,9 @@ const REASON_HEADER: &str = "x-interceptor-reason";
 const LONGEST_REASON: usize = 2048;
 
 /// How long a request may wait for its pod or its session. SDKs would not retry a failure.
-const HOLD: Duration = Duration::from_secs(4);
+const PATIENCE: Duration = Duration::from_secs(4);
 /// Where we can answer without knowing the pod. Go's SDK gives up on IMDSv2 after 500 ms.
-const SHORT_HOLD: Duration = Duration::from_millis(250);
+const SHORT_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A reply that gives the pod what it asked for.
 pub struct Answer {
@@ -108,7 +108,7 @@ impl<'a> Exchange<'a> {
             visit,
             request,
             route,
-            deadline: Instant::now() + HOLD,
+            deadline: Instant::now() + PATIENCE,
             path,
         }
     }
@@ -129,7 +129,11 @@ impl<'a> Exchange<'a> {
         let is_open_to_all = self.route == Route::Token || upstream_path.is_some();
         let entry = self
             .visit
-            .entry(if is_open_to_all { SHORT_HOLD } else { HOLD })
+            .entry(if is_open_to_all {
+                SHORT_PATIENCE
+            } else {
+                PATIENCE
+            })
             .await;
         if let Some(entry) = &entry
             && let Some(exemption) = entry.exemption()
@@ -242,7 +246,7 @@ impl<'a> Exchange<'a> {
             Box::pin(
                 self.imds
                     .metadata
-                    .shared_token(SHORT_HOLD, || self.visit.may_read_upstream()),
+                    .shared_token(SHORT_PATIENCE, || self.visit.may_read_upstream()),
             )
             .await
         } else {

@@ -1,4 +1,4 @@
-//! The metadata service as pods see it. It only speaks the protocol: the broker decides.
+//! The metadata service as pods see it. It only speaks the protocol, and asks the broker for the rest.
 //!
 //! May use: aws, broker, compat, identity, ingress, policy, settings.
 

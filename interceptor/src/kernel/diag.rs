@@ -12,7 +12,9 @@ use interceptor_ebpf::{METADATA_V4, METADATA_V6};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla as _};
 use netlink_packet_sock_diag::{
     SOCK_DESTROY, SockDiagMessage,
-    constants::{AF_INET, AF_INET6, IPPROTO_TCP, TCP_ESTABLISHED, TCP_FIN_WAIT1, TCP_FIN_WAIT2},
+    constants::{
+        AF_INET, AF_INET6, IPPROTO_TCP, TCP_ESTABLISHED, TCP_FIN_WAIT1, TCP_FIN_WAIT2, TCP_LISTEN,
+    },
     inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags, nlas::Nla},
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
@@ -38,14 +40,6 @@ impl Diag {
 
     /// The cgroup of the socket at `client` that is connected to `server`.
     pub fn cgroup_of(&self, client: SocketAddr, server: SocketAddr) -> io::Result<CgroupId> {
-        let id = SocketId {
-            source_address: client.ip(),
-            source_port: client.port(),
-            destination_address: server.ip(),
-            destination_port: server.port(),
-            interface_id: 0,
-            cookie: [0xff; 8],
-        };
         // Without an exact match, the kernel answers with a listener on the client's port.
         let is_client = |found: &InetResponse| {
             let id = &found.header.socket_id;
@@ -56,11 +50,21 @@ impl Diag {
                 && SocketAddr::new(id.destination_address.to_canonical(), id.destination_port)
                     == server
         };
-        let found = self.sockets(id, 0)?.find(is_client);
+        let found = self.sockets(between(client, server), 0)?.find(is_client);
         found
             .as_ref()
             .and_then(cgroup)
             .ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// Whether a connection to this address would find a listener.
+    pub fn has_listener(&self, address: SocketAddr) -> io::Result<bool> {
+        // No connection comes from port zero, so only a listener can match.
+        match self.sockets(between(address, SocketAddr::new(address.ip(), 0)), 0) {
+            Ok(mut found) => Ok(found.any(|socket| socket.header.state == TCP_LISTEN)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Resets the connections to a metadata address whose cgroup is `doomed`, and counts them.
@@ -100,6 +104,17 @@ impl Diag {
     }
 }
 
+fn between(local: SocketAddr, peer: SocketAddr) -> SocketId {
+    SocketId {
+        source_address: local.ip(),
+        source_port: local.port(),
+        destination_address: peer.ip(),
+        destination_port: peer.port(),
+        interface_id: 0,
+        cookie: [0xff; 8],
+    }
+}
+
 fn request(socket_id: SocketId) -> SockDiagMessage {
     SockDiagMessage::InetRequest(InetRequest {
         family: if socket_id.source_address.is_ipv4() {
@@ -116,11 +131,12 @@ fn request(socket_id: SocketId) -> SockDiagMessage {
 
 fn cgroup(socket: &InetResponse) -> Option<CgroupId> {
     socket.nlas.iter().find_map(|attribute| match attribute {
-        Nla::Other(it)
-            if it.kind() == INET_DIAG_CGROUP_ID && it.value_len() == size_of::<CgroupId>() =>
+        Nla::Other(other)
+            if other.kind() == INET_DIAG_CGROUP_ID
+                && other.value_len() == size_of::<CgroupId>() =>
         {
             let mut id = [0; size_of::<CgroupId>()];
-            it.emit_value(&mut id);
+            other.emit_value(&mut id);
             Some(CgroupId::from_ne_bytes(id))
         }
         _ => None,

@@ -1,4 +1,5 @@
-//! eBPF, cgroups, network namespaces and netlink. It has the only `unsafe` outside the eBPF programs.
+//! eBPF, cgroups, namespaces and netlink. The programs themselves are in `interceptor-ebpf`, and
+//! this folder has the only other `unsafe`.
 //!
 //! May use: settings.
 
@@ -7,6 +8,7 @@ mod diag;
 pub mod features;
 mod hooks;
 mod maps;
+pub mod mounts;
 pub mod namespaces;
 mod netlink;
 mod pins;
@@ -21,5 +23,5 @@ pub use self::{
     hooks::Hooks,
     maps::{Maps, Wakes},
     pins::Pins,
-    sys::{Readable, release_free_memory},
+    sys::{Readable, release_free_memory, set_tcp_repair},
 };

@@ -140,6 +140,37 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
     checked(result.into()).map(|_| cookie)
 }
 
+/// In repair mode a socket binds to a port that is in use, and can neither send nor receive.
+pub fn set_tcp_repair(socket: impl AsFd, is_on: bool) -> io::Result<()> {
+    /// As in `linux/tcp.h`. The second leaves the mode without sending a window probe.
+    const TCP_REPAIR_ON: i32 = 1;
+    const TCP_REPAIR_OFF_NO_WP: i32 = -1;
+    let value = if is_on {
+        TCP_REPAIR_ON
+    } else {
+        TCP_REPAIR_OFF_NO_WP
+    };
+    let socket = socket.as_fd().as_raw_fd();
+    let size = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the value outlives the call, and is passed with its true size.
+    let result = unsafe {
+        libc::setsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_REPAIR,
+            (&raw const value).cast(),
+            size,
+        )
+    };
+    checked(result.into()).map(drop)
+}
+
+/// Gives the calling thread a root folder of its own, which it needs to change its mount namespace.
+pub fn unshare_root() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptors could invalidate anything.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)
+}
+
 /// Waits for a descriptor to have something new to read.
 pub struct Readable(AsyncFd<OwnedFd>);
 

@@ -62,6 +62,19 @@ pub struct Delegation {
     pub annotations: String,
 }
 
+impl Delegation {
+    /// Asks about a pod that cannot exist, to see whether a server answers.
+    pub fn of_no_pod() -> Self {
+        Self {
+            namespace: "default".into(),
+            pod: "preflight".into(),
+            pod_uid: String::new(),
+            container: None,
+            annotations: String::new(),
+        }
+    }
+}
+
 /// Session policies, which can only take permissions away.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Narrowing {

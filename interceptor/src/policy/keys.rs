@@ -1,4 +1,6 @@
 //! The annotation keys that a decision reads, and their near misses.
+//!
+//! A key that [`Keys::new`] does not list never reaches a decision.
 
 use rapidfuzz::distance::osa::BatchComparator;
 
@@ -29,7 +31,7 @@ pub const IRSA_ROLE: &str = "eks.amazonaws.com/role-arn";
 pub const IRSA_AUDIENCE: &str = "eks.amazonaws.com/audience";
 
 /// Without one of these a pod gets more than it asked for, so a near miss must not pass for nothing.
-const NARROWING: [&str; 4] = [SESSION_POLICY, POLICY_ARNS, TARGET_ROLE, CONTAINER_ROLES];
+pub const NARROWING: [&str; 4] = [SESSION_POLICY, POLICY_ARNS, TARGET_ROLE, CONTAINER_ROLES];
 /// Enough for `role-arn` to be taken for `role`.
 const MOST_SLIPS: usize = 4;
 

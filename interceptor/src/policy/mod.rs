@@ -1,7 +1,12 @@
 //! From a pod, its namespace and the settings to a role request, or a refusal with its reason.
 //!
-//! Everything here is a pure function. A new annotation gets its key in `keys`, its parser in
-//! `annotation`, and its effect in `request`.
+//! Everything here is a pure function. A new annotation needs:
+//!
+//! 1. its key in `keys`, and a place in `Keys::new`, or it is dropped as the object arrives;
+//! 2. its parser in `annotation`, and its effect in `request`;
+//! 3. if an administrator must enable it, a flag in `settings` and a field of [`Policy`];
+//! 4. if STS is to see it, a field in `model::request` and in `formats::checkpoint`, and its use
+//!    in `aws::sts`.
 //!
 //! May use: cluster.
 
@@ -27,14 +32,14 @@ pub use self::{
     path::MetadataPath,
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     refusal::Refusal,
-    session::{Sessions, Tag, Template},
+    session::{Sessions, Tag, Template, digest},
 };
 use self::{
     annotation::InvalidValue,
-    keys::{CONTAINER_ROLES, POLICY_ARNS, SESSION_POLICY, TARGET_ROLE},
+    keys::{CONTAINER_ROLES, NARROWING},
 };
 use crate::{
-    cluster::Keep,
+    cluster::SharedInterest,
     model::{Base, Delegation, Pod, Request, ServiceAccount},
 };
 
@@ -87,6 +92,19 @@ pub enum Ruling {
     Containers(BTreeMap<String, Decision>),
 }
 
+impl Ruling {
+    /// Each with its container's name, or the pod's one with none.
+    pub fn into_decisions(self) -> Vec<(Option<String>, Decision)> {
+        match self {
+            Self::Pod(decision) => vec![(None, decision)],
+            Self::Containers(all) => all
+                .into_iter()
+                .map(|(name, decision)| (Some(name), decision))
+                .collect(),
+        }
+    }
+}
+
 impl From<Result<Option<Request>, Refusal>> for Decision {
     fn from(request: Result<Option<Request>, Refusal>) -> Self {
         match request {
@@ -122,6 +140,23 @@ impl Policy {
         })
     }
 
+    /// The containers, or with `None` the pod, whose role the namespace does not allow. Unlike
+    /// [`Self::rule`], it does not leave that to the server.
+    pub fn forbidden(&self, facts: Facts) -> Vec<Option<String>> {
+        if self.check_form(facts.pod).is_err() {
+            return Vec::new();
+        }
+        let asked = self.read_annotations(facts.pod);
+        let ruling = each_container(facts.pod, |container| {
+            self.request(facts, &asked, container).into()
+        });
+        let is_forbidden = |decision: &Decision| matches!(decision, Decision::Refused(refusal) if refusal.rests_on_namespace());
+        let decisions = ruling.into_decisions().into_iter();
+        decisions
+            .filter_map(|(container, decision)| is_forbidden(&decision).then_some(container))
+            .collect()
+    }
+
     /// The flag by which the pod reaches the real metadata service.
     pub fn exemption(&self, pod: &Pod) -> Option<String> {
         let by_default =
@@ -142,22 +177,17 @@ impl Policy {
     /// A warning, if the pod's annotations ask for something that its exemption makes void.
     pub fn overridden_role(&self, pod: &Pod) -> Option<String> {
         let exemption = self.exemption(pod)?;
-        let asking = [
-            &self.role_key,
-            CONTAINER_ROLES,
-            SESSION_POLICY,
-            POLICY_ARNS,
-            TARGET_ROLE,
-        ];
-        let key = asking
+        let key = [self.role_key.as_str()]
             .into_iter()
+            .chain(NARROWING)
             .find(|&key| pod.annotations.contains_key(key))?;
         Some(format!(
             "{exemption} overrides the pod's own {key}, so it has the node's whole role"
         ))
     }
 
-    fn names_a_role(&self, pod: &Pod) -> bool {
+    /// Whether the pod asks for a role by an annotation of its own.
+    pub fn names_a_role(&self, pod: &Pod) -> bool {
         let is_container_roles =
             |key: &String| self.keys.misspelling(key).unwrap_or(key) == CONTAINER_ROLES;
         pod.annotations.contains_key(&self.role_key)
@@ -197,7 +227,7 @@ impl Policy {
     }
 
     /// What must be kept of objects for this policy to decide about them.
-    pub fn keep(&self) -> Keep {
+    pub fn interest(&self) -> SharedInterest {
         self.keys.clone()
     }
 }

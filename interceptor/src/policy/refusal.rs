@@ -1,6 +1,7 @@
 //! Why a pod gets no role, in words that say what to change.
 
 use super::annotation::InvalidValue;
+use crate::model::InvalidArn;
 
 /// A decision's "no". Users' text in here has been through `quote`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,7 +30,7 @@ pub enum Refusal {
         why: String,
     },
     #[error("the pod has asked for more than {0} different sessions in ten minutes")]
-    TooManyRoles(u32),
+    TooManySessions(u32),
 }
 
 impl Refusal {
@@ -46,6 +47,17 @@ impl Refusal {
         match self {
             Self::NoRule { namespace, .. } => format!("the namespace {namespace} allows no roles"),
             _ => self.to_string(),
+        }
+    }
+
+    /// Whether the pod's owner has written something that is wrong under any settings.
+    pub fn is_own_fault(&self) -> bool {
+        match self {
+            Self::BadAnnotation { why, .. } => {
+                !matches!(why, InvalidValue::Arn(InvalidArn::NoBase(_)))
+            }
+            Self::Misspelt { .. } | Self::TooManySessions(_) => true,
+            _ => false,
         }
     }
 

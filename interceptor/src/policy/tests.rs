@@ -500,7 +500,7 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
         ] {
             let mut pod = pod(&[("role", "app")]);
             pod.annotations.insert(key.into(), "anything".into());
-            pod.annotations = policy.keep().annotations(pod.annotations);
+            pod.annotations = policy.interest().annotations(pod.annotations);
             let refusal = Refusal::Misspelt {
                 key: key.into(),
                 meant: meant.into(),
@@ -532,19 +532,19 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
 
 #[test]
 fn what_is_kept_of_a_huge_object_is_small() {
-    let keep = policy(&["--exempt=namespace=shop,label:app=cni"]).keep();
+    let interest = policy(&["--exempt=namespace=shop,label:app=cni"]).interest();
     let mut all: Texts = (0..8000)
         .map(|index| (format!("{ROLE}{index}"), "x".repeat(20)))
         .collect();
     all.insert(SESSION_POLICY.into(), "é".repeat(100_000));
-    let kept = keep.annotations(all.clone());
+    let kept = interest.annotations(all.clone());
     assert_eq!(kept.len(), 2);
     assert!(
         (annotation::LONGEST_VALUE + 1..annotation::LONGEST_VALUE + 4)
             .contains(&kept[SESSION_POLICY].len())
     );
     all.insert("app".into(), "cni".into());
-    assert_eq!(keep.labels(all), [("app".into(), "cni".into())].into());
+    assert_eq!(interest.labels(all), [("app".into(), "cni".into())].into());
 }
 
 #[test]

@@ -4,7 +4,9 @@ use std::{collections::HashMap, net::IpAddr, num::NonZeroU32, sync::Arc, time::D
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use hyper::{HeaderMap, header::AUTHORIZATION};
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
+use k8s_openapi::api::authentication::v1::{
+    TokenReview, TokenReviewSpec, TokenReviewStatus, UserInfo,
+};
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use tokio::{sync::Semaphore, time::Instant};
@@ -59,13 +61,39 @@ fn rejected(why: impl std::fmt::Display) -> Failure {
     ))
 }
 
+fn bearer(headers: &HeaderMap) -> Result<&str, Failure> {
+    let token = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    token.ok_or_else(|| rejected("there is none"))
+}
+
+fn user_name(namespace: &str, account: &str) -> String {
+    format!("system:serviceaccount:{namespace}:{account}")
+}
+
+/// The reviewed token's user, if it is the `expected` one and the token is meant for us.
+fn user_in(status: TokenReviewStatus, expected: &str) -> Result<UserInfo, Failure> {
+    let is_for_us = status
+        .audiences
+        .iter()
+        .flatten()
+        .any(|audience| audience == SERVER_NAME);
+    if status.authenticated != Some(true) || !is_for_us {
+        return Err(rejected(format_args!(
+            "it is not a valid token for the audience {SERVER_NAME}"
+        )));
+    }
+    let user = status
+        .user
+        .filter(|user| user.username.as_deref() == Some(expected));
+    user.ok_or_else(|| rejected(format_args!("it is not of {expected}")))
+}
+
 impl Agents {
     /// Only tokens of this service `account` are accepted.
     pub fn new(api: Arc<Api>, roster: Arc<Roster>, account: &Namespaced) -> Self {
-        let user = format!(
-            "system:serviceaccount:{}:{}",
-            account.namespace, account.name
-        );
+        let user = user_name(&account.namespace, &account.name);
         let at_once = Semaphore::new(REVIEWS_AT_ONCE);
         Self {
             api,
@@ -79,10 +107,7 @@ impl Agents {
 
     /// The node that the request's token was issued for.
     pub async fn node_of(&self, peer: IpAddr, headers: &HeaderMap) -> Result<String, Failure> {
-        let token = headers
-            .get(AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-        let token = token.ok_or_else(|| rejected("there is none"))?;
+        let token = bearer(headers)?;
         let mut known = self.slot(peer, token)?.lock_owned().await;
         if let Some(review) = known
             .as_ref()
@@ -117,16 +142,41 @@ impl Agents {
                     .is_ok_and(|review| review.as_ref().is_some_and(recent))
         };
         if !reviews.get(&key).is_some_and(is_good) {
-            let presenter = self
-                .agent_pod_in(token)
-                .map_or(Presenter::Address(peer), Presenter::AgentPod);
-            self.new_tokens
-                .check_key(&presenter)
-                .map_err(|_| rejected("its address presents too many"))?;
-            self.new_tokens.retain_recent();
+            self.count_new_token(peer, token)?;
             reviews.retain(|_, slot| is_good(slot));
         }
         Ok(reviews.entry(key).or_default().clone())
+    }
+
+    /// Fails unless the request comes from another replica, which has the account of this `instance`.
+    pub async fn check_replica(
+        &self,
+        peer: IpAddr,
+        headers: &HeaderMap,
+        instance: &str,
+    ) -> Result<(), Failure> {
+        let token = bearer(headers)?;
+        let own = self
+            .roster
+            .get(instance)
+            .ok_or_else(|| rejected("this replica does not know its own pod"))?;
+        self.count_new_token(peer, token)?;
+        let status = self.review(token).await.map_err(rejected)?;
+        user_in(
+            status,
+            &user_name(&own.pod.namespace, &own.pod.service_account),
+        )
+        .map(drop)
+    }
+
+    fn count_new_token(&self, peer: IpAddr, token: &str) -> Result<(), Failure> {
+        let presenter = self
+            .agent_pod_in(token)
+            .map_or(Presenter::Address(peer), Presenter::AgentPod);
+        self.new_tokens.retain_recent();
+        self.new_tokens
+            .check_key(&presenter)
+            .map_err(|_| rejected("its address presents too many"))
     }
 
     /// Nothing is verified here: the claim only chooses an allowance.
@@ -136,10 +186,7 @@ impl Agents {
             .roster
             .get(claims["kubernetes.io"]["pod"]["uid"].as_str()?)?
             .pod;
-        let user = format!(
-            "system:serviceaccount:{}:{}",
-            pod.namespace, pod.service_account
-        );
+        let user = user_name(&pod.namespace, &pod.service_account);
         (user == self.user).then(|| pod.uid.clone())
     }
 
@@ -160,21 +207,7 @@ impl Agents {
     }
 
     fn node_in(&self, status: TokenReviewStatus) -> Result<String, Failure> {
-        if status.authenticated != Some(true)
-            || !status
-                .audiences
-                .iter()
-                .flatten()
-                .any(|audience| audience == SERVER_NAME)
-        {
-            return Err(rejected(format_args!(
-                "it is not a valid token for the audience {SERVER_NAME}"
-            )));
-        }
-        let user = status
-            .user
-            .filter(|user| user.username.as_ref() == Some(&self.user));
-        let user = user.ok_or_else(|| rejected(format_args!("it is not of {}", self.user)))?;
+        let user = user_in(status, &self.user)?;
         let node = user
             .extra
             .and_then(|mut extra| extra.remove(NODE_CLAIM)?.pop());

@@ -24,6 +24,8 @@ pub struct Certificates {
     files: Option<(PathBuf, PathBuf)>,
     rotate_every: Duration,
     serving: Mutex<(Arc<CertifiedKey>, Instant)>,
+    /// Made a whole period ahead, so that agents know it even if they hear nothing for that long.
+    next: Mutex<Option<Arc<CertifiedKey>>>,
 }
 
 impl Certificates {
@@ -35,6 +37,7 @@ impl Certificates {
             files,
             rotate_every: flags.rotate_every,
             serving: Mutex::new((first, Instant::now())),
+            next: Mutex::default(),
         }))
     }
 
@@ -54,20 +57,27 @@ impl Certificates {
         self.serving.lock().0.clone()
     }
 
-    /// The certificate that should be served next, if it is time for another.
+    /// The certificate that will be served next, if that is known.
     pub fn successor(&self) -> Result<Option<Arc<CertifiedKey>>> {
-        let (serving, since) = self.serving.lock().clone();
-        match &self.files {
-            Some(files) => Ok(Some(read(files)?).filter(|read| read.cert != serving.cert)),
-            None => (since.elapsed() >= self.rotate_every)
-                .then(make)
-                .transpose(),
+        if let Some(files) = &self.files {
+            return Ok(Some(read(files)?).filter(|read| read.cert != self.serving().cert));
         }
+        let mut next = self.next.lock();
+        if next.is_none() {
+            *next = Some(make()?);
+        }
+        Ok(next.clone())
+    }
+
+    /// Whether it is time for the successor. A supplied one always is.
+    pub fn is_due(&self) -> bool {
+        self.files.is_some() || self.serving.lock().1.elapsed() >= self.rotate_every
     }
 
     /// It must be in the directory already.
     pub fn serve(&self, certificate: Arc<CertifiedKey>) {
         *self.serving.lock() = (certificate, Instant::now());
+        self.next.lock().take();
         info!("serving a new certificate");
     }
 }

@@ -12,7 +12,9 @@ use tracing::debug;
 
 use super::{agents::Agents, grants::Grants};
 use crate::{
+    formats::server::SERVING_ROUTE,
     formats::server::{self as wire, ROUTE},
+    gate::Gate,
     model::{Delegation, Failure, FailureKind, Session},
     support::{
         fair_share::{FairShare, Place},
@@ -39,6 +41,9 @@ pub struct Endpoint {
     tls: TlsAcceptor,
     agents: Agents,
     grants: Grants,
+    gate: Arc<Gate>,
+    /// The UID of this replica's pod.
+    instance: String,
     strangers: FairShare<IpAddr>,
     nodes: FairShare<String>,
 }
@@ -58,13 +63,21 @@ enum Standing {
 
 impl Endpoint {
     /// With no connections yet.
-    pub fn new(tls: TlsAcceptor, agents: Agents, grants: Grants) -> Arc<Self> {
+    pub fn new(
+        tls: TlsAcceptor,
+        agents: Agents,
+        grants: Grants,
+        gate: Arc<Gate>,
+        instance: String,
+    ) -> Arc<Self> {
         let strangers = FairShare::new(STRANGERS_AT_ONCE, STRANGERS_AT_ONCE);
         let nodes = FairShare::new(AGENTS_AT_ONCE, PER_NODE);
         Arc::new(Self {
             tls,
             agents,
             grants,
+            gate,
+            instance,
             strangers,
             nodes,
         })
@@ -93,6 +106,9 @@ impl Endpoint {
     }
 
     async fn respond(&self, peer: &Peer, request: Request<Incoming>) -> Reply {
+        if request.uri().path() == SERVING_ROUTE {
+            return self.serving(peer, request.headers()).await;
+        }
         let reply = match self.session(peer, request).await {
             Ok(session) => http::json(
                 StatusCode::OK,
@@ -105,6 +121,24 @@ impl Endpoint {
         };
         metrics().server_request(reply.status().as_str());
         reply
+    }
+
+    /// Only another replica may learn of every pod.
+    async fn serving(&self, peer: &Peer, headers: &hyper::HeaderMap) -> Reply {
+        if let Err(failure) = self
+            .agents
+            .check_replica(peer.address, headers, &self.instance)
+            .await
+        {
+            return http::json(StatusCode::UNAUTHORIZED, &wire::Failure::from(failure));
+        }
+        let mut serving = self
+            .gate
+            .serving(|pod, _| self.grants.served.has(pod))
+            .await;
+        // Exemptions are the agents' business.
+        serving.pods.retain(|pod| !pod.exempt);
+        http::json(StatusCode::OK, &serving)
     }
 
     async fn session(

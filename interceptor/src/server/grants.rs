@@ -5,6 +5,7 @@ use std::{num::NonZeroU32, sync::Arc, time::Duration};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use tracing::warn;
 
+use super::served::ServedPods;
 use crate::{
     broker::{Entry, Roster},
     cluster::Api,
@@ -22,16 +23,18 @@ const UNTIL_WATCHED: Duration = Duration::from_secs(60);
 
 /// Applies the policy to what agents ask for.
 pub struct Grants {
-    pub roster: Arc<Roster>,
+    roster: Arc<Roster>,
+    pub served: Arc<ServedPods>,
     api: Arc<Api>,
     lookups: DefaultKeyedRateLimiter<String>,
 }
 
 impl Grants {
     /// With full allowances.
-    pub fn new(api: Arc<Api>, roster: Arc<Roster>) -> Self {
+    pub fn new(api: Arc<Api>, roster: Arc<Roster>, served: Arc<ServedPods>) -> Self {
         Self {
             roster,
+            served,
             api,
             lookups: RateLimiter::keyed(LOOKUPS),
         }
@@ -39,6 +42,9 @@ impl Grants {
 
     /// `node` must come from the agent's token.
     pub async fn session(&self, node: &str, ask: &Delegation) -> Result<Arc<Session>, Failure> {
+        if *ask == Delegation::of_no_pod() {
+            return Err(Failure::new(FailureKind::Refused, "there is no such pod"));
+        }
         let watched = self.roster.get(&ask.pod_uid).filter(|entry| {
             self.roster.with_facts(&entry.pod, |facts| {
                 entry.pod.node == node && self.is_current(facts, ask)
@@ -60,14 +66,22 @@ impl Grants {
                 Refusal::StaticPod.to_string(),
             ));
         }
-        match entry.lease(assignment, &self.roster.cache, Duration::ZERO) {
+        let outcome = match entry.lease(assignment, &self.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => lease.wait(PATIENCE).await,
             Ok(None) => Err(Failure::new(
                 FailureKind::NoRole,
                 "the server finds no role for the pod",
             )),
             Err(refusal) => Err(Failure::new(FailureKind::Refused, refusal.to_string())),
+        };
+        if !outcome
+            .as_ref()
+            .is_err_and(|failure| failure.kind == FailureKind::Unavailable)
+        {
+            self.served
+                .note(&ask.pod_uid, ask.container.as_deref(), outcome.is_ok());
         }
+        outcome
     }
 
     /// Whether these facts are complete, and the ones that the agent has seen.
@@ -89,19 +103,19 @@ impl Grants {
             ));
         }
         let policy = &self.roster.policy;
-        let keep = self.roster.policy.keep();
+        let interest = self.roster.policy.interest();
         let failed =
             |error| Failure::unavailable(format!("the server cannot look the pod up: {error:#}"));
         let namespace: Option<Namespace> = self
             .api
-            .get(None, &ask.namespace, &keep)
+            .get(None, &ask.namespace, &interest)
             .await
             .map_err(failed)?;
         let within = namespace.as_ref().map(|namespace| namespace.name.as_str());
         let pod: Option<Pod> = match within {
             Some(_) => self
                 .api
-                .get(within, &ask.pod, &keep)
+                .get(within, &ask.pod, &interest)
                 .await
                 .map_err(failed)?,
             None => None,
@@ -120,7 +134,7 @@ impl Grants {
         let account: Option<ServiceAccount> = match policy.web_identity {
             true => self
                 .api
-                .get(within, &pod.service_account, &keep)
+                .get(within, &pod.service_account, &interest)
                 .await
                 .map_err(failed)?,
             false => None,

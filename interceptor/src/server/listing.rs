@@ -9,8 +9,12 @@ use rustls::sign::CertifiedKey;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::certificates::Certificates;
-use crate::{broker::Roster, cluster::Directory, formats::server::Replica};
+use super::{certificates::Certificates, succession::Succession};
+use crate::{
+    broker::Roster,
+    cluster::Directory,
+    formats::server::{Replica, Replicas},
+};
 
 /// How soon a supplied certificate is reloaded, and a replica that has gone is withdrawn.
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
@@ -23,19 +27,20 @@ pub struct Listing {
     pub address: SocketAddr,
     pub certificates: Arc<Certificates>,
     pub roster: Arc<Roster>,
+    pub succession: Succession,
     /// Why it is not listed yet. A later outage of the API server does not stop it from serving.
     pub obstacle: Mutex<Option<String>>,
 }
 
 impl Listing {
     /// Lists this replica, rotates its certificate, and removes replicas that are gone. It never returns.
-    pub async fn keep(&self) {
+    pub async fn maintain(&self) {
         loop {
             match self.update().await {
                 Ok(()) => *self.obstacle.lock() = None,
                 Err(error) => {
                     let error = format!("{error:#}");
-                    warn!(error, "cannot update the directory");
+                    warn!(error, "cannot join or update the directory");
                     self.obstacle
                         .lock()
                         .iter_mut()
@@ -53,6 +58,18 @@ impl Listing {
 
     async fn update(&self) -> Result<()> {
         let replicas = self.directory.replicas().await?;
+        let (alive, gone): (Replicas, Replicas) = replicas.into_iter().partition(|(uid, _)| {
+            *uid == self.instance
+                || self
+                    .roster
+                    .get(uid)
+                    .is_some_and(|entry| !entry.pod.finished)
+        });
+        // One that is listed has passed the proof, perhaps before its container was restarted.
+        let is_new = !alive.contains_key(&self.instance) && self.obstacle.lock().is_some();
+        if is_new {
+            self.succession.prove(alive.clone()).await?;
+        }
         let successor = self.certificates.successor().unwrap_or_else(|error| {
             warn!(
                 error = format!("{error:#}"),
@@ -70,17 +87,14 @@ impl Listing {
             address: self.address,
             certificates,
         };
-        if replicas.get(&self.instance) != Some(&wanted) {
+        if alive.get(&self.instance) != Some(&wanted) {
             self.directory.set(&self.instance, Some(&wanted)).await?;
-        }
-        // Only now: an agent that meets the new certificate must find it when it reads again.
-        if let Some(successor) = successor {
+        } else if let Some(successor) = successor.filter(|_| self.certificates.is_due()) {
+            // It has been listed for a round at least, so agents' watches have brought it.
             self.certificates.serve(successor);
         }
-        for uid in replicas.keys().filter(|uid| **uid != self.instance) {
-            if self.roster.get(uid).is_none_or(|entry| entry.pod.finished) {
-                self.directory.set(uid, None).await?;
-            }
+        for uid in gone.keys() {
+            self.directory.set(uid, None).await?;
         }
         Ok(())
     }

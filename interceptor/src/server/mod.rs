@@ -3,7 +3,7 @@
 //! A replica keeps nothing that it cannot read again. It trusts an agent for one fact, the node in
 //! its token, and decides everything else itself.
 //!
-//! May use: aws, broker, cluster, policy, settings, startup.
+//! May use: aws, broker, cluster, gate, policy, replicas, settings, startup.
 
 mod agents;
 mod certificates;
@@ -11,6 +11,8 @@ mod endpoint;
 mod grants;
 mod inspect;
 mod listing;
+mod served;
+mod succession;
 
 use std::sync::Arc;
 
@@ -20,14 +22,18 @@ use tracing::info;
 
 use self::{
     agents::Agents, certificates::Certificates, endpoint::Endpoint, grants::Grants,
-    inspect::Inspector, listing::Listing,
+    inspect::Inspector, listing::Listing, served::ServedPods, succession::Succession,
 };
 use crate::{
     aws::MetadataService,
     broker::{Cache, Fetch, Roster},
+    cluster::Events,
     cluster::{Api, Directory, Resource, Watch},
+    formats::server::SERVER_NAME,
+    gate::Gate,
     model::{Namespace, Pod, ServiceAccount},
     policy::Policy,
+    replicas::Trust,
     settings::ServerFlags,
     startup,
     support::{admin::RunDir, background, http},
@@ -44,9 +50,30 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let listener =
         http::bind(flags.listen).with_context(|| format!("listening on {}", flags.listen))?;
     let directory = &flags.server_directory;
+    let instance = flags.instance.context("set --instance")?;
+    let events = Events::new(api.clone(), String::new());
+    let gate = Gate::new(
+        roster.clone(),
+        flags.common.accept_loss,
+        events,
+        instance.clone(),
+    );
+    let served = Arc::new(ServedPods::new(roster.policy.sessions.duration));
+    let succession = Succession {
+        gate: gate.clone(),
+        roster: roster.clone(),
+        served: served.clone(),
+        trust: Trust {
+            token_file: flags.peer_token,
+            name: SERVER_NAME.try_into()?,
+            ca_file: None,
+        },
+        assumes_role: flags.common.aws.assume_role_arn.is_some(),
+    };
     let listing = Arc::new(Listing {
         directory: Directory::new(api.clone(), &directory.namespace, &directory.name),
-        instance: flags.instance.context("set --instance")?,
+        instance: instance.clone(),
+        succession,
         address: (
             flags.advertise.context("set --advertise")?,
             listener.local_addr()?.port(),
@@ -57,10 +84,13 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         obstacle: Mutex::new(Some("the first lists come first".into())),
     });
     let agents = Agents::new(api.clone(), roster.clone(), &flags.agent_service_account);
+    let grants = Grants::new(api, roster.clone(), served);
     let endpoint = Endpoint::new(
         certificates.config()?.into(),
         agents,
-        Grants::new(api, roster.clone()),
+        grants,
+        gate,
+        instance,
     );
     tokio::spawn(http::accept(listener, move |stream, address| {
         endpoint.clone().answer(stream, address)
@@ -75,7 +105,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
 
     let serve = async {
         Watch::all_listed(&watches).await;
-        listing.keep().await;
+        listing.maintain().await;
     };
     tokio::select! {
         () = serve => {}

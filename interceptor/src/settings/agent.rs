@@ -9,7 +9,7 @@ use wildmatch::WildMatch;
 
 use super::{
     CommonFlags, Namespaced,
-    shared::{listen_address, not_empty},
+    shared::{SERVER_TOKEN, listen_address, not_empty, within},
 };
 use crate::{
     formats::server::SERVER_NAME,
@@ -90,6 +90,12 @@ pub struct AgentFlags {
     /// After a start with no checkpoint, spread the fetches for running pods over this long
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
     pub startup_spread: Duration,
+    /// Serve from a child process, and start it again at once if it crashes or hangs
+    #[arg(long, default_value = "true")]
+    pub supervise: bool,
+    /// How long that process may be silent before it counts as hung
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = hang_timeout)]
+    pub hang_timeout: Duration,
     /// Get sessions from the servers in this ConfigMap, as NAMESPACE/NAME, and never from STS
     #[arg(long, value_name = "CONFIGMAP")]
     pub server_directory: Option<Namespaced>,
@@ -97,7 +103,7 @@ pub struct AgentFlags {
     #[arg(
         long,
         value_name = "FILE",
-        default_value = "/var/run/secrets/interceptor/token"
+        default_value = SERVER_TOKEN
     )]
     pub server_token: PathBuf,
     /// Verify servers against this CA, instead of against the certificates in the directory
@@ -277,6 +283,10 @@ impl NodeFlags {
 fn release(text: &str) -> Result<String> {
     let Namespaced { namespace, name } = text.parse()?;
     Ok(format!("{namespace}/{name}"))
+}
+
+fn hang_timeout(text: &str) -> Result<Duration> {
+    within(text, Duration::from_secs(1), Duration::from_hours(24))
 }
 
 fn expression(text: &str) -> Result<Regex> {

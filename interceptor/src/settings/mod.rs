@@ -3,6 +3,7 @@
 //!
 //! May use: compat, policy.
 
+mod accepted_loss;
 mod agent;
 pub mod arguments;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod shared;
 pub mod tests;
 
 pub use self::{
+    accepted_loss::AcceptedLoss,
     agent::{AgentFlags, NodeFlags, RoleListing, UplinkGuard},
     server::{Namespaced, ServerFlags},
     shared::{ApiFlags, AwsFlags, CommonFlags, PolicyFlags},

@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 
-use super::{CommonFlags, shared::listen_address};
+use super::{
+    CommonFlags,
+    shared::{SERVER_TOKEN, listen_address},
+};
 
 #[derive(Args, Clone)]
 pub struct ServerFlags {
@@ -46,6 +49,9 @@ pub struct ServerFlags {
         default_value = "kube-system/interceptor"
     )]
     pub agent_service_account: Namespaced,
+    /// The projected token that proves this replica to the others
+    #[arg(long, value_name = "FILE", default_value = SERVER_TOKEN)]
+    pub peer_token: PathBuf,
     /// Serve this PEM certificate instead of making one; it is reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,

@@ -16,6 +16,9 @@ use crate::{
     support::logs,
 };
 
+/// Where the chart projects a token for the server's audience.
+pub const SERVER_TOKEN: &str = "/var/run/secrets/interceptor/token";
+
 #[derive(Args, Clone)]
 pub struct CommonFlags {
     /// Take this tool's flags, annotations and defaults
@@ -36,6 +39,14 @@ pub struct CommonFlags {
     /// Where to serve /metrics and the health routes
     #[arg(long, value_name = "ADDRESS", value_parser = listen_address)]
     pub metrics_address: Option<SocketAddr>,
+    /// Go ahead although pods of this namespace, or * for all, lose their credentials; it counts for one change
+    #[arg(
+        long,
+        value_name = "NAMESPACE",
+        env = "INTERCEPTOR_ACCEPT_LOSS",
+        value_delimiter = ','
+    )]
+    pub accept_loss: Vec<super::AcceptedLoss>,
     /// Whose status codes, Event reasons and metric names to use
     #[arg(long, value_enum, default_value = "interceptor")]
     pub dialect: Dialect,
@@ -284,7 +295,8 @@ impl PolicyFlags {
     }
 }
 
-fn within(text: &str, least: Duration, most: Duration) -> Result<Duration> {
+/// A time from `least` to `most`.
+pub fn within(text: &str, least: Duration, most: Duration) -> Result<Duration> {
     let time = humantime::parse_duration(text)?;
     let show = humantime::format_duration;
     ensure!(

@@ -58,7 +58,7 @@ pub async fn policy(flags: &PolicyFlags, metadata: &MetadataService) -> Result<P
     let mut policy = flags.as_given()?;
     if flags.discover_default_role || flags.discover_base_role_arn && policy.base.is_none() {
         let info = metadata
-            .fact("meta-data/iam/info")
+            .rediscover("meta-data/iam/info")
             .await
             .context("finding the base ARN (or set --base-role-arn)")?;
         let info: serde_json::Value = serde_json::from_str(&info).context("reading iam/info")?;
@@ -66,7 +66,11 @@ pub async fn policy(flags: &PolicyFlags, metadata: &MetadataService) -> Result<P
         policy.base = Some(Base::of_account(profile).context("reading iam/info")?);
     }
     if flags.discover_default_role {
-        policy.default_role = Some(metadata.fact("meta-data/iam/security-credentials/").await?);
+        policy.default_role = Some(
+            metadata
+                .rediscover("meta-data/iam/security-credentials/")
+                .await?,
+        );
     }
     Ok(policy)
 }

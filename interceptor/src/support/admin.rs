@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
+    task::JoinHandle,
 };
 use tokio_util::codec::{FramedRead, LinesCodec};
 
@@ -112,11 +113,11 @@ pub fn is_listening(socket: &Path) -> bool {
     std::os::unix::net::UnixStream::connect(socket).is_ok()
 }
 
-/// Answers commands at `socket` for the life of the process.
+/// Answers commands at `socket` until the task is aborted.
 pub fn listen(
     socket: &Path,
     handle: impl Fn(Command) -> Answers + Clone + Send + 'static,
-) -> Result<()> {
+) -> Result<JoinHandle<()>> {
     anyhow::ensure!(
         !is_listening(socket),
         "another process is at {}: give each its own --instance",
@@ -126,15 +127,14 @@ pub fn listen(
     let listener =
         UnixListener::bind(socket).with_context(|| format!("listening at {}", socket.display()))?;
     fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;
-    tokio::spawn(async move {
+    Ok(tokio::spawn(async move {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(serve(stream, handle.clone()))),
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
-    });
-    Ok(())
+    }))
 }
 
 async fn serve(stream: UnixStream, handle: impl Fn(Command) -> Answers) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     path::Path,
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
     sync::LazyLock,
     thread,
     time::{Duration, Instant},
@@ -137,7 +137,12 @@ impl Daemon {
     /// Sends SIGTERM, and waits for it to end.
     pub fn terminate(mut self) -> Result<()> {
         signal(self.id(), Signal::TERM)?;
-        eventually(15, || self.0.try_wait()?.context("it is still running")).map(drop)
+        self.ended().map(drop)
+    }
+
+    /// Waits for it to end by itself.
+    pub fn ended(&mut self) -> Result<ExitStatus> {
+        eventually(15, || self.0.try_wait()?.context("it is still running"))
     }
 }
 

@@ -4,13 +4,13 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Lock, owner};
+use super::{LockFile, owner};
 use crate::{
     agent::checkpoint,
     formats::report::Removed,
     kernel::{Pins, rules, uplinks},
     settings::NodeFlags,
-    support::admin::{self},
+    support::admin,
 };
 
 /// An agent that is frozen cannot yield, and is not waited for.
@@ -43,7 +43,7 @@ pub fn check(flags: &NodeFlags) -> Result<()> {
 /// Stops the node's agents for good, and takes everything off the node.
 pub async fn run(flags: &NodeFlags) -> Result<Removed> {
     let run_dir = flags.run_dir();
-    run_dir.create()?;
+    let lock_file = LockFile::open(run_dir.clone())?;
     owner::check(flags)?;
     // Another release that waits for the node may have it once it is cleared.
     let releases = flags
@@ -54,17 +54,31 @@ pub async fn run(flags: &NodeFlags) -> Result<Removed> {
     for socket in run_dir.sockets() {
         fs::write(tombstone(socket), &releases)?;
     }
-    let _lock = tokio::time::timeout(LOCK_PATIENCE, Lock::demand(&run_dir))
+    let _lock = tokio::time::timeout(LOCK_PATIENCE, lock_file.demand())
         .await
         .ok()
         .transpose()?;
+    let _ = fs::remove_file(run_dir.socket());
+    clear(flags)
+}
+
+/// For an agent that was frozen with the lock while the node was detached. What it was in the
+/// middle of may have put something back.
+pub fn clear_if_missed(flags: &NodeFlags) -> Result<()> {
+    // Until its wait for the lock is over, `detach` leaves the link to the agent on duty.
+    if check(flags).is_err() && flags.run_dir().instance_on_duty().is_none() {
+        clear(flags)?;
+    }
+    Ok(())
+}
+
+fn clear(flags: &NodeFlags) -> Result<Removed> {
     let pins = Pins::at(&flags.bpf_mount).ok();
     // Whatever cannot be removed must not keep the rest in place.
     let uplinks = uplinks::remove_all(pins.as_ref());
     let links = pins.map_or(Ok(0), |pins| pins.remove_all())?;
     let rules = rules::remove()?;
-    checkpoint::remove(&run_dir);
-    let _ = fs::remove_file(run_dir.socket());
+    checkpoint::remove(&flags.run_dir());
     Ok(Removed {
         links,
         rules,

@@ -19,7 +19,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-pub use self::lock::Lock;
+pub use self::lock::{Lock, LockFile};
 use self::reconciler::Reconciler;
 use crate::{
     broker::{Broker, Roster},
@@ -29,7 +29,7 @@ use crate::{
     kernel::{
         self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread, uplinks,
     },
-    settings::AgentFlags,
+    settings::{AgentFlags, NodeFlags},
 };
 
 /// A burst of changes to pods is looked at once.
@@ -72,10 +72,11 @@ impl Kernel {
 /// The way from a pod's `connect` to the responder, and the guards beside it.
 pub struct Datapath {
     pub kernel: Kernel,
+    pub netns_thread: Arc<NetnsThread>,
+    on_node: NodeFlags,
     port: u16,
     broker: Arc<Broker>,
     responder: Arc<dyn Responder>,
-    netns_thread: Arc<NetnsThread>,
     reconciler: Arc<tokio::sync::Mutex<Reconciler>>,
     /// While it is open.
     listeners: Mutex<Option<Arc<Listeners>>>,
@@ -94,6 +95,7 @@ impl Datapath {
         let reconciler = Reconciler::new(flags, kernel.clone(), hooks, broker.resolver.clone())?;
         Ok(Arc::new(Self {
             kernel: kernel.clone(),
+            on_node: flags.on_node.clone(),
             port: flags.listener_port,
             broker,
             responder,
@@ -229,6 +231,8 @@ impl Datapath {
         work: impl FnOnce(&mut Reconciler) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let mut reconciler = self.reconciler.clone().lock_owned().await;
+        // `detach` does not wait for an agent that is frozen.
+        detach::check(&self.on_node)?;
         tokio::task::spawn_blocking(move || work(&mut reconciler)).await?
     }
 }

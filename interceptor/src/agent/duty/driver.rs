@@ -1,35 +1,34 @@
 //! Performs the tasks that the duty names, and holds what an agent on duty holds.
 //!
 //! In an upgrade the old agent runs `leave` and the new one `begin`. In between nobody listens, so
-//! the kernel holds each call's SYN, and the new agent answers its retry.
+//! the kernel *holds* each call: it drops the SYN, and TCP sends it again within milliseconds, until
+//! the new agent answers.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
 use super::{
-    DutyCell, Event,
-    machine::{HookCheck, Phase, Rest, Task},
-    proof,
+    DutyCell, Event, Proofs,
+    chores::{CHECK_PERIOD, Chores},
+    machine::{Phase, Rest, Task},
+    predecessor::{COMEBACK, Predecessor},
 };
 use crate::{
     agent::{
         checkpoint::Checkpoints,
-        datapath::{Datapath, Lock, detach, owner},
+        datapath::{Datapath, Lock, LockFile, detach, owner},
     },
-    broker::PodResolver,
     formats::report::Mode,
-    kernel::uplinks::NetworkChanges,
+    gate::Blocked,
     settings::NodeFlags,
-    support::{admin, backoff::Backoff},
+    support::backoff::Backoff,
 };
 
-/// Between two checks of the hooks, and between two tries at anything that was objected to.
-const CHECK_PERIOD: Duration = Duration::from_secs(2);
-/// Time for calls to the previous tool to finish.
+/// In a takeover: time for calls to the previous tool to finish.
 const DRAIN: Duration = Duration::from_secs(2);
 /// After a yield: time for the other agent to take the lock, before we queue behind it.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -47,10 +46,9 @@ pub struct Driver {
     duty: DutyCell,
     datapath: Arc<Datapath>,
     checkpoints: Checkpoints,
-    resolver: Arc<PodResolver>,
-    started: Instant,
+    proofs: Proofs,
+    lock_file: LockFile,
     lock: Option<Lock>,
-    /// What runs for as long as the agent is on duty.
     chores: TaskTracker,
     shift_over: CancellationToken,
 }
@@ -62,19 +60,19 @@ impl Driver {
         duty: DutyCell,
         datapath: Arc<Datapath>,
         checkpoints: Checkpoints,
-        resolver: Arc<PodResolver>,
-    ) -> Self {
-        Self {
+        proofs: Proofs,
+    ) -> Result<Self> {
+        Ok(Self {
+            lock_file: LockFile::open(flags.run_dir())?,
             flags,
             duty,
             datapath,
             checkpoints,
-            resolver,
-            started: Instant::now(),
+            proofs,
             lock: None,
             chores: TaskTracker::new(),
             shift_over: CancellationToken::new(),
-        }
+        })
     }
 
     /// Returns after it is told to `stop`, with the listeners closed and the lock released.
@@ -111,16 +109,15 @@ impl Driver {
     }
 
     async fn perform(&mut self, task: Task) -> Result<Event> {
-        let run_dir = self.flags.run_dir();
         Ok(match task {
             Task::Wait | Task::Exit => pending().await,
             Task::Challenge(rest) => self.challenge(rest).await?,
             Task::Queue => {
                 sleep(HEAD_START).await;
-                self.hold(Lock::queue(&run_dir).await?)
+                self.hold(self.lock_file.queue().await?)
             }
             Task::Demand => match owner::check(&self.flags) {
-                Ok(()) => self.hold(Lock::demand(&run_dir).await?),
+                Ok(()) => self.hold(self.lock_file.demand().await?),
                 Err(owned) => Event::Excluded(owned.to_string()),
             },
             Task::AwaitOwnership => {
@@ -132,7 +129,7 @@ impl Driver {
             Task::Begin => self.begin().await?,
             Task::ProveTakeover(rest) => {
                 sleep(length_of(rest)).await;
-                verdict(proof::of_takeover(&self.resolver.roster).await)
+                verdict(self.proofs.of_takeover().await)
             }
             Task::Drain => {
                 sleep(DRAIN).await;
@@ -149,7 +146,6 @@ impl Driver {
     }
 
     async fn challenge(&mut self, rest: Rest) -> Result<Event> {
-        let run_dir = self.flags.run_dir();
         if let Rest::AfterFailures(_) = rest {
             sleep(LONG_HEAD_START).await;
         }
@@ -157,12 +153,31 @@ impl Driver {
             sleep(length_of(rest)).await;
             // An agent that knows less than the one on duty must not replace it.
             self.duty.until(|duty| duty.listed).await;
-            proof::of_succession(&self.resolver.roster, &run_dir).await
+            // Another release's agent must be told so, and not of pods that it would refuse.
+            if let Err(owned) = owner::check(&self.flags) {
+                return Event::Excluded(owned.to_string());
+            }
+            verdict(self.proofs.of_succession(self.duty.now().intent).await)
         };
         tokio::select! {
             biased;
-            lock = Lock::queue(&run_dir) => Ok(self.hold(lock?)),
-            proof = prove => Ok(verdict(proof)),
+            lock = self.abandoned_lock() => Ok(self.hold(lock?)),
+            event = prove => Ok(event),
+        }
+    }
+
+    /// Any agent is better than none, so this needs no proof.
+    async fn abandoned_lock(&self) -> Result<Lock> {
+        loop {
+            let lock = self.lock_file.queue().await?;
+            match Predecessor::of(&self.flags) {
+                Some(predecessor) if predecessor.is_coming_back().await => drop(lock),
+                _ => return Ok(lock),
+            }
+            sleep(COMEBACK).await;
+            if let Some(lock) = self.lock_file.try_take()? {
+                return Ok(lock);
+            }
         }
     }
 
@@ -175,10 +190,7 @@ impl Driver {
             return Ok(Event::Excluded(owned.to_string()));
         }
         self.lock = lock;
-        // While it waited without the API server, the agent on duty will have learnt more.
-        let has_heard =
-            self.resolver.pods.health().listed || self.resolver.namespaces.health().listed;
-        if self.started.elapsed() > HEAD_START && !has_heard {
+        if Predecessor::of(&self.flags).is_some() {
             self.checkpoints.read_again().await;
         }
         if owner::current(&self.flags).is_none() {
@@ -191,16 +203,23 @@ impl Driver {
 
         // They run on this thread, so none of them reports before `Began` is in.
         self.shift_over = CancellationToken::new();
-        self.chores
-            .spawn(self.checkpoints.clone().keep(self.shift_over.clone()));
-        self.start_chore(keep_hooks(
-            self.flags.clone(),
-            self.datapath.clone(),
-            self.duty.clone(),
-            changed_port,
-        ));
-        self.start_chore(keep_uplinks(self.datapath.clone(), self.duty.clone()));
+        self.chores.spawn(
+            self.checkpoints
+                .clone()
+                .write_until(self.shift_over.clone()),
+        );
+        self.start_chore(self.chores().mend_hooks(changed_port));
+        self.start_chore(self.chores().follow_uplinks());
+        self.start_chore(self.chores().hold_place(self.lock_file.clone()));
         Ok(Event::Began(mode))
+    }
+
+    fn chores(&self) -> Chores {
+        Chores {
+            flags: self.flags.clone(),
+            duty: self.duty.clone(),
+            datapath: self.datapath.clone(),
+        }
     }
 
     fn start_chore(&self, chore: impl Future<Output = ()> + Send + 'static) {
@@ -215,7 +234,7 @@ impl Driver {
             sleep(CHECK_PERIOD).await;
             return objection;
         }
-        self.duty.report(check_uplinks(&self.datapath).await);
+        self.chores().check_uplinks().await;
         Event::ModeIs(mode)
     }
 
@@ -224,6 +243,12 @@ impl Driver {
         self.chores.close();
         self.chores.wait().await;
         self.datapath.close(remove_filters).await;
+        if let Err(error) = detach::clear_if_missed(&self.flags) {
+            warn!(
+                error = format!("{error:#}"),
+                "run `interceptor detach` again"
+            );
+        }
         self.lock = None;
         info!("left the node to the next agent");
         Event::Left
@@ -238,55 +263,9 @@ fn length_of(rest: Rest) -> Duration {
     }
 }
 
-fn verdict(proof: Result<()>) -> Event {
-    fault(proof).map_or(Event::Cleared, Event::Objection)
-}
-
-fn fault(outcome: Result<()>) -> Option<String> {
-    outcome.err().map(|error| format!("{error:#}"))
-}
-
-async fn keep_hooks(flags: NodeFlags, datapath: Arc<Datapath>, duty: DutyCell, changed_port: bool) {
-    let is_another_agent =
-        |socket: &std::path::PathBuf| *socket != flags.own_socket() && admin::is_listening(socket);
-    loop {
-        // A withdrawn exemption must not wait for the next check.
-        let exemptions_change = datapath.exemptions_change();
-        let host_listener_fault = fault(datapath.listen_on_host());
-        let hooks = datapath.repair_and_test().await;
-        // Only a release whose hooks work takes the node from another.
-        let hooks = hooks.and_then(|()| owner::claim(&flags));
-        duty.report(check_uplinks(&datapath).await);
-        let is_healthy = hooks.is_ok() && host_listener_fault.is_none();
-        let has_fallback = !is_healthy && flags.run_dir().sockets().iter().any(is_another_agent);
-        duty.report(Event::HooksChecked(HookCheck {
-            fault: fault(hooks),
-            host_listener_fault,
-            changed_port,
-            has_fallback,
-        }));
-        let _ = tokio::time::timeout(CHECK_PERIOD, exemptions_change).await;
-    }
-}
-
-/// Guards each interface as soon as it appears, without waiting for the next check.
-async fn keep_uplinks(datapath: Arc<Datapath>, duty: DutyCell) {
-    /// Pods come and go in bursts, and each is several changes.
-    const GAP: Duration = Duration::from_millis(200);
-    let follow = async {
-        let changes = NetworkChanges::follow()?;
-        loop {
-            changes.next().await?;
-            duty.report(check_uplinks(&datapath).await);
-            sleep(GAP).await;
-        }
-    };
-    let Err::<std::convert::Infallible, std::io::Error>(error) = follow.await;
-    warn!(%error, "cannot follow the node's interfaces, so a new one is guarded only at the next check");
-}
-
-async fn check_uplinks(datapath: &Datapath) -> Event {
-    Event::UplinksChecked {
-        fault: fault(datapath.guard_uplinks().await),
+fn verdict(proof: Result<(), Blocked>) -> Event {
+    match proof {
+        Ok(()) => Event::Cleared,
+        Err(blocked) => Event::Objection(blocked.to_string()),
     }
 }

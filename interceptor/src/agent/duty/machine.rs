@@ -71,6 +71,7 @@ impl Default for Phase {
 pub enum Departure {
     Asked { keeps_filters: bool },
     Failed { fault: String },
+    Detached { why: String },
     Stopping,
 }
 
@@ -226,11 +227,13 @@ impl Duty {
             (OnDuty(_), Event::AskedToYield { keeps_filters }) => {
                 Leaving(Departure::Asked { keeps_filters })
             }
+            (OnDuty(_), Event::Detached(why)) => Leaving(Departure::Detached { why }),
             (OnDuty(shift), Event::HooksChecked(check)) => self.after_check(shift, check),
             (OnDuty(shift), event) => OnDuty(shift.after(event)),
 
             (Leaving(Departure::Asked { .. }), Event::Left) => Relieved,
             (Leaving(Departure::Failed { fault }), Event::Left) => GaveBack { fault },
+            (Leaving(Departure::Detached { why }), Event::Left) => Detached { why },
             (Leaving(Departure::Stopping), Event::Left) => Stopped,
 
             (phase, _) => phase,

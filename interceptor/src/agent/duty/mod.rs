@@ -1,13 +1,22 @@
 //! Who serves the node: going on duty, taking the node over, and handing it to another agent.
 //!
+//! Two changes of hands are kept apart. In a *succession* one of our agents replaces another, as in
+//! an upgrade. In a *takeover* the node passes from the previous tool, such as kube2iam, to us.
+//! Each needs its [`proof`] first.
+//!
 //! [`machine`] and [`shift`] decide, with no I/O. [`driver`] does what they say.
 
+mod chores;
 mod driver;
 mod intent;
 mod machine;
+mod predecessor;
+mod previous_tool;
 mod proof;
 mod readiness;
 mod shift;
+#[cfg(test)]
+mod simulation;
 
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -16,6 +25,7 @@ pub use self::{
     driver::Driver,
     intent::{TakeoverIntent, follow_label},
     machine::{Duty, Event},
+    proof::Proofs,
 };
 
 /// The agent's one [`Duty`]. Any part may report an event, or wait for a state.

@@ -5,16 +5,15 @@ use super::{
     machine::{Departure, Phase},
     shift::{Hooks, NextStep, Shift},
 };
-use crate::formats::{readiness::Outstanding, report::Mode};
+use crate::formats::{
+    readiness::{DUTY, HOST_LISTENER, Outstanding, START, TAKEOVER, is_blocking},
+    report::Mode,
+};
 
-// The keys of `waitingFor`, which scripts read.
-const START: &str = "start";
+// More keys of `waitingFor`, which scripts read.
 const OWNER: &str = "owner";
-const DUTY: &str = "duty";
 const HOOKS: &str = "hooks";
-const HOST_LISTENER: &str = "host-listener";
 const UPLINKS: &str = "uplinks";
-const TAKEOVER: &str = "takeover";
 
 impl Duty {
     /// What keeps the agent from being ready, apart from watches that have not been listed.
@@ -24,7 +23,9 @@ impl Duty {
             Phase::Loading { obstacle } => {
                 (START, obstacle.as_deref().unwrap_or("the agent is loading"))
             }
-            Phase::Detached { why } => (START, why.as_str()),
+            Phase::Detached { why } | Phase::Leaving(Departure::Detached { why }) => {
+                (START, why.as_str())
+            }
             Phase::Excluded { why } => (OWNER, why.as_str()),
             Phase::Candidate { objection } => (
                 DUTY,
@@ -87,6 +88,6 @@ impl Duty {
 
     /// A hostNetwork pod that has taken the port must not keep other pods off the node.
     pub fn can_take_new_pods(&self) -> bool {
-        self.listed && self.outstanding().keys().all(|key| key == HOST_LISTENER)
+        self.listed && !is_blocking(&self.outstanding())
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::broadcast::error::RecvError;
 use super::Inspector;
 use crate::{
     agent::duty::{DutyCell, Event},
+    broker::Lease,
     formats::{
         admin::Command,
         readiness,
@@ -54,6 +55,15 @@ impl Inspector {
                 let entries = self.roster().select(|_| true);
                 let served = entries.iter().filter(|entry| entry.is_served());
                 answer(Ok(served.map(|entry| &entry.pod.uid).collect::<Vec<_>>()))
+            }
+            Command::Serving => {
+                let gate = self.gate.clone();
+                answer_later(async move {
+                    gate.serving(|_, assignment| {
+                        assignment.leased().and_then(Lease::session).is_some()
+                    })
+                    .await
+                })
             }
             Command::Status => answer(Ok(self.status())),
             Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),

@@ -19,6 +19,7 @@ use crate::{
         readiness::{self, Outstanding},
         report::{Mode, WatchHealth},
     },
+    gate::Gate,
     settings::AgentFlags,
 };
 
@@ -32,6 +33,7 @@ pub struct Inspector {
     pub broker: Arc<Broker>,
     pub metadata: Arc<MetadataService>,
     pub datapath: Arc<Datapath>,
+    pub gate: Arc<Gate>,
 }
 
 impl Inspector {

@@ -120,6 +120,11 @@ fn gauges(status: &Status) -> Gauges {
         "state",
         pods.map(|(state, count)| (state, count as u64)),
     );
+    gauges.total(
+        "crashes",
+        "Times that the agent was started again within its container",
+        status.crashes,
+    );
     let kernel = status.kernel;
     gauges.total(
         "kernel_redirected",

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::Inspector;
 use crate::{
+    agent::supervisor,
     broker::{Assignment, Entry, Lease},
     formats::report::Status,
     policy::Decision,
@@ -58,6 +59,7 @@ impl Inspector {
             listeners: self.datapath.listener_count(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
+            crashes: supervisor::crashes().unwrap_or_default(),
             warnings,
         }
     }

@@ -1,10 +1,11 @@
 //! The commands that run on a node or in a daemon's container. They need Linux.
 //!
-//! May use: agent, aws, cluster, identity, kernel, server, settings, startup.
+//! May use: agent, aws, cluster, identity, kernel, replicas, server, settings, startup.
 
 mod detach;
 mod preflight;
 mod probes;
+mod uninstall;
 
 use std::time::Duration;
 
@@ -16,11 +17,12 @@ use super::{
     output::{self, Output},
 };
 use crate::{
-    agent,
+    agent::{self, supervisor},
     kernel::rules,
     server,
     settings::{AgentFlags, CommonFlags, NodeFlags, ServerFlags, arguments},
     startup,
+    support::logs,
 };
 
 /// They follow the portable ones in `--help`.
@@ -63,6 +65,9 @@ pub enum Command {
     },
     /// Succeed if the daemon in this container answers
     Alive(NodeFlags),
+    /// Detaches every node, as the chart's hook for onUninstall=detach
+    #[command(hide = true)]
+    Uninstall(Box<uninstall::Flags>),
     /// Passes a command to the admin socket, for the same binary on a laptop
     #[command(hide = true)]
     Relay {
@@ -85,6 +90,11 @@ pub fn inherited_flags(command: &str) -> Vec<String> {
 pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<bool> {
     match command {
         Command::Preflight { output, agent } => return Ok(preflight::run(&agent, &output).await),
+        Command::Agent(flags) if supervisor::is_wanted(&flags) => {
+            flags.common.check()?;
+            logs::start(flags.common.log_level, flags.common.log_format)?;
+            supervisor::run(flags.hang_timeout, termination()?).await?;
+        }
         Command::Agent(flags) => {
             if prepare(&flags.common, flags.warnings(), invocation)? == Purpose::Serve {
                 agent::run(*flags, termination()?).await?;
@@ -103,6 +113,7 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
             ));
         }
         Command::Detach(flags) => detach::run(&flags, termination()?).await?,
+        Command::Uninstall(flags) => uninstall::run(&flags).await,
         Command::Ready { on_node, wait } => return probes::ready(&on_node, wait).await,
         Command::Alive(on_node) => probes::alive(&on_node).await?,
         Command::Relay { command, on_node } => probes::relay(&on_node, &command).await?,

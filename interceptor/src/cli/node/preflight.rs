@@ -7,20 +7,20 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
 
 use crate::{
     agent,
-    aws::{MetadataService, principal},
+    aws::MetadataService,
     cli::output::{Output, PLAIN, mark, paint, table},
     cluster::Api,
     formats::report::Check,
     identity::Callers,
     kernel::{Cgroups, Pins, features},
-    model::{Delegation, FailureKind, Request},
+    replicas::KnownReplicas,
     settings::AgentFlags,
     startup,
     support::admin::{self},
@@ -215,24 +215,12 @@ async fn credential_source(
     upstream: &MetadataService,
     api: &Arc<Api>,
 ) -> Result<String> {
-    let (policy, source) = agent::policy_and_source(flags, upstream, api).await?;
-    if !policy.delegate {
-        let sts = startup::sts(&flags.common.aws, &policy, upstream, api.clone()).await?;
-        return Ok(format!(
-            "roles must trust {}",
-            principal(sts.caller().await?)
-        ));
-    }
-    // A refusal of a pod that does not exist shows that the server has accepted the token.
-    let ask = Delegation {
-        namespace: "default".into(),
-        pod: "preflight".into(),
-        pod_uid: String::new(),
-        container: None,
-        annotations: String::new(),
-    };
-    match source.fetch(Arc::new(Request::Delegated(ask))).await {
-        Err(failure) if failure.kind != FailureKind::Refused => bail!(failure),
-        _ => Ok("a server answers, and accepts this node's token".into()),
-    }
+    let (policy, source) =
+        agent::policy_and_source(flags, upstream, api, &KnownReplicas::default()).await?;
+    let principal = source.principal().await?;
+    Ok(if policy.delegate {
+        "a server answers, and accepts this node's token".into()
+    } else {
+        format!("roles must trust {principal}")
+    })
 }

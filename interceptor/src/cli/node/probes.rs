@@ -32,6 +32,10 @@ pub async fn ready(flags: &NodeFlags, wait: Duration) -> Result<bool> {
     loop {
         match admin::ask::<Outstanding>(&flags.own_socket(), &Command::Ready).await {
             Ok(outstanding) if outstanding.is_empty() => return Ok(true),
+            Ok(outstanding) if !readiness::is_blocking(&outstanding) => {
+                output::print(readiness::describe(&outstanding));
+                return Ok(true);
+            }
             _ if Instant::now() < deadline => sleep(READY_POLL).await,
             outstanding => {
                 output::print(readiness::describe(&outstanding?));

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{manifests, network_policies::denying_policy};
 use crate::{
-    cluster::{Everything, Keep, Object},
+    cluster::{Everything, Object, SharedInterest},
     compat::Profile,
     formats::report::PlannedWorkload,
     model::{Bypass, Namespace, Pod},
@@ -118,7 +118,7 @@ fn parse<T: DeserializeOwned>(part: &Value, of: &Value) -> Result<T> {
 }
 
 fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
-    let everything: Keep = Arc::new(Everything);
+    let everything: SharedInterest = Arc::new(Everything);
     Ok(T::from_raw(parse(part, of)?, &everything))
 }
 

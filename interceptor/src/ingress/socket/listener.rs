@@ -21,7 +21,7 @@ use tracing::debug;
 use super::{Connection, Listeners};
 use crate::{
     identity::{Caller, PodCgroup},
-    kernel::{CgroupId, Diag, Maps, Readable},
+    kernel::{CgroupId, Diag, Maps, Readable, set_tcp_repair},
 };
 
 /// Linux's default limit.
@@ -38,6 +38,7 @@ const REMEMBERED_CALLERS: usize = 256;
 pub struct Place {
     pub netns: u64,
     pub ipv6: bool,
+    pub port: u16,
 }
 
 /// The two sockets that must be made inside the namespace.
@@ -49,7 +50,7 @@ pub struct Sockets {
 
 impl Sockets {
     /// Opens them in the current namespace, unless another is `wanted`: a cgroup can hold several.
-    pub fn open(wanted: Option<u64>, ipv6: bool) -> io::Result<Option<Self>> {
+    pub fn open(wanted: Option<u64>, ipv6: bool, port: u16) -> io::Result<Option<Self>> {
         let diag = Diag::open()?;
         let netns = diag.netns()?;
         if wanted.is_some_and(|wanted| wanted != netns) {
@@ -61,30 +62,28 @@ impl Sockets {
             None,
         )?;
         Ok(Some(Self {
-            place: Place { netns, ipv6 },
+            place: Place { netns, ipv6, port },
             socket,
             diag,
         }))
     }
 
     /// From here on, the kernel lets calls through to it.
-    pub fn bind(self, port: u16, maps: &Maps) -> Result<Bound> {
+    pub fn bind(self, maps: &Maps) -> Result<Bound> {
         let loopback: IpAddr = if self.place.ipv6 {
             Ipv6Addr::LOCALHOST.into()
         } else {
             Ipv4Addr::LOCALHOST.into()
         };
-        let address = SocketAddr::new(loopback, port);
+        let address = SocketAddr::new(loopback, self.place.port);
         self.socket.set_reuse_address(true)?;
         // The kernel charges the agent for what a client sends and nobody has read.
         self.socket.set_recv_buffer_size(UNREAD_BYTES)?;
         // A connection closes after its one reply, so the two can share a packet.
         self.socket.set_tcp_cork(true)?;
-        (self
-            .socket
-            .bind(&address.into())
-            .and_then(|()| self.socket.listen(BACKLOG)))
-        .with_context(|| format!("listening on {address}"))?;
+        let is_forced = self
+            .listen(address)
+            .with_context(|| format!("listening on {address}"))?;
         maps.mark_listener(&self.socket)?;
         let socket = Readable::owning(self.socket.into())?;
         Ok(Bound {
@@ -92,7 +91,24 @@ impl Sockets {
             address,
             diag: self.diag,
             known: HashMap::new(),
+            is_forced,
         })
+    }
+
+    /// The port may be one that the kernel gave to a connection of the pod's own. A listener does that
+    /// connection no harm, so it is bound by force. Returns whether it was.
+    fn listen(&self, address: SocketAddr) -> io::Result<bool> {
+        let is_forced = match self.socket.bind(&address.into()) {
+            Err(error)
+                if error.kind() == ErrorKind::AddrInUse && !self.diag.has_listener(address)? =>
+            {
+                set_tcp_repair(&self.socket, true)?;
+                self.socket.bind(&address.into())?;
+                true
+            }
+            outcome => outcome.map(|()| false)?,
+        };
+        self.socket.listen(BACKLOG).map(|()| is_forced)
     }
 }
 
@@ -103,6 +119,8 @@ pub struct Bound {
     diag: Diag,
     /// A cgroup's ID and path never change, and the ID is never reused.
     known: HashMap<CgroupId, Arc<Caller>>,
+    /// It is in repair mode, which each accepted socket inherits.
+    is_forced: bool,
 }
 
 impl Bound {
@@ -111,6 +129,9 @@ impl Bound {
         let (stream, client) = SockRef::from(self.socket.source())
             .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
         let client = client.as_socket().ok_or(ErrorKind::InvalidData)?;
+        if self.is_forced {
+            set_tcp_repair(&stream, false)?;
+        }
         if self.known.len() >= REMEMBERED_CALLERS {
             self.known.clear();
         }
@@ -199,6 +220,8 @@ impl Listener {
                     yield_now().await;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => bound.socket.wait().await?,
+                // Something has destroyed it, as `ss --kill` does.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
                 // Out of descriptors, most likely. The call stays queued.
                 Err(_) => sleep(Duration::from_millis(20)).await,
             }

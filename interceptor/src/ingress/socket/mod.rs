@@ -26,7 +26,7 @@ use self::listener::{Listener, Place, Sockets};
 use super::Responder;
 use crate::{
     identity::{Callers, PodCgroup},
-    kernel::{Maps, Wakes, namespaces::NetnsThread},
+    kernel::{Diag, Maps, Wakes, namespaces::NetnsThread},
 };
 
 /// A pod with more network namespaces than this has the one that called longest ago closed.
@@ -40,9 +40,15 @@ const IDLE: Duration = Duration::from_secs(300);
 /// The longest that a dead pod's namespace is kept alive.
 const SWEEP: Duration = Duration::from_secs(2);
 
+/// After a change of port: longer than a call that was redirected to the former one is held.
+const FORMER_PORT_GRACE: Duration = Duration::from_secs(10);
+
 /// All of a node's listeners, for one spell of duty.
 pub struct Listeners {
     port: u16,
+    /// The previous agent's, if it was another, and for as long as calls may be waiting there.
+    former_port: Mutex<Option<u16>>,
+    host_netns: u64,
     maps: Arc<Maps>,
     callers: Arc<Callers>,
     netns_thread: Arc<NetnsThread>,
@@ -67,6 +73,10 @@ impl Listeners {
         let wakes = maps.wakes()?;
         let listeners = Arc::new(Self {
             port,
+            former_port: Some(maps.port()?)
+                .filter(|&former| former != 0 && former != port)
+                .into(),
+            host_netns: Diag::open()?.netns()?,
             maps,
             callers,
             netns_thread,
@@ -79,13 +89,14 @@ impl Listeners {
         });
         listeners.spawn(listeners.clone().answer_wakes(wakes));
         listeners.spawn(listeners.clone().sweep());
+        listeners.spawn(listeners.clone().give_up_former_port());
         listeners.spawn(cgroup_watcher::run(listeners.clone()));
         Ok(listeners)
     }
 
     /// The host's listener is never closed, so that no hostNetwork pod can take its port.
     pub fn listen_on_host(self: &Arc<Self>) -> Result<()> {
-        let host = Sockets::open(None, false)
+        let host = Sockets::open(None, false, self.port)
             .context("opening a socket")?
             .context("no namespace")?;
         if !self.open.lock().contains_key(&host.place) {
@@ -114,31 +125,49 @@ impl Listeners {
 
     async fn answer_wakes(self: Arc<Self>, mut wakes: Wakes) {
         while let Ok(wake) = wakes.next().await {
-            let place = Place {
-                netns: wake.netns,
-                ipv6: wake.ipv6 != 0,
-            };
+            let places = self.missing_places(wake.netns, wake.ipv6 != 0);
             // A cgroup that vanishes in mid-call is normal.
-            if !self.open.lock().contains_key(&place)
+            if !places.is_empty()
                 && let Ok(cgroup) = self.callers.cgroups.path(wake.cgroup)
                 && let Some(pod) = self.callers.pod_at(&cgroup)
                 && self.opening.lock().insert(pod.uid.clone())
             {
-                self.spawn(self.clone().answer_wake(pod, cgroup, place));
+                self.spawn(self.clone().answer_wake(pod, cgroup, places));
             }
             tokio::task::consume_budget().await;
         }
     }
 
-    async fn answer_wake(self: Arc<Self>, pod: PodCgroup, cgroup: PathBuf, place: Place) {
+    /// A wake names no port, so each that calls may be waiting at gets a listener.
+    fn missing_places(&self, netns: u64, ipv6: bool) -> Vec<Place> {
+        let open = self.open.lock();
+        let ports = self.former_port.lock().into_iter().chain([self.port]);
+        let places = ports.map(|port| Place { netns, ipv6, port });
+        places.filter(|place| !open.contains_key(place)).collect()
+    }
+
+    async fn give_up_former_port(self: Arc<Self>) {
+        tokio::time::sleep(FORMER_PORT_GRACE).await;
+        self.former_port.lock().take();
+        let open = self.open.lock();
+        let former = open.iter().filter(|(place, _)| place.port != self.port);
+        former.for_each(|(_, listener)| listener.close());
+    }
+
+    async fn answer_wake(self: Arc<Self>, pod: PodCgroup, cgroup: PathBuf, places: Vec<Place>) {
         if self.may_open(&pod) {
             let threads = self.callers.cgroups.threads(&cgroup);
             let rest = REST_PER_THREAD * threads.len() as u32;
-            if let Err(error) = self
-                .open(threads, Some(place.netns), place.ipv6, pod.clone())
-                .await
-            {
-                self.responder.cannot_listen(&pod, format!("{error:#}"));
+            for Place { netns, ipv6, port } in places {
+                let opened = self
+                    .open(threads.clone(), Some(netns), ipv6, port, pod.clone())
+                    .await;
+                // The former port may have been left because something else has it.
+                if let Err(error) = opened
+                    && port == self.port
+                {
+                    self.responder.cannot_listen(&pod, format!("{error:#}"));
+                }
             }
             tokio::time::sleep(rest).await;
         }
@@ -157,7 +186,7 @@ impl Listeners {
             // The runtime's own processes begin on the host's network.
             threads.retain(|&thread| !crate::kernel::namespaces::on_host_network(thread));
             // If this fails, the call's own wake tries again and reports why.
-            let _ = self.open(threads, None, false, pod).await;
+            let _ = self.open(threads, None, false, self.port, pod).await;
         }
     }
 
@@ -170,15 +199,17 @@ impl Listeners {
         threads: Vec<u32>,
         netns: Option<u64>,
         ipv6: bool,
+        port: u16,
         owner: PodCgroup,
     ) -> Result<()> {
         let found = self
             .netns_thread
-            .find(threads, move || Sockets::open(netns, ipv6))
+            .find(threads, move || Sockets::open(netns, ipv6, port))
             .await;
         match found.context("entering the pod's network namespace")? {
             Some(sockets) if !self.open.lock().contains_key(&sockets.place) => {
-                self.listen(sockets, Some(owner))
+                let is_shared = sockets.place.netns == self.host_netns;
+                self.listen(sockets, (!is_shared).then_some(owner))
             }
             _ => Ok(()),
         }
@@ -200,7 +231,7 @@ impl Listeners {
             }
         }
         let listener = Arc::new(Listener::new(owner, self.stop.child_token()));
-        let bound = sockets.bind(self.port, &self.maps)?;
+        let bound = sockets.bind(&self.maps)?;
         open.insert(place, listener.clone());
         let listeners = self.clone();
         self.tasks.spawn(async move {

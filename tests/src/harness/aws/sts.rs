@@ -67,8 +67,18 @@ pub struct Controls {
     pub lifetime: Option<u64>,
     /// Stands for every trust policy.
     pub trust: Option<Trust>,
+    /// So many web identity tokens are rejected first, as when STS cannot fetch the issuer's keys.
+    pub token_hiccups: usize,
     /// The API server's public keys, as a JWK set.
     pub cluster_keys: Value,
+}
+
+impl Controls {
+    fn has_hiccup(&mut self) -> bool {
+        let left = self.token_hiccups.checked_sub(1);
+        self.token_hiccups = left.unwrap_or(0);
+        left.is_some()
+    }
 }
 
 #[derive(Clone)]
@@ -237,6 +247,13 @@ impl Sts {
                 )
             }
             "AssumeRoleWithWebIdentity" => {
+                if self.controls.lock().has_hiccup() {
+                    return Err((
+                        400,
+                        "InvalidIdentityToken",
+                        "Couldn't retrieve verification key".into(),
+                    ));
+                }
                 let claims = signatures::claims(
                     call.get("WebIdentityToken"),
                     &self.controls.lock().cluster_keys,

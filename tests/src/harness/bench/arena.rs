@@ -76,6 +76,15 @@ impl Arena {
         }
     }
 
+    /// The same under its supervisor, as the chart runs it.
+    pub fn supervised(&self) -> Launch {
+        let alone = self.interceptor();
+        Launch {
+            flags: format!("{} --supervise", alone.flags),
+            ..alone
+        }
+    }
+
     /// Starts one, and waits until it serves.
     pub fn agent(&self, who: Contender) -> Result<Daemon> {
         if who == Kube2iam {

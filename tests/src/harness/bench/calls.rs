@@ -1,20 +1,30 @@
 //! The cost of calls, and of the hooks, on the rig.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use interceptor_tests::{
     client::Dial,
     order::{Order, Repeat, Tally, Traffic},
 };
+use rustix::process::Signal;
 
 use super::{
     arena::{self, Arena, dial},
-    report::{Contender::*, percentile, record, record_latency, record_ours},
+    report::{
+        Contender::{self, *},
+        percentile, record, record_latency, record_ours,
+    },
 };
 use crate::{
-    process::{cpu_seconds, pause, resident},
-    world::{agent::Launch, rig::RigPod},
+    process::{self, Daemon, cpu_seconds, pause, resident},
+    world::{
+        agent::{self, Launch},
+        rig::RigPod,
+    },
 };
 
 /// Each pod fetches once, all at the same moment.
@@ -61,7 +71,11 @@ pub fn burst() -> Result<()> {
         for (&who, pods) in &pods {
             // A new process has no listeners, so each of our first calls is held.
             let _ = std::fs::remove_file("/run/interceptor/checkpoint.json");
-            let agent = (who != Floor).then(|| arena.agent(who)).transpose()?;
+            let agent = match who {
+                Floor => None,
+                Interceptor => Some(arena.supervised().start()?),
+                _ => Some(arena.agent(who)?),
+            };
             for tally in all_at_once(pods, dial(who).impatient())? {
                 *failed.entry(who).or_insert(0.0) += tally.failed() as f64;
                 micros
@@ -71,7 +85,7 @@ pub fn burst() -> Result<()> {
             }
             if let Some(agent) = agent {
                 pause(3);
-                *memory.entry(who).or_insert(0.0) += resident(agent.id())? / 5.0;
+                *memory.entry(who).or_insert(0.0) += memory_of(who, &agent)? / 5.0;
             }
         }
     }
@@ -196,4 +210,64 @@ pub fn hand_over() -> Result<()> {
     }
     record_ours("Hand-over gap, median of 20", "ms", percentile(&gaps, 50))?;
     record_ours("Hand-over gap, longest of 20", "ms", percentile(&gaps, 100))
+}
+
+/// The supervisor's code is the agent's own, so only the rest of its memory is added.
+fn memory_of(who: Contender, daemon: &Daemon) -> Result<f64> {
+    if who != Interceptor {
+        return resident(daemon.id());
+    }
+    let supervisor = process::mebibytes(&format!("/proc/{}/status", daemon.id()), "RssAnon")?;
+    Ok(resident(agent::id()?)? + supervisor)
+}
+
+/// How long a pod waits after the agent is killed, and after it hangs.
+pub fn crash() -> Result<()> {
+    let arena = Arena::start()?;
+    let pods: Vec<_> = (0..100)
+        .map(|number| arena.pod(Interceptor, number))
+        .collect::<Result<_>>()?;
+    let patient = Dial {
+        timeout: Duration::from_secs(10),
+        ..Dial::default()
+    };
+    let mut after_kill = Vec::new();
+    let mut after_hang = Vec::new();
+    // A supervisor gives up after five crashes.
+    for _round in 0..4 {
+        let supervisor = arena.supervised().start()?;
+        for signal in [Signal::KILL, Signal::KILL, Signal::KILL, Signal::STOP] {
+            pods.iter().try_for_each(|pod| pod.fetch().map(drop))?;
+            pause(1);
+            let id = agent::id()?;
+            let began = Instant::now();
+            process::signal(id, signal)?;
+            // A call that the kernel has queued for the dying agent is in flight, and may fail.
+            pods[0]
+                .fetch_by(patient)
+                .or_else(|_| pods[0].fetch_by(patient))?;
+            let gaps = if signal == Signal::KILL {
+                &mut after_kill
+            } else {
+                &mut after_hang
+            };
+            gaps.push(began.elapsed().as_micros() as u64);
+        }
+        supervisor.terminate()?;
+    }
+    record_ours(
+        "From SIGKILL to credentials, median of 12",
+        "ms",
+        percentile(&after_kill, 50),
+    )?;
+    record_ours(
+        "From SIGKILL to credentials, longest of 12",
+        "ms",
+        percentile(&after_kill, 100),
+    )?;
+    record_ours(
+        "From a hang to credentials, longest of 4",
+        "ms",
+        percentile(&after_hang, 100),
+    )
 }

@@ -27,6 +27,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("warm", calls::warm, Alone),
     scenario("traffic", calls::traffic, Alone),
     scenario("hand-over", calls::hand_over, Alone),
+    scenario("crash", calls::crash, Alone),
     scenario("tenants", tenants::tenants, Alone),
     scenario("scale", scale::scale, Alone),
     scenario("load", scale::load, Alone),

@@ -49,7 +49,11 @@ pub fn static_pods() -> Result<()> {
     );
 
     // Under a profile, and with no mirror, a static pod's annotations and network still count.
-    cluster.upgrade(&["profile=kube2iam", &format!("baseRoleArn={BASE}")])?;
+    cluster.upgrade(&[
+        "profile=kube2iam",
+        "acceptLoss={shop}",
+        &format!("baseRoleArn={BASE}"),
+    ])?;
     cluster.control_plane.lock().kill_api();
     let on_host = |name: &str| {
         pod(&format!("shop/{name}"))
@@ -98,7 +102,11 @@ pub fn taken_node() -> Result<()> {
             annotate("example.com/id", "guessed".into()),
             json!({"metadata": {"labels": {"app": "cni"}}}),
         ] {
-            fails(patch_status(token, "app", patch), &["through pods/status"])?;
+            // NodeRestriction comes first for a node's labels, in words of its own.
+            fails(
+                patch_status(token, "app", patch),
+                &["Status", "through pod"],
+            )?;
         }
     }
     app.gets("app")?;

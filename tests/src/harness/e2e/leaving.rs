@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 use interceptor_tests::client::Dial;
 use rustix::process::Signal;
+use serde_json::json;
 
 use super::migration::served_by_old_agent;
 use crate::{
@@ -111,10 +112,49 @@ pub fn uninstall() -> Result<()> {
     })
 }
 
+/// `helm uninstall` alone clears a node whose agent is broken, and names one that is down.
+pub fn on_uninstall() -> Result<()> {
+    let values = "onUninstall=detach,uninstallTimeoutSeconds=20,startupTaint=starting";
+    let cluster = Cluster::start(&[values])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
+    cluster.helm(&[values, "extraArgs={--no-such-flag}"])?;
+    kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent")?;
+    until(60, || Ok(cluster.agent_restarts()? > 0))?;
+    kubectl("taint node node1 starting:NoSchedule")?;
+    let down = json!({
+        "metadata": {"name": "node2", "labels": {"kubernetes.io/os": "linux"}},
+        "spec": {"taints": [{"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}]},
+    });
+    cluster.api.create("/api/v1/nodes", down)?;
+    assert!(!app.leaks());
+
+    let uninstalled = process::attempt(&mut tool("helm -n kube-system uninstall interceptor"))?;
+    let said = uninstalled.out + &uninstalled.errors;
+    assert_eq!(uninstalled.code, 0, "{said}");
+    has(said, &["Detached 1 node(s)", "could not reach node2"])?;
+    has(
+        kubectl("-n kube-system get events")?,
+        &["NodesNotDetached", "could not reach node2"],
+    )?;
+    assert_eq!(agent::traces()?, [""; 0]);
+    assert!(cluster.api.get(NODE_PATH)?["spec"]["taints"].is_null() && app.leaks());
+    eventually(30, || {
+        let left = kubectl(
+            "-n kube-system get ds,jobs,sa,roles,rolebindings,clusterroles,clusterrolebindings -o name",
+        )?;
+        ensure!(
+            !left.contains("interceptor") && fs::read_dir(RUN_DIR)?.count() == 0,
+            "{left}"
+        );
+        Ok(())
+    })
+}
+
 /// A second release neither takes the node nor clears it, unless it is told to.
 pub fn second_release() -> Result<()> {
     const OWNED: [&str; 2] = ["belongs to the release kube-system/interceptor", "takeFrom"];
-    let cluster = Cluster::start(&[])?;
+    // It is frozen for a moment below.
+    let cluster = Cluster::start(&["extraArgs.hang-timeout=1h"])?;
     let app = cluster.run(pod("shop/app").role("app"))?;
     app.keep_fetching(Dial::default(), 20)?;
     let first = agent::id()?;

@@ -172,6 +172,7 @@ pub fn profiles() -> Result<()> {
 
     cluster.upgrade(&[
         "profile=kiam",
+        "acceptLoss={open}",
         "extraArgs={--port=3100,--allow-route-regexp=/instance-id,--role-base-arn-autodetect}",
     ])?;
     let rule = json!({annotation("permitted"): ".*role/app"});

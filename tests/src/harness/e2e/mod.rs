@@ -3,13 +3,16 @@
 mod chart;
 pub mod clients;
 mod commands;
+mod gate;
 mod impostors;
 mod leaving;
 mod migration;
 mod outages;
 mod pods;
+mod released;
 mod restarts;
 mod server;
+mod server_faults;
 mod sessions;
 mod signals;
 mod two_nodes;
@@ -24,7 +27,18 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("first-call", pods::first_call, Alone),
     scenario("upgrade", restarts::upgrade, Alone),
     scenario("sdks", clients::other_sdks, Full),
+    scenario("released-agents", released::agents, Full),
+    scenario("released-servers", released::servers, Full),
     scenario("two-nodes", two_nodes::two_nodes, Always),
+    scenario("stuck-servers", gate::stuck_servers, Always),
+    scenario("stuck-agents", gate::stuck_agents, Always),
+    scenario("hung-servers", server_faults::hung_servers, Always),
+    scenario(
+        "rotation-in-outage",
+        server_faults::rotation_in_outage,
+        Always,
+    ),
+    scenario("on-uninstall", leaving::on_uninstall, Always),
     scenario("sts-outage", outages::sts_outage, Always),
     scenario("api-denied", outages::api_denied, Always),
     scenario("silent-watch", outages::silent_watch, Always),

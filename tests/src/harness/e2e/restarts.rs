@@ -13,7 +13,7 @@ use crate::{
     stage,
     world::{
         agent::{self, PINS, RUN_DIR},
-        cluster::{Cluster, NODE_PATH, helm, tool},
+        cluster::{Cluster, NODE_PATH, helm, kubectl, tool},
         fault_proxy::Fault,
         pod::pod,
     },
@@ -74,6 +74,7 @@ pub fn crash() -> Result<()> {
     cluster.sts.controls.lock().fault = None;
     eventually(30, || app.gets("app"))?;
     assert_eq!(app.get_with(&token, ROLES)?.text()?, "app");
+    assert_eq!(cluster.agent_restarts()?, 0, "the supervisor did it all");
     Ok(())
 }
 
@@ -258,5 +259,14 @@ pub fn tampered() -> Result<()> {
         app.gets("app")?;
         assert!(agent::rules()? == 6 && Path::new(PINS).join("v1/links/egress").exists());
     }
-    Ok(())
+
+    // The container still has its mount of the folder that is gone.
+    let serving = agent::id()?;
+    fs::remove_dir_all(RUN_DIR)?;
+    until(10, || {
+        Ok(agent::id()? == serving && Path::new(RUN_DIR).join("checkpoint.json").exists())
+    })?;
+    kubectl("-n kube-system exec ds/interceptor -- interceptor ready")?;
+    assert_eq!(cluster.agent_restarts()?, 0);
+    app.gets("app").map(drop)
 }

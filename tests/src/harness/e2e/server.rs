@@ -28,8 +28,8 @@ use crate::{
 
 const DIRECTORY: &str = "/api/v1/namespaces/kube-system/configmaps/interceptor-server";
 
-/// Installs the chart with two servers that have an AWS identity of their own, which alone STS trusts.
-pub fn install(cluster: &Cluster, more: &[&str]) -> Result<()> {
+/// The chart's values for two servers with an AWS identity of their own, which alone STS trusts from here on.
+pub fn values(cluster: &Cluster) -> Result<String> {
     let own: Value = serde_json::from_str(&cluster.sts.document("control-plane", "server"))?;
     let variables = [
         ("AWS_ACCESS_KEY_ID", "AccessKeyId"),
@@ -46,7 +46,17 @@ pub fn install(cluster: &Cluster, more: &[&str]) -> Result<()> {
     cluster
         .sts
         .trust(|call| call.caller != NODE_ROLE && !call.role().starts_with("denied"));
-    cluster.upgrade(&[&["server.enabled=true", &variables], more].concat())?;
+    Ok(format!("server.enabled=true,{variables}"))
+}
+
+/// Installs the chart with those, and waits for both.
+pub fn install(cluster: &Cluster, more: &[&str]) -> Result<()> {
+    cluster.upgrade(&[&[values(cluster)?.as_str()], more].concat())?;
+    rolled_out(cluster)
+}
+
+/// Waits until there are just two replicas, of the newest kind, and both are listed.
+pub fn rolled_out(cluster: &Cluster) -> Result<()> {
     kubectl("-n kube-system rollout status deploy/interceptor-server --timeout=90s")?;
     until(60, || Ok(replicas(cluster)?.len() == 2))
 }
@@ -335,6 +345,7 @@ pub fn web_identity() -> Result<()> {
     fails(account("unverified")?.first(), &["InvalidIdentityToken"])?;
     cluster.sts.controls.lock().cluster_keys = cluster.api.get("/openid/v1/jwks")?;
 
+    cluster.sts.controls.lock().token_hiccups = 2;
     let reader = account("reader")?;
     assert_eq!(reader.first()?.role, "reader");
     let call = cluster

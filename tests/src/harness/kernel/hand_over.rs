@@ -22,7 +22,8 @@ fn successor(flags: &str) -> Launch {
     }
 }
 
-fn waiting_for(instance: &str) -> Result<String> {
+/// What that agent's probe says.
+pub fn waiting_for(instance: &str) -> Result<String> {
     Ok(attempt(&mut agent::cli(&format!("ready --instance {instance}")))?.out)
 }
 
@@ -99,8 +100,55 @@ pub fn give_back() -> Result<()> {
         has(waiting_for("next")?, &["waiting for hooks", "--kubepods"])
     })?;
     until(5, || Ok(agent::id()? == old.id()))?;
-    agent::status_becomes(5, "ready", true)?;
+    eventually(5, || {
+        crate::process::run(&mut agent::cli("ready --instance agent"))
+    })?;
+    has(
+        &agent::status()?["waitingFor"]["agent next"],
+        &["--kubepods"],
+    )?;
     pause(3);
     assert_eq!(agent::id()?, old.id());
     app.tally()?.ensure_all("app")
+}
+
+/// The sessions that the old agent has fetched while the new one waited pass to the new one.
+pub fn newer_sessions() -> Result<()> {
+    let rig = Rig::start()?;
+    let old = launch("--exempt=namespace=kube-system").start()?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    let first = app.gets("app")?.key;
+    let exempt = rig.run(pod("kube-system/exempt"))?;
+    exempt.fetch()?;
+    // The lost exemption keeps it waiting, with the first session in its cache.
+    let _new = successor("").spawn()?;
+    eventually(15, || has(waiting_for("next")?, &["kube-system/exempt"]))?;
+
+    crate::process::run(&mut agent::cli("flush app"))?;
+    let second = app.gets("app")?.key;
+    assert_ne!(second, first);
+    old.terminate()?;
+    assert_eq!(app.gets("app")?.key, second);
+    Ok(())
+}
+
+/// Calls that were redirected to the former port are answered there.
+pub fn port_change() -> Result<()> {
+    let rig = Rig::start()?;
+    let old = launch("").start()?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    let on_host = rig.run(pod("shop/host").role("host").on_host_network())?;
+    app.gets("app")?;
+    on_host.gets("host")?;
+    old.terminate()?;
+    // With no agent, these are held at the former port.
+    app.keep_fetching(Dial::default(), 10)?;
+    on_host.keep_fetching(Dial::default(), 10)?;
+    let _new = successor("--listener-port=61170").start()?;
+    until(20, || {
+        Ok(TcpListener::bind(("127.0.0.1", LISTENER_PORT)).is_ok())
+    })?;
+    pause(2);
+    app.tally()?.ensure_all("app")?;
+    on_host.tally()?.ensure_all("host")
 }

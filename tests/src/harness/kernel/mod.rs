@@ -1,10 +1,12 @@
 //! Tests of the agent on the real kernel, with the rig for a node.
 
+mod gate;
 mod guard;
 mod hand_over;
 mod identity;
 mod limits;
 mod protocol;
+mod recovery;
 mod redirect;
 mod sessions;
 mod start;
@@ -18,6 +20,14 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("limits", limits::limits, Alone),
     scenario("crowds", limits::crowds, Alone),
     scenario("churn", identity::churn, Always),
+    scenario("tightening", gate::tightening, Always),
+    scenario("takeover-proof", gate::takeover_proof, Always),
+    scenario("supervisor", recovery::supervisor, Always),
+    scenario("frozen-detach", recovery::frozen_detach, Always),
+    scenario("listeners", recovery::listeners, Always),
+    scenario("run-folder", recovery::run_folder, Always),
+    scenario("port-change", hand_over::port_change, Always),
+    scenario("newer-sessions", hand_over::newer_sessions, Always),
     scenario("guard", guard::every_route, Always),
     scenario("exemptions", guard::exemptions, Always),
     scenario("uplinks", uplinks::by_default, Always),

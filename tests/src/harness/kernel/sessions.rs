@@ -1,6 +1,6 @@
 //! What is asked of STS, and how it is reached.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use anyhow::Result;
 use interceptor_tests::client::NODE_ROLE;
@@ -10,7 +10,7 @@ use crate::{
     process::{fails, sh, until},
     world::{
         self, CA,
-        agent::{self, Launch, launch},
+        agent::{self, Launch, RUN_DIR, launch},
         pod::pod,
         rig::Rig,
     },
@@ -89,7 +89,7 @@ pub fn endpoints() -> Result<()> {
 /// A pod that names no role gets a session of the node's role, and never the node's own keys.
 pub fn discovered_default_role() -> Result<()> {
     let rig = Rig::start()?;
-    let _agent = launch("--discover-default-role").start()?;
+    let agent = launch("--discover-default-role").start()?;
     let plain = rig.run(pod("shop/plain"))?;
     assert_eq!(plain.gets(NODE_ROLE)?.session, "shop@default");
     assert_eq!(
@@ -97,5 +97,14 @@ pub fn discovered_default_role() -> Result<()> {
         format!("{BASE}{NODE_ROLE}")
     );
     assert!(!plain.leaks());
-    rig.run(pod("shop/app").role("app"))?.gets("app").map(drop)
+    rig.run(pod("shop/app").role("app"))?.gets("app")?;
+
+    // As if the instance had had another profile when the checkpoint was written.
+    agent.terminate()?;
+    let file = format!("{RUN_DIR}/checkpoint.json");
+    let mut checkpoint: serde_json::Value = serde_json::from_str(&fs::read_to_string(&file)?)?;
+    checkpoint["facts"]["/latest/meta-data/iam/security-credentials/"] = "former".into();
+    fs::write(&file, checkpoint.to_string())?;
+    let _agent = launch("--discover-default-role").start()?;
+    plain.gets(NODE_ROLE).map(drop)
 }

@@ -12,6 +12,7 @@ use crate::{
         NODE,
         agent::{self, LISTENER_PORT, launch, status_becomes},
         cluster::NODE_PATH,
+        old_agent,
         pod::pod,
         rig::Rig,
     },
@@ -68,7 +69,9 @@ pub fn label() -> Result<()> {
     }
 
     // Only `force` takes a node on which a role would be lost.
-    let _denied = rig.run(pod("shop/denied").role("denied"))?;
+    old_agent::start_stand_in(&rig)?;
+    let denied = rig.run(pod("shop/denied").role("denied"))?;
+    rig.wire(&denied, 2)?;
     set("true")?;
     eventually(10, || {
         has(&agent::status()?["waitingFor"], &["shop/denied"])
@@ -77,7 +80,7 @@ pub fn label() -> Result<()> {
     assert_eq!(status_becomes(15, "mode", "active")?["warnings"], json!([]));
     leaves_mode("off", "active")?;
 
-    drop(_denied);
+    drop(denied);
     seal::remove_cgroup(&seal::cgroup_root().join("kubepods"))?;
     status_becomes(10, "hooks", false)?;
     set("false")?;

@@ -131,9 +131,9 @@ pub struct Launch {
     pub cgroup: &'static str,
 }
 
-/// With the fake STS and these flags.
+/// With the fake STS and these flags. It is one process, unless they say `--supervise`.
 pub fn launch(flags: &str) -> Launch {
-    let flags = format!("--sts-endpoint={} {flags}", aws::STS);
+    let flags = format!("--sts-endpoint={} --supervise=false {flags}", aws::STS);
     Launch {
         binary: stage::built("interceptor"),
         instance: "agent",

@@ -1,6 +1,6 @@
 //! A real cluster: controller manager, scheduler and nodes, and the chart on it.
 
-use std::{ops::Deref, process::Command};
+use std::{ops::Deref, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -129,10 +129,15 @@ impl Cluster {
 
     /// The same for the release of this name.
     pub fn helm_release(&self, release: &str, values: &[&str]) -> Result<String> {
+        self.helm_chart(release, &stage::checkout("deploy/chart"), values)
+    }
+
+    /// The same with another chart.
+    pub fn helm_chart(&self, release: &str, chart: &Path, values: &[&str]) -> Result<String> {
         let mut helm = tool(&format!(
             "helm upgrade --install --reset-values --namespace kube-system {release}"
         ));
-        helm.arg(stage::checkout("deploy/chart"));
+        helm.arg(chart);
         let ours = [
             "image.repository=local/interceptor",
             "image.tag=test",

@@ -1,0 +1,122 @@
+//! What runs for as long as the agent is on duty. Each reports what it finds to the duty.
+
+use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::{DutyCell, Event, machine::HookCheck};
+use crate::{
+    agent::{
+        datapath::{Datapath, LockFile, detach, owner},
+        run_folder,
+    },
+    kernel::uplinks::NetworkChanges,
+    settings::NodeFlags,
+    support::admin,
+};
+
+/// Between two checks of the hooks, and between two tries at anything that was objected to.
+pub const CHECK_PERIOD: Duration = Duration::from_secs(2);
+
+/// What they share.
+#[derive(Clone)]
+pub struct Chores {
+    pub flags: NodeFlags,
+    pub duty: DutyCell,
+    pub datapath: Arc<Datapath>,
+}
+
+impl Chores {
+    /// Repairs the hooks and tests them, again and again.
+    pub async fn mend_hooks(self, changed_port: bool) {
+        let Self {
+            flags,
+            duty,
+            datapath,
+        } = &self;
+        let is_another_agent =
+            |socket: &PathBuf| *socket != flags.own_socket() && admin::is_listening(socket);
+        loop {
+            // A withdrawn exemption must not wait for the next check.
+            let exemptions_change = datapath.exemptions_change();
+            let host_listener_fault = fault(datapath.listen_on_host());
+            let hooks = datapath.repair_and_test().await;
+            if self.finds_node_detached() {
+                return;
+            }
+            // Only a release whose hooks work takes the node from another.
+            let hooks = hooks.and_then(|()| owner::claim(flags));
+            self.check_uplinks().await;
+            let is_healthy = hooks.is_ok() && host_listener_fault.is_none();
+            let has_fallback =
+                !is_healthy && flags.run_dir().sockets().iter().any(is_another_agent);
+            duty.report(Event::HooksChecked(HookCheck {
+                fault: fault(hooks),
+                host_listener_fault,
+                changed_port,
+                has_fallback,
+            }));
+            let _ = timeout(CHECK_PERIOD, exemptions_change).await;
+        }
+    }
+
+    /// Guards each interface as soon as it appears, without waiting for the next check.
+    pub async fn follow_uplinks(self) {
+        /// Pods come and go in bursts, and each is several changes.
+        const GAP: Duration = Duration::from_millis(200);
+        let follow = async {
+            let changes = NetworkChanges::follow()?;
+            loop {
+                changes.next().await?;
+                self.check_uplinks().await;
+                sleep(GAP).await;
+            }
+        };
+        let Err::<Infallible, std::io::Error>(error) = follow.await;
+        warn!(%error, "cannot follow the node's interfaces, so a new one is guarded only at the next check");
+    }
+
+    /// Mends the guard on the uplinks, once.
+    pub async fn check_uplinks(&self) {
+        let fault = fault(self.datapath.guard_uplinks().await);
+        self.duty.report(Event::UplinksChecked { fault });
+    }
+
+    /// Puts back the lock and the link to this agent's socket, if they are deleted.
+    pub async fn hold_place(self, lock_file: LockFile) {
+        loop {
+            sleep(run_folder::CHECK_PERIOD).await;
+            if self.finds_node_detached() {
+                return;
+            }
+            let run_dir = self.flags.run_dir();
+            let outcome = match lock_file.lock_in_place() {
+                // An agent that started after the deletion has made a lock of its own.
+                Ok(false) => {
+                    return self.duty.report(Event::AskedToYield {
+                        keeps_filters: true,
+                    });
+                }
+                Ok(true) if run_dir.instance_on_duty().is_none() => {
+                    run_dir.point_socket_at(&self.flags.instance)
+                }
+                outcome => outcome.map(drop),
+            };
+            if let Some(error) = fault(outcome) {
+                warn!(error, "cannot restore the run folder");
+            }
+        }
+    }
+
+    fn finds_node_detached(&self) -> bool {
+        let why = fault(detach::check(&self.flags));
+        why.map(|why| self.duty.report(Event::Detached(why)))
+            .is_some()
+    }
+}
+
+fn fault(outcome: Result<()>) -> Option<String> {
+    outcome.err().map(|error| format!("{error:#}"))
+}

@@ -1,0 +1,28 @@
+//! What an agent or a server tells its successor: whom it serves now.
+
+use serde::{Deserialize, Serialize};
+
+/// A successor goes ahead only if it would serve all of these too.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Serving {
+    pub pods: Vec<Served>,
+    /// Whom it asks for sessions as, if that is known.
+    pub principal: Option<String>,
+    /// Its `--accept-loss`. Those were for the change that brought it, and are spent.
+    pub accepted: Vec<String>,
+}
+
+/// A pod, or one container of it, that has credentials.
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Served {
+    /// The UID in its cgroup's name.
+    pub uid: String,
+    /// Without one, the pod counts as served if any container is.
+    pub container: Option<String>,
+    /// It has the node's role, and no session.
+    pub exempt: bool,
+    /// A digest of the request that its session was given for.
+    pub request: Option<String>,
+}

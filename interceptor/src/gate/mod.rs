@@ -1,0 +1,157 @@
+//! The one rule for a change: a new agent, a new server or a takeover goes ahead only if every pod
+//! that is served now would still be served.
+//!
+//! [`Gate::losses`] finds who would not be, and [`Gate::judge`] says whether that stops the change.
+//!
+//! May use: broker, cluster, policy, settings.
+
+mod blocked;
+mod losses;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+use tracing::warn;
+
+use self::losses::Trials;
+pub use self::{blocked::Blocked, losses::Loss};
+use crate::{
+    broker::{Assignment, Entry, Roster},
+    cluster::Events,
+    formats::{
+        checkpoint,
+        serving::{Served, Serving},
+    },
+    model::Request,
+    policy::{self, Decision},
+    settings::AcceptedLoss,
+};
+
+/// A proof is tried every few seconds, and one Event a minute says enough.
+const EVENT_GAP: Duration = Duration::from_secs(60);
+/// A successor waits for our answer, and can do without the principal.
+const PRINCIPAL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// One daemon's side of the rule, as a successor and as a predecessor.
+pub struct Gate {
+    roster: Arc<Roster>,
+    accepted: Vec<AcceptedLoss>,
+    trials: Trials,
+    events: Events,
+    /// The UID of this daemon's own pod, which gets the Events.
+    instance: String,
+    last_blocked: Mutex<Option<Instant>>,
+}
+
+impl Gate {
+    /// The administrator has `accepted` these losses for this change.
+    pub fn new(
+        roster: Arc<Roster>,
+        accepted: Vec<AcceptedLoss>,
+        events: Events,
+        instance: String,
+    ) -> Arc<Self> {
+        let trials = Trials::new(roster.cache.source());
+        Arc::new(Self {
+            roster,
+            accepted,
+            trials,
+            events,
+            instance,
+            last_blocked: Mutex::default(),
+        })
+    }
+
+    /// What to tell a successor. `has_session` is asked about each assignment that was granted.
+    pub async fn serving(&self, has_session: impl Fn(&Served, &Assignment) -> bool) -> Serving {
+        let principal = timeout(PRINCIPAL_PATIENCE, self.roster.cache.source().principal()).await;
+        let entries = self.roster.select(|pod| !pod.finished);
+        let served = |entry: &Entry, container: Option<&str>, assignment: &Assignment| {
+            let pod = Served {
+                uid: entry.pod.cgroup_uid().into(),
+                container: container.map(Into::into),
+                ..Served::default()
+            };
+            // One whose renewal STS denies is failing already, with or without a change.
+            let is_failing = assignment.leased().is_some_and(|lease| lease.is_denied());
+            match &assignment.decision {
+                Decision::Exempt(_) => Some(Served {
+                    exempt: true,
+                    ..pod
+                }),
+                Decision::Granted(request) if !is_failing && has_session(&pod, assignment) => {
+                    Some(Served {
+                        request: Some(digest(request)),
+                        ..pod
+                    })
+                }
+                _ => None,
+            }
+        };
+        let pods = entries.iter().flat_map(|entry| {
+            entry
+                .assignments()
+                .filter_map(|(container, assignment)| served(entry, container, assignment))
+        });
+        Serving {
+            pods: pods.collect(),
+            principal: principal.ok().and_then(Result::ok),
+            accepted: self.accepted.iter().map(ToString::to_string).collect(),
+        }
+    }
+
+    /// Lets the change go ahead, unless a loss is neither the pod's own fault nor accepted.
+    /// What the predecessor had accepted is `spent`.
+    pub fn judge(&self, mut losses: Vec<Loss>, spent: &[String]) -> Result<(), Blocked> {
+        // A pod that changes under the proof would otherwise choose its outcome.
+        losses.retain(|loss| loss.still_applies(&self.roster));
+        let in_force = self
+            .accepted
+            .iter()
+            .filter(|accepted| !spent.contains(&accepted.to_string()));
+        let in_force: Vec<_> = in_force.collect();
+        let is_accepted = |loss: &Loss| {
+            in_force
+                .iter()
+                .any(|accepted| accepted.covers(&loss.entry.pod.namespace))
+        };
+        let (tolerated, blocking): (Vec<_>, Vec<_>) = losses
+            .into_iter()
+            .partition(|loss| loss.is_own_fault || is_accepted(loss));
+        if !blocking.is_empty() {
+            let blocked = Blocked::new(&blocking, &in_force, spent);
+            self.report_blocked(&blocked);
+            return Err(blocked);
+        }
+        self.trials.forget();
+        if !tolerated.is_empty() {
+            let message = format!("going ahead, although {}", blocked::describe(&tolerated));
+            warn!("{message}");
+            self.event("CredentialsWithdrawn", &message);
+        }
+        Ok(())
+    }
+
+    fn report_blocked(&self, blocked: &Blocked) {
+        let mut last = self.last_blocked.lock();
+        if last.is_none_or(|at| at.elapsed() > EVENT_GAP) {
+            *last = Some(Instant::now());
+            self.event("ChangeBlocked", &blocked.to_string());
+        }
+    }
+
+    fn event(&self, reason: &str, message: &str) {
+        if let Some(own) = self.roster.get(&self.instance) {
+            self.events.warn(&own.pod, reason, message);
+        }
+    }
+}
+
+/// The same in every release that would make the same call.
+fn digest(request: &Request) -> String {
+    let stored = checkpoint::Request::from(request.clone());
+    policy::digest(&serde_json::to_vec(&stored).unwrap_or_default())
+}

@@ -1,0 +1,124 @@
+//! A change goes ahead only if every pod that is served now would still be served.
+
+use anyhow::Result;
+use interceptor_tests::client::{Dial, NODE_ROLE};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::hand_over::waiting_for;
+use crate::{
+    aws::BASE,
+    process::{self, Daemon, attempt, eventually, fails, has, throughout, until},
+    world::{
+        NODE,
+        agent::{self, Launch, launch, status_becomes},
+        cluster::NODE_PATH,
+        old_agent,
+        pod::pod,
+        rig::Rig,
+    },
+};
+
+fn agent_named(instance: &'static str, flags: &str) -> Launch {
+    Launch {
+        instance,
+        ..launch(&format!("--base-role-arn={BASE} {flags}"))
+    }
+}
+
+/// Starts an agent that must stop at the gate, and say these things.
+fn blocked(flags: &str, says: &[&str]) -> Result<Daemon> {
+    let agent = agent_named("blocked", flags).spawn()?;
+    eventually(20, || has(waiting_for("blocked")?, says))?;
+    Ok(agent)
+}
+
+/// Settings that take a role or an exemption away stop, until the loss is accepted for that change.
+pub fn tightening() -> Result<()> {
+    let rig = Rig::start()?;
+    rig.api.namespace("loose", &[])?;
+    rig.api
+        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    let old = agent_named("old", "--profile=kube2iam --supervise").start()?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    let loose = rig.run(pod("loose/app").role("loose"))?;
+    let on_host = rig.run(pod("shop/cni").on_host_network())?;
+    let _failing = rig.run(pod("loose/denied").role("denied"))?;
+    loose.gets("loose")?;
+    eventually(5, || on_host.gets(NODE_ROLE))?;
+
+    let worse = blocked(
+        "",
+        &[
+            "2 pod(s)",
+            "for loose/app: ",
+            "for shop/cni: it has the node's role",
+            "acceptLoss={loose,shop}",
+        ],
+    )?;
+    let status = attempt(&mut agent::cli("status"))?;
+    assert_eq!(status.code, 1);
+    has(status.out, &["agent blocked", "loose/app"])?;
+    // The crash of the one on duty is no way in.
+    let crashed = agent::id()?;
+    process::signal(crashed, Signal::KILL)?;
+    until(10, || Ok(agent::id()? != crashed))?;
+    throughout(4, || loose.gets("loose").map(drop))?;
+    assert_ne!(agent::id()?, worse.id());
+    drop(worse);
+
+    app.keep_fetching(Dial::default(), 20)?;
+    blocked(
+        "--accept-loss=loose",
+        &["1 pod(s)", "shop/cni", "acceptLoss={loose,shop}"],
+    )?;
+    blocked(
+        "--profile=kube2iam --takeover-label=take",
+        &["loose/app, shop/app: the node has no takeover label"],
+    )?;
+    let tighter = agent_named("tighter", "--accept-loss=loose,shop").start()?;
+    old.terminate()?;
+    fails(loose.fetch(), &["403"])?;
+    blocked(
+        "--accept-loss=loose,shop --role-key=example.com/role",
+        &["shop/app: it would have no role", "acceptLoss={shop@2}"],
+    )?;
+    assert_eq!(agent::id()?, tighter.id());
+    app.tally()?.ensure_all("app")
+}
+
+/// A takeover stops for the pods that the previous tool serves, and for no others.
+pub fn takeover_proof() -> Result<()> {
+    let rig = Rig::start()?;
+    rig.api.namespace("loose", &[])?;
+    rig.api
+        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    old_agent::start_stand_in(&rig)?;
+    let loose = rig.run(pod("loose/app").role("loose"))?;
+    let plain = rig.run(pod("shop/plain"))?;
+    let _cut_off = rig.run(pod("shop/denied").role("denied"))?;
+    let _on_host = rig.run(pod("kube-system/cni").on_host_network())?;
+    rig.wire(&loose, 2)?;
+    rig.wire(&plain, 3)?;
+    let named = [
+        "2 pod(s)",
+        "for loose/app: ",
+        "for kube-system/cni: ",
+        "acceptLoss={kube-system,loose}",
+    ];
+    let _standing_by = agent_named("old", "--takeover-label=take").start()?;
+
+    // An upgrade that drops the label is a takeover too.
+    blocked("", &named)?;
+    rig.api
+        .patch(NODE_PATH, json!({"metadata": {"labels": {"take": "true"}}}))?;
+    eventually(20, || has(waiting_for("old")?, &named))?;
+    assert_eq!(loose.gets("loose")?.session, old_agent::SESSION);
+
+    rig.api.allow("loose", &["loose"])?;
+    let _accepting =
+        agent_named("new", "--takeover-label=take --accept-loss=kube-system").start()?;
+    status_becomes(5, "mode", "active")?;
+    assert_ne!(loose.gets("loose")?.session, old_agent::SESSION);
+    Ok(())
+}

@@ -78,9 +78,12 @@ fn used_by(file: &Path) -> BTreeSet<String> {
 fn check(folder: &Path, inherited: &BTreeSet<String>) {
     let allowed = inherited | &may_use(folder).unwrap_or_default();
     for path in entries(folder) {
+        if ["tests", "tests.rs", "simulation.rs", "reference.rs"].contains(&name(&path).as_str()) {
+            continue;
+        }
         if path.is_dir() {
             check(&path, &allowed);
-        } else if !["tests.rs", "simulation.rs", "reference.rs"].contains(&name(&path).as_str()) {
+        } else {
             let forbidden = &used_by(&path) - &allowed;
             assert!(forbidden.is_empty(), "{path:?} may not use {forbidden:?}");
         }

@@ -3,8 +3,11 @@
 //! May use: cluster, policy.
 
 mod error;
+mod http_client;
 mod metadata;
 mod own_credentials;
+mod pod_token;
+mod sdk_types;
 mod sts;
 mod trust;
 

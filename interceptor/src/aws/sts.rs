@@ -13,21 +13,11 @@ use aws_sdk_sts::{
     config::{IdentityCache, Region, retry::RetryConfig, timeout::TimeoutConfig},
     error::{ProvideErrorMetadata, SdkError},
     operation::RequestId,
-    types::{self, PolicyDescriptorType, Tag},
+    types::Tag,
 };
-use aws_smithy_http_client::{
-    Connector,
-    proxy::ProxyConfig,
-    tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode},
-};
+use aws_smithy_http_client::proxy::ProxyConfig;
 use futures::future::BoxFuture;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use jiff::Timestamp;
-use k8s_openapi::api::{
-    authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec},
-    core::v1::ServiceAccount,
-};
-use kube::api::PostParams;
 use tokio::{
     sync::{OnceCell, Semaphore},
     time::Instant,
@@ -35,7 +25,10 @@ use tokio::{
 
 use super::{
     error::{STALE_CALLER, StsError},
+    http_client::http_client,
     own_credentials::OwnCredentials,
+    pod_token::pod_token,
+    sdk_types::{policy_arns, session, signing_with, unless_empty},
     trust,
 };
 use crate::{
@@ -43,15 +36,13 @@ use crate::{
     model::{
         AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity,
     },
-    support::{clock, http::causes, metrics},
+    support::{http::causes, metrics},
 };
 
 /// Enough for the default rate while STS takes 300 ms.
 const CALLS_AT_ONCE: usize = 64;
 /// STS answers in under a second when it is well.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// The shortest that the API server grants. The token is used once, at once.
-const TOKEN_SECONDS: i64 = 600;
 /// STS rejects a good token whenever it fails to fetch the issuer's keys. These fit in a held call.
 const TOKEN_RETRIES: [Duration; 3] = [
     Duration::from_millis(50),
@@ -355,29 +346,6 @@ fn pace(per_second: NonZeroU32) -> Quota {
         .allow_burst(per_second.div_ceil(NonZeroU32::new(10).expect("not zero")))
 }
 
-fn http_client(
-    proxy: ProxyConfig,
-    ca_bundle: Option<Vec<u8>>,
-) -> Result<aws_sdk_sts::config::SharedHttpClient> {
-    let roots = ca_bundle.map_or_else(TrustStore::default, |pem| {
-        TrustStore::empty().with_pem_certificate(pem)
-    });
-    let context = TlsContext::builder().with_trust_store(roots).build()?;
-    Ok(
-        aws_smithy_http_client::Builder::new().build_with_connector_fn(
-            move |settings, components| {
-                let mut connector = Connector::builder().proxy_config(proxy.clone());
-                connector.set_connector_settings(settings.cloned());
-                connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
-                connector
-                    .tls_provider(tls::Provider::Rustls(CryptoMode::Ring))
-                    .tls_context(context.clone())
-                    .build()
-            },
-        ),
-    )
-}
-
 fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
     AssumeRole {
         role: role.clone(),
@@ -389,88 +357,4 @@ fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
         source_identity: None,
         narrowing: Narrowing::default(),
     }
-}
-
-fn signing_with(session: &Session) -> Credentials {
-    let secret = session.secret_access_key.expose();
-    let token = session.token.expose().into();
-    Credentials::new(
-        &session.access_key_id,
-        secret,
-        Some(token),
-        Some(session.expires.into()),
-        "interceptor",
-    )
-}
-
-/// STS would read an empty list as a parameter.
-fn unless_empty<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
-    Some(items.collect::<Vec<_>>()).filter(|items| !items.is_empty())
-}
-
-fn policy_arns(narrowing: &Narrowing) -> Option<Vec<PolicyDescriptorType>> {
-    unless_empty(
-        narrowing
-            .arns
-            .iter()
-            .map(|arn| PolicyDescriptorType::builder().arn(arn).build()),
-    )
-}
-
-fn session(
-    role: &RoleArn,
-    name: &str,
-    seconds: u64,
-    credentials: Option<&types::Credentials>,
-    request_id: Option<&str>,
-) -> Result<Session, Failure> {
-    let incomplete = || Failure::unavailable("STS answered without credentials");
-    let credentials = credentials.ok_or_else(incomplete)?;
-    if credentials.access_key_id.is_empty() || credentials.secret_access_key.is_empty() {
-        return Err(incomplete());
-    }
-    let expires =
-        Timestamp::from_second(credentials.expiration.secs()).map_err(|_| incomplete())?;
-    Ok(Session {
-        role: role.clone(),
-        name: name.into(),
-        access_key_id: credentials.access_key_id.clone(),
-        secret_access_key: credentials.secret_access_key.clone().into(),
-        token: credentials.session_token.clone().into(),
-        // A slow clock here must not make the session look longer than was asked for.
-        issued: clock::now().max(expires - Duration::from_secs(seconds)),
-        expires,
-        request_id: request_id.map(Into::into),
-    })
-}
-
-/// A token of the pod's service account that ends with the pod.
-async fn pod_token(api: &Api, request: &WebIdentity) -> Result<String> {
-    let pod = BoundObjectReference {
-        api_version: Some("v1".into()),
-        kind: Some("Pod".into()),
-        name: Some(request.pod.clone()),
-        uid: Some(request.pod_uid.clone()),
-    };
-    let spec = TokenRequestSpec {
-        audiences: vec![request.audience.clone()],
-        bound_object_ref: Some(pod),
-        expiration_seconds: Some(TOKEN_SECONDS),
-    };
-    let wanted = TokenRequest {
-        spec,
-        ..TokenRequest::default()
-    };
-    let ask = async move |client| {
-        let accounts = kube::Api::<ServiceAccount>::namespaced(client, &request.namespace);
-        accounts
-            .create_token_request(&request.service_account, &PostParams::default(), &wanted)
-            .await
-    };
-    Ok(api
-        .call(ask)
-        .await?
-        .status
-        .context("the API server gave no token")?
-        .token)
 }

@@ -3,6 +3,9 @@
 //! Each has a task of its own that fetches and renews it. Callers only wait for that task, so they
 //! share its calls, and a caller that leaves cancels nothing.
 
+mod lease;
+mod state;
+
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
@@ -10,30 +13,21 @@ use std::{
 };
 
 use futures::future::join_all;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{debug, warn};
 
+pub use self::lease::Lease;
+use self::state::{Held, MARGIN, Next, State};
 use crate::{
     formats::report::Flushed,
-    model::{Failure, FailureKind, Request, Session, Source},
-    support::{backoff::Backoff, clock, metrics},
+    model::{Failure, Request, Session, Source},
+    support::backoff::Backoff,
 };
 
-/// An outage may be over at once, while a denial waits for a person.
-const AFTER_OUTAGE: Backoff = Backoff {
-    first: Duration::from_millis(200),
-    longest: Duration::from_secs(60),
-};
-const AFTER_DENIAL: Backoff = Backoff {
-    first: Duration::from_secs(2),
-    longest: Duration::from_secs(600),
-};
 /// So that a burst of edits costs the server one request for each pod.
 const UNTIL_CONFIRMED: Backoff = Backoff {
     first: Duration::from_secs(2),
@@ -41,8 +35,6 @@ const UNTIL_CONFIRMED: Backoff = Backoff {
 };
 /// However long the backoff, a pod that has nothing may cause a new attempt this often.
 const ON_DEMAND: Duration = Duration::from_secs(10);
-/// A session with less left would expire on its way to AWS.
-const MARGIN: Duration = Duration::from_secs(5);
 /// Timers stand still while the wall clock jumps, so long waits look at the clock this often.
 const GLANCE: Duration = Duration::from_secs(30);
 
@@ -58,10 +50,6 @@ pub struct Cache {
     runtime: tokio::runtime::Handle,
 }
 
-/// Keeps a session fresh. The session is dropped with its last lease.
-#[derive(Clone)]
-pub struct Lease(Arc<Slot>);
-
 struct Slot {
     cache: Arc<Cache>,
     request: Arc<Request>,
@@ -72,99 +60,6 @@ struct Slot {
 struct Shared {
     state: watch::Sender<State>,
     wanted: Notify,
-}
-
-struct State {
-    held: Option<Held>,
-    /// The outcome of the last attempt, if it failed.
-    failure: Option<(Failure, Timestamp)>,
-    /// When a caller may next cause an attempt.
-    on_demand: Instant,
-}
-
-/// When a session is fetched again.
-enum Next {
-    AtRenewal,
-    Retry(Backoff),
-    WhenAsked,
-}
-
-/// A session, with its expiry on both clocks: it is over when either says so.
-struct Held {
-    session: Arc<Session>,
-    deadline: Instant,
-    renew_with: Duration,
-}
-
-impl Held {
-    fn new(session: Session, source: &dyn Source) -> Self {
-        let life: Duration = session
-            .expires
-            .duration_since(session.issued)
-            .try_into()
-            .unwrap_or_default();
-        let window = source.renewal();
-        let age = window.start + fastrand::f64() * (window.end - window.start);
-        let deadline = Instant::now() + clock::until(session.expires).min(life);
-        Self {
-            deadline,
-            renew_with: life.mul_f64(1.0 - age),
-            session: Arc::new(session),
-        }
-    }
-
-    fn left(&self) -> Duration {
-        clock::until(self.session.expires).min(self.deadline - Instant::now())
-    }
-}
-
-impl State {
-    fn valid(&self) -> Option<Arc<Session>> {
-        self.held
-            .as_ref()
-            .filter(|held| held.left() > MARGIN)
-            .map(|held| held.session.clone())
-    }
-
-    fn succeeded(&mut self, held: Held) -> Next {
-        debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
-        self.held = Some(held);
-        self.failure = None;
-        // A server that cannot reach STS answers with the session that is due already.
-        if self.until_renewal().is_zero() {
-            Next::Retry(AFTER_DENIAL)
-        } else {
-            Next::AtRenewal
-        }
-    }
-
-    fn failed(&mut self, request: &Request, failure: Failure) -> Next {
-        let next = match failure.kind {
-            FailureKind::Unavailable => Next::Retry(AFTER_OUTAGE),
-            FailureKind::Denied => Next::Retry(AFTER_DENIAL),
-            FailureKind::NoRole | FailureKind::Refused => Next::WhenAsked,
-        };
-        if let Next::WhenAsked = next {
-            // Unlike an outage, the server's "no" ends the session here and now.
-            self.held = None;
-        } else {
-            let role = request.role().map(|role| role.as_str());
-            warn!(
-                role,
-                error = failure.message,
-                still_valid = self.valid().is_some(),
-                "cannot fetch a session"
-            );
-        }
-        self.failure = Some((failure, clock::now()));
-        next
-    }
-
-    fn until_renewal(&self) -> Duration {
-        self.held.as_ref().map_or(Duration::ZERO, |held| {
-            held.left().saturating_sub(held.renew_with)
-        })
-    }
 }
 
 impl Cache {
@@ -360,94 +255,6 @@ impl Shared {
                 return;
             }
         }
-    }
-}
-
-impl Lease {
-    /// What it is a lease on.
-    pub fn request(&self) -> &Arc<Request> {
-        &self.0.request
-    }
-
-    /// The session, if there is a valid one now.
-    pub fn session(&self) -> Option<Arc<Session>> {
-        self.0.shared.state.borrow().valid()
-    }
-
-    /// Why the last attempt failed, and when.
-    pub fn failure(&self) -> Option<(Failure, Timestamp)> {
-        self.0.shared.state.borrow().failure.clone()
-    }
-
-    /// Whether the server has found no role for the pod.
-    pub fn has_no_role(&self) -> bool {
-        self.failure()
-            .is_some_and(|(failure, _)| failure.kind == FailureKind::NoRole)
-    }
-
-    /// Whether the server's policy has said no.
-    pub fn is_refused(&self) -> bool {
-        self.failure()
-            .is_some_and(|(failure, _)| failure.kind == FailureKind::Refused)
-    }
-
-    /// Whether STS has said no, even if an earlier session is still valid.
-    pub fn is_denied(&self) -> bool {
-        self.failure()
-            .is_some_and(|(failure, _)| failure.kind == FailureKind::Denied)
-    }
-
-    /// Why fetches fail, unless that is the server's policy.
-    pub fn trouble(&self) -> Option<String> {
-        let (failure, _) = self.failure()?;
-        matches!(failure.kind, FailureKind::Denied | FailureKind::Unavailable)
-            .then_some(failure.message)
-    }
-
-    /// When the last session ends or ended.
-    pub fn expiry(&self) -> Option<Timestamp> {
-        self.0
-            .shared
-            .state
-            .borrow()
-            .held
-            .as_ref()
-            .map(|held| held.session.expires)
-    }
-
-    /// Waits up to `patience` for a session, since most SDKs would not ask a second time.
-    pub async fn wait(&self, patience: Duration) -> Result<Arc<Session>, Failure> {
-        let session = self.session();
-        metrics().cache_lookup(self.request().role(), session.is_some());
-        if let Some(session) = session {
-            return Ok(session);
-        }
-        let shared = &self.0.shared;
-        let mut state = shared.state.subscribe();
-        shared.wanted.notify_one();
-        let settled = state.wait_for(|state| {
-            let failure = state
-                .failure
-                .as_ref()
-                .filter(|_| Instant::now() < state.on_demand);
-            state.valid().is_some()
-                || failure.is_some_and(|(failure, _)| failure.kind != FailureKind::Unavailable)
-        });
-        let _ = timeout(patience, settled).await;
-        let slow = || Failure::unavailable(format!("no session came within {patience:?}"));
-        self.session()
-            .ok_or_else(|| self.failure().map_or_else(slow, |(failure, _)| failure))
-    }
-
-    fn flush(&self) {
-        let shared = &self.0.shared;
-        shared.state.send_replace(State {
-            held: None,
-            failure: None,
-            on_demand: Instant::now(),
-        });
-        shared.wanted.notify_one();
-        self.0.cache.changed.send_replace(());
     }
 }
 

@@ -10,6 +10,21 @@ metadata:
     app.kubernetes.io/instance: interceptor
     app.kubernetes.io/version: "0.1.0"
 ---
+# Agents and servers watch it. Whoever may write it can give any pod any role.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: interceptor-rules
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: rules
+data:
+  rules.yaml: |
+    rules: []
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -34,6 +49,32 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: interceptor}
 subjects:
   - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: interceptor-rules
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [interceptor-rules], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: interceptor-rules
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: interceptor-rules}
+subjects:
+  - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
+  - {kind: ServiceAccount, name: interceptor-server, namespace: kube-system}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -92,6 +133,7 @@ spec:
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: SERVICE_ACCOUNT, valueFrom: {fieldRef: {fieldPath: spec.serviceAccountName}}}
             - {name: INTERCEPTOR_RELEASE, value: $(POD_NAMESPACE)/$(SERVICE_ACCOUNT)}
+            - {name: INTERCEPTOR_RULES, value: kube-system/interceptor-rules}
             - {name: INTERCEPTOR_CGROUP_MOUNT, value: /host/cgroup}
             - {name: INTERCEPTOR_BPF_MOUNT, value: /host/bpf}
           securityContext:

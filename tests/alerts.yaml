@@ -11,6 +11,9 @@ tests:
       - {series: 'interceptor_repairs_total{instance="sick"}', values: 0x10 1x10}
       - {series: 'interceptor_crashes_total{instance="well"}', values: 1x20}
       - {series: 'interceptor_crashes_total{instance="sick"}', values: 0x10 1x10}
+      - {series: 'interceptor_rules_unusable{instance="well"}', values: 0x20}
+      - {series: 'interceptor_rules_unusable{instance="sick"}', values: 1x20}
+      - {series: 'interceptor_rule_losses{instance="sick", rule="incident"}', values: _x14 2x5}
       - {series: 'interceptor_lowest_lifetime_seconds{instance="well"}', values: 450x20}
       - {series: 'interceptor_session_errors{instance="well"}', values: 0x20}
       - {series: 'interceptor_lowest_lifetime_seconds{instance="sick"}', values: 1800-60x20}
@@ -25,5 +28,7 @@ tests:
           - {labels: '{alertname="InterceptorHooksLost", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorHooksRepaired", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorCrashed", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorRulesUnusable"}', value: 1}
+          - {labels: '{alertname="InterceptorRuleTookRoles"}', value: 1}
           - {labels: '{alertname="InterceptorCredentialsNearExpiry", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorRefusals", instance="sick"}', value: 1}

@@ -18,6 +18,11 @@ requireImdsv2: false
 #   - {namespace: kube-system, labels: {app: ebs-csi-node}}
 #   - {static: true}
 exempt: []
+# Who gets what, with effect in seconds and no restart. See docs/rules.md. For example:
+#   - {name: previews, match: {namespace: "preview-*", serviceAccount: app}, role: "preview/{namespace}"}
+rules: []
+# With false, only rules allow a role.
+namespaceAnnotations: true
 
 session:
   duration: ""

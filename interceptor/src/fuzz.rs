@@ -112,12 +112,8 @@ pub fn annotations(text: &str) {
         ..Pod::default()
     };
     let rule = |annotations| {
-        let namespace = NamespaceRules::new(annotations);
-        policy.rule(Facts {
-            pod: &pod,
-            namespace: Some(&namespace),
-            service_account: None,
-        })
+        let namespace = NamespaceRules::new(annotations, [].into());
+        policy.rule(Facts::new(&pod, Some(&namespace)))
     };
     rule(typed);
     let decisions = match rule([annotation((&"allowed-roles", "[app]"))].into()) {

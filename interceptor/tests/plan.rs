@@ -150,3 +150,53 @@ fn a_setting_that_overrides_another_is_named() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_change_of_rules_is_compared_with_those_in_force() -> Result<()> {
+    let manifests = "
+kind: ConfigMap
+metadata: {name: interceptor-rules, namespace: kube-system, labels: {app.kubernetes.io/component: rules}}
+data: {rules.yaml: '[{name: old, match: {namespace: shop}, role: old}]'}
+---
+{kind: Pod, metadata: {name: cart, namespace: shop}, spec: {hostNetwork: true, containers: [{name: app}]}}";
+    let folder = tempfile::tempdir()?;
+    let against = |rules: &[u8]| {
+        let file = folder.path().join("rules.yaml");
+        fs::write(&file, rules)?;
+        plan(manifests, &format!("--rules {}", file.display()))
+    };
+    let same = format!(
+        "image: {{}}\n{}rules:\n- {{name: renamed, match: {{namespace: shop}}, role: old}}",
+        "# A comment.\n".repeat(50)
+    );
+    let as_windows_saves_it = format!("\u{feff}{}", same.replace('\n', "\r\n"));
+    assert_eq!(against(as_windows_saves_it.as_bytes())?.0, 0);
+
+    let (status, out, errors) = against(
+        b"
+- {name: new, match: {namespace: shop}, role: new, session: {duration: 15m}}
+- {name: second, match: {namespace: 's*'}, role: other}
+- {name: idle, match: {namespace: gone}, deny: true}",
+    )?;
+    assert_eq!(status, 1);
+    for part in [
+        "role/old",
+        "role/new",
+        "it matches the rules new, second",
+        "duration would change",
+    ] {
+        assert!(out.contains(part), "{part} is not in {out}");
+    }
+    assert!(
+        errors.contains("second is shadowed by the rule new")
+            && errors.contains("idle matches no workload"),
+        "{errors}"
+    );
+
+    let (status, _, errors) = against(b"- {name: slip, match: {namespace: shop}, rolle: a}")?;
+    assert!(
+        status == 2 && errors.contains("rules.yaml") && errors.contains("`rolle`"),
+        "{errors}"
+    );
+    Ok(())
+}

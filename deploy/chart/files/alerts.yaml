@@ -28,6 +28,19 @@ groups:
         annotations:
           summary: "The agent on {{ $labels.instance }} has crashed or hung."
           description: It was started again at once. Its log has the cause.
+      - alert: InterceptorRulesUnusable
+        expr: max(interceptor_rules_unusable) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The access rules cannot be used.
+          description: "The last good ones stay in force, and a new node serves no role. `interceptor status` names the cause."
+      - alert: InterceptorRuleTookRoles
+        expr: sum by (rule) (interceptor_rule_losses) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A change to the rule {{ $labels.rule }} took the role of {{ $value }} running pod(s)."
+          description: Each has a RoleWithdrawn Event. If that was not meant, change the rule back.
       - alert: InterceptorCredentialsNearExpiry
         # A healthy session of the shortest length always has 6 minutes left.
         expr: interceptor_lowest_lifetime_seconds < 300 or (interceptor_lowest_lifetime_seconds < 1200 and interceptor_session_errors > 0)

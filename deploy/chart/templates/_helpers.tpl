@@ -50,6 +50,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "watch-period" .watchPeriod
   "log-level" .log.level
   "log-format" .log.format) }}
+{{- if eq (toString .namespaceAnnotations) "false" }}
+- --namespace-annotations=false
+{{- end }}
 {{- if kindIs "map" .extraArgs }}
 {{- range $name, $value := .extraArgs }}
 {{- range ternary $value (list $value) (kindIs "slice" $value) }}
@@ -66,9 +69,23 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end -}}
 
-{{/* A variable and not a flag, so that an image of version 0.1.0 still starts with this chart. */}}
-{{- define "interceptor.acceptLoss" -}}
-{{- with .Values.acceptLoss }}
+{{/* Whoever makes the roles themselves may not have let the daemons read rules, so there they wait for a first rule. */}}
+{{- define "interceptor.hasRuleBook" -}}
+{{- if or .Values.rbac.create .Values.rules }}true{{ end }}
+{{- end -}}
+
+{{/* Variables and not flags, so that an image of version 0.1.0 still starts with this chart. */}}
+{{- define "interceptor.sharedEnv" -}}
+{{- if include "interceptor.hasRuleBook" . }}
+- {name: INTERCEPTOR_RULES, value: {{ .Release.Namespace }}/{{ include "interceptor.name" . }}-rules}
+{{- end }}
+{{- $accepted := join "," (.Values.acceptLoss | default list) | nospace | splitList "," | compact }}
+{{- range $accepted }}
+{{- if not (regexMatch `^(\*|[a-z0-9-]+)(@[A-Za-z0-9._-]+)?$` .) }}
+{{- fail (printf "acceptLoss: %q is no namespace's name, nor * for all; write it as --set 'acceptLoss={shop,batch}'" .) }}
+{{- end }}
+{{- end }}
+{{- with $accepted }}
 - {name: INTERCEPTOR_ACCEPT_LOSS, value: {{ join "," . | quote }}}
 {{- end }}
 {{- end -}}

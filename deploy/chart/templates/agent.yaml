@@ -78,7 +78,7 @@ spec:
             {{- with .Values.takeFrom }}
             - {name: INTERCEPTOR_TAKE_FROM, value: {{ quote . }}}
             {{- end }}
-            {{- with include "interceptor.acceptLoss" . }}{{ trim . | nindent 12 }}{{ end }}
+            {{- with include "interceptor.sharedEnv" . }}{{ trim . | nindent 12 }}{{ end }}
             - {name: INTERCEPTOR_CGROUP_MOUNT, value: /host/cgroup}
             - {name: INTERCEPTOR_BPF_MOUNT, value: /host/bpf}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}

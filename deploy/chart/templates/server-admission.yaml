@@ -6,8 +6,11 @@
 {{- range regexFindAll `--(iam-role-key|role-key|iam-external-id|external-id-key)(=|"[\s,-]+")[\w./-]+` $flags -1 }}
 {{- $renamed = append $renamed (regexFind `[\w./-]+$` .) }}
 {{- end }}
-{{- /* The labels that exemptions name. */}}
+{{- /* The labels that exemptions and rules name. */}}
 {{- $labels := list }}
+{{- range .Values.rules }}
+{{- $labels = concat $labels (keys (.match.podLabels | default dict) | sortAlpha) }}
+{{- end }}
 {{- range regexFindAll `label:[\w./-]+` (print (include "interceptor.exemptions" .) $flags) -1 }}
 {{- $labels = append $labels (trimPrefix "label:" .) }}
 {{- end }}
@@ -39,7 +42,7 @@ spec:
           !(key.startsWith('iam.') || key in {{ toJson $renamed }})
           || key in variables.now && key in variables.before && variables.now[key] == variables.before[key]))
     {{- range $labels | uniq }}
-    - message: the label {{ . }} can exempt a pod, and may not be changed through pods/status
+    - message: the label {{ . }} bears on what a pod gets from AWS, and may not be changed through pods/status
       expression: object.metadata.?labels[?{{ squote . }}] == oldObject.metadata.?labels[?{{ squote . }}]
     {{- end }}
     # A static pod's mirror lives again with its node, and gets no role.

@@ -78,7 +78,7 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
-            {{- with include "interceptor.acceptLoss" . }}{{ trim . | nindent 12 }}{{ end }}
+            {{- with include "interceptor.sharedEnv" . }}{{ trim . | nindent 12 }}{{ end }}
             {{- with concat .Values.extraEnv $server.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: agents, containerPort: {{ $server.port }}}

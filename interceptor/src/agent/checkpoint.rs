@@ -25,6 +25,7 @@ use crate::{
         server,
     },
     model::{Pod, Request, Session},
+    policy::AccessRules,
     replicas::KnownReplicas,
     support::admin::RunDir,
 };
@@ -192,6 +193,7 @@ pub fn restore(checkpoint: Checkpoint, roster: &Roster) -> Vec<Lease> {
         namespaces,
         pods,
         sessions,
+        rules,
         ..
     } = checkpoint;
     if !pods.is_empty() {
@@ -202,6 +204,14 @@ pub fn restore(checkpoint: Checkpoint, roster: &Roster) -> Vec<Lease> {
         );
     }
     let leases = restore_sessions(sessions, roster);
+    // A later release's rules may not be understood here, and are then waited for like unread ones.
+    let rules = rules
+        .filter(|_| roster.policy.rule_book.is_some())
+        .and_then(|text| AccessRules::parse(&text).ok());
+    if let Some(rules) = rules {
+        roster.policy.keys.learn(&rules);
+        roster.set_rules(Arc::new(rules));
+    }
     roster.on_namespaces(Change::All(
         namespaces.into_iter().map(Into::into).collect(),
     ));
@@ -233,8 +243,10 @@ fn snapshot(roster: &Roster) -> Checkpoint {
         let session = Session::clone(&*lease.session()?);
         Some((Request::clone(lease.request()).into(), session.into()))
     };
+    let rules = roster.rules().filter(|_| roster.policy.rule_book.is_some());
     Checkpoint {
         version: VERSION,
+        rules: rules.map(|rules| rules.text.clone()),
         namespaces: namespaces
             .into_iter()
             .filter_map(|name| roster.namespace(name))

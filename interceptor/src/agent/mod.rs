@@ -32,13 +32,15 @@ use self::{
 };
 use crate::{
     aws::MetadataService,
-    broker::{Broker, Cache, Fetch, PodResolver, Roster, StaticPods},
+    broker::{
+        Broker, Cache, Fetch, Lease, PodResolver, Roster, RuleKeeper, RuleKeeperParts, StaticPods,
+    },
     cluster::{Api, Directory, Events, Watch},
     gate::Gate,
     identity::runtime::Runtime,
     imds::{Imds, Tokens},
     model::Source,
-    policy::Policy,
+    policy::{AccessRule, Policy},
     replicas::{KnownReplicas, ServerClient},
     settings::AgentFlags,
     startup,
@@ -102,12 +104,6 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         policy_and_source(&flags, &metadata, &api, &replicas).await
     })
     .await;
-    if let Some(directory) = directory(&flags, &api) {
-        let replicas = replicas.clone();
-        directory.follow(flags.common.api.watch_period, move |listed| {
-            drop(replicas.send_replace(listed))
-        });
-    }
 
     let roster = Roster::new(
         policy,
@@ -117,6 +113,14 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         },
     );
     let restored_sessions = checkpoint::restore(checkpoint, &roster);
+    if let Some(directory) = directory(&flags, &api) {
+        follow_servers(
+            &directory,
+            flags.common.api.watch_period,
+            replicas.clone(),
+            roster.clone(),
+        );
+    }
     let runtime = Runtime {
         sockets: flags.runtime_sockets(),
     };
@@ -135,7 +139,20 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         static_pods,
     )?;
     resolver.survey_static_pods().await;
-    drop(restored_sessions);
+    let rules = RuleKeeperParts {
+        roster: resolver.roster.clone(),
+        pods: resolver.pods.clone(),
+        namespaces: resolver.namespaces.clone(),
+        events: Events::new(api.clone(), node.into()),
+        instance: flags.on_node.instance.clone(),
+    };
+    let rules = RuleKeeper::start(rules, &api, flags.common.api.watch_period)?;
+    // A checkpoint of version 0.1.0 has no rules, and until they are read its sessions have no pods.
+    let awaiting_rules = resolver
+        .roster
+        .rules()
+        .is_none()
+        .then_some(restored_sessions);
 
     let events = Events::new(api.clone(), node.into());
     let gate = Gate::new(
@@ -156,7 +173,12 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
 
     let mut watches = vec![resolver.pods.clone(), resolver.namespaces.clone()];
     watches.extend(duty::follow_label(&flags, node, &api, duty));
-    tokio::spawn(report_when_listed(watches.clone(), duty.clone()));
+    watches.extend(rules.watch());
+    let listed = report_when_listed(watches.clone(), rules.clone(), duty.clone());
+    tokio::spawn(async move {
+        listed.await;
+        drop(awaiting_rules);
+    });
     if let Some(key) = &flags.startup_taint {
         tokio::spawn(taint::remove_when_ready(
             api,
@@ -177,6 +199,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         metadata: metadata.clone(),
         datapath: datapath.clone(),
         gate: gate.clone(),
+        rules,
     });
     inspector.serve_pages()?;
     let proofs = Proofs::new(
@@ -212,14 +235,39 @@ async fn until_it_works<T>(duty: &DutyCell, attempt: impl AsyncFn() -> Result<T>
     }
 }
 
-async fn report_when_listed(watches: Vec<Arc<Watch>>, duty: DutyCell) {
+async fn report_when_listed(watches: Vec<Arc<Watch>>, rules: Arc<RuleKeeper>, duty: DutyCell) {
     Watch::all_listed(&watches).await;
+    rules.settled().await;
     duty.report(Event::Listed);
 }
 
 fn directory(flags: &AgentFlags, api: &Arc<Api>) -> Option<Directory> {
     let named = flags.server_directory.as_ref()?;
     Some(Directory::new(api.clone(), &named.namespace, &named.name))
+}
+
+/// A pod that new servers refuse would keep its session until the renewal, so it is asked about at
+/// each change of the directory. The last of those is when the old servers have gone.
+fn follow_servers(
+    directory: &Directory,
+    period: Duration,
+    known: KnownReplicas,
+    roster: Arc<Roster>,
+) {
+    directory.follow(period, move |listed| {
+        let is_withdrawn = |namespace: &String| {
+            listed
+                .values()
+                .any(|replica| replica.withdrawn.contains(namespace))
+        };
+        let doubtful = roster.select(|pod| is_withdrawn(&pod.namespace));
+        if known.send_replace(listed.clone()) != listed {
+            doubtful
+                .iter()
+                .flat_map(|entry| entry.leases())
+                .for_each(Lease::confirm);
+        }
+    });
 }
 
 /// The agent's policy, and where its sessions come from: the server if there is one, and else STS.
@@ -229,7 +277,10 @@ pub async fn policy_and_source(
     api: &Arc<Api>,
     replicas: &KnownReplicas,
 ) -> Result<(Policy, Arc<dyn Source>)> {
-    let policy = startup::policy(&flags.common.policy, metadata).await?;
+    let mut policy = startup::policy(&flags.common, metadata).await?;
+    policy
+        .flag_rules
+        .push(AccessRule::metadata_for_all(flags.allow_list()));
     let source: Arc<dyn Source> = match directory(flags, api) {
         Some(directory) => ServerClient::new(directory, replicas.clone(), flags)?,
         None => startup::sts(&flags.common.aws, &policy, metadata, api.clone()).await?,

@@ -26,6 +26,8 @@ const PASSING: [&str; 4] = [
 ];
 const ACCESS_DENIED: [&str; 2] = ["AccessDenied", "AccessDeniedException"];
 
+const PACKED_LIMIT: &str = " (the session's policies and tags are packed together, and pass STS's limit on that: shorten or drop some)";
+
 /// A failure, with what only STS's own answer tells.
 pub struct StsError {
     pub failure: Failure,
@@ -66,10 +68,15 @@ impl StsError {
         };
         let said = error.message().unwrap_or_default();
         let id = error.request_id().unwrap_or("unknown");
+        let meaning = if code == "PackedPolicyTooLarge" {
+            PACKED_LIMIT
+        } else {
+            ""
+        };
         Self {
             failure: Failure::new(
                 kind,
-                format!("{call} failed with {code} (request ID {id}): {said}"),
+                format!("{call} failed with {code} (request ID {id}): {said}{meaning}"),
             ),
             is_access_denied: ACCESS_DENIED.contains(&code),
             is_token_rejected: code == "InvalidIdentityToken",

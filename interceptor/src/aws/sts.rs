@@ -175,18 +175,17 @@ impl Sts {
             return self.assume_as_caller(credentials, request).await;
         };
         // Transitive tags and the source identity pass down the chain by themselves.
-        let tags = request.tags.clone();
-        let source_identity = request.source_identity.clone();
         let first = AssumeRole {
-            tags,
-            source_identity,
+            tags: request.tags.clone(),
+            intransitive_tags: request.intransitive_tags.clone(),
+            source_identity: request.source_identity.clone(),
             ..first_hop(via, &request.session_name)
         };
         let between = self.assume_as_caller(credentials, &first).await?;
-        let second = AssumeRole {
-            tags: [].into(),
-            ..request.clone()
-        };
+        let mut second = request.clone();
+        second
+            .tags
+            .retain(|key, _| request.intransitive_tags.contains(key));
         let outcome = self.assume(signing_with(&between), &second).await;
         outcome.map_err(|error| error.blaming(via.as_str(), request))
     }
@@ -217,13 +216,17 @@ impl Sts {
             .tags
             .iter()
             .filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
+        let transitive = request
+            .tags
+            .keys()
+            .filter(|&key| !request.intransitive_tags.contains(key));
         let call = (self.client.assume_role())
             .role_arn(request.role.as_str())
             .role_session_name(&request.session_name)
             .duration_seconds(request.seconds as i32)
             .set_external_id(request.external_id.clone())
             .set_tags(unless_empty(tags))
-            .set_transitive_tag_keys(unless_empty(request.tags.keys().cloned()))
+            .set_transitive_tag_keys(unless_empty(transitive.cloned()))
             .set_source_identity(request.source_identity.clone())
             .set_policy(request.narrowing.policy.clone())
             .set_policy_arns(policy_arns(&request.narrowing));
@@ -354,6 +357,7 @@ fn first_hop(role: &RoleArn, session_name: &str) -> AssumeRole {
         seconds: FIRST_HOP_SECONDS,
         external_id: None,
         tags: [].into(),
+        intransitive_tags: [].into(),
         source_identity: None,
         narrowing: Narrowing::default(),
     }

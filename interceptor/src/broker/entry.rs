@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::{Cache, Lease};
 use crate::{
     model::{Pod, Session},
-    policy::{Decision, Refusal, Ruling},
+    policy::{Decision, Facts, MetadataAccess, Policy, Refusal, RuleName, Standing},
 };
 
 /// How many different sessions one pod can have fetched in a window, by changing its annotations.
@@ -29,8 +29,13 @@ pub struct Entry {
     assignments: Vec<(Option<String>, Assignment)>,
     /// It passes from each entry of a pod to the next.
     allowance: Arc<Mutex<SessionAllowance>>,
-    /// With the server: the containers, or the pod, that this agent's own policy would refuse.
-    pub(super) forbidden: Vec<Option<String>>,
+    /// What it was decided on, as an agent names that to the server.
+    pub annotations_digest: String,
+    pub rules_digest: String,
+    /// What it may read of the node's metadata.
+    pub metadata: MetadataAccess,
+    /// With the server: this agent's own reading, one for each assignment.
+    standings: Vec<Standing>,
 }
 
 struct SessionAllowance {
@@ -73,7 +78,9 @@ impl Assignment {
 
 impl Entry {
     /// It keeps those leases of the entry `before` whose requests are still granted.
-    pub fn new(pod: Pod, ruling: Ruling, before: Option<&Entry>) -> Self {
+    pub fn decided(policy: &Policy, facts: Facts, before: Option<&Entry>) -> Self {
+        let pod = facts.pod.clone();
+        let matched = policy.matched(facts);
         let earlier = before
             .iter()
             .filter(|_| !pod.finished)
@@ -88,7 +95,7 @@ impl Entry {
             };
             Assignment { decision, lease }
         };
-        let decisions = ruling.into_decisions().into_iter();
+        let decisions = policy.rule(facts).into_decisions().into_iter();
         let assignments = decisions
             .map(|(container, decision)| (container, assignment(decision)))
             .collect();
@@ -100,7 +107,14 @@ impl Entry {
             pod,
             assignments,
             allowance,
-            forbidden: Vec::new(),
+            annotations_digest: policy.digest(facts),
+            rules_digest: matched.fingerprint(),
+            metadata: matched.metadata(),
+            standings: if policy.delegate {
+                policy.standings(facts)
+            } else {
+                Vec::new()
+            },
         }
     }
 
@@ -131,33 +145,41 @@ impl Entry {
         self.leases().any(|lease| lease.session().is_some())
     }
 
-    /// The flag by which the pod is exempt, if it is.
-    pub fn exemption(&self) -> Option<&str> {
+    /// Why it gets nothing at all, if a rule denies it.
+    pub fn denial(&self) -> Option<&Refusal> {
         self.assignments()
             .find_map(|(_, assignment)| match &assignment.decision {
-                Decision::Exempt(rule) => Some(rule.as_str()),
+                Decision::Refused(denial @ Refusal::Denied(_)) => Some(denial),
                 _ => None,
             })
     }
 
-    /// With the server, an edit of the namespace makes each of its pods' requests a new one. This
-    /// leases them at no cost to the pod, with the sessions from `before` that `may_keep` allows.
-    pub fn follow_namespace(
-        &self,
-        before: &Entry,
-        cache: &Arc<Cache>,
-        may_keep: impl Fn(Option<&str>) -> bool,
-    ) {
-        for ((container, now), (_, earlier)) in self.assignments().zip(before.assignments()) {
+    /// The rule by which the pod is exempt, if it is.
+    pub fn exemption(&self) -> Option<&RuleName> {
+        self.assignments()
+            .find_map(|(_, assignment)| match &assignment.decision {
+                Decision::Exempt(rule) => Some(rule),
+                _ => None,
+            })
+    }
+
+    /// With the server, an edit of the namespace or of the rules makes a pod's requests new ones. This
+    /// leases them at no cost to the pod. The server may be down, so the agent's own reading says which
+    /// of the sessions from `before` can stay.
+    pub(super) fn carry_over(&self, before: &Entry, cache: &Arc<Cache>) {
+        let standings = before.standings.iter().zip(&self.standings);
+        let assignments = self.assignments().zip(before.assignments());
+        for (((_, now), (_, earlier)), (then, after)) in assignments.zip(standings) {
             let (Decision::Granted(request), Some(lease)) = (&now.decision, earlier.leased())
             else {
                 continue;
             };
-            now.lease
-                .get_or_init(|| match lease.session().filter(|_| may_keep(container)) {
+            now.lease.get_or_init(|| {
+                match lease.session().filter(|_| then.may_keep_session(after)) {
                     Some(session) => cache.carry_over(request, Session::clone(&session)),
                     None => cache.lease(request, UNASKED),
-                });
+                }
+            });
         }
     }
 

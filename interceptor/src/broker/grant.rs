@@ -9,9 +9,10 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{Denial, Entry, Lease, Visit, audit};
 use crate::{
-    formats::Outcome,
+    formats::{Outcome, report::SessionName},
     identity::PodCgroup,
     model::{Base, RoleArn, Session},
+    policy::Refusal,
 };
 
 /// The role that a caller has been granted.
@@ -59,12 +60,16 @@ impl Visit {
     ) -> Result<Arc<Session>, Denial> {
         let granted = self.grant(entry, deadline, Wanted::Session, check).await?;
         let session = granted.session.expect("a session was wanted");
-        if self
+        let is_new = self
             .record
             .history
             .lock()
-            .is_unaudited(&session.access_key_id)
-        {
+            .is_unaudited(&session.access_key_id);
+        if is_new {
+            self.record
+                .history
+                .lock()
+                .gave(SessionName::from(&*session));
             audit::gave(&granted.entry.pod, &session);
         }
         Ok(session)
@@ -167,6 +172,10 @@ impl Visit {
                     Outcome::NoRole,
                     format!("the pod has no role here: annotate it with {key}"),
                 ))
+            }
+            Err(refusal @ Refusal::RulesUnread) => {
+                sleep_until(deadline).await;
+                Err(Denial::new(Outcome::Unavailable, refusal.to_string()))
             }
             Err(refusal) => {
                 if refusal.rests_on_namespace() {

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::formats::{Call, Outcome, Route};
+use crate::formats::{Call, Outcome, Route, report::SessionName};
 
 /// A little more than two fetches.
 const REMEMBERED_CALLS: usize = 8;
@@ -23,6 +23,8 @@ pub struct CallHistory {
     pub asked_for_role: bool,
     /// Why its calls were last held without a listener, unless one has arrived since.
     pub cannot_listen: Option<String>,
+    /// The last different sessions that it was given, which outlast a denial.
+    pub given: VecDeque<SessionName>,
     /// The last access keys and relayed paths that have an audit record.
     audited: VecDeque<String>,
     last_event: Option<(Instant, Outcome)>,
@@ -44,6 +46,13 @@ impl CallHistory {
             remember(&mut self.audited, what.into(), REMEMBERED_AUDITS);
         }
         is_new
+    }
+
+    /// Notes a session that the pod now holds.
+    pub(super) fn gave(&mut self, session: SessionName) {
+        if !self.given.contains(&session) {
+            remember(&mut self.given, session, REMEMBERED_AUDITS);
+        }
     }
 
     /// Counts an Event, unless it is too soon for one.

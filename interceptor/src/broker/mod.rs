@@ -13,6 +13,7 @@ mod history;
 mod limits;
 mod resolver;
 mod roster;
+mod rule_keeper;
 #[cfg(test)]
 mod simulation;
 mod static_pods;
@@ -33,6 +34,7 @@ pub use self::{
     history::CallHistory,
     resolver::PodResolver,
     roster::{Fetch, Roster},
+    rule_keeper::{RuleKeeper, RuleKeeperParts},
     static_pods::StaticPods,
     visit::{Denial, Visit},
 };

@@ -17,7 +17,7 @@ use super::{Cache, Entry};
 use crate::{
     cluster::{Api, Change, Object, Resource, Watch},
     model::{Namespace, Pod, ServiceAccount},
-    policy::{Facts, NamespaceRules, Policy},
+    policy::{AccessRules, Facts, NamespaceRules, Policy},
 };
 
 /// When sessions are fetched.
@@ -49,6 +49,8 @@ struct Known {
     mirrors: HashMap<String, Pod>,
     namespaces: HashMap<String, KnownNamespace>,
     service_accounts: HashMap<(String, String), Arc<ServiceAccount>>,
+    /// `None` until they have been read.
+    rules: Option<Arc<AccessRules>>,
 }
 
 struct KnownNamespace {
@@ -66,11 +68,16 @@ enum Arrival {
 impl Roster {
     /// With no pods yet.
     pub fn new(policy: Policy, cache: Arc<Cache>, fetch: Fetch) -> Arc<Self> {
+        let rules = policy.rule_book.is_none().then(Arc::default);
         Arc::new(Self {
             policy,
             cache,
             fetch,
-            known: RwLock::default(),
+            known: Known {
+                rules,
+                ..Known::default()
+            }
+            .into(),
             turn: FairMutex::default(),
             changed: watch::Sender::new(()),
             mirrors_changed: Notify::new(),
@@ -93,6 +100,37 @@ impl Roster {
             .collect()
     }
 
+    /// The pods that this daemon gives a session or the node's role. A server has none of its own.
+    pub(super) fn served_here(&self) -> Vec<Arc<Entry>> {
+        let mut entries =
+            self.select(|pod| matches!(self.fetch, Fetch::Ahead { .. }) && !pod.finished);
+        entries.retain(|entry| entry.is_served() || entry.exemption().is_some());
+        entries
+    }
+
+    /// The access rules in force.
+    pub fn rules(&self) -> Option<Arc<AccessRules>> {
+        self.known.read().rules.clone()
+    }
+
+    /// Decides anew about every pod, and returns the rules from before. Objects must have the labels that these read.
+    pub fn set_rules(&self, rules: Arc<AccessRules>) -> Option<Arc<AccessRules>> {
+        let turn = self.turn.lock();
+        let before = self.known.write().rules.replace(rules);
+        drop(turn);
+        self.changed.send_replace(());
+        // The first rules are those of a start, at which running pods' fetches are spread.
+        self.reconsider(
+            |_| true,
+            if before.is_none() {
+                Arrival::Listed
+            } else {
+                Arrival::Alone
+            },
+        );
+        before
+    }
+
     /// As it was last heard of.
     pub fn namespace(&self, name: &str) -> Option<Namespace> {
         let known = self.known.read();
@@ -100,6 +138,7 @@ impl Roster {
         Some(Namespace {
             name: name.into(),
             annotations: rules.annotations.clone(),
+            labels: rules.labels.clone(),
             version: *version,
         })
     }
@@ -115,9 +154,11 @@ impl Roster {
             .service_accounts
             .get(&(pod.namespace.clone(), pod.service_account.clone()))
             .cloned();
+        let rules = known.rules.clone();
         drop(known);
         read(Facts {
             pod,
+            rules: rules.as_deref(),
             namespace: namespace.as_deref(),
             service_account: account.as_deref(),
         })
@@ -246,6 +287,7 @@ impl Roster {
         Namespace {
             name,
             annotations,
+            labels,
             version,
         }: Namespace,
     ) -> Option<String> {
@@ -253,12 +295,12 @@ impl Roster {
         if let Some(same) = known
             .namespaces
             .get_mut(&name)
-            .filter(|old| old.rules.annotations == annotations)
+            .filter(|old| old.rules.annotations == annotations && old.rules.labels == labels)
         {
             same.version = version;
             return None;
         }
-        let rules = Arc::new(NamespaceRules::new(annotations));
+        let rules = Arc::new(NamespaceRules::new(annotations, labels));
         known
             .namespaces
             .insert(name.clone(), KnownNamespace { version, rules });
@@ -340,33 +382,15 @@ impl Roster {
         }
     }
 
-    /// The server may be down, so the agent's own reading of the namespace says what can stay.
-    fn keep_delegated_sessions(&self, entry: &mut Entry, before: Option<&Entry>) {
-        entry.forbidden = self.with_facts(&entry.pod, |facts| self.policy.forbidden(facts));
-        let Some(before) = before.filter(|before| before.pod == entry.pod) else {
-            return;
-        };
-        let is_in = |entry: &Entry, container: Option<&str>| {
-            entry
-                .forbidden
-                .iter()
-                .any(|name| name.as_deref() == container)
-        };
-        // What we forbade and the server granted all the same is not ours to judge.
-        let may_keep =
-            |container: Option<&str>| !is_in(entry, container) || is_in(before, container);
-        entry.follow_namespace(before, &self.cache, may_keep);
-    }
-
     /// The caller has the turn.
     fn decide(&self, pod: Pod, before: Option<&Entry>, arrival: Arrival) {
-        let ruling = self.with_facts(&pod, |facts| self.policy.rule(facts));
-        let mut entry = Entry::new(pod, ruling, before);
-        if self.policy.delegate {
-            self.keep_delegated_sessions(&mut entry, before);
+        let entry = self.with_facts(&pod, |facts| Entry::decided(&self.policy, facts, before));
+        if let Some(before) = before.filter(|before| self.policy.delegate && before.pod == pod) {
+            entry.carry_over(before, &self.cache);
         }
         if before.is_none_or(|before| before.exemption().is_none())
-            && let Some(warning) = self.policy.overridden_role(&entry.pod)
+            && let Some(exemption) = entry.exemption()
+            && let Some(warning) = self.policy.overridden_role(&pod, exemption)
         {
             warn!(pod = entry.pod.title(), "{warning}");
         }

@@ -104,6 +104,7 @@ impl Simulation {
                     .collect();
                 let annotations = [(ALLOWED_ROLES.into(), format!("{allowed:?}"))].into();
                 let namespace = Namespace {
+                    labels: [].into(),
                     name: name.clone(),
                     annotations,
                     version: self.version,

@@ -120,7 +120,8 @@ impl StaticPods {
                 return Origin::ApiServer;
             }
             Origin::Static(Box::new(Pod {
-                labels: interest.labels(sandbox.labels),
+                // All of them, since it is read only once and later rules may name any.
+                labels: sandbox.labels,
                 annotations: interest.annotations(sandbox.annotations),
                 host_network: sandbox.host_network,
                 ..self.bare(uid, sandbox.namespace, sandbox.name)
@@ -160,7 +161,13 @@ impl StaticPods {
                 ..mirror
             }),
             // Its annotations are unknown, so it can have only what does not rest on them.
-            None => self.roster.policy.is_exempt_by_rule(&pod).then_some(pod),
+            None => {
+                let roster = &self.roster;
+                let is_exempt = roster.with_facts(&pod, |facts| {
+                    roster.policy.matched(facts).is_exempt_in_any_case()
+                });
+                is_exempt.then_some(pod)
+            }
         }
     }
 

@@ -81,6 +81,7 @@ impl Source for FakeSource {
 
 pub fn request(external_id: &str) -> Arc<Request> {
     Arc::new(Request::AssumeRole(AssumeRole {
+        intransitive_tags: [].into(),
         role: RoleArn::resolve("arn:aws:iam::123456789012:role/app", None).unwrap(),
         via: None,
         session_name: "s".into(),
@@ -261,6 +262,7 @@ async fn a_delegated_session_goes_only_when_its_pod_may_no_longer_have_it() {
     let allow = |roles: &str| {
         let annotations = [(ALLOWED_ROLES.into(), roles.into())].into();
         roster.on_namespaces(Change::Put(Namespace {
+            labels: [].into(),
             name: "shop".into(),
             annotations,
             version: 0,

@@ -1,7 +1,12 @@
 //! Reaches agents and servers: through the admin socket on a node, and from elsewhere by running
 //! `interceptor relay` in their pods. The right to do that is the only authorisation there is.
 
-use std::{collections::HashSet, env, path::PathBuf, pin::Pin};
+use std::{
+    collections::{BTreeSet, HashSet},
+    env,
+    path::PathBuf,
+    pin::Pin,
+};
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
@@ -91,9 +96,17 @@ pub enum Daemon {
         pods: Box<Api<Pod>>,
         pod: String,
         node: String,
-        /// What Kubernetes says of a pod that is to run, and is not ready.
-        unready: Option<String>,
+        state: PodState,
     },
+}
+
+/// What Kubernetes says of a daemon's pod.
+pub enum PodState {
+    Ready,
+    /// It is to run, and this is why it is not ready.
+    Unready(String),
+    /// It is being deleted, or was evicted.
+    Leaving,
 }
 
 impl Reach {
@@ -154,7 +167,16 @@ impl Way {
         if node.is_none() {
             others.extend(self.servers().await?);
         }
-        others.retain(|daemon| !matches!(daemon, Daemon::Remote { unready: None, .. }));
+        others.retain(|daemon| {
+            matches!(
+                daemon,
+                Daemon::Local(_)
+                    | Daemon::Remote {
+                        state: PodState::Unready(_),
+                        ..
+                    }
+            )
+        });
         Ok(others)
     }
 
@@ -182,15 +204,20 @@ impl Way {
             return Ok(Vec::new());
         };
         // A server needs no privilege, so it is known by its namespace, which only administrators can write to.
-        let ours: HashSet<_> = agent_pods(client, None)
-            .await?
-            .iter()
-            .map(ResourceExt::namespace)
-            .collect();
+        let ours = our_namespaces(client).await?;
         let mut servers = labelled(client, "server", None).await?;
-        servers.retain(|pod| ours.contains(&pod.namespace()));
+        servers.retain(|pod| ours.contains(&pod.namespace().unwrap_or_default()));
         Ok(remote(client, servers))
     }
+}
+
+/// Those that agents run in.
+pub async fn our_namespaces(client: &Client) -> Result<BTreeSet<String>> {
+    Ok(agent_pods(client, None)
+        .await?
+        .iter()
+        .filter_map(ResourceExt::namespace)
+        .collect())
 }
 
 /// Anyone can wear the labels, but only an administrator's pod shares the node's processes.
@@ -227,24 +254,25 @@ fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
             .and_then(|spec| spec.node_name.clone())
             .unwrap_or_default()
     };
-    let is_leaving = |pod: &Pod| pod.metadata.deletion_timestamp.is_some();
-    pods.sort_by_key(|pod| (node_of(pod), is_leaving(pod) || why_unready(pod).is_some()));
+    pods.sort_by_key(|pod| (node_of(pod), !matches!(state_of(pod), PodState::Ready)));
     let daemon = |pod: Pod| Daemon::Remote {
         node: node_of(&pod),
         pods: Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()).into(),
         pod: pod.name_any(),
-        unready: why_unready(&pod).filter(|_| !is_leaving(&pod) && !has_ended(&pod)),
+        state: state_of(&pod),
     };
     pods.into_iter().map(daemon).collect()
 }
 
-/// An evicted pod stays listed, and its controller has made another.
-fn has_ended(pod: &Pod) -> bool {
+fn state_of(pod: &Pod) -> PodState {
     let phase = pod
         .status
         .as_ref()
         .and_then(|status| status.phase.as_deref());
-    matches!(phase, Some("Failed" | "Succeeded"))
+    if pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Failed" | "Succeeded")) {
+        return PodState::Leaving;
+    }
+    why_unready(pod).map_or(PodState::Ready, PodState::Unready)
 }
 
 /// In the words of the kubelet, or of the scheduler.
@@ -275,6 +303,17 @@ pub async fn ask_all<T: serde::de::DeserializeOwned>(
 }
 
 impl Daemon {
+    /// Whether Kubernetes has its pod for ready, and as staying.
+    pub fn is_ready(&self) -> bool {
+        matches!(
+            self,
+            Self::Remote {
+                state: PodState::Ready,
+                ..
+            }
+        )
+    }
+
     /// Its pod's name, or on a node its instance.
     pub fn name(&self) -> String {
         match self {
@@ -287,7 +326,11 @@ impl Daemon {
 
     /// What its probe says, if that fails. `relay` would ask the agent on duty instead.
     pub async fn obstacle(&self) -> Option<String> {
-        let Self::Remote { unready, .. } = self else {
+        let Self::Remote {
+            state: PodState::Unready(why),
+            ..
+        } = self
+        else {
             return match self.ask::<Outstanding>(&Command::Ready).await {
                 Ok(outstanding) => {
                     readiness::is_blocking(&outstanding).then(|| readiness::describe(&outstanding))
@@ -309,7 +352,7 @@ impl Daemon {
             .and_then(Result::ok);
         said.map(|said| said.trim().into())
             .filter(|said: &String| !said.is_empty())
-            .or(unready.clone())
+            .or(Some(why.clone()))
     }
 
     /// Its node's name.

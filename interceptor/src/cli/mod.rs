@@ -9,6 +9,8 @@ mod inspect;
 mod node;
 mod output;
 mod plan;
+mod revoke;
+mod rule_books;
 mod status;
 
 use std::{env, process::ExitCode};
@@ -58,6 +60,16 @@ enum Cli {
         /// A name or an ARN
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         role: String,
+        #[command(flatten)]
+        reach: Reach,
+    },
+    /// Print the rule that cuts a workload off, and the IAM policy that voids its keys; it changes nothing
+    #[command(
+        after_help = "Examples:\n  interceptor revoke shop/cart-7d9f8-x2x4b\n  interceptor revoke shop -o json"
+    )]
+    Revoke {
+        /// NAMESPACE, or NAMESPACE/POD for the pods that have that one's service account
+        target: String,
         #[command(flatten)]
         reach: Reach,
     },
@@ -160,6 +172,7 @@ async fn run() -> Result<bool> {
         Cli::Status(reach) => return status::run(&reach).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
         Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,
+        Cli::Revoke { target, reach } => return revoke::run(&reach, &target).await,
         Cli::Plan(flags) => {
             invocation
                 .warnings

@@ -8,11 +8,12 @@ use futures::{StreamExt, stream};
 use super::{
     daemons::{DAEMONS_AT_ONCE, Daemon, Reach, Way, ask_all},
     output::{self, BAD, GOOD, NOTE, PLAIN, mark, paint, table},
+    rule_books,
 };
 use crate::{
     formats::{
         admin::Command,
-        report::{Mode, Status},
+        report::{Mode, RulesHealth, Status},
     },
     support::clock::spoken,
 };
@@ -39,6 +40,7 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     };
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     add_held_up(&mut nodes, &way, reach.node.as_deref()).await?;
+    add_rule_faults(&mut nodes, &way, reach.node.is_none()).await?;
     reach.output.show(&nodes, |nodes| status_text(nodes));
     // Windows and Fargate nodes never have one, so this is no failure.
     if reach.node.is_none() {
@@ -53,21 +55,88 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     Ok(nodes.iter().all(|node| node.ready))
 }
 
-/// The agent on duty is well while its successor, or a new server, is held up. Those count against
-/// their node, or against the first if theirs has no agent.
+/// The agent on duty is well while its successor, or a new server, is held up.
 async fn add_held_up(nodes: &mut [Status], way: &Way, only: Option<&str>) -> Result<()> {
     let unready = way.unready_beside(only).await?;
     let obstacles = stream::iter(&unready)
         .map(Daemon::obstacle)
         .buffered(DAEMONS_AT_ONCE);
     for (daemon, obstacle) in unready.iter().zip(obstacles.collect::<Vec<_>>().await) {
-        let place = nodes.iter().position(|status| status.node == daemon.node());
-        if let Some((status, obstacle)) = nodes.get_mut(place.unwrap_or(0)).zip(obstacle) {
-            status.waiting_for.insert(daemon.name(), obstacle);
-            status.ready = false;
+        if let Some(obstacle) = obstacle {
+            fail(nodes, daemon.node(), daemon.name(), obstacle);
         }
     }
     Ok(())
+}
+
+/// Rules that cannot be used, or that an older daemon ignores, leave it ready and yet not as it should be.
+async fn add_rule_faults(nodes: &mut [Status], way: &Way, with_servers: bool) -> Result<()> {
+    let has_rules = nodes
+        .iter()
+        .flat_map(|status| &status.rules)
+        .any(|rules| rules.count > 0)
+        || is_given_rules(way).await;
+    let mut faults = Vec::new();
+    for status in nodes.iter().filter(|status| !status.version.is_empty()) {
+        let fault = match &status.rules {
+            Some(rules) => rules.error.clone(),
+            None => {
+                has_rules.then(|| "this agent is of an older release, which ignores them".into())
+            }
+        };
+        faults.extend(fault.map(|fault| (status.node.clone(), "rules".into(), fault)));
+    }
+    if has_rules && with_servers {
+        let mut servers = way.servers().await?;
+        servers.retain(Daemon::is_ready);
+        for (server, answer) in servers
+            .iter()
+            .zip(ask_all::<RulesHealth>(&servers, &Command::Rules).await)
+        {
+            let fault = answer.map_or_else(
+                |error| {
+                    Some(format!(
+                        "it may be of an older release, which ignores them: {error:#}"
+                    ))
+                },
+                |rules| rules.error,
+            );
+            faults.extend(fault.map(|fault| {
+                (
+                    server.node().into(),
+                    format!("rules in {}", server.name()),
+                    fault,
+                )
+            }));
+        }
+    }
+    for (node, what, why) in faults {
+        fail(nodes, &node, what, why);
+    }
+    Ok(())
+}
+
+async fn is_given_rules(way: &Way) -> bool {
+    let Way::Cluster(client) = way else {
+        return false;
+    };
+    match rule_books::of_cluster(client).await {
+        Ok(objects) => rule_books::among(&objects)
+            .is_some_and(|(_, rules)| !rules.is_ok_and(|rules| rules.names().len() == 0)),
+        Err(error) => {
+            output::warning(&format!("cannot tell whether there are rules: {error:#}"));
+            false
+        }
+    }
+}
+
+/// It counts against that node, or against the first if that has no agent.
+fn fail(nodes: &mut [Status], node: &str, what: String, why: String) {
+    let place = nodes.iter().position(|status| status.node == node);
+    if let Some(status) = nodes.get_mut(place.unwrap_or(0)) {
+        status.waiting_for.insert(what, why);
+        status.ready = false;
+    }
 }
 
 fn status_text(nodes: &[Status]) -> String {

@@ -7,10 +7,9 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
-use serde::Deserialize;
 use serde_json::json;
 
-use super::{Api, Change, Everything, Object, Resource, SharedInterest, Watch, objects::Metadata};
+use super::{Api, config_map};
 use crate::{
     formats::server::{Replica, Replicas},
     model::Texts,
@@ -45,19 +44,18 @@ impl Directory {
 
     /// Reports it now and whenever it changes.
     pub fn follow(&self, period: Duration, report: impl Fn(Replicas) + Send + Sync + 'static) {
-        let resource = Resource {
-            namespace: Some(self.namespace.clone()),
-            ..Resource::with_field::<Entries>("metadata.name", &self.name)
-        };
-        let report = move |change| match change {
-            Change::All(all) => all
-                .into_iter()
-                .for_each(|Entries(replicas)| report(replicas)),
-            Change::Put(Entries(replicas)) => report(replicas),
-            // Its servers may still be running.
-            Change::Gone(_) => {}
-        };
-        Watch::start(&self.api, resource, period, Arc::new(Everything), report);
+        config_map::follow(
+            &self.api,
+            &self.namespace,
+            &self.name,
+            period,
+            move |data| {
+                // If it has been deleted, its servers may still be running.
+                if data.is_some() {
+                    report(understood(data));
+                }
+            },
+        );
     }
 
     /// Lists a replica, or with `None` withdraws it. Other entries are left as they are.
@@ -85,28 +83,4 @@ impl Directory {
 fn understood(data: Option<Texts>) -> Replicas {
     let replica = |(uid, entry): (String, String)| Some((uid, serde_json::from_str(&entry).ok()?));
     data.into_iter().flatten().filter_map(replica).collect()
-}
-
-struct Entries(Replicas);
-
-#[derive(Clone, Deserialize)]
-struct RawEntries {
-    metadata: Metadata,
-    data: Option<Texts>,
-}
-
-impl AsRef<Metadata> for RawEntries {
-    fn as_ref(&self) -> &Metadata {
-        &self.metadata
-    }
-}
-
-impl Object for Entries {
-    const PLURAL: &'static str = "configmaps";
-    const METADATA_ONLY: bool = false;
-    type Raw = RawEntries;
-
-    fn from_raw(raw: RawEntries, _: &SharedInterest) -> Self {
-        Self(understood(raw.data))
-    }
 }

@@ -3,6 +3,7 @@
 //! May use: nothing.
 
 mod api;
+pub mod config_map;
 mod directory;
 mod events;
 pub mod node;

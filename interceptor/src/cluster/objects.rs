@@ -11,7 +11,9 @@ pub trait Interest: Send + Sync {
     /// Those of `all` that are worth keeping.
     fn annotations(&self, all: Texts) -> Texts;
     /// Those of `all` that are worth keeping.
-    fn labels(&self, all: Texts) -> Texts;
+    fn pod_labels(&self, all: Texts) -> Texts;
+    /// Those of `all` that are worth keeping.
+    fn namespace_labels(&self, all: Texts) -> Texts;
 }
 
 /// An [`Interest`] that watches share.
@@ -25,7 +27,11 @@ impl Interest for Everything {
         all
     }
 
-    fn labels(&self, all: Texts) -> Texts {
+    fn pod_labels(&self, all: Texts) -> Texts {
+        all
+    }
+
+    fn namespace_labels(&self, all: Texts) -> Texts {
         all
     }
 }
@@ -165,7 +171,7 @@ impl Object for Pod {
                 .as_mut()
                 .and_then(|all| all.remove(MIRROR)),
             annotations: metadata.kept(interest),
-            labels: interest.labels(metadata.labels.unwrap_or_default()),
+            labels: interest.pod_labels(metadata.labels.unwrap_or_default()),
             uid: metadata.uid,
             namespace: metadata.namespace,
             name: metadata.name,
@@ -227,6 +233,7 @@ impl Object for Namespace {
         let version = metadata.resource_version.parse().unwrap_or_default();
         Self {
             annotations: metadata.kept(interest),
+            labels: interest.namespace_labels(metadata.labels.unwrap_or_default()),
             name: metadata.name,
             version,
         }

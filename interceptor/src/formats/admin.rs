@@ -27,6 +27,10 @@ pub enum Command {
     Serving,
     /// A `Status`.
     Status,
+    /// A `RulesHealth`.
+    Rules,
+    /// A `Holder` for each pod, in a list.
+    Holders,
     /// An `Explanation`.
     Explain { namespace: String, pod: String },
     /// A `Tailed` for each call.

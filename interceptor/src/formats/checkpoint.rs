@@ -2,7 +2,7 @@
 //!
 //! Every later release must open it: give new fields defaults, or raise [`VERSION`] and migrate.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,9 @@ pub struct Checkpoint {
     /// The server's directory, without which no session could be renewed.
     #[serde(default, skip_serializing_if = "Replicas::is_empty")]
     pub replicas: Replicas,
+    /// The text of the last access rules that could be used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rules: Option<String>,
 }
 
 /// Why a checkpoint cannot be used.
@@ -57,10 +60,12 @@ impl Checkpoint {
 pub struct Namespace {
     name: String,
     annotations: Texts,
+    #[serde(skip_serializing_if = "Texts::is_empty")]
+    labels: Texts,
     version: u64,
 }
 
-same_fields!(Namespace, model::Namespace; name, annotations, version);
+same_fields!(Namespace, model::Namespace; name, annotations, labels, version);
 
 /// See [`model::Pod`].
 #[derive(Default, Serialize, Deserialize)]
@@ -120,13 +125,15 @@ pub struct AssumeRole {
     seconds: u64,
     external_id: Option<String>,
     tags: Texts,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    intransitive_tags: BTreeSet<String>,
     source_identity: Option<String>,
     narrowing: Narrowing,
 }
 
 same_fields!(
     AssumeRole, model::AssumeRole;
-    role, session_name, seconds, external_id, tags, source_identity, narrowing;
+    role, session_name, seconds, external_id, tags, intransitive_tags, source_identity, narrowing;
     options: via
 );
 

@@ -1,10 +1,11 @@
 //! What the commands report. With `-o json` these are the output.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Call, readiness::Outstanding};
+use crate::model::Session;
 
 /// One agent's state.
 #[derive(Default, Serialize, Deserialize)]
@@ -32,10 +33,50 @@ pub struct Status {
     pub kernel: Counters,
     /// The interfaces that have the guard.
     pub uplinks: Vec<String>,
+    /// Version 0.1.0 has none, and ignores rules.
+    pub rules: Option<RulesHealth>,
     /// How often the agent has been started again within its container.
     pub crashes: u64,
     /// What the operator should mend, though it makes no agent unready.
     pub warnings: Vec<String>,
+}
+
+/// One daemon's access rules.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RulesHealth {
+    /// Of those in force.
+    pub count: usize,
+    /// Why those are not the ConfigMap's.
+    pub error: Option<String>,
+}
+
+/// What one pod has been given, or holds ready.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Holder {
+    pub namespace: String,
+    pub pod: String,
+    pub service_account: String,
+    /// It has the node's role.
+    pub exempt: bool,
+    pub sessions: BTreeSet<SessionName>,
+}
+
+/// What IAM knows a session by.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SessionName {
+    pub role: String,
+    pub name: String,
+}
+
+impl From<&Session> for SessionName {
+    fn from(session: &Session) -> Self {
+        Self {
+            role: session.role.to_string(),
+            name: session.name.clone(),
+        }
+    }
 }
 
 /// Why one pod does or does not get its role.
@@ -164,6 +205,12 @@ pub struct PlannedWorkload {
     pub today: String,
     pub planned: String,
     pub differs: bool,
+    /// The access rules that would match it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<String>,
+    /// What else would change for it, besides its role.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<String>,
     /// Why the workload would be refused.
     pub reason: Option<String>,
     pub warnings: Vec<String>,

@@ -1,13 +1,13 @@
 //! What agents and servers say to each other, and the directory in which agents find servers.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{self, RoleArn, Secret};
 
-/// An agent posts a [`Delegation`] here, and gets a [`Session`] with 200, or else a [`Failure`].
+/// An agent posts an [`Ask`] here, and gets a [`Session`] with 200, or else a [`Failure`].
 pub const ROUTE: &str = "/v1/session";
 /// A new replica posts `null` here, and gets a `Serving`. Version 0.1.0 has no such route.
 pub const SERVING_ROUTE: &str = "/v1/serving";
@@ -23,6 +23,9 @@ pub struct Replica {
     pub address: SocketAddr,
     /// In base64: the one being served, and the next.
     pub certificates: Vec<String>,
+    /// The namespaces in which it refuses pods that its predecessors served. Agents ask about those again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub withdrawn: BTreeSet<String>,
 }
 
 /// See [`model::Delegation`].
@@ -34,9 +37,22 @@ pub struct Delegation {
     pod_uid: String,
     container: Option<String>,
     annotations: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    rules: String,
 }
 
-same_fields!(Delegation, model::Delegation; namespace, pod, pod_uid, container, annotations);
+same_fields!(Delegation, model::Delegation; namespace, pod, pod_uid, container, annotations, rules);
+
+/// What an agent posts.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ask {
+    #[serde(flatten)]
+    pub delegation: Delegation,
+    /// An agent of version 0.1.0 does not, so its silence about rules says nothing.
+    #[serde(default)]
+    pub knows_rules: bool,
+}
 
 /// See [`model::Session`].
 #[derive(Serialize, Deserialize)]

@@ -112,11 +112,11 @@ fn the_digest_of_annotations() {
             .iter()
             .find(|namespace| namespace.name == pod.namespace)
             .unwrap();
-        let rules = NamespaceRules::new(namespace.annotations.clone());
+        let rules = NamespaceRules::new(namespace.annotations.clone(), [].into());
         let facts = Facts {
             pod,
             namespace: Some(&rules),
-            service_account: None,
+            ..Facts::new(pod, None)
         };
         assert_eq!(policy.digest(facts), request["annotations"]);
     }

@@ -13,15 +13,23 @@ const HINTED_NAMESPACES: usize = 8;
 
 /// A change would take credentials from running pods.
 #[derive(Debug, thiserror::Error)]
-#[error("{losses}. To go ahead all the same, upgrade with --set 'acceptLoss={{{hint}}}'")]
+#[error(
+    "{losses}. To go ahead all the same, repeat the upgrade with --set 'acceptLoss={{{hint}}}'{remark}"
+)]
 pub struct Blocked {
-    losses: String,
+    pub(super) losses: String,
     hint: String,
+    remark: String,
 }
 
 impl Blocked {
-    /// The hint keeps what is `in_force`, and repeats nothing that is `spent`.
-    pub(super) fn new(losses: &[Loss], in_force: &[&AcceptedLoss], spent: &[String]) -> Self {
+    /// The hint keeps what is `in_force` and names a namespace that `exists`. It repeats nothing that is `spent`.
+    pub(super) fn new(
+        losses: &[Loss],
+        in_force: &[&AcceptedLoss],
+        spent: &[String],
+        exists: impl Fn(&str) -> bool,
+    ) -> Self {
         let mut namespaces: BTreeSet<_> = losses
             .iter()
             .map(|loss| loss.entry.pod.namespace.as_str())
@@ -35,13 +43,22 @@ impl Blocked {
                 .chain(again)
                 .find(|entry| !spent.contains(entry))
         };
-        let kept = in_force.iter().map(ToString::to_string);
-        let hint: Vec<_> = kept
-            .chain(namespaces.into_iter().filter_map(unspent))
-            .collect();
+        let (kept, unknown): (Vec<&AcceptedLoss>, Vec<_>) = in_force
+            .iter()
+            .partition(|accepted| exists(accepted.namespace()));
+        let added: Vec<_> = namespaces.into_iter().filter_map(unspent).collect();
+        let mut remark = String::new();
+        if added.iter().any(|entry| entry.contains('@')) {
+            remark += " (an entry counts for one change, and a new @ suffix renews it)";
+        }
+        for accepted in unknown {
+            remark += &format!(" (there is no namespace {})", accepted.namespace());
+        }
+        let hint: Vec<_> = kept.iter().map(ToString::to_string).chain(added).collect();
         Self {
             losses: describe(losses),
             hint: hint.join(","),
+            remark,
         }
     }
 }

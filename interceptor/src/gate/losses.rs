@@ -14,7 +14,7 @@ use crate::{
     broker::{Assignment, Cache, Entry, Lease, Roster},
     formats::serving::{Served, Serving},
     model::{Failure, Request, Source},
-    policy::Decision,
+    policy::{Decision, Refusal},
 };
 
 /// For a session that is being fetched.
@@ -27,8 +27,8 @@ pub struct Loss {
     pub served: Served,
     pub entry: Arc<Entry>,
     pub(super) cause: String,
-    /// Its owner has written something invalid, which an earlier release let pass.
-    pub(super) is_own_fault: bool,
+    /// A rule denies it, or its owner has written something invalid, which an earlier release let pass.
+    pub(super) is_tolerated: bool,
 }
 
 impl Loss {
@@ -50,14 +50,14 @@ fn decisions(entry: &Entry) -> impl Iterator<Item = &Decision> {
 /// Why one assignment would get nothing.
 struct Cause {
     text: String,
-    is_own_fault: bool,
+    is_tolerated: bool,
 }
 
 impl<T: Into<String>> From<T> for Cause {
     fn from(text: T) -> Self {
         Self {
             text: text.into(),
-            is_own_fault: false,
+            is_tolerated: false,
         }
     }
 }
@@ -103,7 +103,7 @@ impl Gate {
                 served: served.clone(),
                 entry: self.roster.get(&served.uid)?,
                 cause: cause.into(),
-                is_own_fault: false,
+                is_tolerated: false,
             })
         };
         with_session.filter_map(loss).collect()
@@ -122,12 +122,12 @@ impl Gate {
             let cause = self.check(served, &entry, assignment, source).await.err()?;
             first_cause.get_or_insert(cause);
         }
-        let Cause { text, is_own_fault } = first_cause?;
+        let Cause { text, is_tolerated } = first_cause?;
         Some(Loss {
             served: served.clone(),
             entry,
             cause: text,
-            is_own_fault,
+            is_tolerated,
         })
     }
 
@@ -142,7 +142,8 @@ impl Gate {
             Decision::Exempt(_) => Ok(()),
             Decision::Refused(refusal) => Err(Cause {
                 text: refusal.to_string(),
-                is_own_fault: refusal.is_own_fault(),
+                // A change of rules is not gated, even if it comes with an upgrade.
+                is_tolerated: refusal.is_own_fault() || matches!(refusal, Refusal::Denied(_)),
             }),
             // A default role is no substitute for the node's.
             _ if served.exempt && !self.roster.policy.names_a_role(&entry.pod) => {

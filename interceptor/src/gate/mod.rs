@@ -10,7 +10,7 @@ mod losses;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -43,7 +43,9 @@ pub struct Gate {
     events: Events,
     /// The UID of this daemon's own pod, which gets the Events.
     instance: String,
-    last_blocked: Mutex<Option<Instant>>,
+    last_event: Mutex<Option<Instant>>,
+    /// The losses that stopped the last proof.
+    objection: Mutex<Option<String>>,
 }
 
 impl Gate {
@@ -61,7 +63,8 @@ impl Gate {
             trials,
             events,
             instance,
-            last_blocked: Mutex::default(),
+            last_event: Mutex::default(),
+            objection: Mutex::default(),
         })
     }
 
@@ -104,8 +107,12 @@ impl Gate {
     }
 
     /// Lets the change go ahead, unless a loss is neither the pod's own fault nor accepted.
-    /// What the predecessor had accepted is `spent`.
-    pub fn judge(&self, mut losses: Vec<Loss>, spent: &[String]) -> Result<(), Blocked> {
+    /// What the predecessor had accepted is `spent`. Returns the namespaces whose pods lose by it.
+    pub fn judge(
+        &self,
+        mut losses: Vec<Loss>,
+        spent: &[String],
+    ) -> Result<BTreeSet<String>, Blocked> {
         // A pod that changes under the proof would otherwise choose its outcome.
         losses.retain(|loss| loss.still_applies(&self.roster));
         let in_force = self
@@ -120,23 +127,35 @@ impl Gate {
         };
         let (tolerated, blocking): (Vec<_>, Vec<_>) = losses
             .into_iter()
-            .partition(|loss| loss.is_own_fault || is_accepted(loss));
+            .partition(|loss| loss.is_tolerated || is_accepted(loss));
         if !blocking.is_empty() {
-            let blocked = Blocked::new(&blocking, &in_force, spent);
+            let blocked = Blocked::new(&blocking, &in_force, spent, |name| {
+                self.roster.namespace(name).is_some()
+            });
+            *self.objection.lock() = Some(blocked.losses.clone());
             self.report_blocked(&blocked);
             return Err(blocked);
         }
+        *self.objection.lock() = (!tolerated.is_empty()).then(|| blocked::describe(&tolerated));
+        self.go_ahead();
+        Ok(tolerated
+            .iter()
+            .map(|loss| loss.entry.pod.namespace.clone())
+            .collect())
+    }
+
+    /// Ends the proof, and says who loses by the change. With no predecessor left, that needs no verdict.
+    pub fn go_ahead(&self) {
         self.trials.forget();
-        if !tolerated.is_empty() {
-            let message = format!("going ahead, although {}", blocked::describe(&tolerated));
+        if let Some(losses) = self.objection.lock().take() {
+            let message = format!("going ahead, although {losses}");
             warn!("{message}");
             self.event("CredentialsWithdrawn", &message);
         }
-        Ok(())
     }
 
     fn report_blocked(&self, blocked: &Blocked) {
-        let mut last = self.last_blocked.lock();
+        let mut last = self.last_event.lock();
         if last.is_none_or(|at| at.elapsed() > EVENT_GAP) {
             *last = Some(Instant::now());
             self.event("ChangeBlocked", &blocked.to_string());

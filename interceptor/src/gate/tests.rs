@@ -49,9 +49,14 @@ fn daemon_with(policy: Policy, flags: &[&str], fetch: Fetch, pod: &Pod) -> Daemo
     )]
     .into();
     roster.on_namespaces(Change::Put(Namespace {
+        labels: [].into(),
         name: "shop".into(),
         annotations,
         version: 1,
+    }));
+    roster.on_namespaces(Change::Put(Namespace {
+        name: "billing".into(),
+        ..Namespace::default()
     }));
     roster.on_pods(Change::Put(pod.clone()));
     let api = Api::new(kube::Config::new("http://127.0.0.1:1".parse().unwrap()));
@@ -161,10 +166,14 @@ async fn an_accepted_loss_is_for_one_change() {
         ("none", "shop", None),
         ("none", "*", None),
         ("shop", "shop@2", None),
-        ("none", "billing", Some("{billing,shop}")),
+        ("none", "shpo", Some("{shop}' (there is no namespace shpo)")),
         ("shop", "shop", Some("{shop@2}")),
         ("*", "*", Some("{shop}")),
-        ("shop", "shop,billing", Some("{billing,shop@2}")),
+        (
+            "shop",
+            "shop,billing",
+            Some("{billing,shop@2}' (an entry counts"),
+        ),
     ] {
         let old = format!("--profile=kube2iam --accept-loss={old}");
         let objection = objection(&old, &format!("--accept-loss={new}"), &pod).await;

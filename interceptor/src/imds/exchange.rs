@@ -122,11 +122,11 @@ impl<'a> Exchange<'a> {
     pub async fn run(&self) -> Result<Answer, Rejection> {
         self.visit.count_request()?;
         let path = self.check_form()?;
-        let upstream_path = match self.route {
-            Route::Metadata => self.imds.allow_list.upstream_path(path),
-            _ => None,
-        };
-        let is_open_to_all = self.route == Route::Token || upstream_path.is_some();
+        let is_metadata = self.route == Route::Metadata;
+        let for_all = is_metadata
+            .then(|| self.imds.allow_list.upstream_path(path))
+            .flatten();
+        let is_open_to_all = self.route == Route::Token || for_all.is_some();
         let entry = self
             .visit
             .entry(if is_open_to_all {
@@ -138,7 +138,7 @@ impl<'a> Exchange<'a> {
         if let Some(entry) = &entry
             && let Some(exemption) = entry.exemption()
         {
-            return Box::pin(self.relay(&entry.pod, exemption, path)).await;
+            return Box::pin(self.relay(&entry.pod, &exemption.to_string(), path)).await;
         }
         if self.route == Route::Token {
             return Ok(self.token().await?);
@@ -147,6 +147,13 @@ impl<'a> Exchange<'a> {
         if self.visit.caller.pod.is_none() {
             return Err(Denial::new(Outcome::UnknownCaller, "the caller is not in a pod").into());
         }
+        if let Some(denial) = entry.as_ref().and_then(|entry| entry.denial()) {
+            return Err(Denial::new(Outcome::Refused, denial.to_string()).into());
+        }
+        let upstream_path = match &entry {
+            Some(entry) if is_metadata => entry.metadata.upstream_path(path),
+            _ => for_all,
+        };
         match (self.route, upstream_path) {
             (Route::Metadata, Some(path)) => Box::pin(self.metadata(&path)).await,
             (Route::Metadata, None) if path.item == "meta-data/iam" => {

@@ -49,6 +49,7 @@ pub struct Imds {
     broker: Arc<Broker>,
     metadata: Arc<MetadataService>,
     tokens: Tokens,
+    /// What flags open to every pod, and so to one that is not known yet.
     allow_list: AllowList,
     require_imdsv2: bool,
     /// Take the real service's tokens on trust, as the previous tool did.

@@ -57,6 +57,7 @@ pub enum Bypass {
 pub struct Namespace {
     pub name: String,
     pub annotations: Texts,
+    pub labels: Texts,
     /// The resource version, which orders a lookup against the watch.
     pub version: u64,
 }

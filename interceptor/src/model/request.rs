@@ -1,6 +1,6 @@
 //! What to ask a credential source for. A request is the cache's key, so it holds every input.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::RoleArn;
 
@@ -33,6 +33,8 @@ pub struct AssumeRole {
     pub seconds: u64,
     pub external_id: Option<String>,
     pub tags: BTreeMap<String, String>,
+    /// The keys of those tags that do not pass down a chain of roles.
+    pub intransitive_tags: BTreeSet<String>,
     pub source_identity: Option<String>,
     pub narrowing: Narrowing,
 }
@@ -60,6 +62,8 @@ pub struct Delegation {
     pub container: Option<String>,
     /// A digest of the annotations as the agent sees them, so that a change is a new request.
     pub annotations: String,
+    /// The same for what access rules say of the pod. It is empty if they say nothing.
+    pub rules: String,
 }
 
 impl Delegation {
@@ -71,6 +75,7 @@ impl Delegation {
             pod_uid: String::new(),
             container: None,
             annotations: String::new(),
+            rules: String::new(),
         }
     }
 }

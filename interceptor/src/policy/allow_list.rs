@@ -1,6 +1,7 @@
 //! Which of the node's metadata a pod may read. The tree grows without notice, so whatever is not
 //! listed is blocked.
 
+use clap::ValueEnum;
 use regex_lite::Regex;
 use wildmatch::WildMatch;
 
@@ -64,6 +65,7 @@ pub enum NodeSecret {
 }
 
 /// The administrator's choice of what pods may read.
+#[derive(Clone)]
 pub struct AllowList {
     pub built_in: bool,
     pub globs: Vec<WildMatch>,
@@ -72,6 +74,26 @@ pub struct AllowList {
 }
 
 impl AllowList {
+    /// Just these patterns, as people type them, and these secrets.
+    pub fn of(globs: &[String], secrets: Vec<NodeSecret>) -> Self {
+        let glob = |typed: &String| WildMatch::new(typed.trim().trim_matches('/'));
+        Self {
+            built_in: false,
+            globs: globs.iter().map(glob).collect(),
+            expression: None,
+            secrets,
+        }
+    }
+
+    /// Its patterns and its secrets, as people type them.
+    pub fn items(&self) -> impl Iterator<Item = String> {
+        let secrets = self
+            .secrets
+            .iter()
+            .filter_map(|secret| Some(secret.to_possible_value()?.get_name().into()));
+        self.globs.iter().map(ToString::to_string).chain(secrets)
+    }
+
     /// The path to ask the real service for, if the pod may read it.
     pub fn upstream_path(&self, path: &MetadataPath) -> Option<String> {
         // Whether the real service minds case is not documented, so a secret is one in any case.

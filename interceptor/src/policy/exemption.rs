@@ -1,8 +1,9 @@
-//! An administrator's rule that lets pods reach the real metadata service, and so the node's role.
+//! The flag `--exempt`, which lets pods reach the real metadata service, and so the node's role.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
-use crate::model::{Pod, is_label_key, is_object_name};
+use super::rules::{AccessRule, Selector, TextPattern};
+use crate::model::{is_label_key, is_object_name};
 
 /// `namespace=NAME[,service-account=NAME][,label:KEY=VALUE]...`, or `static[,namespace=NAME]`.
 #[derive(Clone, Debug, Default)]
@@ -35,20 +36,18 @@ impl Exemption {
         ))
     }
 
-    /// Whether every term fits the pod.
-    pub fn covers(&self, pod: &Pod) -> bool {
-        self.namespace
-            .as_ref()
-            .is_none_or(|namespace| *namespace == pod.namespace)
-            && self
-                .service_account
-                .as_ref()
-                .is_none_or(|account| *account == pod.service_account)
-            && self
-                .labels
-                .iter()
-                .all(|(key, value)| pod.labels.get(key) == Some(value))
-            && (!self.static_pods || pod.mirror_of.is_some())
+    /// The access rule that it stands for. A name in it is no pattern.
+    pub fn rule(&self) -> Arc<AccessRule> {
+        let label =
+            |(key, value): &(String, String)| (key.clone(), TextPattern::Exact(value.clone()));
+        let selector = Selector {
+            namespace: self.namespace.clone().map(TextPattern::Exact),
+            service_account: self.service_account.clone().map(TextPattern::Exact),
+            pod_labels: self.labels.iter().map(label).collect(),
+            static_pods: self.static_pods,
+            ..Selector::default()
+        };
+        AccessRule::exempting(format!("--exempt {self}"), selector)
     }
 }
 

@@ -2,9 +2,12 @@
 //!
 //! A key that [`Keys::new`] does not list never reaches a decision.
 
+use std::collections::BTreeSet;
+
+use parking_lot::RwLock;
 use rapidfuzz::distance::osa::BatchComparator;
 
-use super::annotation::LONGEST_VALUE;
+use super::{AccessRules, annotation::LONGEST_VALUE};
 use crate::{cluster::Interest, model::Texts};
 
 /// On a pod: the role that it asks for. A flag can rename it.
@@ -35,12 +38,20 @@ pub const NARROWING: [&str; 4] = [SESSION_POLICY, POLICY_ARNS, TARGET_ROLE, CONT
 /// Enough for `role-arn` to be taken for `role`.
 const MOST_SLIPS: usize = 4;
 
+/// Which objects must be listed again before new rules can be applied to them.
+#[derive(Clone, Copy, Default)]
+pub struct Stale {
+    pub pods: bool,
+    pub namespaces: bool,
+}
+
 /// What is read of pods and namespaces. Everything else is dropped as it arrives.
 pub struct Keys {
     annotations: Vec<(String, BatchComparator<u8>)>,
-    labels: Vec<String>,
+    /// Access rules add to these two while the process runs.
+    pod_labels: RwLock<BTreeSet<String>>,
+    namespace_labels: RwLock<BTreeSet<String>>,
 }
-
 impl Keys {
     /// Ours, with the three annotations that flags can rename, and the labels that exemptions name.
     pub fn new(renamable: [&str; 3], labels: Vec<String>) -> Self {
@@ -51,7 +62,22 @@ impl Keys {
             .collect();
         Self {
             annotations,
-            labels,
+            pod_labels: BTreeSet::from_iter(labels).into(),
+            namespace_labels: RwLock::default(),
+        }
+    }
+
+    /// Keeps the labels that these rules read from here on. Returns the kinds whose known objects lack some.
+    pub fn learn(&self, rules: &AccessRules) -> Stale {
+        let add = |known: &RwLock<BTreeSet<String>>, keys: &mut dyn Iterator<Item = &str>| {
+            let mut known = known.write();
+            let before = known.len();
+            known.extend(keys.map(String::from));
+            known.len() > before
+        };
+        Stale {
+            pods: add(&self.pod_labels, &mut rules.pod_label_keys()),
+            namespaces: add(&self.namespace_labels, &mut rules.namespace_label_keys()),
         }
     }
 
@@ -116,10 +142,15 @@ impl Interest for Keys {
         kept
     }
 
-    fn labels(&self, mut all: Texts) -> Texts {
-        self.labels
-            .iter()
-            .filter_map(|key| all.remove_entry(key))
-            .collect()
+    fn pod_labels(&self, mut all: Texts) -> Texts {
+        let kept = self.pod_labels.read();
+        all.retain(|key, _| kept.contains(key));
+        all
+    }
+
+    fn namespace_labels(&self, mut all: Texts) -> Texts {
+        let kept = self.namespace_labels.read();
+        all.retain(|key, _| kept.contains(key));
+        all
     }
 }

@@ -19,7 +19,9 @@ mod pattern;
 mod permission;
 mod refusal;
 mod request;
+mod rules;
 mod session;
+mod standing;
 #[cfg(test)]
 mod tests;
 
@@ -28,15 +30,21 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting},
     exemption::Exemption,
-    keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE},
+    keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE, Stale},
     path::MetadataPath,
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     refusal::Refusal,
+    rules::{
+        AccessRule, AccessRules, MetadataAccess, RuleBook, RuleName, Selector, SessionTerms,
+        Unfilled,
+    },
     session::{Sessions, Tag, Template, digest},
+    standing::{Holding, Standing},
 };
 use self::{
     annotation::InvalidValue,
     keys::{CONTAINER_ROLES, NARROWING},
+    rules::Matched,
 };
 use crate::{
     cluster::SharedInterest,
@@ -53,16 +61,17 @@ pub struct Policy {
     pub role_key: String,
     pub external_id_key: String,
     pub base: Option<Base>,
-    pub default_role: Option<String>,
+    /// The exemptions, the default role and the metadata that flags give.
+    pub flag_rules: Vec<Arc<AccessRule>>,
+    /// Where the named rules are, if there are to be any.
+    pub rule_book: Option<RuleBook>,
     pub permissions: Permissions,
     pub sessions: Sessions,
-    pub exemptions: Vec<Exemption>,
-    pub exempt_unannotated_host_network: bool,
     pub session_policies: bool,
     pub role_chaining: bool,
     pub container_roles: bool,
     pub web_identity: bool,
-    /// Decide only exemptions, and leave roles to `interceptor server`.
+    /// Decide only denials and exemptions, and leave roles to `interceptor server`.
     pub delegate: bool,
 }
 
@@ -72,6 +81,20 @@ pub struct Facts<'a> {
     pub pod: &'a Pod,
     pub namespace: Option<&'a NamespaceRules>,
     pub service_account: Option<&'a ServiceAccount>,
+    /// `None` until they have been read.
+    pub rules: Option<&'a AccessRules>,
+}
+
+impl<'a> Facts<'a> {
+    /// With no named rules, and no service account.
+    pub fn new(pod: &'a Pod, namespace: Option<&'a NamespaceRules>) -> Self {
+        Self {
+            pod,
+            namespace,
+            service_account: None,
+            rules: Some(AccessRules::none()),
+        }
+    }
 }
 
 /// What one pod, or one container, gets.
@@ -79,7 +102,7 @@ pub struct Facts<'a> {
 pub enum Decision {
     Granted(Arc<Request>),
     /// It reaches the real metadata service, by this rule.
-    Exempt(String),
+    Exempt(RuleName),
     NoRole,
     Refused(Refusal),
 }
@@ -117,66 +140,66 @@ impl From<Result<Option<Request>, Refusal>> for Decision {
 
 impl Policy {
     /// Decides what a pod gets. The work is linear in the size of its objects.
+    ///
+    /// The order is: a denial, an exemption, the pod's annotation, web identity, the first rule with a
+    /// role, the default role. `request` has the last four.
     pub fn rule(&self, facts: Facts) -> Ruling {
-        let pod = facts.pod;
-        if let Some(rule) = self.exemption(pod) {
-            return Ruling::Pod(Decision::Exempt(rule));
+        let matched = self.matched(facts);
+        if let Some(decision) = self.without_a_role(facts.pod, &matched) {
+            return Ruling::Pod(decision);
         }
-        if let Err(refusal) = self.check_form(pod) {
-            return Ruling::Pod(Decision::Refused(refusal));
+        if self.delegate && facts.pod.mirror_of.is_none() {
+            let ask = self.delegation(facts, &matched);
+            let for_container = |container: Option<&str>| {
+                let ask = ask.clone().map(|ask| Delegation {
+                    container: container.map(Into::into),
+                    ..ask
+                });
+                ask.map(|ask| Some(Request::Delegated(ask))).into()
+            };
+            return each_container(facts.pod, for_container);
         }
-        if self.delegate && pod.mirror_of.is_none() {
-            let digest = self.digest(facts);
-            return each_container(pod, |container| {
-                delegation(facts, container, &digest).into()
-            });
-        }
-        let asked = self.read_annotations(pod);
-        each_container(pod, |container| {
-            match self.request(facts, &asked, container) {
+        let asked = self.read_annotations(facts.pod, &matched);
+        each_container(facts.pod, |container| {
+            match self.request(facts, &matched, &asked, container) {
                 Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
                 request => request.into(),
             }
         })
     }
 
-    /// The containers, or with `None` the pod, whose role the namespace does not allow. Unlike
-    /// [`Self::rule`], it does not leave that to the server.
-    pub fn forbidden(&self, facts: Facts) -> Vec<Option<String>> {
-        if self.check_form(facts.pod).is_err() {
-            return Vec::new();
+    /// The decision for the whole pod, if it needs no look at a role.
+    fn without_a_role(&self, pod: &Pod, matched: &Matched) -> Option<Decision> {
+        if let Some(rule) = matched.denial() {
+            return Some(Decision::Refused(Refusal::Denied(rule.clone())));
         }
-        let asked = self.read_annotations(facts.pod);
-        let ruling = each_container(facts.pod, |container| {
-            self.request(facts, &asked, container).into()
-        });
-        let is_forbidden = |decision: &Decision| matches!(decision, Decision::Refused(refusal) if refusal.rests_on_namespace());
-        let decisions = ruling.into_decisions().into_iter();
-        decisions
-            .filter_map(|(container, decision)| is_forbidden(&decision).then_some(container))
-            .collect()
+        if let Some(rule) = matched.exemption() {
+            return Some(Decision::Exempt(rule.clone()));
+        }
+        matched
+            .undecided
+            .clone()
+            .or_else(|| self.check_form(pod).err())
+            .map(Decision::Refused)
     }
 
-    /// The flag by which the pod reaches the real metadata service.
-    pub fn exemption(&self, pod: &Pod) -> Option<String> {
-        let by_default =
-            self.exempt_unannotated_host_network && pod.host_network && !self.names_a_role(pod);
-        let rule = self
-            .exemptions
-            .iter()
-            .find(|rule| rule.covers(pod))
-            .map(|rule| format!("--exempt {rule}"));
-        rule.or(by_default.then(|| "--exempt-unannotated-host-network".into()))
+    fn delegation(&self, facts: Facts, matched: &Matched) -> Result<Delegation, Refusal> {
+        let pod = facts.pod;
+        facts
+            .namespace
+            .ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
+        Ok(Delegation {
+            namespace: pod.namespace.clone(),
+            pod: pod.name.clone(),
+            pod_uid: pod.uid.clone(),
+            container: None,
+            annotations: self.digest(facts),
+            rules: matched.fingerprint(),
+        })
     }
 
-    /// Whether the pod is exempt whatever its annotations are.
-    pub fn is_exempt_by_rule(&self, pod: &Pod) -> bool {
-        self.exemptions.iter().any(|rule| rule.covers(pod))
-    }
-
-    /// A warning, if the pod's annotations ask for something that its exemption makes void.
-    pub fn overridden_role(&self, pod: &Pod) -> Option<String> {
-        let exemption = self.exemption(pod)?;
+    /// A warning, if the pod's annotations ask for something that its `exemption` makes void.
+    pub fn overridden_role(&self, pod: &Pod, exemption: &RuleName) -> Option<String> {
         let key = [self.role_key.as_str()]
             .into_iter()
             .chain(NARROWING)
@@ -244,22 +267,4 @@ fn each_container(pod: &Pod, decide: impl Fn(Option<&str>) -> Decision) -> Rulin
     } else {
         Ruling::Pod(decide(None))
     }
-}
-
-fn delegation(
-    facts: Facts,
-    container: Option<&str>,
-    digest: &str,
-) -> Result<Option<Request>, Refusal> {
-    let pod = facts.pod;
-    facts
-        .namespace
-        .ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
-    Ok(Some(Request::Delegated(Delegation {
-        namespace: pod.namespace.clone(),
-        pod: pod.name.clone(),
-        pod_uid: pod.uid.clone(),
-        container: container.map(Into::into),
-        annotations: digest.into(),
-    })))
 }

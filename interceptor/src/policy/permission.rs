@@ -18,6 +18,8 @@ const REMEMBERED_ROLES: usize = 64;
 /// so use it with only one policy.
 pub struct NamespaceRules {
     pub annotations: Texts,
+    /// Those that access rules read.
+    pub labels: Texts,
     compiled: OnceLock<Box<Compiled>>,
 }
 
@@ -29,9 +31,10 @@ struct Compiled {
 
 impl NamespaceRules {
     /// Reads nothing yet.
-    pub fn new(annotations: Texts) -> Self {
+    pub fn new(annotations: Texts, labels: Texts) -> Self {
         Self {
             annotations,
+            labels,
             compiled: OnceLock::new(),
         }
     }
@@ -64,6 +67,8 @@ pub enum Permitted {
 #[derive(Clone)]
 pub struct Permissions {
     pub enforced: bool,
+    /// Without this, only access rules allow a role, and even `enforced` makes no difference.
+    pub by_annotations: bool,
     pub allowed_roles_key: String,
     pub allowed_roles: AllowedRoles,
     pub permitted: Permitted,
@@ -80,6 +85,12 @@ impl Permissions {
         role: &RoleArn,
         base: Option<&Base>,
     ) -> Result<String, Refusal> {
+        if !self.by_annotations {
+            return Err(Refusal::NoAccessRule {
+                role: role.to_string(),
+                why: "namespaces' annotations are turned off".into(),
+            });
+        }
         if !self.enforced {
             return Ok("namespaces are not restricted".into());
         }

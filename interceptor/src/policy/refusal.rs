@@ -1,6 +1,9 @@
 //! Why a pod gets no role, in words that say what to change.
 
-use super::annotation::InvalidValue;
+use super::{
+    annotation::InvalidValue,
+    rules::{RuleName, Unfilled},
+};
 use crate::model::InvalidArn;
 
 /// A decision's "no". Users' text in here has been through `quote`.
@@ -31,6 +34,22 @@ pub enum Refusal {
     },
     #[error("the pod has asked for more than {0} different sessions in ten minutes")]
     TooManySessions(u32),
+    #[error("{0} denies the pod")]
+    Denied(RuleName),
+    #[error("the access rules have not been read yet")]
+    RulesUnread,
+    #[error("no rule allows the role {role}: {why}")]
+    NoAccessRule { role: String, why: String },
+    #[error("{rule} cannot be applied: {why}")]
+    Unfilled { rule: RuleName, why: Unfilled },
+    #[error("{rule} gives no valid role: {why}")]
+    BadRole { rule: RuleName, why: InvalidArn },
+    #[error(
+        "the rule {first} and {second} set different session policies, and STS would add them together"
+    )]
+    TwoPolicies { first: String, second: RuleName },
+    #[error("the rule {rule} sets a session policy, and STS would add the pod's own {key} to it")]
+    OwnPolicy { rule: String, key: &'static str },
 }
 
 impl Refusal {
@@ -50,6 +69,18 @@ impl Refusal {
         }
     }
 
+    /// The named rule that it comes from.
+    pub fn rule(&self) -> Option<&str> {
+        match self {
+            Self::Denied(rule)
+            | Self::Unfilled { rule, .. }
+            | Self::BadRole { rule, .. }
+            | Self::TwoPolicies { second: rule, .. } => rule.named(),
+            Self::OwnPolicy { rule, .. } => Some(rule),
+            _ => None,
+        }
+    }
+
     /// Whether the pod's owner has written something that is wrong under any settings.
     pub fn is_own_fault(&self) -> bool {
         match self {
@@ -65,7 +96,11 @@ impl Refusal {
     pub fn rests_on_namespace(&self) -> bool {
         matches!(
             self,
-            Self::UnknownNamespace(_) | Self::NoRule { .. } | Self::NotAllowed { .. }
+            Self::UnknownNamespace(_)
+                | Self::NoRule { .. }
+                | Self::NotAllowed { .. }
+                | Self::NoAccessRule { .. }
+                | Self::Unfilled { .. }
         )
     }
 }

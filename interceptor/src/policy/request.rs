@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use super::{
-    Facts, Policy, Refusal,
+    Facts, Policy, Refusal, RuleName, SessionTerms,
     annotation::{self, InvalidValue},
-    keys::{
-        CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, POLICY_ARNS, ROLE, SESSION_POLICY, TARGET_ROLE,
-    },
+    keys::{CONTAINER_ROLES, IRSA_AUDIENCE, IRSA_ROLE, POLICY_ARNS, SESSION_POLICY, TARGET_ROLE},
+    rules::Matched,
 };
 use crate::model::{AssumeRole, Narrowing, Pod, Request, RoleArn, Texts, WebIdentity, quote};
 
@@ -15,43 +14,69 @@ use crate::model::{AssumeRole, Narrowing, Pod, Request, RoleArn, Texts, WebIdent
 const NONE: &str = "none";
 /// STS's limit.
 const LONGEST_CHAINED_SESSION: Duration = Duration::from_secs(3600);
-/// What a pod's annotations ask for, read once for all of its containers.
+/// How many of the rules' patterns a refusal shows.
+const SHOWN_SHORTFALLS: usize = 8;
+
+/// What a pod's annotations ask for and its rules set, read once for all of its containers.
 pub(super) struct Asked {
     container_roles: Result<Texts, Refusal>,
     narrowing: Result<Narrowing, Refusal>,
+    terms: Result<SessionTerms, Refusal>,
+}
+
+/// What a pod's own annotations say of a container's role.
+enum Named {
+    Role(RoleArn),
+    NoRole,
+    Nothing,
 }
 
 impl Policy {
     /// What all of a pod's containers share.
-    pub(super) fn read_annotations(&self, pod: &Pod) -> Asked {
+    pub(super) fn read_annotations(&self, pod: &Pod, matched: &Matched) -> Asked {
+        let terms = matched.session_terms();
+        let of_rule = terms
+            .as_ref()
+            .ok()
+            .and_then(|terms| terms.narrowing.as_ref());
         Asked {
             container_roles: self.container_roles(pod),
-            narrowing: self.narrowing(pod),
+            narrowing: of_rule.map_or_else(
+                || self.narrowing(pod),
+                |(rule, narrowing)| imposed(pod, rule, narrowing),
+            ),
+            terms,
         }
     }
 
-    /// `None` if the pod, or this container of it, asks for no role.
+    /// `None` if the pod, or this container of it, is to have no role.
     pub(super) fn request(
         &self,
         facts: Facts,
+        matched: &Matched,
         asked: &Asked,
         container: Option<&str>,
     ) -> Result<Option<Request>, Refusal> {
         let pod = facts.pod;
         let container_roles = asked.container_roles.as_ref().map_err(Clone::clone)?;
-        let of_container = container.and_then(|name| container_roles.get(name));
-        let role = self.role_of(pod, of_container)?;
-        let has_own_role = of_container.is_some() || pod.annotations.contains_key(&self.role_key);
-        if !has_own_role && let Some(request) = self.web_identity(facts, asked)? {
-            return Ok(Some(Request::WebIdentity(request)));
-        }
-        let Some(first) = role else { return Ok(None) };
-        self.permit(facts, &first)?;
+        let first = match self.named(pod, container.and_then(|name| container_roles.get(name)))? {
+            Named::Role(role) => self.permit_by(facts, matched, &role).map(|_| role)?,
+            Named::NoRole => return Ok(None),
+            Named::Nothing => {
+                if let Some(request) = self.web_identity(facts, asked)? {
+                    return Ok(Some(Request::WebIdentity(request)));
+                }
+                let Some((role, _)) = matched.role()? else {
+                    return Ok(None);
+                };
+                role
+            }
+        };
         let (via, role) =
             match self.opt_in(pod, TARGET_ROLE, self.role_chaining, "--role-chaining")? {
                 Some(target) => {
                     let target = self.resolve(TARGET_ROLE, target)?;
-                    self.permit(facts, &target)?;
+                    self.permit_by(facts, matched, &target)?;
                     (Some(first), target)
                 }
                 None => (None, first),
@@ -66,18 +91,31 @@ impl Policy {
             .get(&self.external_id_key)
             .map(|id| annotation::external_id(id))
             .transpose();
+        let terms = asked.terms.as_ref().map_err(Clone::clone)?;
+        let tags = self.sessions.tags(pod, &terms.tags);
+        let is_intransitive = |key: &&String| {
+            terms
+                .transitive_tags
+                .as_ref()
+                .is_some_and(|chosen| !chosen.contains(*key))
+        };
         Ok(Some(Request::AssumeRole(AssumeRole {
             session_name: self.sessions.name(pod, &role),
-            seconds: self.sessions.duration.min(longest).as_secs(),
+            seconds: self.duration(terms).min(longest).as_secs(),
             external_id: external_id
                 .map_err(|why| Refusal::bad(&self.external_id_key, why))?
                 .flatten(),
-            tags: self.sessions.tags(pod),
+            intransitive_tags: tags.keys().filter(is_intransitive).cloned().collect(),
+            tags,
             source_identity: self.sessions.source_identity(pod, &role),
             narrowing: asked.narrowing.clone()?,
             via,
             role,
         })))
+    }
+
+    fn duration(&self, terms: &SessionTerms) -> Duration {
+        terms.duration.unwrap_or(self.sessions.duration)
     }
 
     /// The role's trust policy names the service account, so the namespace has nothing to add.
@@ -100,7 +138,9 @@ impl Policy {
         let role = self.resolve(IRSA_ROLE, role)?;
         Ok(Some(WebIdentity {
             session_name: self.sessions.name(pod, &role),
-            seconds: self.sessions.duration.as_secs(),
+            seconds: self
+                .duration(asked.terms.as_ref().map_err(Clone::clone)?)
+                .as_secs(),
             narrowing: asked.narrowing.clone()?,
             audience: account
                 .annotations
@@ -115,50 +155,74 @@ impl Policy {
         }))
     }
 
-    /// The role that a pod or one of its containers asks for, before its namespace has a say.
+    /// The role that a pod or one of its containers names, before anything has a say. If it names
+    /// none, the one that a rule gives it, with that rule.
     pub fn asked_role(
         &self,
-        pod: &Pod,
+        facts: Facts,
         container: Option<&str>,
-    ) -> Result<Option<RoleArn>, Refusal> {
-        let roles = self.container_roles(pod)?;
-        self.role_of(pod, container.and_then(|name| roles.get(name)))
+    ) -> Result<Option<(RoleArn, Option<RuleName>)>, Refusal> {
+        let roles = self.container_roles(facts.pod)?;
+        Ok(
+            match self.named(facts.pod, container.and_then(|name| roles.get(name)))? {
+                Named::Role(role) => Some((role, None)),
+                Named::NoRole => None,
+                Named::Nothing => self
+                    .matched(facts)
+                    .role()?
+                    .map(|(role, rule)| (role, Some(rule.clone()))),
+            },
+        )
     }
 
-    fn role_of(
-        &self,
-        pod: &Pod,
-        of_container: Option<&String>,
-    ) -> Result<Option<RoleArn>, Refusal> {
-        match of_container {
-            Some(role) if role.trim() == NONE => Ok(None),
-            Some(role) => self.resolve(CONTAINER_ROLES, role).map(Some),
-            None => {
-                let role = pod
-                    .annotations
-                    .get(&self.role_key)
-                    .or(self.default_role.as_ref());
-                role.map(|role| self.resolve(&self.role_key, role))
-                    .transpose()
-            }
+    fn named(&self, pod: &Pod, of_container: Option<&String>) -> Result<Named, Refusal> {
+        match (of_container, pod.annotations.get(&self.role_key)) {
+            (Some(role), _) if role.trim() == NONE => Ok(Named::NoRole),
+            (Some(role), _) => self.resolve(CONTAINER_ROLES, role).map(Named::Role),
+            (None, Some(role)) => self.resolve(&self.role_key, role).map(Named::Role),
+            (None, None) => Ok(Named::Nothing),
         }
     }
 
-    /// Says which rule lets `role` be used in the pod's namespace.
+    /// Says which access rule, or which annotation of its namespace, lets the pod name `role`.
     pub fn permit(&self, facts: Facts, role: &RoleArn) -> Result<String, Refusal> {
-        if self
-            .default_role
-            .as_ref()
-            .is_some_and(|default| self.resolve(ROLE, default).as_ref() == Ok(role))
-        {
-            return Ok("the default role is allowed everywhere".into());
-        }
-        self.permissions.check(
+        self.permit_by(facts, &self.matched(facts), role)
+    }
+
+    fn permit_by(
+        &self,
+        facts: Facts,
+        matched: &Matched,
+        role: &RoleArn,
+    ) -> Result<String, Refusal> {
+        let mut shortfalls = match matched.permission(role) {
+            Ok((rule, how)) => return Ok(format!("{rule}: {how}")),
+            Err(shortfalls) => shortfalls,
+        };
+        shortfalls.truncate(SHOWN_SHORTFALLS);
+        let by_namespace = self.permissions.check(
             &facts.pod.namespace,
             facts.namespace,
             role,
             self.base.as_ref(),
-        )
+        );
+        by_namespace.map_err(|refusal| match refusal {
+            refusal if shortfalls.is_empty() => refusal,
+            Refusal::NoRule { .. } | Refusal::NoAccessRule { .. } => Refusal::NoAccessRule {
+                role: role.to_string(),
+                why: shortfalls.join("; "),
+            },
+            Refusal::NotAllowed {
+                namespace,
+                role,
+                why,
+            } => Refusal::NotAllowed {
+                namespace,
+                role,
+                why: format!("{}; {why}", shortfalls.join("; ")),
+            },
+            refusal => refusal,
+        })
     }
 
     fn container_roles(&self, pod: &Pod) -> Result<Texts, Refusal> {
@@ -215,5 +279,19 @@ impl Policy {
 
     fn resolve(&self, key: &str, role: &str) -> Result<RoleArn, Refusal> {
         RoleArn::resolve(role, self.base.as_ref()).map_err(|why| Refusal::bad(key, why))
+    }
+}
+
+/// A rule's policy. STS adds a session's policies together, so any of the pod's own would widen it.
+fn imposed(pod: &Pod, rule: &str, narrowing: &Narrowing) -> Result<Narrowing, Refusal> {
+    let own = [SESSION_POLICY, POLICY_ARNS]
+        .into_iter()
+        .find(|&key| pod.annotations.contains_key(key));
+    match own {
+        Some(key) => Err(Refusal::OwnPolicy {
+            rule: rule.into(),
+            key,
+        }),
+        None => Ok(narrowing.clone()),
     }
 }

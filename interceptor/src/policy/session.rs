@@ -1,9 +1,9 @@
 //! How a session shows in CloudTrail and to IAM conditions: its name, tags and source identity.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, str::FromStr, time::Duration};
 
 use super::keys::SESSION_NAME;
-use crate::model::{Pod, RoleArn, is_name_character};
+use crate::model::{Pod, RoleArn, Texts, is_name_character};
 
 /// STS's limits.
 const LONGEST_NAME: usize = 64;
@@ -35,7 +35,24 @@ pub enum Tag {
     PodUid,
 }
 
+impl Tag {
+    /// As STS gets it.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Cluster => "eks-cluster-name",
+            Self::Namespace => "kubernetes-namespace",
+            Self::ServiceAccount => "kubernetes-service-account",
+            Self::PodName => "kubernetes-pod-name",
+            Self::PodUid => "kubernetes-pod-uid",
+        }
+    }
+}
+
 impl Sessions {
+    /// STS's limits.
+    pub const DURATIONS: RangeInclusive<Duration> =
+        Duration::from_mins(15)..=Duration::from_hours(12);
+
     /// Always one that STS accepts.
     pub fn name(&self, pod: &Pod, role: &RoleArn) -> String {
         let annotated = pod
@@ -58,18 +75,17 @@ impl Sessions {
     }
 
     /// No annotation takes part, so a pod cannot forge one.
-    pub fn tags(&self, pod: &Pod) -> BTreeMap<String, String> {
-        let tag = |tag: &Tag| match tag {
-            Tag::Cluster => ("eks-cluster-name", &self.cluster),
-            Tag::Namespace => ("kubernetes-namespace", &pod.namespace),
-            Tag::ServiceAccount => ("kubernetes-service-account", &pod.service_account),
-            Tag::PodName => ("kubernetes-pod-name", &pod.name),
-            Tag::PodUid => ("kubernetes-pod-uid", &pod.uid),
+    pub fn tags(&self, pod: &Pod, of_rules: &Texts) -> BTreeMap<String, String> {
+        let value = |tag: Tag| match tag {
+            Tag::Cluster => &self.cluster,
+            Tag::Namespace => &pod.namespace,
+            Tag::ServiceAccount => &pod.service_account,
+            Tag::PodName => &pod.name,
+            Tag::PodUid => &pod.uid,
         };
-        self.tags
-            .iter()
-            .map(tag)
-            .map(|(key, value)| (key.into(), value.chars().take(LONGEST_TAG).collect()))
+        let own = self.tags.iter().map(|&tag| (tag.key(), value(tag)));
+        let all = own.chain(of_rules.iter().map(|(key, value)| (key.as_str(), value)));
+        all.map(|(key, value)| (key.into(), value.chars().take(LONGEST_TAG).collect()))
             .collect()
     }
 }

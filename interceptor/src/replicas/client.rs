@@ -81,7 +81,10 @@ impl ServerClient {
     /// Adds one replica whenever another has failed or is late. The first real answer counts.
     async fn ask_each(&self, ask: &Delegation) -> Result<Result<Session, Failure>> {
         let connections = self.connections()?;
-        let body = wire::Delegation::from(ask.clone());
+        let body = wire::Ask {
+            delegation: ask.clone().into(),
+            knows_rules: true,
+        };
         let ask_one = async |address| {
             (
                 address,

@@ -15,7 +15,7 @@ use crate::{
     formats::server::SERVING_ROUTE,
     formats::server::{self as wire, ROUTE},
     gate::Gate,
-    model::{Delegation, Failure, FailureKind, Session},
+    model::{Failure, FailureKind, Session},
     support::{
         fair_share::{FairShare, Place},
         http::{self, Reply},
@@ -157,7 +157,7 @@ impl Endpoint {
         let ask =
             ask.map_err(|error| bad_request(format!("the request is not understood: {error:#}")))?;
         self.grants
-            .session(&node, &ask)
+            .session(&node, &ask.delegation.into(), ask.knows_rules)
             .await
             .map_err(|failure| match failure.kind {
                 FailureKind::NoRole => (StatusCode::NOT_FOUND, failure),
@@ -175,9 +175,9 @@ impl Endpoint {
     }
 }
 
-async fn read(body: Incoming) -> Result<Delegation> {
+async fn read(body: Incoming) -> Result<wire::Ask> {
     let body = timeout(PATIENCE, http::read(body, LARGEST_BODY))
         .await
         .context("the body is late")??;
-    Ok(serde_json::from_slice::<wire::Delegation>(&body)?.into())
+    Ok(serde_json::from_slice(&body)?)
 }

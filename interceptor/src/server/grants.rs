@@ -40,19 +40,26 @@ impl Grants {
         }
     }
 
-    /// `node` must come from the agent's token.
-    pub async fn session(&self, node: &str, ask: &Delegation) -> Result<Arc<Session>, Failure> {
+    /// `node` must come from the agent's token. An agent that `knows_rules` must have seen the same ones.
+    pub async fn session(
+        &self,
+        node: &str,
+        ask: &Delegation,
+        knows_rules: bool,
+    ) -> Result<Arc<Session>, Failure> {
         if *ask == Delegation::of_no_pod() {
             return Err(Failure::new(FailureKind::Refused, "there is no such pod"));
         }
         let watched = self.roster.get(&ask.pod_uid).filter(|entry| {
-            self.roster.with_facts(&entry.pod, |facts| {
-                entry.pod.node == node && self.is_current(facts, ask)
-            })
+            entry.pod.node == node
+                && is_as_seen(entry, ask, knows_rules)
+                && self
+                    .roster
+                    .with_facts(&entry.pod, |facts| self.is_complete(facts))
         });
         let entry = match watched {
             Some(entry) => entry,
-            None => self.look_up(node, ask).await?,
+            None => self.look_up(node, ask, knows_rules).await?,
         };
         let assignment = entry
             .assignments()
@@ -84,18 +91,19 @@ impl Grants {
         outcome
     }
 
-    /// Whether these facts are complete, and the ones that the agent has seen.
-    fn is_current(&self, facts: Facts, ask: &Delegation) -> bool {
-        let policy = &self.roster.policy;
-        let needs_account = policy.web_identity && facts.pod.mirror_of.is_none();
-        facts.namespace.is_some()
-            && (facts.service_account.is_some() || !needs_account)
-            && policy.digest(facts) == ask.annotations
+    fn is_complete(&self, facts: Facts) -> bool {
+        let needs_account = self.roster.policy.web_identity && facts.pod.mirror_of.is_none();
+        facts.namespace.is_some() && (facts.service_account.is_some() || !needs_account)
     }
 
     /// Reads the objects themselves, since the watch may be behind. They stay out of the roster,
     /// where they could outlive a deletion that the watch has already reported.
-    async fn look_up(&self, node: &str, ask: &Delegation) -> Result<Arc<Entry>, Failure> {
+    async fn look_up(
+        &self,
+        node: &str,
+        ask: &Delegation,
+        knows_rules: bool,
+    ) -> Result<Arc<Entry>, Failure> {
         self.lookups.retain_recent();
         if self.lookups.check_key(&node.into()).is_err() {
             return Err(Failure::unavailable(
@@ -140,27 +148,25 @@ impl Grants {
             false => None,
         };
         let roster = self.roster.clone();
-        let seen = ask.annotations.clone();
         // How long a decision takes is the tenant's choice.
         let decide = move || {
-            let namespace = namespace.map(|namespace| NamespaceRules::new(namespace.annotations));
+            let namespace = namespace
+                .map(|namespace| NamespaceRules::new(namespace.annotations, namespace.labels));
+            let rules = roster.rules();
             let facts = Facts {
                 pod: &pod,
                 namespace: namespace.as_ref(),
                 service_account: account.as_ref(),
+                rules: rules.as_deref(),
             };
-            let ruling =
-                (roster.policy.digest(facts) == seen).then(|| roster.policy.rule(facts))?;
             let before = roster.get(&pod.uid);
-            Some(Arc::new(Entry::new(pod, ruling, before.as_deref())))
+            Arc::new(Entry::decided(&roster.policy, facts, before.as_deref()))
         };
         let entry = tokio::task::spawn_blocking(decide)
             .await
-            .ok()
-            .flatten()
-            .ok_or_else(|| {
+            .ok().filter(|entry| is_as_seen(entry, ask, knows_rules)).ok_or_else(|| {
                 Failure::unavailable(
-                    "the agent's annotations are out of date, or its keys differ from the server's",
+"the agent and the server see different annotations or rules, or their keys differ",
                 )
             })?;
         let kept = entry.clone();
@@ -170,4 +176,10 @@ impl Grants {
         });
         Ok(entry)
     }
+}
+
+/// Whether the agent has asked on the facts that the entry rests on. Otherwise it would keep the
+/// answer for other ones.
+fn is_as_seen(entry: &Entry, ask: &Delegation, knows_rules: bool) -> bool {
+    entry.annotations_digest == ask.annotations && (!knows_rules || entry.rules_digest == ask.rules)
 }

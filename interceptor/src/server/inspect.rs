@@ -7,7 +7,7 @@ use hyper::StatusCode;
 
 use super::listing::Listing;
 use crate::{
-    broker::Roster,
+    broker::{Roster, RuleKeeper},
     cluster::Watch,
     formats::{
         admin::Command,
@@ -28,6 +28,7 @@ pub struct Inspector {
     pub roster: Arc<Roster>,
     pub watches: Vec<Arc<Watch>>,
     pub listing: Arc<Listing>,
+    pub rules: Arc<RuleKeeper>,
 }
 
 impl Inspector {
@@ -52,6 +53,7 @@ impl Inspector {
 
     fn outstanding(&self) -> Outstanding {
         let mut outstanding = readiness::unlisted(&self.health());
+        outstanding.extend(self.rules.outstanding());
         outstanding.extend(
             self.listing
                 .obstacle
@@ -66,6 +68,7 @@ impl Inspector {
         match command {
             Command::Alive => answer(Ok(())),
             Command::Ready => answer(Ok(self.outstanding())),
+            Command::Rules => answer(Ok(self.rules.health())),
             Command::Flush { role } => {
                 answer_later(self.roster.cache.flush(&role, "server".into()))
             }
@@ -80,6 +83,7 @@ impl Inspector {
                 let mut gauges =
                     Gauges::new(outstanding.is_empty(), self.roster.cache.leases().len());
                 gauges.watches(&self.health());
+                self.rules.measure(&mut gauges);
                 metrics().page(gauges)
             }
             "/readyz" if outstanding.is_empty() => http::text(StatusCode::OK, "ready"),

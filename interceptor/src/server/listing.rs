@@ -67,9 +67,11 @@ impl Listing {
         });
         // One that is listed has passed the proof, perhaps before its container was restarted.
         let is_new = !alive.contains_key(&self.instance) && self.obstacle.lock().is_some();
-        if is_new {
-            self.succession.prove(alive.clone()).await?;
-        }
+        let withdrawn = match alive.get(&self.instance) {
+            Some(listed) => listed.withdrawn.clone(),
+            None if is_new => self.succession.prove(alive.clone()).await?,
+            None => [].into(),
+        };
         let successor = self.certificates.successor().unwrap_or_else(|error| {
             warn!(
                 error = format!("{error:#}"),
@@ -86,6 +88,7 @@ impl Listing {
         let wanted = Replica {
             address: self.address,
             certificates,
+            withdrawn,
         };
         if alive.get(&self.instance) != Some(&wanted) {
             self.directory.set(&self.instance, Some(&wanted)).await?;

@@ -26,7 +26,7 @@ use self::{
 };
 use crate::{
     aws::MetadataService,
-    broker::{Cache, Fetch, Roster},
+    broker::{Cache, Fetch, Roster, RuleKeeper, RuleKeeperParts},
     cluster::Events,
     cluster::{Api, Directory, Resource, Watch},
     formats::server::SERVER_NAME,
@@ -44,13 +44,13 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let api = startup::connect(&flags.common.api).await?;
     let roster = roster(&flags, &api).await?;
-    let watches = watch(&flags, &api, &roster)?;
+    let instance = flags.instance.clone().context("set --instance")?;
+    let (watches, rules) = watch(&flags, &api, &roster, &instance)?;
 
     let certificates = Certificates::new(&flags)?;
     let listener =
         http::bind(flags.listen).with_context(|| format!("listening on {}", flags.listen))?;
     let directory = &flags.server_directory;
-    let instance = flags.instance.context("set --instance")?;
     let events = Events::new(api.clone(), String::new());
     let gate = Gate::new(
         roster.clone(),
@@ -100,11 +100,13 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         roster,
         watches: watches.clone(),
         listing: listing.clone(),
+        rules: rules.clone(),
     });
     inspector.serve(&RunDir(flags.run_dir), flags.common.metrics_address)?;
 
     let serve = async {
         Watch::all_listed(&watches).await;
+        rules.settled().await;
         listing.maintain().await;
     };
     tokio::select! {
@@ -120,7 +122,7 @@ async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
     let metadata = MetadataService::new(common.aws.metadata_endpoint.clone(), [].into());
     let policy = Policy {
         web_identity: flags.web_identity,
-        ..startup::policy(&common.policy, &metadata).await?
+        ..startup::policy(common, &metadata).await?
     };
     let sts = startup::sts(&common.aws, &policy, &metadata, api.clone()).await?;
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.
@@ -128,19 +130,32 @@ async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
 }
 
 /// Starts the watches that fill the roster, on a thread of their own.
-fn watch(flags: &ServerFlags, api: &Arc<Api>, roster: &Arc<Roster>) -> Result<Vec<Arc<Watch>>> {
+fn watch(
+    flags: &ServerFlags,
+    api: &Arc<Api>,
+    roster: &Arc<Roster>,
+    instance: &str,
+) -> Result<(Vec<Arc<Watch>>, Arc<RuleKeeper>)> {
     let thread = background::thread("objects")?;
     let _there = thread.enter();
     let period = flags.common.api.watch_period;
-    let mut watches = vec![
-        roster.follow(api, Resource::all::<Pod>(), period, Roster::on_pods),
-        roster.follow(
-            api,
-            Resource::all::<Namespace>(),
-            period,
-            Roster::on_namespaces,
-        ),
-    ];
+    let pods = roster.follow(api, Resource::all::<Pod>(), period, Roster::on_pods);
+    let namespaces = roster.follow(
+        api,
+        Resource::all::<Namespace>(),
+        period,
+        Roster::on_namespaces,
+    );
+    let mut watches = vec![pods.clone(), namespaces.clone()];
+    let parts = RuleKeeperParts {
+        roster: roster.clone(),
+        pods,
+        namespaces,
+        events: Events::new(api.clone(), String::new()),
+        instance: instance.into(),
+    };
+    let rules = RuleKeeper::start(parts, api, period)?;
+    watches.extend(rules.watch());
     if flags.web_identity {
         watches.push(roster.follow(
             api,
@@ -149,5 +164,5 @@ fn watch(flags: &ServerFlags, api: &Arc<Api>, roster: &Arc<Roster>) -> Result<Ve
             Roster::on_service_accounts,
         ));
     }
-    Ok(watches)
+    Ok((watches, rules))
 }

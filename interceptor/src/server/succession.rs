@@ -1,6 +1,9 @@
 //! A new replica joins the directory only if it would serve every pod that the others do.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use tracing::info;
@@ -31,10 +34,11 @@ pub struct Succession {
 }
 
 impl Succession {
-    /// With no `others`, it can take nothing from anyone.
-    pub async fn prove(&self, others: Replicas) -> Result<()> {
+    /// Returns the namespaces whose pods lose by it. With no `others`, it can take nothing from anyone.
+    pub async fn prove(&self, others: Replicas) -> Result<BTreeSet<String>> {
+        let mut withdrawn = BTreeSet::new();
         if others.is_empty() {
-            return Ok(());
+            return Ok(withdrawn);
         }
         let connections = Connections::new(others, &self.trust)?;
         let mut inherited = Vec::new();
@@ -48,7 +52,7 @@ impl Succession {
             };
             match ask().await {
                 Ok(serving) => {
-                    self.prove_against(&serving, ask).await?;
+                    withdrawn.extend(self.prove_against(&serving, ask).await?);
                     inherited.extend(serving.pods);
                     has_heard = true;
                 }
@@ -73,14 +77,14 @@ impl Succession {
         inherited
             .iter()
             .for_each(|pod| self.served.note(&pod.uid, pod.container.as_deref(), true));
-        Ok(())
+        Ok(withdrawn)
     }
 
     async fn prove_against(
         &self,
         serving: &Serving,
         ask_again: impl AsyncFn() -> Result<Serving>,
-    ) -> Result<()> {
+    ) -> Result<BTreeSet<String>> {
         let mut losses = self.gate.losses(serving).await;
         if !losses.is_empty()
             && let Ok(still) = ask_again().await
@@ -112,8 +116,8 @@ impl Succession {
         };
         let losses = self.gate.losses(&sample).await;
         let all_fail = losses.len() == sample.pods.len();
-        Ok(self
-            .gate
-            .judge(if all_fail { losses } else { Vec::new() }, &[])?)
+        self.gate
+            .judge(if all_fail { losses } else { Vec::new() }, &[])?;
+        Ok(())
     }
 }

@@ -19,7 +19,8 @@ impl AcceptedLoss {
         [Self::ALL, namespace].contains(&self.namespace())
     }
 
-    fn namespace(&self) -> &str {
+    /// Without its suffix.
+    pub fn namespace(&self) -> &str {
         self.0.split('@').next().unwrap_or_default()
     }
 }

@@ -5,7 +5,6 @@ use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use regex_lite::Regex;
-use wildmatch::WildMatch;
 
 use super::{
     CommonFlags, Namespaced,
@@ -258,12 +257,13 @@ impl AgentFlags {
 
     /// Which of the node's metadata pods may read.
     pub fn allow_list(&self) -> AllowList {
-        let glob = |typed: &String| WildMatch::new(typed.trim().trim_matches('/'));
         AllowList {
             built_in: self.imds.harmless_metadata,
-            globs: self.imds.allow_metadata.iter().map(glob).collect(),
             expression: self.imds.allow_metadata_regexp.clone(),
-            secrets: self.imds.allow_node_secret.clone(),
+            ..AllowList::of(
+                &self.imds.allow_metadata,
+                self.imds.allow_node_secret.clone(),
+            )
         }
     }
 }

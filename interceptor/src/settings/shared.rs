@@ -10,8 +10,8 @@ use crate::{
     compat::{Dialect, Profile},
     model::{Base, RoleArn},
     policy::{
-        self, AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Sessions, Tag,
-        Template,
+        self, AccessRule, AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Selector,
+        Sessions, Tag, Template,
     },
     support::logs,
 };
@@ -47,6 +47,9 @@ pub struct CommonFlags {
         value_delimiter = ','
     )]
     pub accept_loss: Vec<super::AcceptedLoss>,
+    /// Follow the access rules in this ConfigMap, as NAMESPACE/NAME
+    #[arg(long, value_name = "CONFIGMAP", env = "INTERCEPTOR_RULES")]
+    pub rules_config_map: Option<super::Namespaced>,
     /// Whose status codes, Event reasons and metric names to use
     #[arg(long, value_enum, default_value = "interceptor")]
     pub dialect: Dialect,
@@ -87,6 +90,9 @@ pub struct PolicyFlags {
     /// Give a pod only the roles that its namespace allows
     #[arg(long, default_value = "true")]
     pub namespace_restrictions: bool,
+    /// Let a namespace's annotations allow roles; without this, only access rules do
+    #[arg(long, default_value = "true")]
+    pub namespace_annotations: bool,
     /// How to read a namespace's list of allowed roles
     #[arg(long, value_enum, value_name = "FORMAT", default_value = "glob")]
     pub allowed_roles_format: AllowedRoles,
@@ -186,7 +192,7 @@ impl CommonFlags {
             policy.base = policy.base.or(Some(Base::unknown_account()));
         }
         for (flag, role) in [
-            ("--default-role", &policy.default_role),
+            ("--default-role", &self.policy.default_role),
             ("--assume-role-arn", &self.aws.assume_role_arn),
         ] {
             let resolved = role
@@ -226,6 +232,20 @@ impl PolicyFlags {
             "--default-role cannot also be discovered"
         );
         let labels = self.exempt.iter().flat_map(Exemption::label_keys).collect();
+        let on_host = self.exempt_unannotated_host_network.then(|| {
+            let selector = Selector {
+                unannotated_host_network: true,
+                ..Selector::default()
+            };
+            AccessRule::exempting("--exempt-unannotated-host-network".into(), selector)
+        });
+        let default_role = self.default_role.as_deref().map(AccessRule::default_role);
+        let flag_rules = self
+            .exempt
+            .iter()
+            .map(Exemption::rule)
+            .chain(on_host)
+            .chain(default_role);
         Ok(Policy {
             keys: Arc::new(Keys::new(
                 [
@@ -238,9 +258,11 @@ impl PolicyFlags {
             role_key: self.role_key.clone(),
             external_id_key: self.external_id_key.clone(),
             base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
-            default_role: self.default_role.clone(),
+            flag_rules: flag_rules.collect(),
+            rule_book: None,
             permissions: Permissions {
                 enforced: self.namespace_restrictions,
+                by_annotations: self.namespace_annotations,
                 allowed_roles_key: self.allowed_roles_key.clone(),
                 allowed_roles: self.allowed_roles_format,
                 permitted: self.permitted_format,
@@ -255,8 +277,6 @@ impl PolicyFlags {
                 tags: self.session_tags.clone(),
                 cluster: self.cluster_name.clone().unwrap_or_default(),
             },
-            exemptions: self.exempt.clone(),
-            exempt_unannotated_host_network: self.exempt_unannotated_host_network,
             session_policies: self.session_policies,
             role_chaining: self.role_chaining,
             container_roles: self.container_roles,
@@ -317,9 +337,12 @@ pub fn not_empty(text: &str) -> Result<String> {
     Ok(text.trim().into())
 }
 
-/// STS's limits.
 fn session_duration(text: &str) -> Result<Duration> {
-    within(text, Duration::from_mins(15), Duration::from_hours(12))
+    within(
+        text,
+        *Sessions::DURATIONS.start(),
+        *Sessions::DURATIONS.end(),
+    )
 }
 
 /// kube refuses a watch of 295 s or more.

@@ -13,8 +13,8 @@ use crate::{
     aws::{MetadataService, Sts, StsSettings},
     cluster::Api,
     model::{Base, RoleArn},
-    policy::Policy,
-    settings::{ApiFlags, AwsFlags, CommonFlags, PolicyFlags},
+    policy::{AccessRule, Policy, RuleBook},
+    settings::{ApiFlags, AwsFlags, CommonFlags, Namespaced},
     support::{logs, metrics},
 };
 
@@ -54,8 +54,13 @@ pub async fn connect(flags: &ApiFlags) -> Result<Arc<Api>> {
 }
 
 /// The policy, with the base and the default role that are to be discovered.
-pub async fn policy(flags: &PolicyFlags, metadata: &MetadataService) -> Result<Policy> {
+pub async fn policy(common: &CommonFlags, metadata: &MetadataService) -> Result<Policy> {
+    let flags = &common.policy;
     let mut policy = flags.as_given()?;
+    policy.rule_book = common
+        .rules_config_map
+        .clone()
+        .map(|Namespaced { namespace, name }| RuleBook { namespace, name });
     if flags.discover_default_role || flags.discover_base_role_arn && policy.base.is_none() {
         let info = metadata
             .rediscover("meta-data/iam/info")
@@ -66,11 +71,10 @@ pub async fn policy(flags: &PolicyFlags, metadata: &MetadataService) -> Result<P
         policy.base = Some(Base::of_account(profile).context("reading iam/info")?);
     }
     if flags.discover_default_role {
-        policy.default_role = Some(
-            metadata
-                .rediscover("meta-data/iam/security-credentials/")
-                .await?,
-        );
+        let role = metadata
+            .rediscover("meta-data/iam/security-credentials/")
+            .await?;
+        policy.flag_rules.push(AccessRule::default_role(&role));
     }
     Ok(policy)
 }

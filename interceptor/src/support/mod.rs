@@ -14,3 +14,4 @@ pub mod metrics;
 pub mod tls;
 
 pub use self::metrics::metrics;
+pub mod yaml;

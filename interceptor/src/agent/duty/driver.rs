@@ -160,10 +160,13 @@ impl Driver {
             verdict(self.proofs.of_succession(self.duty.now().intent).await)
         };
         tokio::select! {
-            biased;
-            lock = self.abandoned_lock() => Ok(self.hold(lock?)),
-            event = prove => Ok(event),
+                    biased;
+        lock = self.abandoned_lock() => {
+        self.proofs.waive();
+        Ok(self.hold(lock?))
         }
+                    event = prove => Ok(event),
+                }
     }
 
     /// Any agent is better than none, so this needs no proof.

@@ -86,7 +86,12 @@ impl Proofs {
             let still: HashSet<_> = now.pods.iter().map(|pod| &pod.uid).collect();
             losses.retain(|loss| still.contains(&loss.served.uid));
         }
-        self.gate.judge(losses, &serving.accepted)
+        self.gate.judge(losses, &serving.accepted).map(drop)
+    }
+
+    /// The predecessor has gone, so the node is taken whatever the proof has found.
+    pub fn waive(&self) {
+        self.gate.go_ahead();
     }
 
     /// This agent would serve every pod that the previous tool does.
@@ -132,7 +137,7 @@ impl Proofs {
             .map(confirm)
             .buffer_unordered(QUESTIONS_AT_ONCE);
         let losses = losses.filter_map(std::future::ready).collect().await;
-        self.gate.judge(losses, &self.spent.lock())
+        self.gate.judge(losses, &self.spent.lock()).map(drop)
     }
 
     async fn is_served_now(&self, loss: &Loss, cgroup: &PodCgroup, nodes_role: &str) -> bool {

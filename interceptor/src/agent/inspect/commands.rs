@@ -8,11 +8,11 @@ use tokio::sync::broadcast::error::RecvError;
 use super::Inspector;
 use crate::{
     agent::duty::{DutyCell, Event},
-    broker::Lease,
+    broker::{Entry, Lease},
     formats::{
         admin::Command,
         readiness,
-        report::{Status, Tailed},
+        report::{Holder, SessionName, Status, Tailed},
     },
     support::admin::{Answers, answer, answer_later, refuse},
 };
@@ -66,12 +66,36 @@ impl Inspector {
                 })
             }
             Command::Status => answer(Ok(self.status())),
+            Command::Rules => answer(Ok(self.rules.health())),
+            Command::Holders => answer(Ok(self.holders())),
             Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),
             Command::Tail => self.clone().tail(),
             Command::Flush { role } => {
                 answer_later(self.roster().cache.flush(&role, self.node.clone()))
             }
         }
+    }
+
+    fn holders(&self) -> Vec<Holder> {
+        let holder = |entry: &Arc<Entry>| {
+            let ready = entry
+                .leases()
+                .filter_map(Lease::session)
+                .map(|session| SessionName::from(&*session));
+            let given = self
+                .broker
+                .history(entry.pod.cgroup_uid())
+                .unwrap_or_default()
+                .given;
+            Holder {
+                namespace: entry.pod.namespace.clone(),
+                pod: entry.pod.name.clone(),
+                service_account: entry.pod.service_account.clone(),
+                exempt: entry.exemption().is_some(),
+                sessions: ready.chain(given).collect(),
+            }
+        };
+        self.roster().select(|_| true).iter().map(holder).collect()
     }
 
     fn tail(self: Arc<Self>) -> Answers {

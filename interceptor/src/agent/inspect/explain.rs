@@ -4,13 +4,13 @@ use anyhow::{Context, Result};
 
 use super::Inspector;
 use crate::{
-    broker::{Assignment, CallHistory, Lease},
+    broker::{Assignment, CallHistory, Entry, Lease},
     formats::{
         Outcome, readiness,
         report::{Diagnosis, Explanation, Mode, Step},
     },
-    model::{Bypass, FailureKind, Pod, quote},
-    policy::{Decision, Refusal},
+    model::{Bypass, FailureKind, Pod, RoleArn, quote},
+    policy::{Decision, Refusal, Unfilled},
     support::clock::{self, spoken},
 };
 
@@ -68,6 +68,7 @@ impl Inspector {
             .unwrap_or_default();
         let not_intercepted = walk.interception();
         walk.cgroup();
+        walk.rules(&entry);
         let findings = entry
             .assignments()
             .map(|(container, assignment)| walk.assignment(container, assignment));
@@ -155,8 +156,8 @@ impl Walk<'_> {
         let pod = self.pod;
         let policy = &roster.policy;
         if let Decision::Exempt(rule) = &assignment.decision {
-            self.step(true, "exempt", rule);
-            let overridden = policy.overridden_role(pod);
+            self.step(true, "exempt", rule.to_string());
+            let overridden = policy.overridden_role(pod, rule);
             overridden
                 .as_ref()
                 .inspect(|warning| self.step(false, "annotation", *warning));
@@ -179,22 +180,33 @@ impl Walk<'_> {
                 "it gets the node's role, by --discover-default-role",
             );
         }
-        let asked = policy.asked_role(pod, container);
+        let asked = roster.with_facts(pod, |facts| policy.asked_role(facts, container));
         let annotation = pod.annotations.get(&policy.role_key);
         let detail = annotation.map_or("is not set".into(), |role| format!("is {}", quote(role)));
         self.step(
-            asked.is_ok(),
+            !matches!(
+                asked,
+                Err(Refusal::BadAnnotation { .. } | Refusal::NotEnabled { .. })
+            ),
             "annotation",
             format!("{} {detail}", policy.role_key),
         );
-        if let (Ok(Some(role)), false) = (&asked, policy.delegate) {
-            self.step(true, "role", role.as_str());
-            match roster.with_facts(pod, |facts| policy.permit(facts, role)) {
-                Ok(rule) => self.step(true, "namespace", rule),
-                Err(refusal) => self.step(false, "namespace", refusal.cause()),
-            }
+        match asked {
+            Ok(Some((role, Some(rule)))) if policy.delegate => self.step(
+                true,
+                "role",
+                format!("{role}, by {rule}, unless it has a web identity"),
+            ),
+            Ok(Some((role, Some(rule)))) => self.step(true, "role", format!("{role}, by {rule}")),
+            Ok(Some((role, None))) => self.permission(&role),
+            _ => {}
         }
         match (&assignment.decision, assignment.leased()) {
+            (Decision::Refused(unread @ Refusal::RulesUnread), _) => finding(
+                Diagnosis::Unavailable,
+                unread.cause(),
+                Some(self.fix(unread)),
+            ),
             (Decision::Refused(refusal), _) => {
                 finding(Diagnosis::Refused, refusal.cause(), Some(self.fix(refusal)))
             }
@@ -205,6 +217,56 @@ impl Walk<'_> {
                 None,
             ),
             _ => self.no_role(),
+        }
+    }
+
+    /// Which named rules match, and what they set besides the role.
+    fn rules(&mut self, entry: &Entry) {
+        let roster = self.inspector.roster();
+        let (names, terms) = roster.with_facts(self.pod, |facts| {
+            let matched = roster.policy.matched(facts);
+            (
+                Vec::from_iter(matched.names()).join(", "),
+                matched.session_terms(),
+            )
+        });
+        if names.is_empty() {
+            return;
+        }
+        self.step(entry.denial().is_none(), "rules", names);
+        if let Some((rule, _)) = terms.ok().and_then(|terms| terms.narrowing) {
+            self.step(
+                true,
+                "policy",
+                format!("the rule {rule} narrows its session, which can cause an AccessDenied"),
+            );
+        }
+        let metadata = Vec::from_iter(entry.metadata.items());
+        if !metadata.is_empty() {
+            self.step(
+                true,
+                "metadata",
+                format!("it may also read {}", metadata.join(", ")),
+            );
+        }
+    }
+
+    fn permission(&mut self, role: &RoleArn) {
+        let roster = self.inspector.roster();
+        let (is_by_rule, permission) = roster.with_facts(self.pod, |facts| {
+            (
+                roster.policy.matched(facts).permission(role).is_ok(),
+                roster.policy.permit(facts, role),
+            )
+        });
+        // The server judges namespaces' annotations, with settings of its own.
+        if roster.policy.delegate && !is_by_rule {
+            return;
+        }
+        self.step(true, "role", role.as_str());
+        match permission {
+            Ok(how) => self.step(true, if is_by_rule { "rule" } else { "namespace" }, how),
+            Err(refusal) => self.step(false, "namespace", refusal.cause()),
         }
     }
 
@@ -221,6 +283,21 @@ impl Walk<'_> {
                 format!("correct {key} in the workload's pod template")
             }
             Refusal::Misspelt { key, meant } => format!("rename the annotation {key} to {meant}"),
+            Refusal::Denied(rule) => format!(
+                "remove {rule} from the chart's `rules`, once the pod may have credentials again"
+            ),
+            Refusal::NoAccessRule { .. } => {
+                "add the role to the `allow` of a rule that matches the pod, or name another".into()
+            }
+            Refusal::Unfilled {
+                why: Unfilled::MissingLabel(key),
+                ..
+            } => format!("kubectl label namespace {} {key}=VALUE", self.pod.namespace),
+            Refusal::BadRole { rule, .. } => format!("correct the role of {rule}"),
+            Refusal::TwoPolicies { .. } => "let only one rule with a policy match the pod".into(),
+            Refusal::OwnPolicy { key, .. } => {
+                format!("remove {key} from the workload's pod template")
+            }
             Refusal::StaticPod => "let it use its node's role, with an `exempt` entry".into(),
             _ => "see `interceptor status`".into(),
         }

@@ -13,7 +13,7 @@ pub use self::commands::handler;
 use super::{datapath::Datapath, duty::DutyCell};
 use crate::{
     aws::MetadataService,
-    broker::{Broker, Roster},
+    broker::{Broker, Roster, RuleKeeper},
     cluster::Watch,
     formats::{
         readiness::{self, Outstanding},
@@ -34,6 +34,7 @@ pub struct Inspector {
     pub metadata: Arc<MetadataService>,
     pub datapath: Arc<Datapath>,
     pub gate: Arc<Gate>,
+    pub rules: Arc<RuleKeeper>,
 }
 
 impl Inspector {
@@ -53,6 +54,7 @@ impl Inspector {
     fn outstanding(&self) -> Outstanding {
         let mut outstanding = self.duty.now().outstanding();
         outstanding.extend(readiness::unlisted(&self.watch_health()));
+        outstanding.extend(self.rules.outstanding());
         outstanding
     }
 }

@@ -64,7 +64,11 @@ impl Inspector {
         };
         let outstanding = self.outstanding();
         match path {
-            "/metrics" => metrics().page(gauges(&self.status())),
+            "/metrics" => {
+                let mut gauges = gauges(&self.status());
+                self.rules.measure(&mut gauges);
+                metrics().page(gauges)
+            }
             "/ping" => http::text(StatusCode::OK, "pong"),
             "/readyz" | "/healthz" | "/health" if !outstanding.is_empty() => http::text(
                 StatusCode::INTERNAL_SERVER_ERROR,

@@ -59,6 +59,7 @@ impl Inspector {
             listeners: self.datapath.listener_count(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
+            rules: Some(self.rules.health()),
             crashes: supervisor::crashes().unwrap_or_default(),
             warnings,
         }

@@ -91,6 +91,18 @@ impl Lease {
             .ok_or_else(|| self.failure().map_or_else(slow, |(failure, _)| failure))
     }
 
+    /// Has the session fetched again now. It is served meanwhile, and ends only if the source says no.
+    pub fn confirm(&self) {
+        let shared = &self.0.shared;
+        shared.state.send_modify(|state| {
+            state
+                .held
+                .iter_mut()
+                .for_each(|held| held.renew_with = Duration::MAX)
+        });
+        shared.wanted.notify_one();
+    }
+
     /// Drops the session, and has it fetched again.
     pub(super) fn flush(&self) {
         let shared = &self.0.shared;

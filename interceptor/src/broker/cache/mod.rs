@@ -251,7 +251,11 @@ impl Shared {
             self.wanted.notified().await;
             // The wish may be from before the last attempt.
             let state = self.state.borrow();
-            if state.valid().is_none() && Instant::now() >= state.on_demand {
+            let is_wanted = match state.valid() {
+                Some(_) => state.until_renewal().is_zero(),
+                None => Instant::now() >= state.on_demand,
+            };
+            if is_wanted {
                 return;
             }
         }

@@ -1,99 +1,74 @@
-//! Decides about each workload twice: as the previous tool does, and as we would.
+//! Decides about each workload twice: as it is done today, and as we would.
 
-use std::{collections::HashMap, sync::Arc};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{manifests, network_policies::denying_policy};
+use super::{
+    network_policies::denying_policy,
+    rule_change,
+    world::{self, Side, Workload},
+};
 use crate::{
-    cluster::{Everything, Object, SharedInterest},
     compat::Profile,
     formats::report::PlannedWorkload,
-    model::{Bypass, Namespace, Pod},
-    policy::{Decision, Facts, NamespaceRules, Policy, Ruling},
+    model::{Bypass, Pod},
+    policy::{Holding, Standing},
 };
 
 const NODE_ROLE: &str = "the node's role";
 const NO_ROLE: &str = "none";
-/// One row for each workload among `objects`, differences first.
+
+/// What gives pods their roles today.
+pub enum Today {
+    /// Nothing does, so each has the node's.
+    Nothing,
+    PreviousTool(Profile, Side),
+    /// We do, with the rules that are in force.
+    Interceptor(Side),
+}
+
+/// One row for each workload, differences first.
 pub(super) fn compare(
     objects: &[Value],
-    today: Option<&(Profile, Policy)>,
-    planned: &Policy,
+    workloads: &[Workload],
+    today: &Today,
+    planned: &Side,
 ) -> Result<Vec<PlannedWorkload>> {
-    let of_kind = |kind| objects.iter().filter(move |object| object["kind"] == kind);
-    let namespaces = of_kind("Namespace").map(|object| read::<Namespace>(object, object));
-    let namespaces: Vec<_> = namespaces.collect::<Result<_>>()?;
-    // Each policy compiles them in its own way.
-    let rules = || -> HashMap<_, _> {
-        let of = |namespace: &Namespace| {
-            (
-                namespace.name.clone(),
-                NamespaceRules::new(namespace.annotations.clone()),
-            )
-        };
-        namespaces.iter().map(of).collect()
-    };
-    let rules_today = rules();
-    let namespaces = rules();
-    let network_policies = of_kind("NetworkPolicy").map(|object| parse(object, object));
+    let network_policies =
+        world::of_kind(objects, "NetworkPolicy").map(|object| world::parse(object, object));
     let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
-    let mut rows = Vec::new();
-    for (object, template) in objects
-        .iter()
-        .filter_map(|object| Some((object, manifests::template(object)?)))
-    {
-        let mut pod: Pod = read(template, object)?;
-        pod.namespace = object["metadata"]["namespace"]
-            .as_str()
-            .unwrap_or("default")
-            .into();
-        let facts = Facts {
-            pod: &pod,
-            namespace: namespaces.get(&pod.namespace),
-            service_account: None,
+    let row = |workload: &Workload| {
+        let pod = &workload.pod;
+        let (planned_role, reason) = role(planned, pod);
+        let mut warnings = warnings(workload, planned, &planned_role, &network_policies);
+        let mut changes = Vec::new();
+        let today = match today {
+            Today::Interceptor(side) => {
+                let (role, _) = role(side, pod);
+                // What is so today is not this change's doing.
+                let known = self::warnings(workload, side, &role, &network_policies);
+                warnings.retain(|warning| !known.contains(warning));
+                changes = rule_change::changes(pod, side, planned);
+                role
+            }
+            Today::PreviousTool(tool, side) if !pod.host_network => role_under(*tool, side, pod),
+            _ => NODE_ROLE.into(),
         };
-        let (planned_role, reason) = role(planned, facts);
-        let sandboxed = pod
-            .bypasses
-            .iter()
-            .any(|bypass| matches!(bypass, Bypass::Sandbox(_)));
-        let planned_role = if sandboxed {
-            NO_ROLE.into()
-        } else {
-            planned_role
-        };
-        let today =
-            today
-                .filter(|_| !pod.host_network)
-                .map_or(NODE_ROLE.into(), |(tool, policy)| {
-                    role_under(
-                        *tool,
-                        policy,
-                        Facts {
-                            namespace: rules_today.get(&pod.namespace),
-                            ..facts
-                        },
-                    )
-                });
-        let mut warnings = warnings(object, facts, planned, &planned_role);
-        warnings
-            .extend(denying_policy(&network_policies, &pod).filter(|_| planned_role != NO_ROLE));
-        let differs = today != planned_role;
-        let workload = title(object);
-        rows.push(PlannedWorkload {
-            namespace: pod.namespace,
-            workload,
+        let matched = planned.policy.matched(planned.facts(pod));
+        PlannedWorkload {
+            namespace: pod.namespace.clone(),
+            workload: world::title(workload.object),
+            differs: today != planned_role || !changes.is_empty(),
             today,
             planned: planned_role,
-            differs,
+            rules: matched.names().map(Into::into).collect(),
+            changes,
             reason,
             warnings,
-        });
-    }
+        }
+    };
+    let mut rows: Vec<_> = workloads.iter().map(row).collect();
     rows.sort_by_key(|row| {
         (
             !row.differs,
@@ -105,60 +80,53 @@ pub(super) fn compare(
     Ok(rows)
 }
 
-fn title(object: &Value) -> String {
-    format!(
-        "{}/{}",
-        object["kind"].as_str().unwrap_or_default(),
-        object["metadata"]["name"].as_str().unwrap_or_default()
+/// What we give the pod, and why we would refuse it.
+fn role(side: &Side, pod: &Pod) -> (String, Option<String>) {
+    let (role, reason) = decided(side, pod);
+    let is_sandboxed = pod
+        .bypasses
+        .iter()
+        .any(|bypass| matches!(bypass, Bypass::Sandbox(_)));
+    (if is_sandboxed { NO_ROLE.into() } else { role }, reason)
+}
+
+fn decided(side: &Side, pod: &Pod) -> (String, Option<String>) {
+    let standings = side.policy.standings(side.facts(pod));
+    let told = |Standing {
+                    container, holding, ..
+                }: &Standing| match container {
+        Some(name) => format!("{name}: {holding}"),
+        None => holding.to_string(),
+    };
+    let reason = standings
+        .iter()
+        .find_map(|standing| match &standing.holding {
+            Holding::Refusal(refusal) => Some(refusal.to_string()),
+            _ => None,
+        });
+    (
+        standings.iter().map(told).collect::<Vec<_>>().join(", "),
+        reason,
     )
 }
 
-fn parse<T: DeserializeOwned>(part: &Value, of: &Value) -> Result<T> {
-    T::deserialize(part).with_context(|| format!("reading {}", title(of)))
+fn role_under(tool: Profile, side: &Side, pod: &Pod) -> String {
+    tool.view_of(pod, &side.policy)
+        .map_or(NO_ROLE.into(), |pod| decided(side, &pod).0)
 }
 
-fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
-    let everything: SharedInterest = Arc::new(Everything);
-    Ok(T::from_raw(parse(part, of)?, &everything))
-}
-
-fn role(policy: &Policy, facts: Facts) -> (String, Option<String>) {
-    let one = |decision: &Decision| match decision {
-        Decision::Granted(request) => (
-            request.role().map(ToString::to_string).unwrap_or_default(),
-            None,
-        ),
-        Decision::Exempt(_) => (NODE_ROLE.to_owned(), None),
-        Decision::NoRole => (NO_ROLE.into(), None),
-        Decision::Refused(refusal) => (NO_ROLE.into(), Some(refusal.to_string())),
-    };
-    match policy.rule(facts) {
-        Ruling::Pod(decision) => one(&decision),
-        Ruling::Containers(all) => {
-            let each: Vec<_> = all
-                .iter()
-                .map(|(name, decision)| format!("{name}: {}", one(decision).0))
-                .collect();
-            (
-                each.join(", "),
-                all.values().find_map(|decision| one(decision).1),
-            )
-        }
-    }
-}
-
-fn role_under(tool: Profile, policy: &Policy, facts: Facts) -> String {
-    tool.view_of(facts.pod, policy)
-        .map_or(NO_ROLE.into(), |pod| {
-            role(policy, Facts { pod: &pod, ..facts }).0
-        })
-}
-
-fn warnings(object: &Value, facts: Facts, policy: &Policy, planned: &str) -> Vec<String> {
-    let pod = facts.pod;
+fn warnings(
+    Workload { object, pod }: &Workload,
+    side: &Side,
+    role: &str,
+    network_policies: &[NetworkPolicy],
+) -> Vec<String> {
+    let policy = &side.policy;
+    let facts = side.facts(pod);
+    let matched = policy.matched(facts);
     let mut warnings = Vec::new();
     if pod.host_network {
-        warnings.push(match planned {
+        warnings.push(match role {
             NODE_ROLE => "it is on the host's network, and keeps the node's role".into(),
             _ => {
                 "it is on the host's network, and loses the node's role: exempt it if it needs that"
@@ -172,32 +140,43 @@ fn warnings(object: &Value, facts: Facts, policy: &Policy, planned: &str) -> Vec
         )),
         _ => None,
     }));
-    let keys = pod.annotations.keys().chain(
-        facts
-            .namespace
-            .iter()
-            .flat_map(|namespace| namespace.annotations.keys()),
-    );
-    warnings.extend(keys.filter_map(|key| {
+    let of_namespace = facts
+        .namespace
+        .iter()
+        .flat_map(|namespace| namespace.annotations.keys());
+    let misspelt = |key: &String| {
         Some(format!(
             "{key} looks like a misspelling of {}",
             policy.keys.misspelling(key)?
         ))
-    }));
-    warnings.extend(policy.overridden_role(pod));
+    };
+    warnings.extend(
+        pod.annotations
+            .keys()
+            .chain(of_namespace)
+            .filter_map(misspelt),
+    );
+    warnings.extend(
+        matched
+            .exemption()
+            .and_then(|rule| policy.overridden_role(pod, rule)),
+    );
     let annotated = pod.annotations.contains_key(&policy.role_key);
     if !annotated && object["metadata"]["annotations"][&policy.role_key].is_string() {
+        let kind = object["kind"].as_str().unwrap_or_default();
         warnings.push(format!(
-            "{} is on the {}, not on its pod template",
-            policy.role_key,
-            object["kind"].as_str().unwrap_or_default()
+            "{} is on the {kind}, not on its pod template",
+            policy.role_key
         ));
     }
-    if annotated && facts.namespace.is_none() && policy.permissions.enforced {
+    let needs_namespace =
+        annotated && policy.permissions.enforced && role == NO_ROLE || matched.undecided.is_some();
+    if needs_namespace && facts.namespace.is_none() {
         warnings.push(format!(
             "the namespace {} is not among the manifests, so its rules are unknown",
             pod.namespace
         ));
     }
+    warnings.extend(denying_policy(network_policies, pod).filter(|_| role != NO_ROLE));
     warnings
 }

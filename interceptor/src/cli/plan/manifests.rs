@@ -9,8 +9,11 @@ use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
 use serde_json::Value;
 
-use crate::cli::files::read_text;
-use crate::cluster::describe;
+use crate::{
+    cli::{files::read_text, rule_books},
+    cluster::describe,
+    support::yaml,
+};
 
 /// It is read whole, and takes many times its size once parsed.
 const LARGEST_FILE: u64 = 64 * 1024 * 1024;
@@ -70,9 +73,10 @@ pub fn template(object: &Value) -> Option<&Value> {
 }
 
 /// Lists every kind that matters, in all namespaces.
-pub async fn of_cluster(client: kube::Client) -> Result<Vec<Value>> {
-    let mut objects = Vec::new();
-    for (kind, path, _) in KINDS {
+pub async fn of_cluster(client: kube::Client, with_accounts: bool) -> Result<Vec<Value>> {
+    let mut objects = rule_books::of_cluster(&client).await?;
+    let accounts = with_accounts.then_some(("ServiceAccount", "/api/v1/serviceaccounts", None));
+    for (kind, path, place) in KINDS.into_iter().chain(accounts) {
         let mut params = ListParams::default().limit(500);
         loop {
             let page = client
@@ -88,7 +92,7 @@ pub async fn of_cluster(client: kube::Client) -> Result<Vec<Value>> {
                 object["kind"] = kind.into();
                 // It is most of an object's size.
                 object["metadata"]["managedFields"] = Value::Null;
-                if matches!(kind, "Namespace" | "NetworkPolicy") || template(&object).is_some() {
+                if place.is_none() || template(&object).is_some() {
                     objects.push(object);
                 }
             }
@@ -138,7 +142,7 @@ pub fn of_files(paths: &[PathBuf]) -> Result<Vec<Value>> {
 fn parse(text: &str) -> Result<Vec<Value>> {
     let documents = serde_json::from_str(text)
         .map(|document| vec![document])
-        .or_else(|_| serde_saphyr::from_multiple::<Value>(text))?;
+        .or_else(|_| yaml::documents(text))?;
     let unlisted = |document: Value| {
         document["items"]
             .as_array()

@@ -3,35 +3,54 @@
 mod compare;
 mod manifests;
 mod network_policies;
+mod rule_change;
+mod world;
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use clap::FromArgMatches;
 
-use self::compare::compare;
+use self::{
+    compare::{Today, compare},
+    world::Side,
+};
 use super::{
     daemons::ClusterFlags,
+    files::read_text,
     output::{BAD, NOTE, Output, PLAIN, paint, table},
+    rule_books,
 };
 use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
     model::Base,
-    policy::Policy,
+    policy::{AccessRules, Policy, RuleBook},
     settings::{PolicyFlags, arguments},
 };
 
 /// The end of `plan --help`.
 pub const EXAMPLES: &str = "Examples:
   interceptor plan --profile kube2iam --base-role-arn arn:aws:iam::123456789012:role/ --namespace-restrictions
-  interceptor plan --from kiam -f manifests/ -o json";
+interceptor plan --from kiam -f manifests/ -o json
+  interceptor plan --rules values.yaml";
+/// A file of chart values has more in it than the rules, which have a limit of their own.
+const LARGEST_RULES: u64 = 2 * 1024 * 1024;
 
 #[derive(clap::Args)]
 pub struct Flags {
     /// Read these manifests or folders instead of the cluster; - is standard input
     #[arg(short, long, value_name = "PATH")]
     filename: Vec<PathBuf>,
+    /// Compare the access rules in force with these: a list of them, or chart values
+    #[arg(long, value_name = "FILE")]
+    rules: Option<PathBuf>,
+    /// Count service accounts' roles, as the server does with webIdentity
+    #[arg(long)]
+    web_identity: bool,
     /// The profile that you would run
     #[arg(long, value_enum, default_value = "default")]
     profile: Profile,
@@ -62,6 +81,7 @@ impl Flags {
             .then(Base::unknown_account);
         Ok(Policy {
             base: policy.base.or(discovered),
+            web_identity: self.web_identity,
             ..policy
         })
     }
@@ -80,48 +100,84 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
             "with no --base-role-arn, the nodes' account is shown and compared as 000000000000",
         );
     }
-    let today = match flags.from.unwrap_or(flags.profile) {
-        Profile::Default => None,
-        tool => {
-            let command = super::command()
-                .find_subcommand("plan")
-                .cloned()
-                .context("there is no plan command")?;
-            let arguments = arguments::expand(&command, typed, tool, tool)?.arguments;
-            let matches = command
-                .no_binary_name(true)
-                .try_get_matches_from(arguments)?;
-            Some((
-                tool,
-                Policy {
-                    exemptions: Vec::new(),
-                    ..Flags::from_arg_matches(&matches)?.policy()?
-                },
-            ))
-        }
-    };
+    let proposed = flags.rules.as_deref().map(read_rules).transpose()?;
     let objects = match &flags.filename[..] {
-        [] => manifests::of_cluster(flags.cluster.client().await?).await?,
+        [] => manifests::of_cluster(flags.cluster.client().await?, flags.web_identity).await?,
         files => manifests::of_files(files)?,
     };
-    let rows = compare(&objects, today.as_ref(), &planned)?;
-    ensure!(!rows.is_empty(), "there is no workload to compare");
+    let (book, in_force) = rule_books::among(&objects).unzip();
+    let in_force = match in_force.transpose() {
+        // The new rules may be their repair.
+        Err(error) if proposed.is_some() => {
+            super::output::warning(&format!("today's rules are taken as none: {error:#}"));
+            Arc::default()
+        }
+        rules => Arc::new(rules?.unwrap_or_default()),
+    };
+    let book = book.unwrap_or_else(|| RuleBook {
+        namespace: "kube-system".into(),
+        name: "interceptor-rules".into(),
+    });
+    let policy = Policy {
+        rule_book: Some(book),
+        ..planned
+    };
+    let today = match (flags.from, flags.from.unwrap_or(flags.profile)) {
+        (None, _) if proposed.is_some() => {
+            Today::Interceptor(Side::new(policy.clone(), in_force.clone(), &objects)?)
+        }
+        (_, Profile::Default) => Today::Nothing,
+        (_, tool) => Today::PreviousTool(
+            tool,
+            Side::new(policy_of(tool, typed)?, Arc::default(), &objects)?,
+        ),
+    };
+    let planned = Side::new(policy, proposed.map_or(in_force, Arc::new), &objects)?;
+
+    let workloads = world::workloads(&objects)?;
+    ensure!(!workloads.is_empty(), "there is no workload to compare");
+    let rows = compare(&objects, &workloads, &today, &planned)?;
     flags.output.show(&rows, |rows| text(rows));
-    Ok(rows
+    let idle_rules = rule_change::idle_rules(&workloads, &planned);
+    idle_rules
         .iter()
-        .all(|row| !row.differs && row.warnings.is_empty()))
+        .for_each(|warning| super::output::warning(warning));
+    Ok(idle_rules.is_empty()
+        && rows
+            .iter()
+            .all(|row| !row.differs && row.warnings.is_empty()))
+}
+
+fn read_rules(file: &Path) -> Result<AccessRules> {
+    let rules = read_text(file, LARGEST_RULES).and_then(|text| Ok(AccessRules::parse(&text)?));
+    rules.with_context(|| format!("reading {}", file.display()))
+}
+
+/// How the previous tool decides, with the flags that were `typed`.
+fn policy_of(tool: Profile, typed: &[String]) -> Result<Policy> {
+    let command = super::command()
+        .find_subcommand("plan")
+        .cloned()
+        .context("there is no plan command")?;
+    let arguments = arguments::expand(&command, typed, tool, tool)?.arguments;
+    let matches = command
+        .no_binary_name(true)
+        .try_get_matches_from(arguments)?;
+    let mut flags = Flags::from_arg_matches(&matches)?;
+    // These are ours alone.
+    flags.policy.exempt.clear();
+    flags.policy.namespace_annotations = true;
+    flags.web_identity = false;
+    flags.policy()
 }
 
 fn text(rows: &[PlannedWorkload]) -> String {
     let cells = rows.iter().map(|row| {
-        let planned = paint(
-            if row.differs { BAD } else { PLAIN },
-            if row.differs {
-                &row.planned
-            } else {
-                "the same"
-            },
-        );
+        let planned = match (row.today != row.planned, row.differs) {
+            (true, _) => paint(BAD, &row.planned),
+            (false, true) => paint(NOTE, "the same role"),
+            (false, false) => paint(PLAIN, "the same"),
+        };
         [
             paint(PLAIN, &row.namespace),
             paint(PLAIN, &row.workload),
@@ -130,7 +186,15 @@ fn text(rows: &[PlannedWorkload]) -> String {
         ]
     });
     let notes = rows.iter().flat_map(|row| {
-        let notes = row.reason.iter().chain(&row.warnings);
+        let rules = (row.differs && !row.rules.is_empty())
+            .then(|| format!("it matches the rules {}", row.rules.join(", ")));
+        let notes = rules.into_iter().chain(
+            row.reason
+                .iter()
+                .chain(&row.changes)
+                .chain(&row.warnings)
+                .cloned(),
+        );
         notes.map(|note| {
             [
                 paint(NOTE, format_args!("{}/{}", row.namespace, row.workload)),

@@ -63,7 +63,7 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
         host_network: true,
         ..pod(&[("container-role", "app: reader")])
     };
-    assert_eq!(policy(&["--profile=kiam"]).exemption(&on_host), None);
+    assert!(!is_exempt(&policy(&["--profile=kiam"]), &on_host));
 }
 
 #[test]
@@ -80,7 +80,10 @@ fn what_is_kept_of_a_huge_object_is_small() {
             .contains(&kept[SESSION_POLICY].len())
     );
     all.insert("app".into(), "cni".into());
-    assert_eq!(interest.labels(all), [("app".into(), "cni".into())].into());
+    assert_eq!(
+        interest.pod_labels(all),
+        [("app".into(), "cni".into())].into()
+    );
 }
 
 #[test]

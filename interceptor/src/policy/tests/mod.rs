@@ -38,12 +38,12 @@ fn pod(short: Annotations) -> Pod {
 }
 
 fn rule(policy: &Policy, pod: &Pod, namespace: Annotations) -> Ruling {
-    let namespace = NamespaceRules::new(annotations(namespace));
-    policy.rule(Facts {
-        pod,
-        namespace: Some(&namespace),
-        service_account: None,
-    })
+    let namespace = NamespaceRules::new(annotations(namespace), [].into());
+    policy.rule(Facts::new(pod, Some(&namespace)))
+}
+
+fn is_exempt(policy: &Policy, pod: &Pod) -> bool {
+    matches!(rule(policy, pod, &[]), Ruling::Pod(Decision::Exempt(_)))
 }
 
 fn outcome(decision: &Decision) -> Result<AssumeRole, String> {
@@ -280,7 +280,7 @@ fn each_container_can_have_a_role_or_none() {
 
 #[test]
 fn only_an_administrators_rule_exempts() {
-    let exempt = |flags, pod: &Pod| policy(flags).exemption(pod).is_some();
+    let exempt = |flags, pod: &Pod| is_exempt(&policy(flags), pod);
     let labelled = Pod {
         labels: [("app".into(), "cni".into())].into(),
         ..pod(&[("exempt", "true")])
@@ -296,7 +296,7 @@ fn only_an_administrators_rule_exempts() {
         "static",
     ] {
         assert!(
-            policy(&["--exempt", rule]).exemption(&labelled).is_none(),
+            !is_exempt(&policy(&["--exempt", rule]), &labelled),
             "{rule}"
         );
     }

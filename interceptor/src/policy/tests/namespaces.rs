@@ -12,11 +12,7 @@ fn a_namespace_without_a_rule_says_what_to_add() {
         ask(&["--profile=kiam"], &[("role", "app")], &[]),
         &format!("iam.amazonaws.com/permitted={BASE}app"),
     );
-    let unknown = policy(&[]).rule(Facts {
-        pod: &pod(&[("role", "app")]),
-        namespace: None,
-        service_account: None,
-    });
+    let unknown = policy(&[]).rule(Facts::new(&pod(&[("role", "app")]), None));
     assert_eq!(
         unknown,
         Ruling::Pod(Decision::Refused(Refusal::UnknownNamespace("shop".into())))

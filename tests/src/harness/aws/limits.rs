@@ -47,13 +47,22 @@ pub fn check(parameters: &Parameters, longest_session: u64) -> Result<()> {
             .filter(|(name, _)| name.starts_with("Policy"))
     };
     ensure!(
-        policies().count() <= 11 && policies().map(|(_, it)| it.len()).sum::<usize>() <= 2048,
+        policies().count() <= 11
+            && policies().map(|(_, policy)| policy.len()).sum::<usize>() <= 2048,
         "the policies are too large"
     );
     if let Some(policy) = parameters.get("Policy") {
         serde_json::from_str::<serde_json::Value>(policy)?;
     }
     Ok(())
+}
+
+/// AWS does not say how it packs policies and tags, so this limit is made up.
+pub fn is_packed_too_large(parameters: &Parameters) -> bool {
+    let packed = parameters
+        .iter()
+        .filter(|(name, _)| name.starts_with("Policy") || name.starts_with("Tags"));
+    packed.map(|(_, value)| value.len()).sum::<usize>() > 3000
 }
 
 /// The session's length that is asked for.

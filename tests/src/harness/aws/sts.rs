@@ -271,6 +271,13 @@ impl Sts {
         };
         limits::check(&call.parameters, longest)
             .map_err(|error| (400, "ValidationError", error.to_string()))?;
+        if limits::is_packed_too_large(&call.parameters) {
+            return Err((
+                400,
+                "PackedPolicyTooLarge",
+                "Packed size of session tags consumes 112% of allotted space.".into(),
+            ));
+        }
         let controls = self.controls.lock();
         if !controls
             .trust

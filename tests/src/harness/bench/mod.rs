@@ -7,6 +7,7 @@ mod faults;
 mod fleet;
 mod real_pods;
 mod report;
+mod rules;
 mod scale;
 mod tenants;
 
@@ -29,6 +30,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("hand-over", calls::hand_over, Alone),
     scenario("crash", calls::crash, Alone),
     scenario("tenants", tenants::tenants, Alone),
+    scenario("rules", rules::rules, Alone),
     scenario("scale", scale::scale, Alone),
     scenario("load", scale::load, Alone),
     scenario("faults", faults::faults, Alone),

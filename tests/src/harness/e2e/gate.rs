@@ -3,6 +3,8 @@
 use anyhow::Result;
 use interceptor_tests::client::Dial;
 
+use serde_json::json;
+
 use super::server;
 use crate::{
     aws::BASE,
@@ -105,5 +107,21 @@ pub fn stuck_servers() -> Result<()> {
     is_green()?;
     new_pod_is_served("third")?;
     assert_eq!(cluster.sts.calls("third")[0].caller, "broker");
+
+    // A loss that is accepted happens with the rollout, and not at the next renewal.
+    cluster.api.namespace("batch", &["report"])?;
+    let report = cluster.run(pod("batch/report").role("report"))?;
+    report.gets("report")?;
+    let shop_alone = json!({"name": "shop", "match": {"namespace": "shop"}, "allow": ["*"]});
+    let rules = crate::world::write("rules.json", json!({"rules": [shop_alone]}))?;
+    let chart = stage::checkout("deploy/chart");
+    helm(&format!(
+        "upgrade interceptor {} --reuse-values --values {rules} --set server.extraArgs={{--namespace-annotations=false}},acceptLoss=batch",
+        chart.display()
+    ))?;
+    server::rolled_out(&cluster)?;
+    eventually(15, || {
+        fails(report.fetch(), &["403", "annotations are turned off"])
+    })?;
     app.tally()?.ensure_all("app")
 }

@@ -11,6 +11,7 @@ mod outages;
 mod pods;
 mod released;
 mod restarts;
+mod rules;
 mod server;
 mod server_faults;
 mod sessions;
@@ -32,6 +33,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("stuck-servers", gate::stuck_servers, Always),
     scenario("stuck-agents", gate::stuck_agents, Always),
+    scenario("rules", rules::in_agents, Always),
+    scenario("rules-with-server", rules::in_server, Always),
     scenario("hung-servers", server_faults::hung_servers, Always),
     scenario(
         "rotation-in-outage",

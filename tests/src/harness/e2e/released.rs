@@ -5,13 +5,15 @@ use std::process::Command;
 use anyhow::Result;
 use interceptor_tests::client::{Dial, ROLES};
 
+use serde_json::json;
+
 use super::server;
 use crate::{
     process::{self, attempt, eventually, has, sh},
     stage,
     world::{
         KUBECONFIG, agent,
-        cluster::{Cluster, helm, kubectl, laptop},
+        cluster::{Cluster, helm, kubectl, laptop, tool},
         pod::{Pod, pod},
     },
 };
@@ -118,19 +120,38 @@ pub fn agents() -> Result<()> {
     for uplink_guard in ["", ",extraArgs.uplink-guard=filter"] {
         upgrade_reusing_values(uplink_guard)?;
         eventually(120, || cluster.rolled_out())?;
-        has(sh("bpftool net show")?, &["uplink"])?;
+        assert_eq!(agent::status()?["uplinks"], json!(["eth0"]));
         assert_eq!(load.keys()?, keys);
         both_commands_work()?;
         roll_back(&cluster)?;
         assert_eq!(load.keys()?, keys);
         both_commands_work()?;
     }
+    upgrade_reusing_values(&format!(",{OLD_IMAGE}"))?;
+    eventually(120, || cluster.rolled_out())?;
+    rules_are_ignored()?;
     load.never_failed()?;
 
     process::run(&mut released_command("detach"))?;
     assert_eq!(agent::traces()?, [""; 0]);
-    assert!(!sh("bpftool net show")?.contains("uplink") && load.pods[0].leaks());
+    assert_eq!(sh("tc filter show dev eth0 egress")?, "");
+    assert!(load.pods[0].leaks());
     Ok(())
+}
+
+/// `status` fails while the ConfigMap has a rule, and a daemon of the release does not know of rules.
+fn rules_are_ignored() -> Result<()> {
+    let set = |rules: &str| {
+        let mut patch = tool(
+            "kubectl -n kube-system patch configmap/interceptor-rules --field-manager=helm --patch",
+        );
+        process::run(patch.arg(json!({"data": {"rules.yaml": rules}}).to_string()))
+    };
+    set("[{name: a, match: {namespace: none}, deny: true}]")?;
+    let status = attempt(&mut laptop("status"))?;
+    assert_eq!(status.code, 1);
+    has(status.out, &["older release, which ignores them"])?;
+    set("rules: []\n").map(drop)
 }
 
 /// Each release's agents with each release's servers.
@@ -165,6 +186,7 @@ pub fn servers() -> Result<()> {
     serves("new-with-new")?;
     set_servers("released")?;
     serves("new-with-old")?;
+    rules_are_ignored()?;
     roll_back(&cluster)?;
     set_servers("test")?;
     serves("old-with-new")?;

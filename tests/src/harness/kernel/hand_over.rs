@@ -129,6 +129,10 @@ pub fn newer_sessions() -> Result<()> {
     assert_ne!(second, first);
     old.terminate()?;
     assert_eq!(app.gets("app")?.key, second);
+    has(
+        std::fs::read_to_string(crate::world::log_of("agent"))?,
+        &["going ahead, although 1 pod(s)"],
+    )?;
     Ok(())
 }
 

@@ -1,0 +1,208 @@
+//! Access rules: the administrator's word on who gets what.
+//!
+//! Those with a name come from a ConfigMap, by way of `parse`. Flags such as `--exempt` and
+//! `--default-role` become rules too. `matched` says what the rules that fit one pod add up to.
+
+mod matched;
+mod parse;
+mod selector;
+mod template;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use self::template::RuleTemplate;
+pub use self::{
+    matched::{Matched, MetadataAccess, SessionTerms},
+    selector::{Selector, TextPattern},
+    template::Unfilled,
+};
+use super::AllowList;
+use crate::model::{Narrowing, Pod};
+
+/// What the pods that it matches get, or are denied.
+#[derive(Default)]
+pub struct AccessRule {
+    pub name: RuleName,
+    selector: Selector,
+    deny: bool,
+    exempt: bool,
+    /// For a pod that names none.
+    role: Option<RuleTemplate>,
+    /// What a pod may name.
+    allow: Vec<RuleTemplate>,
+    metadata: Option<AllowList>,
+    session: SessionRule,
+}
+
+#[derive(Default)]
+struct SessionRule {
+    duration: Option<Duration>,
+    tags: Vec<(String, RuleTemplate)>,
+    transitive_tags: Option<Vec<String>>,
+    narrowing: Option<Narrowing>,
+}
+
+/// Where a rule comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RuleName {
+    Named(String),
+    /// As it was typed.
+    Flag(String),
+}
+
+impl Default for RuleName {
+    fn default() -> Self {
+        Self::Flag(String::new())
+    }
+}
+
+impl RuleName {
+    /// `None` for a flag.
+    pub fn named(&self) -> Option<&str> {
+        match self {
+            Self::Named(name) => Some(name),
+            Self::Flag(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for RuleName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(name) => write!(f, "the rule {name}"),
+            Self::Flag(flag) => f.write_str(flag),
+        }
+    }
+}
+
+impl AccessRule {
+    /// For a flag that exempts these pods.
+    pub fn exempting(flag: String, selector: Selector) -> Arc<Self> {
+        Arc::new(Self {
+            name: RuleName::Flag(flag),
+            selector,
+            exempt: true,
+            ..Self::default()
+        })
+    }
+
+    /// For `--default-role`.
+    pub fn default_role(role: &str) -> Arc<Self> {
+        let role = Some(RuleTemplate::text(role));
+        Arc::new(Self {
+            name: RuleName::Flag("--default-role".into()),
+            role,
+            ..Self::default()
+        })
+    }
+
+    /// For the flags that open metadata to every pod.
+    pub fn metadata_for_all(list: AllowList) -> Arc<Self> {
+        Arc::new(Self {
+            name: RuleName::Flag("--allow-metadata".into()),
+            metadata: Some(list),
+            ..Self::default()
+        })
+    }
+
+    fn templates(&self) -> impl Iterator<Item = &RuleTemplate> {
+        let tags = self.session.tags.iter().map(|(_, value)| value);
+        self.role.iter().chain(&self.allow).chain(tags)
+    }
+}
+
+/// One version of the named rules, in their order.
+#[derive(Default)]
+pub struct AccessRules {
+    /// As it was read, for the checkpoint.
+    pub text: String,
+    rules: Vec<Arc<AccessRule>>,
+    /// The places of the rules for one namespace, so that thousands of them cost a pod nothing.
+    by_namespace: HashMap<String, Vec<usize>>,
+    for_many: Vec<usize>,
+}
+
+impl AccessRules {
+    /// For a daemon or a command that is given none.
+    pub fn none() -> &'static Self {
+        static NONE: LazyLock<AccessRules> = LazyLock::new(AccessRules::default);
+        &NONE
+    }
+
+    fn new(text: String, rules: Vec<AccessRule>) -> Self {
+        let mut all = Self {
+            text,
+            ..Self::default()
+        };
+        for (place, rule) in rules.into_iter().enumerate() {
+            match &rule.selector.namespace {
+                Some(TextPattern::Exact(name)) => all
+                    .by_namespace
+                    .entry(name.clone())
+                    .or_default()
+                    .push(place),
+                _ => all.for_many.push(place),
+            }
+            all.rules.push(Arc::new(rule));
+        }
+        all
+    }
+
+    /// In order.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &RuleName> {
+        self.rules.iter().map(|rule| &rule.name)
+    }
+
+    /// The keys of the pod labels that they read.
+    pub fn pod_label_keys(&self) -> impl Iterator<Item = &str> {
+        self.rules
+            .iter()
+            .flat_map(|rule| rule.selector.pod_label_keys())
+    }
+
+    /// The keys of the namespace labels that they read.
+    pub fn namespace_label_keys(&self) -> impl Iterator<Item = &str> {
+        self.rules.iter().flat_map(|rule| {
+            let matched = rule
+                .selector
+                .namespace_labels
+                .iter()
+                .map(|(key, _)| key.as_str());
+            matched.chain(rule.templates().flat_map(RuleTemplate::label_keys))
+        })
+    }
+
+    /// Those that could match a pod of this namespace, in order.
+    fn for_namespace(&self, name: &str) -> impl Iterator<Item = &Arc<AccessRule>> {
+        let own = self.by_namespace.get(name).into_iter().flatten();
+        let mut places: Vec<_> = own.chain(&self.for_many).copied().collect();
+        places.sort_unstable();
+        places.into_iter().map(|place| &self.rules[place])
+    }
+}
+
+/// The ConfigMap that holds a release's rules. The chart calls it `NAME-rules`.
+#[derive(Clone, Debug)]
+pub struct RuleBook {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl RuleBook {
+    /// The key of the rules in its data.
+    pub const KEY: &str = "rules.yaml";
+
+    /// Whether the pod is an agent or a server of this release.
+    fn is_own(&self, pod: &Pod) -> bool {
+        let release = self.name.strip_suffix("-rules").unwrap_or(&self.name);
+        let component = pod.service_account.strip_prefix(release);
+        pod.namespace == self.namespace && matches!(component, Some("" | "-server"))
+    }
+}

@@ -1,0 +1,83 @@
+//! Which pods a rule is for.
+
+use wildmatch::WildMatchPattern;
+
+use crate::model::{Pod, Texts};
+
+/// `*` is the only wildcard.
+pub type Glob = WildMatchPattern<'*', '\0'>;
+
+/// What a name or a label's value must be.
+#[derive(Clone, Debug)]
+pub enum TextPattern {
+    Exact(String),
+    Glob(Glob),
+}
+
+impl TextPattern {
+    /// In a named rule, `*` matches anything.
+    pub(super) fn typed(text: &str) -> Self {
+        if text.contains('*') {
+            Self::Glob(Glob::new(text))
+        } else {
+            Self::Exact(text.into())
+        }
+    }
+
+    fn matches(&self, text: &str) -> bool {
+        match self {
+            Self::Exact(wanted) => wanted == text,
+            Self::Glob(glob) => glob.matches(text),
+        }
+    }
+}
+
+/// Every term must fit. With none, it is for all pods.
+#[derive(Clone, Debug, Default)]
+pub struct Selector {
+    pub namespace: Option<TextPattern>,
+    pub namespace_labels: Vec<(String, TextPattern)>,
+    pub service_account: Option<TextPattern>,
+    pub pod_labels: Vec<(String, TextPattern)>,
+    /// These two come only from flags.
+    pub static_pods: bool,
+    pub unannotated_host_network: bool,
+}
+
+impl Selector {
+    /// The keys of the pod labels that it reads.
+    pub fn pod_label_keys(&self) -> impl Iterator<Item = &str> {
+        self.pod_labels.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// Whether it rests on something that a tenant chooses.
+    pub(super) fn is_steerable(&self) -> bool {
+        self.service_account.is_some() || !self.pod_labels.is_empty()
+    }
+
+    /// By every term but the namespace's labels.
+    pub(super) fn fits_pod(&self, pod: &Pod, names_a_role: impl FnOnce() -> bool) -> bool {
+        let fits = |pattern: &Option<TextPattern>, text: &str| {
+            pattern.as_ref().is_none_or(|pattern| pattern.matches(text))
+        };
+        fits(&self.namespace, &pod.namespace)
+            && fits(&self.service_account, &pod.service_account)
+            && has_labels(&pod.labels, &self.pod_labels)
+            && (!self.static_pods || pod.mirror_of.is_some())
+            && (!self.unannotated_host_network || pod.host_network && !names_a_role())
+    }
+
+    /// `None` if that rests on labels which are not known.
+    pub(super) fn fits_namespace(&self, labels: Option<&Texts>) -> Option<bool> {
+        if self.namespace_labels.is_empty() {
+            return Some(true);
+        }
+        Some(has_labels(labels?, &self.namespace_labels))
+    }
+}
+
+fn has_labels(labels: &Texts, wanted: &[(String, TextPattern)]) -> bool {
+    wanted
+        .iter()
+        .all(|(key, pattern)| labels.get(key).is_some_and(|value| pattern.matches(value)))
+}

@@ -1,0 +1,18 @@
+//! YAML that an administrator wrote, or a tool of theirs.
+
+use serde_json::Value;
+
+/// Each document of `text`. Its size is the caller's to limit, and only aliases have a limit here.
+pub fn documents(text: &str) -> Result<Vec<Value>, serde_saphyr::Error> {
+    let options = serde_saphyr::options! {
+        emit_comments: false,
+        budget: serde_saphyr::budget! {
+            max_documents: usize::MAX,
+            max_events: usize::MAX,
+            max_nodes: usize::MAX,
+            max_total_scalar_bytes: usize::MAX,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    serde_saphyr::from_multiple_with_options(text, options)
+}

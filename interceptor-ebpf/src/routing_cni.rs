@@ -34,7 +34,7 @@ fn route(ctx: TcContext) -> i32 {
         _ => false,
     };
     if !is_routed {
-        return TC_ACT_OK as i32;
+        return TC_ACT_OK;
     }
     // SAFETY: the read is volatile since the loader changes the value. With no next hop, the kernel finds one.
     unsafe { bpf_redirect_neigh(ptr::read_volatile(&UPLINK), ptr::null_mut(), 0, 0) as i32 }

@@ -35,7 +35,7 @@ fn uplink(ctx: TcContext) -> i32 {
         return TC_ACT_UNSPEC;
     }
     maps::count(counter::BLOCKED);
-    TC_ACT_SHOT as i32
+    TC_ACT_SHOT
 }
 
 /// Where the IP header of a packet for a metadata address begins.

@@ -12,6 +12,10 @@ use crate::support::fair_share::{FairShare, Place};
 
 /// For all pods together. A slow one costs about 20 KiB.
 const CONNECTIONS: usize = 1024;
+/// Those of them that have sent more than any SDK does. Each of these costs twice as much, and takes longer to read.
+const BULKY_CONNECTIONS: usize = 64;
+/// See [`BULKY_CONNECTIONS`].
+pub const USUAL_BYTES: usize = 2048;
 /// A burst may take this many seconds' worth of requests.
 const BURST_SECONDS: NonZeroU32 = NonZeroU32::new(4).unwrap();
 /// One pod's requests that are not in the cache, and so reach the real service.
@@ -64,6 +68,7 @@ impl PodLimits {
 /// The budgets that all pods share.
 pub struct NodeLimits {
     connections: FairShare<u64>,
+    bulky_connections: FairShare<u64>,
     upstream: DefaultDirectRateLimiter,
 }
 
@@ -71,6 +76,7 @@ impl Default for NodeLimits {
     fn default() -> Self {
         Self {
             connections: FairShare::new(CONNECTIONS, CONNECTIONS),
+            bulky_connections: FairShare::new(BULKY_CONNECTIONS, BULKY_CONNECTIONS),
             upstream: RateLimiter::direct(NODE_UPSTREAM),
         }
     }
@@ -80,6 +86,11 @@ impl NodeLimits {
     /// See [`FairShare::admit`].
     pub fn admit(&self, pod: &PodLimits, evicted: CancellationToken) -> Place<u64> {
         self.connections.admit(pod.serial, evicted)
+    }
+
+    /// The same for a connection that has sent more than [`USUAL_BYTES`].
+    pub fn admit_bulky(&self, pod: &PodLimits, evicted: CancellationToken) -> Place<u64> {
+        self.bulky_connections.admit(pod.serial, evicted)
     }
 
     /// Counts a request for metadata that is not cached, and tells whether it may go.

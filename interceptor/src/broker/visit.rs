@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Broker, Entry, PodRecord, audit};
+use super::{Broker, Entry, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
     formats::{Call, Outcome},
     identity::Caller,
@@ -69,6 +69,22 @@ impl Visit {
     pub async fn while_welcome(&self, serve: impl Future<Output = ()>) {
         if self.evicted.run_until_cancelled(serve).await.is_none() {
             metrics().dropped_connection();
+        }
+    }
+
+    /// Returns what counts the bytes that the connection sends. One that sends many needs a scarcer place too.
+    pub fn byte_counter(&self) -> impl FnMut(&[u8]) {
+        let mut total = 0;
+        let mut place = None;
+        move |bytes| {
+            total += bytes.len();
+            if total > USUAL_BYTES {
+                place.get_or_insert_with(|| {
+                    self.broker
+                        .limits
+                        .admit_bulky(&self.record.limits, self.evicted.clone())
+                });
+            }
         }
     }
 

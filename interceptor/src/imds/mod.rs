@@ -18,7 +18,7 @@ use hyper::{
     server::conn::http1,
 };
 use tokio::time::{Instant, timeout};
-use tokio_util::task::TaskTracker;
+use tokio_util::{io::InspectReader, task::TaskTracker};
 use tracing::debug;
 
 use self::exchange::Exchange;
@@ -145,6 +145,7 @@ impl Responder for Imds {
     fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>) {
         let visit = self.broker.visit(caller);
         self.connections.clone().spawn(async move {
+            let stream = InspectReader::new(stream, visit.byte_counter());
             let serve = http::serve(&self.server, stream, |request| {
                 self.respond(&visit, request)
             });

@@ -20,6 +20,11 @@ use super::{CgroupId, Cgroups, Diag, sys};
 /// Returns the agent's own cgroup, as it will find out every caller's.
 pub fn check(cgroups: &Cgroups) -> Result<CgroupId> {
     ebpf()?;
+    find_own_cgroup(cgroups)
+}
+
+/// The second half of [`check`], for an agent whose programs have run here before.
+pub fn find_own_cgroup(cgroups: &Cgroups) -> Result<CgroupId> {
     let own = own_cgroup()?;
     cgroups.path(own).context(
         "the agent cannot find its own cgroup by ID: it needs CONFIG_FHANDLE, CAP_DAC_READ_SEARCH \

@@ -18,15 +18,36 @@ const GUARD: &str = "egress";
 /// These are attached at `kubepods`: at the root, they stop some versions of Cilium from starting.
 const REDIRECT: [&str; 3] = ["retry_soon", "connect4", "connect6"];
 
-/// This release's programs, loaded.
+/// This release's programs.
 pub struct Hooks {
-    object: Ebpf,
+    /// `None` until they are first needed.
+    object: Option<Ebpf>,
     pins: Pins,
 }
 
 impl Hooks {
     /// Passes every program through the verifier, on the node's pinned maps. Attaches nothing.
     pub fn load(pins: Pins) -> Result<(Self, Arc<Maps>)> {
+        let mut hooks = Self { object: None, pins };
+        hooks.object()?;
+        let maps = Maps::open(hooks.pins.clone()).context("opening the pinned maps")?;
+        Ok((hooks, Arc::new(maps)))
+    }
+
+    /// For an agent whose own programs are still attached. Loading is most of a start, so it is left for later.
+    pub fn resume(pins: Pins) -> Result<(Self, Arc<Maps>)> {
+        pins.prepare()?;
+        let maps = Maps::open(pins.clone())?;
+        Ok((Self { object: None, pins }, Arc::new(maps)))
+    }
+
+    fn object(&mut self) -> Result<&mut Ebpf> {
+        let object = self.object.take().map_or_else(|| self.load_object(), Ok)?;
+        Ok(self.object.insert(object))
+    }
+
+    fn load_object(&self) -> Result<Ebpf> {
+        let pins = &self.pins;
         pins.prepare()?;
         let mut loader = EbpfLoader::new();
         for name in PINNED {
@@ -50,14 +71,13 @@ impl Hooks {
                 log.flush();
             }
         });
-        let maps = Maps::open(pins.clone()).context("opening the pinned maps")?;
-        Ok((Self { object, pins }, Arc::new(maps)))
+        Ok(object)
     }
 
     /// The program for the uplinks, which [`super::uplinks`] attaches.
     pub fn uplink_program(&mut self) -> Result<&mut SchedClassifier> {
         Ok(self
-            .object
+            .object()?
             .program_mut("uplink")
             .context("no eBPF program uplink")?
             .try_into()?)
@@ -74,17 +94,18 @@ impl Hooks {
             .into_iter()
             .flat_map(|kubepods| REDIRECT.map(|name| (name, kubepods)));
         let mut attached = Vec::new();
+        let pins = self.pins.clone();
         for (name, place) in [(GUARD, Path::new("/"))].into_iter().chain(redirect) {
             let Some(cgroup) = cgroups.id(place) else {
                 continue;
             };
             let program = self
-                .object
+                .object()?
                 .program_mut(name)
                 .with_context(|| format!("no eBPF program {name}"))?;
-            if self.pins.target(name) != Some((program.info()?.id(), cgroup)) {
+            if pins.target(name) != Some((program.info()?.id(), cgroup)) {
                 let link = link(program, File::open(cgroups.folder(place))?);
-                link.and_then(|link| self.pins.replace(name, link))
+                link.and_then(|link| pins.replace(name, link))
                     .with_context(|| {
                         format!(
                             "attaching {name} to {} (`interceptor preflight` names conflicts)",

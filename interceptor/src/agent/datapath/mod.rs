@@ -47,14 +47,25 @@ impl Kernel {
     /// Checks that the kernel has what the agent needs, and loads the programs. Attaches nothing.
     pub fn open(flags: &AgentFlags) -> Result<(Self, Hooks)> {
         let cgroups = Cgroups::open(&flags.on_node.cgroup_mount)?;
-        let own_cgroup = features::check(&cgroups)?;
+        // After a crash, pods' calls are waiting.
+        let was_on_duty =
+            flags.on_node.run_dir().instance_on_duty().as_ref() == Some(&flags.on_node.instance);
+        let resumed = was_on_duty
+            .then(|| Hooks::resume(Pins::at(&flags.on_node.bpf_mount)?))
+            .and_then(Result::ok);
+        let own_cgroup = if resumed.is_some() {
+            features::find_own_cgroup(&cgroups)?
+        } else {
+            features::check(&cgroups)?
+        };
         let callers = Arc::new(Callers::new(
             cgroups,
             flags.kubepods.as_ref().map(Into::into),
             own_cgroup,
         ));
         callers.check_sees_other_pods(own_cgroup)?;
-        let (hooks, maps) = Hooks::load(Pins::at(&flags.on_node.bpf_mount)?)?;
+        let (hooks, maps) =
+            resumed.map_or_else(|| Hooks::load(Pins::at(&flags.on_node.bpf_mount)?), Ok)?;
         kernel::release_free_memory();
         // Before the first request to the real service, which another agent may be guarding.
         maps.set_access(own_cgroup, Some(interceptor_ebpf::access::AGENT))?;

@@ -14,8 +14,11 @@ use interceptor_tests::{
 use serde_json::json;
 
 use super::{
-    arena::STS_DELAY,
-    report::{percentile, record_ours},
+    arena::{self, STS_DELAY},
+    report::{
+        Contender::{self, Floor, Interceptor},
+        percentile, record, record_ours,
+    },
 };
 use crate::{
     process::mebibytes,
@@ -66,11 +69,18 @@ pub fn tenants() -> Result<()> {
         Ok(())
     }));
 
-    let mut alone = Vec::new();
-    let mut crowded = Vec::new();
+    // It shows what the tenants cost any server here, by taking the machine's cores.
+    let beside = rig.run(pod("shop/beside").role("quiet"))?;
+    let _floor = arena::floor(&beside, &arena::replies(&beside)?)?;
+    let callers = [(&*quiet, Interceptor), (&*beside, Floor)];
+    let mut alone = BTreeMap::<_, Vec<Tally>>::new();
+    let mut crowded = BTreeMap::<_, Vec<Tally>>::new();
     for _ in 0..ROUNDS {
-        alone.push(fetch_beside(&quiet, &[])?);
-        crowded.push(fetch_beside(&quiet, &mischief)?);
+        for (tallies, mischief) in [(&mut alone, &[][..]), (&mut crowded, &mischief)] {
+            for (who, tally) in fetch_beside(callers, mischief)? {
+                tallies.entry(who).or_default().push(tally);
+            }
+        }
     }
     let p99 = |tallies: &[Tally]| {
         percentile(
@@ -81,17 +91,23 @@ pub fn tenants() -> Result<()> {
             99,
         )
     };
-    let failed: usize = crowded.iter().map(Tally::failed).sum();
-    record_ours("Tenants: a quiet pod's p99, alone", "ms", p99(&alone))?;
-    record_ours(
+    let failed: usize = crowded[&Interceptor].iter().map(Tally::failed).sum();
+    let each =
+        |figure: &dyn Fn(Contender) -> f64| [Interceptor, Floor].map(|who| (who, figure(who)));
+    record(
+        "Tenants: a quiet pod's p99, alone",
+        "ms",
+        each(&|who| p99(&alone[&who])),
+    )?;
+    record(
         "Tenants: a quiet pod's p99, beside them",
         "ms",
-        p99(&crowded),
+        each(&|who| p99(&crowded[&who])),
     )?;
-    record_ours(
+    record(
         "Tenants: a quiet pod's p99, beside them over alone",
         "ratio",
-        p99(&crowded) / p99(&alone),
+        each(&|who| p99(&crowded[&who]) / p99(&alone[&who])),
     )?;
     record_ours(
         "Tenants: a quiet pod's failed fetches",
@@ -107,9 +123,14 @@ pub fn tenants() -> Result<()> {
     record_ours("Tenants: the agent's peak memory", "MiB", peak)
 }
 
-/// The quiet pod fetches every 5 ms for one round, while each mischief goes on.
-fn fetch_beside(quiet: &Pod, mischief: &[Mischief]) -> Result<Tally> {
-    quiet.keep_fetching(Dial::default().impatient(), 5)?;
+/// Each quiet pod fetches every 5 ms for one round, while each mischief goes on.
+fn fetch_beside(
+    callers: [(&Pod, Contender); 2],
+    mischief: &[Mischief],
+) -> Result<Vec<(Contender, Tally)>> {
+    for (pod, who) in callers {
+        pod.keep_fetching(arena::dial(who).impatient(), 5)?;
+    }
     let began = Instant::now();
     let repeat = |step: &Mischief| {
         (0..1000)
@@ -126,7 +147,10 @@ fn fetch_beside(quiet: &Pod, mischief: &[Mischief]) -> Result<Tally> {
             .into_iter()
             .try_for_each(|tenant| tenant.join().ok().context("it panicked")?)
     })?;
-    quiet.tally()
+    callers
+        .into_iter()
+        .map(|(pod, who)| Ok((who, pod.tally()?)))
+        .collect()
 }
 
 /// Opens `count` connections, and sends 15 KB of headers on each over four seconds.

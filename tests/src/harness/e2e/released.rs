@@ -80,7 +80,7 @@ impl Load {
         )?;
         for pod in &pods {
             pod.fetch()?;
-            pod.keep_fetching(Dial::default().impatient(), 20)?;
+            pod.keep_fetching(Dial::default(), 20)?;
         }
         Ok(Self {
             token: pods[0].token()?,

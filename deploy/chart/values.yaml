@@ -4,8 +4,17 @@ image:
   # No image is published: build one with `cargo xtask image`, and push it.
   repository: interceptor
   tag: ""
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}
+
+# Only record who calls the real service. Start here, and read `interceptor inventory`.
+audit: false
+# eks or kops: its add-ons keep the node's role.
+platform: ""
 
 # default, kube2iam or kiam
 profile: default
@@ -108,5 +117,6 @@ server:
   # Choose nodes that run no untrusted pods.
   nodeSelector: {}
   tolerations: []
+  affinity: {}
   serviceAccount:
     annotations: {}

@@ -82,6 +82,17 @@ pub struct Wake {
     pub ipv6: u64,
 }
 
+/// A record of the `SIGHTINGS` ring: the start of a request that went past us to the metadata
+/// address. That ring is not pinned, so this is no stored format.
+#[repr(C)]
+pub struct Sighting {
+    pub cgroup: u64,
+    /// How much of `start` is filled. Zero stands for a packet that the guard dropped.
+    pub length: u64,
+    /// Room for the longest headers that an SDK sends.
+    pub start: [u8; 1024],
+}
+
 /// Indices of the `COUNTERS` map.
 pub mod counter {
     /// Connections that were sent to a listener's port.
@@ -92,6 +103,8 @@ pub mod counter {
     pub const BLOCKED: u32 = 2;
     /// Wakes that found the ring full.
     pub const WAKES_LOST: u32 = 3;
+    /// Requests that passed unseen, since their cgroup sent too many or the ring was full.
+    pub const UNSEEN: u32 = 4;
     /// The map's size, with room for later releases.
     pub const SLOTS: usize = 16;
 }

@@ -78,7 +78,7 @@ pub fn write_manifests(sh: &Shell) -> Result<()> {
 fn manifests(sh: &Shell) -> Result<String> {
     let rendered = cmd!(
         sh,
-        "helm template interceptor deploy/chart --namespace kube-system"
+        "helm template interceptor deploy/chart --namespace kube-system --skip-tests"
     )
     .read()?;
     let of_helm = |line: &&str| {

@@ -1,8 +1,10 @@
 {{- define "interceptor.name" -}}
-{{- ternary .Release.Name (printf "%s-interceptor" .Release.Name) (contains "interceptor" .Release.Name) | trunc 55 | trimSuffix "-" -}}
+{{- $chart := .Values.nameOverride | default "interceptor" -}}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name $chart) (contains $chart .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 55 | trimSuffix "-" -}}
 {{- end -}}
 
-{{/* `interceptor status` finds pods by the first of these labels and by their component. */}}
+{{/* `interceptor status` finds pods by the first of these labels and by their component, so no override changes it. */}}
 {{- define "interceptor.selector" -}}
 app.kubernetes.io/name: interceptor
 app.kubernetes.io/instance: {{ .Release.Name }}
@@ -13,10 +15,32 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- with include "interceptor.commonLabels" . }}{{ nindent 0 . }}{{ end }}
+{{- end -}}
+
+{{/* Without those that the chart sets itself. */}}
+{{- define "interceptor.commonLabels" -}}
+{{- $labels := .Values.commonLabels | default dict }}
+{{- range list "name" "instance" "component" "version" "managed-by" }}{{ $labels = omit $labels (print "app.kubernetes.io/" .) }}{{ end }}
+{{- with omit $labels "helm.sh/chart" }}{{ toYaml . }}{{ end }}
+{{- end -}}
+
+{{- define "interceptor.podLabels" -}}
+{{- $labels := deepCopy (.Values.podLabels | default dict) }}
+{{- with merge $labels (include "interceptor.commonLabels" . | fromYaml) }}{{ toYaml . }}{{ end }}
+{{- end -}}
+
+{{/* No agent can run on these nodes. A node fits if it fits any one term, so each term says so. */}}
+{{- define "interceptor.affinity" -}}
+{{- $skipped := dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate" "hybrid" "auto") }}
+{{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- $terms := dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list dict) $affinity }}
+{{- range $terms }}{{ $_ := set . "matchExpressions" (append (.matchExpressions | default list) $skipped) }}{{ end }}
+{{- merge $affinity (dict "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms))) | toYaml }}
 {{- end -}}
 
 {{- define "interceptor.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
@@ -33,6 +57,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- with .Values }}
 {{- include "interceptor.flags" (dict
   "profile" .profile
+  "platform" .platform
   "base-role-arn" .baseRoleArn
   "default-role" .defaultRole
   "cluster-name" .clusterName

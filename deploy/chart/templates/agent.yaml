@@ -23,7 +23,7 @@ spec:
       labels:
         {{- include "interceptor.selector" . | nindent 8 }}
         app.kubernetes.io/component: agent
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with include "interceptor.podLabels" . }}{{ nindent 8 . }}{{ end }}
       {{- with .Values.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -39,9 +39,7 @@ spec:
       terminationGracePeriodSeconds: 15
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      {{- with .Values.affinity }}
-      affinity: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      affinity: {{- include "interceptor.affinity" . | nindent 8 }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -58,6 +56,7 @@ spec:
               "listener-port" .Values.listenerPort
               "metrics-address" (printf ":%v" .Values.metrics.port)
               "require-imdsv2" .Values.requireImdsv2
+              "audit" .Values.audit
               "takeover-label" .Values.takeoverLabel
               "startup-taint" .Values.startupTaint
               "startup-spread" .Values.startupSpread) }}

@@ -36,7 +36,7 @@ spec:
       labels:
         {{- include "interceptor.selector" . | nindent 8 }}
         app.kubernetes.io/component: server
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with include "interceptor.podLabels" . }}{{ nindent 8 . }}{{ end }}
       {{- with .Values.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -48,6 +48,9 @@ spec:
       enableServiceLinks: false
       tolerations: {{- toYaml $server.tolerations | nindent 8 }}
       nodeSelector: {{- toYaml $server.nodeSelector | nindent 8 }}
+      {{- with $server.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

@@ -14,7 +14,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/component: {{ $name }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with include "interceptor.podLabels" . }}{{ nindent 8 . }}{{ end }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       serviceAccountName: {{ $name }}
@@ -25,7 +25,7 @@ spec:
       terminationGracePeriodSeconds: 5
       tolerations: {{ toJson .Values.tolerations }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ toJson .Values.affinity }}
+      affinity: {{- include "interceptor.affinity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: detach
@@ -112,7 +112,7 @@ spec:
   backoffLimit: 0
   template:
     metadata:
-      labels: {{ toJson .Values.podLabels }}
+      labels: {{ include "interceptor.podLabels" . | fromYaml | toJson }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       serviceAccountName: {{ $name }}
@@ -128,6 +128,7 @@ spec:
         - {key: node.kubernetes.io/unreachable, value: never, effect: NoExecute}
         - {key: node.kubernetes.io/not-ready, value: never, effect: NoExecute}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{- include "interceptor.affinity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: uninstall

@@ -1,5 +1,6 @@
 //! The kernel's half of a call: [`redirect`] sends it to the pod's loopback, [`hold`] keeps it
 //! waiting until the agent listens there, and [`guard`] and [`uplink`] drop whatever goes another way.
+//! [`observe`] tells the agent of what is let through.
 #![no_std]
 #![no_main]
 #![expect(
@@ -10,6 +11,7 @@
 mod guard;
 mod hold;
 mod maps;
+mod observe;
 mod redirect;
 mod uplink;
 
@@ -37,12 +39,12 @@ const ETH_P_IPV6: u32 = 0x86ddu16.to_be() as u32;
 fn egress(ctx: SkBuffContext) -> i32 {
     match ctx.skb.protocol() {
         ETH_P_IP => match header_field::<u32, 16>(&ctx) {
-            Some(&METADATA_V4_WORD) => guard::judge(&ctx),
+            Some(&METADATA_V4_WORD) => guard::judge(&ctx, false),
             Some(&LOOPBACK_V4_WORD) => hold::until_listening(&ctx, false),
             _ => PASS,
         },
         ETH_P_IPV6 => match header_field::<[u32; 4], 24>(&ctx) {
-            Some(&to) if same(to, METADATA_V6_WORDS) => guard::judge(&ctx),
+            Some(&to) if same(to, METADATA_V6_WORDS) => guard::judge(&ctx, true),
             Some(&to) if same(to, LOOPBACK_V6_WORDS) => hold::until_listening(&ctx, true),
             _ => PASS,
         },

@@ -1,4 +1,4 @@
-//! The maps. Their names, types and sizes are part of the pinned format.
+//! The maps. The names, types and sizes of all but the last two are part of the pinned format.
 
 use core::{ffi::c_void, ptr};
 
@@ -7,7 +7,7 @@ use aya_ebpf::{
     helpers::generated::bpf_sk_storage_get,
     macros::btf_map,
 };
-use interceptor_ebpf::{Control, Mark, Wake, counter, mode};
+use interceptor_ebpf::{Control, Mark, Sighting, Wake, counter, mode};
 
 #[btf_map]
 static CONTROL: Array<Control, 1> = Array::new();
@@ -30,6 +30,14 @@ pub static WOKEN: LruHashMap<u64, u64, 4096> = LruHashMap::new();
 
 #[btf_map]
 static COUNTERS: PerCpuArray<u64, { counter::SLOTS }> = PerCpuArray::new();
+
+/// Shows the agent what goes past it. It has room for about 250.
+#[btf_map]
+pub static SIGHTINGS: RingBuf<Sighting, { 256 * 1024 }> = RingBuf::new();
+
+/// For each cgroup: a second of the clock, and its sightings in that second.
+#[btf_map]
+pub static SIGHTED: LruHashMap<u64, [u32; 2], 1024> = LruHashMap::new();
 
 /// The node's mode and port.
 #[inline(always)]

@@ -18,10 +18,11 @@ use tracing::{error, info, warn};
 use super::run_folder;
 use crate::{
     aws::MetadataService,
-    broker::{Lease, PodResolver, Roster},
+    broker::{Broker, Lease, PodResolver, Roster, usage::Usage},
     cluster::Change,
     formats::{
         checkpoint::{self as stored, Checkpoint, VERSION},
+        inventory::Remembered,
         server,
     },
     model::{Pod, Request, Session},
@@ -51,23 +52,24 @@ type TokenKey = [u8; 32];
 pub struct Checkpoints {
     run_dir: RunDir,
     resolver: Arc<PodResolver>,
+    usage: Arc<Usage>,
     metadata: Arc<MetadataService>,
     replicas: KnownReplicas,
     token_key: TokenKey,
 }
-
 impl Checkpoints {
     /// Writes nothing yet.
     pub fn new(
         run_dir: RunDir,
-        resolver: Arc<PodResolver>,
+        broker: Arc<Broker>,
         metadata: Arc<MetadataService>,
         replicas: KnownReplicas,
         token_key: TokenKey,
     ) -> Self {
         Self {
             run_dir,
-            resolver,
+            resolver: broker.resolver.clone(),
+            usage: broker.usage.clone(),
             metadata,
             replicas,
             token_key,
@@ -77,6 +79,8 @@ impl Checkpoints {
     /// Takes what another agent has written since this one started.
     pub async fn read_again(&self) {
         let mut checkpoint = read(&self.run_dir);
+        self.usage
+            .restore(std::mem::take(&mut checkpoint.inventory));
         let PodResolver {
             roster,
             pods,
@@ -99,21 +103,24 @@ impl Checkpoints {
         let mut pods = roster.changes();
         let mut sessions = roster.cache.changes();
         let mut replicas = self.replicas.subscribe();
+        let mut usage = self.usage.changes();
         let write_after_changes = async {
             over.run_until_cancelled(tokio::time::sleep(GAP)).await;
             while !over.is_cancelled() {
                 pods.mark_unchanged();
                 sessions.mark_unchanged();
                 replicas.mark_unchanged();
+                usage.mark_unchanged();
                 let checkpoints = self.clone();
                 let _ = tokio::task::spawn_blocking(move || checkpoints.write()).await;
                 let changed = async {
                     tokio::select! {
-                                            _ = pods.changed() => {}
-                                            _ = sessions.changed() => {}
-                    _ = replicas.changed() => {}
-                    () = self.deleted() => {}
-                                        }
+                                                                _ = pods.changed() => {}
+                                                                _ = sessions.changed() => {}
+                                        _ = replicas.changed() => {}
+                    _ = usage.changed() => {}
+                                        () = self.deleted() => {}
+                                                            }
                     tokio::time::sleep(GAP).await;
                 };
                 over.run_until_cancelled(changed).await;
@@ -145,7 +152,12 @@ impl Checkpoints {
     }
 
     fn write(&self) {
+        let remembered = |(pod, calls): (Pod, _)| Remembered {
+            pod: pod.into(),
+            calls,
+        };
         let checkpoint = Checkpoint {
+            inventory: self.usage.all().into_iter().map(remembered).collect(),
             facts: self.metadata.known(),
             replicas: self.replicas.borrow().clone(),
             ..snapshot(&self.resolver.roster)

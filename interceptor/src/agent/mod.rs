@@ -3,13 +3,14 @@
 //! It loads and warms everything first, beside whichever agent is there already. Only then does
 //! [`duty`] take the node's lock.
 //!
-//! May use: aws, broker, cluster, gate, identity, imds, ingress, kernel, policy, replicas, settings,
+//! May use: aws, broker, cluster, compat, gate, identity, imds, ingress, kernel, policy, replicas, settings,
 //! startup.
 
 mod checkpoint;
 mod datapath;
 mod duty;
 mod inspect;
+mod observer;
 mod run_folder;
 pub mod supervisor;
 mod taint;
@@ -29,11 +30,13 @@ use self::{
     datapath::{Datapath, Kernel},
     duty::{Driver, DutyCell, Event, Proofs},
     inspect::Inspector,
+    observer::Observer,
 };
 use crate::{
     aws::MetadataService,
     broker::{
         Broker, Cache, Fetch, Lease, PodResolver, Roster, RuleKeeper, RuleKeeperParts, StaticPods,
+        usage::Usage,
     },
     cluster::{Api, Directory, Events, Watch},
     gate::Gate,
@@ -94,9 +97,11 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     until_it_works(duty, may_load).await;
 
     let api = startup::connect(&flags.common.api).await?;
-    let (kernel, hooks) = Kernel::open(&flags)?;
+    let (kernel, mut hooks) = Kernel::open(&flags)?;
     let run_dir = flags.on_node.run_dir();
-    let checkpoint = checkpoint::read(&run_dir);
+    let mut checkpoint = checkpoint::read(&run_dir);
+    let usage = Arc::new(Usage::default());
+    usage.restore(std::mem::take(&mut checkpoint.inventory));
     let endpoint = flags.common.aws.metadata_endpoint.clone();
     let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
     let replicas = KnownReplicas::new(checkpoint.replicas.clone());
@@ -163,6 +168,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     );
     let broker = Broker::new(
         resolver.clone(),
+        usage,
         flags.imds.pod_rate,
         events,
         flags.common.dialect.event_reasons(),
@@ -188,6 +194,12 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         ));
     }
 
+    let observer = Observer::start(
+        &flags,
+        hooks.sightings(),
+        broker.clone(),
+        kernel.callers.clone(),
+    )?;
     let datapath = Datapath::new(&flags, &kernel, hooks, broker.clone(), imds.clone())?;
     let inspector = Arc::new(Inspector {
         flags: flags.clone(),
@@ -195,7 +207,8 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         started: Instant::now(),
         duty: duty.clone(),
         watches,
-        broker,
+        broker: broker.clone(),
+        observer,
         metadata: metadata.clone(),
         datapath: datapath.clone(),
         gate: gate.clone(),
@@ -205,11 +218,11 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let proofs = Proofs::new(
         flags.on_node.clone(),
         gate,
-        resolver.roster.clone(),
+        broker.clone(),
         metadata.clone(),
         &datapath,
     );
-    let checkpoints = Checkpoints::new(run_dir, resolver, metadata, replicas, token_key);
+    let checkpoints = Checkpoints::new(run_dir, broker, metadata, replicas, token_key);
     let driver = Driver::new(
         flags.on_node.clone(),
         duty.clone(),

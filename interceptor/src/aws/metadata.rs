@@ -20,7 +20,10 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::{policy::is_lasting, support::http};
+use crate::{
+    policy::{ROLES, is_lasting},
+    support::http,
+};
 
 /// The service is on the same host, and answers in milliseconds or not at all.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -110,6 +113,11 @@ impl MetadataService {
         let fact = fact.ok().and_then(Result::ok).unwrap_or(remembered);
         self.lasting.lock().insert(path, fact.clone());
         Ok(fact)
+    }
+
+    /// The name of the node's own role.
+    pub async fn nodes_role(&self) -> Result<String> {
+        Ok(self.rediscover(&format!("{ROLES}/")).await?.trim().into())
     }
 
     /// From the cache, or else from the real service if the caller `may_ask`.

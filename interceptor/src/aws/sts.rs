@@ -130,7 +130,7 @@ impl Sts {
         }))
     }
 
-    /// The ARN that STS sees calls come from.
+    /// The ARN that STS sees calls come from: its role's, with the path, if that was given to us.
     async fn caller(&self) -> Result<&str, Failure> {
         let ask = || async {
             let signed = Config::builder().credentials_provider(self.credentials().await?);
@@ -140,11 +140,15 @@ impl Sts {
                 .customize()
                 .config_override(signed)
                 .send();
-            Ok(self
+            let session = self
                 .call("GetCallerIdentity", None, call)
                 .await?
                 .arn
-                .unwrap_or_default())
+                .unwrap_or_default();
+            Ok(self
+                .principal
+                .as_ref()
+                .map_or(session, |(role, _)| role.to_string()))
         };
         self.caller.get_or_try_init(ask).await.map(String::as_str)
     }

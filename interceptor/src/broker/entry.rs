@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Cache, Lease};
+use super::{Cache, Lease, usage};
 use crate::{
     model::{Pod, Session},
     policy::{Decision, Facts, MetadataAccess, Policy, Refusal, RuleName, Standing},
@@ -29,6 +29,8 @@ pub struct Entry {
     assignments: Vec<(Option<String>, Assignment)>,
     /// It passes from each entry of a pod to the next.
     allowance: Arc<Mutex<SessionAllowance>>,
+    /// The same for all pods of its workload.
+    pub workload_key: String,
     /// What it was decided on, as an agent names that to the server.
     pub annotations_digest: String,
     pub rules_digest: String,
@@ -107,6 +109,7 @@ impl Entry {
             pod,
             assignments,
             allowance,
+            workload_key: usage::key_of(facts.pod),
             annotations_digest: policy.digest(facts),
             rules_digest: matched.fingerprint(),
             metadata: matched.metadata(),

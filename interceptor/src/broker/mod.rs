@@ -19,6 +19,7 @@ mod simulation;
 mod static_pods;
 #[cfg(test)]
 pub mod tests;
+pub mod usage;
 mod visit;
 
 use std::{collections::HashMap, num::NonZeroU32, sync::Arc};
@@ -55,6 +56,7 @@ const TAIL_BACKLOG: usize = 256;
 /// One for the agent.
 pub struct Broker {
     pub resolver: Arc<PodResolver>,
+    pub usage: Arc<usage::Usage>,
     limits: NodeLimits,
     requests_per_second: NonZeroU32,
     /// By pod UID. Callers outside pods share the empty one.
@@ -75,12 +77,14 @@ impl Broker {
     /// Each pod may make `requests_per_second`.
     pub fn new(
         resolver: Arc<PodResolver>,
+        usage: Arc<usage::Usage>,
         requests_per_second: NonZeroU32,
         events: Events,
         reasons: EventReasons,
     ) -> Arc<Self> {
         Arc::new(Self {
             resolver,
+            usage,
             limits: NodeLimits::default(),
             requests_per_second,
             records: Mutex::default(),

@@ -7,10 +7,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Broker, Entry, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
-    formats::{Call, Outcome},
+    formats::{Call, Outcome, inventory::Called},
     identity::Caller,
     model::{Failure, FailureKind, Pod},
-    support::{fair_share::Place, metrics},
+    policy::MetadataPath,
+    support::{clock, fair_share::Place, metrics},
 };
 
 /// Why a request gets nothing. Each way in has its own words for the outcome.
@@ -130,6 +131,16 @@ impl Visit {
             .ok()?,
             found => found,
         }
+    }
+
+    /// Enters a call in the node's inventory.
+    pub fn note_usage(&self, entry: &Entry, path: &MetadataPath, has_token: bool) {
+        let called = Called {
+            last: clock::now(),
+            imdsv1: !has_token,
+            real_service: entry.exemption().is_some(),
+        };
+        self.broker.usage.note(entry, path, called);
     }
 
     /// Audits what an exempt pod has read: once for each access key, and once for each other path.

@@ -36,12 +36,19 @@ pub const DAEMONS_AT_ONCE: usize = 32;
 pub struct Reach {
     #[command(flatten)]
     pub output: Output,
-    /// Only the agent on this node
-    #[arg(long, value_name = "NAME")]
-    pub node: Option<String>,
     /// The namespace of a pod that is named without one
     #[arg(short, long, value_name = "NAME")]
     pub namespace: Option<String>,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+// Not a doc comment, which clap would show in place of the command's own.
+#[derive(clap::Args)]
+pub struct Place {
+    /// Only the agent on this node
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
     #[command(flatten)]
     cluster: ClusterFlags,
     /// Where the node's admin socket is; it is used when no kubeconfig is named
@@ -109,7 +116,7 @@ pub enum PodState {
     Leaving,
 }
 
-impl Reach {
+impl Place {
     /// By the node's socket if there is one and no kubeconfig is named, and else by the cluster.
     pub async fn way(&self) -> Result<Way> {
         let named = self.cluster.kubeconfig.is_some()

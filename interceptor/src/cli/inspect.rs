@@ -23,7 +23,7 @@ const MOST_TAILED: usize = 100;
 
 /// `pod` is `NAMESPACE/POD`, or a name alone.
 pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
-    let way = reach.way().await?;
+    let way = reach.place.way().await?;
     let current = if let Way::Cluster(client) = &way {
         client.default_namespace()
     } else {
@@ -35,7 +35,7 @@ pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
     let node = match &way {
         Way::Socket(_) => None,
         // A static pod may have no object.
-        Way::Cluster(_) if reach.node.is_some() => reach.node.clone(),
+        Way::Cluster(_) if reach.place.node.is_some() => reach.place.node.clone(),
         Way::Cluster(client) => {
             let pod = kube::Api::<Pod>::namespaced(client.clone(), namespace)
                 .get_opt(name)
@@ -137,7 +137,12 @@ fn call_cells(call: &Call) -> [String; 5] {
 
 /// Ends only with an error.
 pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
-    let agents = reach.way().await?.agents(reach.node.as_deref()).await?;
+    let agents = reach
+        .place
+        .way()
+        .await?
+        .agents(reach.place.node.as_deref())
+        .await?;
     anyhow::ensure!(
         agents.len() <= MOST_TAILED,
         "there are more than {MOST_TAILED} nodes: choose one with --node"
@@ -180,11 +185,11 @@ fn tailed_text(Tailed { node, pod, call }: &Tailed) -> String {
 
 /// Returns whether every daemon obeyed.
 pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
-    let way = reach.way().await?;
+    let way = reach.place.way().await?;
     let command = Command::Flush { role: role.clone() };
     // Servers first, or agents would fetch the old session again.
     let mut answers = ask_all::<Flushed>(&way.servers().await?, &command).await;
-    answers.extend(ask_all(&way.agents(reach.node.as_deref()).await?, &command).await);
+    answers.extend(ask_all(&way.agents(reach.place.node.as_deref()).await?, &command).await);
     let complete = answers.iter().all(Result::is_ok);
     let flushed: Vec<_> = answers
         .into_iter()

@@ -5,6 +5,7 @@
 mod daemons;
 mod files;
 mod inspect;
+mod inventory;
 #[cfg(target_os = "linux")]
 mod node;
 mod output;
@@ -42,6 +43,9 @@ enum Cli {
         after_help = "Examples:\n  interceptor status\n  interceptor status -o json | jq '.[].imdsv1Pods'"
     )]
     Status(Reach),
+    /// Each workload's calls, the role that it gets, and the one that it would get on an active node
+    #[command(after_help = inventory::EXAMPLES)]
+    Inventory(inventory::Flags),
     /// Stream the agents' decisions as they are made
     #[command(
         after_help = "Examples:\n  interceptor tail\n  interceptor tail shop --node worker-3"
@@ -169,6 +173,7 @@ async fn run() -> Result<bool> {
     let invocation = Invocation::read()?;
     match Cli::from_arg_matches(&invocation.matches)? {
         Cli::Explain { pod, reach } => inspect::explain(&reach, &pod).await?,
+        Cli::Inventory(flags) => return inventory::run(&flags).await,
         Cli::Status(reach) => return status::run(&reach).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
         Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,

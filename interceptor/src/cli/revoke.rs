@@ -56,11 +56,11 @@ pub async fn run(reach: &Reach, target: &str) -> Result<bool> {
         "{} is no namespace's name",
         quote(namespace)
     );
-    let way = reach.way().await?;
-    if matches!(way, Way::Socket(_)) || reach.node.is_some() {
+    let way = reach.place.way().await?;
+    if matches!(way, Way::Socket(_)) || reach.place.node.is_some() {
         output::warning("only one node is asked, and pods on others may hold other sessions");
     }
-    let agents = way.agents(reach.node.as_deref()).await?;
+    let agents = way.agents(reach.place.node.as_deref()).await?;
     let mut holders = Vec::new();
     let mut is_complete = true;
     for (agent, answer) in agents

@@ -20,8 +20,8 @@ use crate::{
 
 /// Returns whether every agent and every server is ready.
 pub async fn run(reach: &Reach) -> Result<bool> {
-    let way = reach.way().await?;
-    let agents = way.agents(reach.node.as_deref()).await?;
+    let way = reach.place.way().await?;
+    let agents = way.agents(reach.place.node.as_deref()).await?;
     let answers = ask_all::<Status>(&agents, &Command::Status).await;
     let status = |(agent, answer): (&Daemon, Result<Status>)| {
         let silent = |error| Status {
@@ -39,11 +39,11 @@ pub async fn run(reach: &Reach) -> Result<bool> {
         }
     };
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
-    add_held_up(&mut nodes, &way, reach.node.as_deref()).await?;
-    add_rule_faults(&mut nodes, &way, reach.node.is_none()).await?;
+    add_held_up(&mut nodes, &way, reach.place.node.as_deref()).await?;
+    add_rule_faults(&mut nodes, &way, reach.place.node.is_none()).await?;
     reach.output.show(&nodes, |nodes| status_text(nodes));
     // Windows and Fargate nodes never have one, so this is no failure.
-    if reach.node.is_none() {
+    if reach.place.node.is_none() {
         match way.nodes_without(&agents).await {
             Ok(bare) if bare.is_empty() => {}
             Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
@@ -147,6 +147,8 @@ fn status_text(nodes: &[Status]) -> String {
         let watches_work = status.watches.iter().all(|watch| watch.error.is_none());
         let mode = if status.version.is_empty() {
             "unknown".into()
+        } else if status.audit && status.mode == Mode::Standby {
+            "audit".into()
         } else {
             status.mode.to_string()
         };
@@ -200,6 +202,7 @@ fn status_text(nodes: &[Status]) -> String {
             .map(|error| (BAD, "cannot fetch".into(), error.clone()));
         let lists = [
             ("refused", &status.refused_pods),
+            ("blocked host cgroups", &status.blocked_host_cgroups),
             ("use IMDSv1", &status.imdsv1_pods),
             ("use the node's role", &status.node_role_pods),
         ];

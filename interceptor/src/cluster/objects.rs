@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::model::{Bypass, MIRROR, Namespace, Pod, ServiceAccount, Texts};
+use crate::model::{Bypass, MIRROR, Namespace, Pod, ServiceAccount, Texts, is_object_name};
 
 /// Chooses what is kept of an object, whose size is its owner's choice.
 pub trait Interest: Send + Sync {
@@ -55,9 +55,57 @@ pub struct Metadata {
     pub resource_version: String,
     pub labels: Option<Texts>,
     annotations: Option<Texts>,
+    owner_references: Vec<Owner>,
 }
 
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Owner {
+    kind: String,
+    name: String,
+    controller: bool,
+}
+
+/// In order of how well they name an application.
+const APP_LABELS: [&str; 4] = ["app.kubernetes.io/name", "k8s-app", "app", "name"];
+/// A CronJob ends its Jobs' names in the minutes since 1970.
+const SCHEDULE_DIGITS: usize = 8;
+/// Kubernetes' limit on a name.
+const LONGEST_NAME: usize = 253;
+
 impl Metadata {
+    /// A Deployment and a CronJob are known by how they name what they own.
+    fn controller(&self) -> Option<String> {
+        let Owner { kind, name, .. } = self
+            .owner_references
+            .iter()
+            .find(|owner| owner.controller && owner.kind != "Node")?;
+        let is_sound = kind.len() + name.len() <= LONGEST_NAME
+            && is_object_name(name)
+            && kind.chars().all(char::is_alphanumeric);
+        let hash = self
+            .labels
+            .as_ref()
+            .and_then(|labels| labels.get("pod-template-hash"));
+        let is_schedule = |suffix: &str| {
+            suffix.len() == SCHEDULE_DIGITS && suffix.bytes().all(|byte| byte.is_ascii_digit())
+        };
+        is_sound.then(|| match (kind.as_str(), name.rsplit_once('-')) {
+            ("ReplicaSet", Some((name, suffix))) if hash.is_some_and(|hash| hash == suffix) => {
+                format!("Deployment/{name}")
+            }
+            ("Job", Some((name, suffix))) if is_schedule(suffix) => format!("CronJob/{name}"),
+            _ => format!("{kind}/{name}"),
+        })
+    }
+
+    fn app_label(&self) -> Option<(String, String)> {
+        let labels = self.labels.as_ref()?;
+        APP_LABELS
+            .iter()
+            .find_map(|&key| Some((key.into(), labels.get(key)?.clone())))
+    }
+
     fn kept(&mut self, interest: &SharedInterest) -> Texts {
         interest.annotations(self.annotations.take().unwrap_or_default())
     }
@@ -161,7 +209,13 @@ impl Object for Pod {
             .clone()
             .filter(|class| is_sandbox(class))
             .map(Bypass::Sandbox);
+        let has_own_account = spec
+            .service_account_name
+            .as_ref()
+            .is_some_and(|name| name != "default");
         Self {
+            controller: metadata.controller(),
+            app_label: metadata.app_label().filter(|_| !has_own_account),
             bypasses: specs()
                 .flat_map(Container::bypasses)
                 .chain(sandbox)

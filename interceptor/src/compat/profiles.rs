@@ -97,6 +97,8 @@ impl Profile {
                 "exact-namespace-rules=true",
                 "exempt-unannotated-host-network=true",
                 "session-duration=15m",
+                // It is not on the host's network, and must keep serving the nodes that have not moved.
+                "exempt=namespace=kube-system,service-account=kiam-server",
                 "session-name=kiam-kiam",
                 "annotated-session-name=kiam-{annotation}",
                 "session-name-cut=63",

@@ -27,6 +27,8 @@ pub enum Command {
     Serving,
     /// A `Status`.
     Status,
+    /// An `Inventory`.
+    Inventory,
     /// A `RulesHealth`.
     Rules,
     /// A `Holder` for each pod, in a list.

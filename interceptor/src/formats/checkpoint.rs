@@ -6,7 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::server::{Arn, Delegation, Replicas, Session};
+use super::{
+    inventory::Remembered,
+    server::{Arn, Delegation, Replicas, Session},
+};
 use crate::model::{self, Texts};
 
 /// The only one that this release reads or writes.
@@ -27,6 +30,9 @@ pub struct Checkpoint {
     /// The text of the last access rules that could be used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rules: Option<String>,
+    /// Who has called.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inventory: Vec<Remembered>,
 }
 
 /// Why a checkpoint cannot be used.
@@ -83,11 +89,15 @@ pub struct Pod {
     containers: BTreeMap<String, Option<String>>,
     mirror_of: Option<String>,
     bypasses: Vec<Bypass>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    controller: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    app_label: Option<(String, String)>,
 }
 
 same_fields!(
     Pod, model::Pod;
-    uid, namespace, name, node, service_account, labels, annotations, host_network, finished, containers, mirror_of;
+    uid, namespace, name, node, service_account, labels, annotations, host_network, finished, containers, mirror_of, controller, app_label;
     sets: bypasses
 );
 

@@ -11,6 +11,7 @@ mod convert;
 pub mod admin;
 mod call;
 pub mod checkpoint;
+pub mod inventory;
 pub mod readiness;
 pub mod report;
 pub mod server;

@@ -33,6 +33,10 @@ pub struct Status {
     pub kernel: Counters,
     /// The interfaces that have the guard.
     pub uplinks: Vec<String>,
+    /// It only watches, and is not to take the node over.
+    pub audit: bool,
+    /// The cgroups outside any pod whose calls the guard drops, or on a node in standby would drop.
+    pub blocked_host_cgroups: Vec<String>,
     /// Version 0.1.0 has none, and ignores rules.
     pub rules: Option<RulesHealth>,
     /// How often the agent has been started again within its container.
@@ -120,6 +124,9 @@ pub struct Counters {
     pub held: u64,
     pub blocked: u64,
     pub wakes_lost: u64,
+    /// Requests that went past without being recorded.
+    #[serde(default)]
+    pub unseen: u64,
 }
 
 /// How well one kind of object is being followed.

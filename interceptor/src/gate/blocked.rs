@@ -23,6 +23,15 @@ pub struct Blocked {
 }
 
 impl Blocked {
+    /// For an agent that would put an active node into standby.
+    pub(super) fn opening(spent: &[String]) -> Self {
+        Self {
+losses: "this node is active, and with audit or without its takeover label every pod there would have the node's role, and no other".into(),
+hint: unspent(AcceptedLoss::ALL, spent).unwrap_or_default(),
+remark: String::new(),
+}
+    }
+
     /// The hint keeps what is `in_force` and names a namespace that `exists`. It repeats nothing that is `spent`.
     pub(super) fn new(
         losses: &[Loss],
@@ -37,16 +46,13 @@ impl Blocked {
         if namespaces.len() > HINTED_NAMESPACES {
             namespaces = [AcceptedLoss::ALL].into();
         }
-        let unspent = |namespace: &str| {
-            let again = (2..).map(|round| format!("{namespace}@{round}"));
-            std::iter::once(namespace.to_owned())
-                .chain(again)
-                .find(|entry| !spent.contains(entry))
-        };
         let (kept, unknown): (Vec<&AcceptedLoss>, Vec<_>) = in_force
             .iter()
             .partition(|accepted| exists(accepted.namespace()));
-        let added: Vec<_> = namespaces.into_iter().filter_map(unspent).collect();
+        let added: Vec<_> = namespaces
+            .into_iter()
+            .filter_map(|namespace| unspent(namespace, spent))
+            .collect();
         let mut remark = String::new();
         if added.iter().any(|entry| entry.contains('@')) {
             remark += " (an entry counts for one change, and a new @ suffix renews it)";
@@ -61,6 +67,13 @@ impl Blocked {
             remark,
         }
     }
+}
+
+fn unspent(namespace: &str, spent: &[String]) -> Option<String> {
+    let again = (2..).map(|round| format!("{namespace}@{round}"));
+    std::iter::once(namespace.to_owned())
+        .chain(again)
+        .find(|entry| !spent.contains(entry))
 }
 
 /// How many pods, and the first of them by cause.

@@ -95,20 +95,6 @@ impl Gate {
             .await
     }
 
-    /// The losses if this daemon would serve nobody, for this cause.
-    pub fn loss_of_all(&self, predecessor: &Serving, cause: &str) -> Vec<Loss> {
-        let with_session = predecessor.pods.iter().filter(|served| !served.exempt);
-        let loss = |served: &Served| {
-            Some(Loss {
-                served: served.clone(),
-                entry: self.roster.get(&served.uid)?,
-                cause: cause.into(),
-                is_tolerated: false,
-            })
-        };
-        with_session.filter_map(loss).collect()
-    }
-
     async fn loss(&self, served: &Served, source: &SourceIs) -> Option<Loss> {
         let entry = self.roster.get(&served.uid)?;
         let is_meant = |container: Option<&str>| {

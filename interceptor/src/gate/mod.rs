@@ -144,6 +144,19 @@ impl Gate {
             .collect())
     }
 
+    /// Lets an active node go into standby only if every loss is accepted, since that opens it to later pods too.
+    pub fn judge_opening(&self, spent: &[String]) -> Result<(), Blocked> {
+        let accepts_all = |accepted: &AcceptedLoss| {
+            accepted.covers(AcceptedLoss::ALL) && !spent.contains(&accepted.to_string())
+        };
+        if self.accepted.iter().any(accepts_all) {
+            return Ok(());
+        }
+        let blocked = Blocked::opening(spent);
+        self.report_blocked(&blocked);
+        Err(blocked)
+    }
+
     /// Ends the proof, and says who loses by the change. With no predecessor left, that needs no verdict.
     pub fn go_ahead(&self) {
         self.trials.forget();

@@ -3,6 +3,7 @@
 //! May use: kernel.
 
 mod layout;
+mod node_daemons;
 pub mod runtime;
 
 use std::{
@@ -10,7 +11,10 @@ use std::{
     sync::OnceLock,
 };
 
-pub use self::layout::{PodCgroup, is_qos_class};
+pub use self::{
+    layout::{PodCgroup, is_qos_class},
+    node_daemons::NodeDaemons,
+};
 use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network};
 
 /// Who made a connection.

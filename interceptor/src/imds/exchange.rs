@@ -15,12 +15,10 @@ use crate::{
     aws::{LONGEST_TOKEN_LIFE, TOKEN_HEADER, TTL_HEADER},
     broker::{Denial, Visit},
     formats::{Outcome, Route},
-    policy::MetadataPath,
+    policy::{MetadataPath, ROLES},
     support::http::{self, Reply},
 };
 
-/// The item that lists the pod's role. Its credentials are below it.
-pub const ROLES: &str = "meta-data/iam/security-credentials";
 const REASON_HEADER: &str = "x-interceptor-reason";
 /// Some clients refuse a reply with longer headers.
 const LONGEST_REASON: usize = 2048;
@@ -135,6 +133,9 @@ impl<'a> Exchange<'a> {
                 PATIENCE
             })
             .await;
+        entry
+            .iter()
+            .for_each(|entry| self.visit.note_usage(entry, path, self.is_imdsv2()));
         if let Some(entry) = &entry
             && let Some(exemption) = entry.exemption()
         {

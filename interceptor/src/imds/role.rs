@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{
     documents,
-    exchange::{Answer, Exchange, ROLES},
+    exchange::{Answer, Exchange},
 };
 use crate::{
     broker::{Denial, Entry, Role},
     formats::{Outcome, Route},
-    policy::MetadataPath,
+    policy::{MetadataPath, ROLES},
     settings::RoleListing,
 };
 

@@ -89,6 +89,19 @@ impl Cgroups {
             .collect()
     }
 
+    /// The cgroup of a process, in or below `path` and outside `except`.
+    pub fn of_process(&self, process: u32, path: &Path, except: Option<&Path>) -> Option<PathBuf> {
+        if Some(path) == except {
+            return None;
+        }
+        if self.threads(path).contains(&process) {
+            return Some(path.into());
+        }
+        self.children(path)
+            .iter()
+            .find_map(|(child, _)| self.of_process(process, child, except))
+    }
+
     /// One thread from each cgroup in and below `path`, down to `depth` more levels.
     pub fn sample_threads(&self, path: &Path, depth: u32) -> Vec<u32> {
         let mut threads = self.threads(path);

@@ -8,8 +8,9 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSkbAttachType, Program, SchedClassifier, links::FdLink},
 };
 use aya_log::EbpfLogger;
+use tokio::sync::oneshot;
 
-use super::{Cgroups, Maps, Pins, Readable, maps::PINNED};
+use super::{Cgroups, Maps, Pins, Readable, Sightings, maps::PINNED};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../interceptor-ebpf/programs.o");
 
@@ -23,12 +24,18 @@ pub struct Hooks {
     /// `None` until they are first needed.
     object: Option<Ebpf>,
     pins: Pins,
+    /// Who is to read what the programs see go past.
+    observer: Option<oneshot::Sender<Sightings>>,
 }
 
 impl Hooks {
     /// Passes every program through the verifier, on the node's pinned maps. Attaches nothing.
     pub fn load(pins: Pins) -> Result<(Self, Arc<Maps>)> {
-        let mut hooks = Self { object: None, pins };
+        let mut hooks = Self {
+            object: None,
+            pins,
+            observer: None,
+        };
         hooks.object()?;
         let maps = Maps::open(hooks.pins.clone()).context("opening the pinned maps")?;
         Ok((hooks, Arc::new(maps)))
@@ -38,12 +45,33 @@ impl Hooks {
     pub fn resume(pins: Pins) -> Result<(Self, Arc<Maps>)> {
         pins.prepare()?;
         let maps = Maps::open(pins.clone())?;
-        Ok((Self { object: None, pins }, Arc::new(maps)))
+        Ok((
+            Self {
+                object: None,
+                pins,
+                observer: None,
+            },
+            Arc::new(maps),
+        ))
+    }
+
+    /// What the programs see go past. It arrives just before they are attached.
+    pub fn sightings(&mut self) -> oneshot::Receiver<Sightings> {
+        let (observer, sightings) = oneshot::channel();
+        self.observer = Some(observer);
+        sightings
     }
 
     fn object(&mut self) -> Result<&mut Ebpf> {
         let object = self.object.take().map_or_else(|| self.load_object(), Ok)?;
-        Ok(self.object.insert(object))
+        let object = self.object.insert(object);
+        if let Some(observer) = self.observer.take() {
+            let ring = object
+                .take_map("SIGHTINGS")
+                .context("no eBPF map SIGHTINGS")?;
+            let _ = observer.send(Sightings::new(ring.try_into()?));
+        }
+        Ok(object)
     }
 
     fn load_object(&self) -> Result<Ebpf> {

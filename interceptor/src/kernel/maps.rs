@@ -158,6 +158,7 @@ impl Maps {
             held: total(counter::HELD),
             blocked: total(counter::BLOCKED),
             wakes_lost: total(counter::WAKES_LOST),
+            unseen: total(counter::UNSEEN),
         }
     }
 

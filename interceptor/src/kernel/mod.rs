@@ -13,6 +13,7 @@ pub mod namespaces;
 mod netlink;
 mod pins;
 pub mod rules;
+mod sightings;
 #[expect(unsafe_code, reason = "system calls that no dependency wraps")]
 mod sys;
 pub mod uplinks;
@@ -23,5 +24,6 @@ pub use self::{
     hooks::Hooks,
     maps::{Maps, Wakes},
     pins::Pins,
+    sightings::{Sighting, Sightings, TokenUse},
     sys::{Readable, release_free_memory, set_tcp_repair},
 };

@@ -26,12 +26,27 @@ pub struct Pod {
     /// The UID of the static pod that this object claims to mirror. In the roster, the node has proven it.
     pub mirror_of: Option<String>,
     pub bypasses: BTreeSet<Bypass>,
+    /// What makes pods like it, as `Kind/name`. It grants nothing, since a tenant can claim any.
+    pub controller: Option<String>,
+    /// Under the account `default`: the label that names its application.
+    pub app_label: Option<(String, String)>,
 }
 
 impl Pod {
     /// The UID in the name of its cgroup.
     pub fn cgroup_uid(&self) -> &str {
         self.mirror_of.as_ref().unwrap_or(&self.uid)
+    }
+
+    /// Its controller, or itself. A static pod's name ends in its node's, which is left out.
+    pub fn workload(&self) -> String {
+        let on_any_node = self
+            .name
+            .strip_suffix(&format!("-{}", self.node))
+            .filter(|_| self.mirror_of.is_some());
+        self.controller
+            .clone()
+            .unwrap_or_else(|| format!("Pod/{}", on_any_node.unwrap_or(&self.name)))
     }
 
     /// `namespace/name`

@@ -139,7 +139,8 @@ fn is_harmless(item: &str) -> bool {
         || top.is_some_and(|top| HARMLESS.contains(&top))
 }
 
-fn secret(item: &str) -> Option<NodeSecret> {
+/// The secret that an item in lower case is, or is a part of.
+pub fn secret(item: &str) -> Option<NodeSecret> {
     let public = [
         "dynamic/instance-identity",
         "dynamic/instance-identity/document",

@@ -17,6 +17,7 @@ mod keys;
 mod path;
 mod pattern;
 mod permission;
+mod platform;
 mod refusal;
 mod request;
 mod rules;
@@ -28,11 +29,12 @@ mod tests;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use self::{
-    allow_list::{AllowList, NodeSecret, is_lasting},
+    allow_list::{AllowList, NodeSecret, is_lasting, secret},
     exemption::Exemption,
     keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE, Stale},
-    path::MetadataPath,
+    path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
+    platform::Platform,
     refusal::Refusal,
     rules::{
         AccessRule, AccessRules, MetadataAccess, RuleBook, RuleName, Selector, SessionTerms,
@@ -71,6 +73,8 @@ pub struct Policy {
     pub role_chaining: bool,
     pub container_roles: bool,
     pub web_identity: bool,
+    /// For a service account that names none.
+    pub token_audience: &'static str,
     /// Decide only denials and exemptions, and leave roles to `interceptor server`.
     pub delegate: bool,
 }

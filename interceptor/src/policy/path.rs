@@ -3,6 +3,8 @@
 
 use percent_encoding::percent_decode_str;
 
+/// The item that lists a role. Its credentials are below it.
+pub const ROLES: &str = "meta-data/iam/security-credentials";
 /// Real paths have under 200 bytes.
 const LONGEST: usize = 4096;
 

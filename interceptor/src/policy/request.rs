@@ -145,7 +145,7 @@ impl Policy {
             audience: account
                 .annotations
                 .get(IRSA_AUDIENCE)
-                .map_or("sts.amazonaws.com", |audience| audience.trim())
+                .map_or(self.token_audience, |audience| audience.trim())
                 .into(),
             namespace: pod.namespace.clone(),
             service_account: account.name.clone(),

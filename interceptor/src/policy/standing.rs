@@ -46,6 +46,27 @@ impl fmt::Display for Holding {
 }
 
 impl Standing {
+    /// What a pod holds, with each container's name if they differ in that.
+    pub fn tell(standings: &[Self]) -> String {
+        let told = |Self {
+                        container, holding, ..
+                    }: &Self| match container {
+            Some(name) => format!("{name}: {holding}"),
+            None => holding.to_string(),
+        };
+        standings.iter().map(told).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The first among them.
+    pub fn refusal(standings: &[Self]) -> Option<&Refusal> {
+        standings
+            .iter()
+            .find_map(|standing| match &standing.holding {
+                Holding::Refusal(refusal) => Some(refusal),
+                _ => None,
+            })
+    }
+
     /// Whether a pod that was served has lost its role by the time it stands `after`.
     pub fn loses_role(&self, after: &Self) -> bool {
         match (&self.holding, &after.holding) {

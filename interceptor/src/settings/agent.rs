@@ -71,12 +71,18 @@ pub struct AgentFlags {
     /// The container runtime's socket on the node, which proves static pods [default: the usual places]
     #[arg(long, value_name = "FILE", value_parser = not_empty)]
     pub runtime_socket: Option<String>,
+    /// The kubelet's own folder on the node, by whose sockets it is known
+    #[arg(long, value_name = "FOLDER", default_value = "/var/lib/kubelet", value_parser = not_empty)]
+    pub kubelet_dir: String,
     /// How the guard is attached to the interfaces that lead out of the node
     #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
     pub uplink_guard: UplinkGuard,
     /// The kubelet's log folders, which name static pods if the runtime cannot be asked
     #[arg(long, value_name = "FOLDER", default_value = "/var/log/pods")]
     pub pod_logs: PathBuf,
+    /// Only record who calls the real service: redirect nothing, and drop nothing
+    #[arg(long)]
+    pub audit: bool,
     /// Stand by until the node has this label, set to true, and every role there is proven; force skips the proof
     #[arg(long, value_name = "KEY", value_parser = not_empty)]
     pub takeover_label: Option<String>,
@@ -253,6 +259,18 @@ impl AgentFlags {
         let on_node =
             |place: &str| format!("{NODE_ROOT}/{}", place.replacen("/var/run/", "/run/", 1)).into();
         places.into_iter().map(on_node).collect()
+    }
+
+    /// Where the kubelet listens.
+    pub fn kubelet_sockets(&self) -> Vec<PathBuf> {
+        ["pod-resources", "device-plugins"]
+            .map(|folder| format!("{NODE_ROOT}/{}/{folder}/kubelet.sock", self.kubelet_dir).into())
+            .into()
+    }
+
+    /// Whether the previous tool may still be at work, or there may never have been one.
+    pub fn may_stand_by(&self) -> bool {
+        self.audit || self.takeover_label.is_some()
     }
 
     /// Which of the node's metadata pods may read.

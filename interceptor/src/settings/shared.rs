@@ -10,8 +10,8 @@ use crate::{
     compat::{Dialect, Profile},
     model::{Base, RoleArn},
     policy::{
-        self, AccessRule, AllowedRoles, Exemption, Keys, Permissions, Permitted, Policy, Selector,
-        Sessions, Tag, Template,
+        self, AccessRule, AllowedRoles, Exemption, Keys, Permissions, Permitted, Platform, Policy,
+        Selector, Sessions, Tag, Template,
     },
     support::logs,
 };
@@ -105,6 +105,9 @@ pub struct PolicyFlags {
     /// Let pods use the node's role: namespace=NAME[,service-account=NAME][,label:KEY=VALUE], or static
     #[arg(long, value_name = "RULE")]
     pub exempt: Vec<Exemption>,
+    /// Exempt this platform's add-ons, and use its audience for web identity
+    #[arg(long, value_enum)]
+    pub platform: Option<Platform>,
     /// Let hostNetwork pods that name no role use the node's
     #[arg(long)]
     pub exempt_unannotated_host_network: bool,
@@ -231,10 +234,17 @@ impl PolicyFlags {
             !self.discover_default_role || self.default_role.is_none(),
             "--default-role cannot also be discovered"
         );
-        let labels = self.exempt.iter().flat_map(Exemption::label_keys).collect();
+        let of_platform = self.platform.into_iter().flat_map(Platform::label_keys);
+        let labels = self
+            .exempt
+            .iter()
+            .flat_map(Exemption::label_keys)
+            .chain(of_platform)
+            .collect();
         let on_host = self.exempt_unannotated_host_network.then(|| {
             let selector = Selector {
-                unannotated_host_network: true,
+                host_network: true,
+                names_no_role: true,
                 ..Selector::default()
             };
             AccessRule::exempting("--exempt-unannotated-host-network".into(), selector)
@@ -244,6 +254,7 @@ impl PolicyFlags {
             .exempt
             .iter()
             .map(Exemption::rule)
+            .chain(self.platform.into_iter().flat_map(Platform::rules))
             .chain(on_host)
             .chain(default_role);
         Ok(Policy {
@@ -281,6 +292,7 @@ impl PolicyFlags {
             role_chaining: self.role_chaining,
             container_roles: self.container_roles,
             web_identity: false,
+            token_audience: Platform::token_audience(self.platform),
             delegate: false,
         })
     }

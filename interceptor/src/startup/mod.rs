@@ -71,9 +71,7 @@ pub async fn policy(common: &CommonFlags, metadata: &MetadataService) -> Result<
         policy.base = Some(Base::of_account(profile).context("reading iam/info")?);
     }
     if flags.discover_default_role {
-        let role = metadata
-            .rediscover("meta-data/iam/security-credentials/")
-            .await?;
+        let role = metadata.nodes_role().await?;
         policy.flag_rules.push(AccessRule::default_role(&role));
     }
     Ok(policy)

@@ -8,7 +8,7 @@ use interceptor_ebpf::access;
 use super::Kernel;
 use crate::{
     broker::PodResolver,
-    identity::PodCgroup,
+    identity::{NodeDaemons, PodCgroup},
     kernel::{CgroupId, Diag, namespaces::NetnsThread},
 };
 
@@ -18,11 +18,16 @@ pub struct AccessList {
     pub resolver: Arc<PodResolver>,
     /// Each is a path, or a path and `/*` for all below it.
     pub host_cgroups: Vec<String>,
+    pub node_daemons: NodeDaemons,
 }
 
 impl AccessList {
     /// Makes the kernel's list hold the host, the agents and the exempt hostNetwork pods, and no more.
-    pub fn update(&self, pods: &[(PodCgroup, CgroupId)], kubepods: Option<&Path>) -> Result<()> {
+    pub fn update(
+        &mut self,
+        pods: &[(PodCgroup, CgroupId)],
+        kubepods: Option<&Path>,
+    ) -> Result<()> {
         let maps = &self.kernel.maps;
         let present = maps.access()?;
         let mut wanted: HashMap<_, _> = self
@@ -30,6 +35,16 @@ impl AccessList {
             .iter()
             .filter_map(|rule| self.host_entry(rule))
             .collect();
+        // Just those cgroups: with some drivers, containers land below their runtime's.
+        let callers = &self.kernel.callers;
+        for id in self
+            .node_daemons
+            .cgroups(callers)
+            .iter()
+            .filter_map(|cgroup| callers.cgroups.id(cgroup))
+        {
+            wanted.entry(id).or_insert(access::HOST);
+        }
         wanted.extend(
             kubepods
                 .and_then(|path| self.kernel.callers.cgroups.id(path))

@@ -11,7 +11,7 @@ use super::{Kernel, access::AccessList};
 use crate::{
     broker::PodResolver,
     formats::report::Mode,
-    identity::PodCgroup,
+    identity::{NodeDaemons, PodCgroup},
     kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks},
     settings::AgentFlags,
     support::metrics,
@@ -44,6 +44,12 @@ impl Reconciler {
                 kernel: kernel.clone(),
                 resolver,
                 host_cgroups: flags.host_cgroups(),
+                node_daemons: NodeDaemons::at(
+                    flags
+                        .runtime_sockets()
+                        .into_iter()
+                        .chain(flags.kubelet_sockets()),
+                ),
             },
             kernel,
             port: flags.listener_port,

@@ -7,7 +7,7 @@ use tracing::warn;
 use super::{DutyCell, Event};
 use crate::{
     cluster::{Api, Change, Everything, Resource, Watch, node::Node},
-    settings::AgentFlags,
+    settings::{AcceptedLoss, AgentFlags},
 };
 
 /// Whether, and how, the node is to be taken over.
@@ -16,6 +16,8 @@ pub enum TakeoverIntent {
     /// There is no takeover label, and so no previous tool to wait for.
     Always,
     StandBy,
+    /// Stay in standby. A node that is active stays so, since nobody has accepted that it is opened.
+    Audit,
     OnceProven,
     AtOnce,
     /// The label has a value that is none of ours. This is the warning about it.
@@ -51,6 +53,19 @@ pub fn follow_label(
     api: &Arc<Api>,
     duty: &DutyCell,
 ) -> Option<Arc<Watch>> {
+    if flags.audit {
+        let may_open = flags
+            .common
+            .accept_loss
+            .iter()
+            .any(|accepted| accepted.covers(AcceptedLoss::ALL));
+        duty.report(Event::IntentIs(if may_open {
+            TakeoverIntent::StandBy
+        } else {
+            TakeoverIntent::Audit
+        }));
+        return None;
+    }
     let Some(key) = flags.takeover_label.clone() else {
         duty.report(Event::IntentIs(TakeoverIntent::Always));
         return None;

@@ -30,7 +30,9 @@ pub struct Predecessor {
 pub enum Service {
     Nothing,
     /// It leaves them to the previous tool, on purpose.
-    StandsBy,
+    StandsBy {
+        has_audited: bool,
+    },
     Serves(Serving),
 }
 
@@ -77,7 +79,9 @@ impl Predecessor {
         if status.mode == Mode::Standby {
             let works = status.waiting_for.keys().all(|key| key == TAKEOVER);
             return Some(if works {
-                Service::StandsBy
+                Service::StandsBy {
+                    has_audited: status.audit,
+                }
             } else {
                 Service::Nothing
             });

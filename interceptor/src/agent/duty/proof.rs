@@ -16,7 +16,11 @@ use super::{
 use crate::{
     agent::datapath::Datapath,
     aws::MetadataService,
-    broker::Roster,
+    broker::{
+        Broker, Entry, Roster,
+        usage::{self, Usage},
+    },
+    compat,
     formats::serving::{Served, Serving},
     gate::{Blocked, Gate, Loss},
     identity::PodCgroup,
@@ -25,13 +29,15 @@ use crate::{
 
 /// So that a proof is no burst for the previous tool.
 const QUESTIONS_AT_ONCE: usize = 32;
-const WOULD_STAND_BY: &str = "the node has no takeover label, so it would be given back";
+/// Only administrators run pods there, so a use of the node's role is no tenant's trick.
+const SYSTEM: &str = "kube-system";
 
 /// This agent as the one that wants the node.
 pub struct Proofs {
     flags: NodeFlags,
     gate: Arc<Gate>,
     roster: Arc<Roster>,
+    usage: Arc<Usage>,
     metadata: Arc<MetadataService>,
     previous_tool: PreviousTool,
     /// The losses that were accepted for the predecessor.
@@ -43,7 +49,7 @@ impl Proofs {
     pub fn new(
         flags: NodeFlags,
         gate: Arc<Gate>,
-        roster: Arc<Roster>,
+        broker: Arc<Broker>,
         metadata: Arc<MetadataService>,
         datapath: &Datapath,
     ) -> Self {
@@ -54,7 +60,8 @@ impl Proofs {
         Self {
             flags,
             gate,
-            roster,
+            roster: broker.resolver.roster.clone(),
+            usage: broker.usage.clone(),
             metadata,
             previous_tool,
             spent: Mutex::default(),
@@ -68,17 +75,20 @@ impl Proofs {
         };
         let mut serving = match predecessor.service(&self.roster).await {
             Service::Serves(serving) => serving,
-            Service::StandsBy if intent == Some(TakeoverIntent::Always) => {
-                return self.of_takeover().await;
+            Service::StandsBy { has_audited } if intent == Some(TakeoverIntent::Always) => {
+                return self.takeover(has_audited).await;
             }
-            Service::StandsBy | Service::Nothing => return Ok(()),
+            Service::StandsBy { .. } | Service::Nothing => return Ok(()),
         };
         serving.pods.retain(|pod| !self.is_an_agent(&pod.uid));
         self.spent.lock().clone_from(&serving.accepted);
-        let mut losses = match intent {
-            Some(TakeoverIntent::StandBy) => self.gate.loss_of_all(&serving, WOULD_STAND_BY),
-            _ => self.gate.losses(&serving).await,
-        };
+        if matches!(
+            intent,
+            Some(TakeoverIntent::StandBy | TakeoverIntent::Audit)
+        ) {
+            return self.gate.judge_opening(&serving.accepted);
+        }
+        let mut losses = self.gate.losses(&serving).await;
         // Meanwhile a pod may have lost its role to something else than this change.
         if !losses.is_empty()
             && let Service::Serves(now) = predecessor.service(&self.roster).await
@@ -96,6 +106,20 @@ impl Proofs {
 
     /// This agent would serve every pod that the previous tool does.
     pub async fn of_takeover(&self) -> Result<(), Blocked> {
+        self.takeover(false).await
+    }
+
+    async fn takeover(&self, has_audited: bool) -> Result<(), Blocked> {
+        let nodes_role = self.metadata.nodes_role().await.unwrap_or_default();
+        let needs_node_role = |entry: &Entry| {
+            let pod = &entry.pod;
+            let is_trusted = pod.host_network
+                || pod.namespace == SYSTEM
+                || compat::is_kiam_server(&pod.service_account);
+            let was_seen = is_trusted && usage::fetch_node_role(&self.usage.of(entry), &nodes_role);
+            // Neither tool sees a hostNetwork pod's calls, so without an audit it may be using that role.
+            was_seen || pod.host_network && !has_audited
+        };
         let cgroups: HashMap<_, _> = self
             .previous_tool
             .callers
@@ -109,10 +133,10 @@ impl Proofs {
         let running = running
             .iter()
             .filter(|entry| !self.is_an_agent(&entry.pod.uid));
-        // Neither tool sees a hostNetwork pod's calls, so it has the node's role.
+        let running = running.filter(|entry| !entry.pod.host_network || needs_node_role(entry));
         let pods = running.map(|entry| Served {
             uid: entry.pod.cgroup_uid().into(),
-            exempt: entry.pod.host_network,
+            exempt: needs_node_role(entry),
             ..Served::default()
         });
         let possible = self
@@ -123,13 +147,8 @@ impl Proofs {
             })
             .await;
 
-        let nodes_role = self
-            .metadata
-            .rediscover("meta-data/iam/security-credentials/")
-            .await
-            .unwrap_or_default();
         let confirm = async |loss: Loss| {
-            self.is_served_now(&loss, &cgroups[&loss.served.uid], nodes_role.trim())
+            self.is_served_now(&loss, &cgroups[&loss.served.uid], &nodes_role)
                 .await
                 .then_some(loss)
         };
@@ -148,7 +167,11 @@ impl Proofs {
         match self.previous_tool.role_of(cgroup).await {
             Ok(None) => false,
             // That a pod which asks for nothing can reach the node's role is the leak that we close.
-            Ok(Some(role)) => names_a_role || role != nodes_role,
+            Ok(Some(role)) => {
+                names_a_role
+                    || role != nodes_role
+                    || compat::is_kiam_server(&loss.entry.pod.service_account)
+            }
             Err(_) => names_a_role,
         }
     }

@@ -82,7 +82,7 @@ impl Shift {
             _ if self.hooks != Hooks::Working => Task::Wait,
 
             (Mode::Standby, _) if !listed => Task::Wait,
-            (Mode::Standby, None | Some(StandBy | NotUnderstood(_))) => Task::Wait,
+            (Mode::Standby, None | Some(StandBy | Audit | NotUnderstood(_))) => Task::Wait,
             (_, Some(Always)) => Task::Enter(Mode::Active),
             (Mode::Standby, Some(AtOnce)) => Task::Enter(Mode::Draining),
             (Mode::Standby, Some(OnceProven)) => match self.next_step {

@@ -66,6 +66,10 @@ impl Inspector {
                 })
             }
             Command::Status => answer(Ok(self.status())),
+            Command::Inventory => {
+                let inspector = self.clone();
+                answer_later(async move { inspector.inventory().await })
+            }
             Command::Rules => answer(Ok(self.rules.health())),
             Command::Holders => answer(Ok(self.holders())),
             Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),

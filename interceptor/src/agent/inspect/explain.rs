@@ -115,6 +115,10 @@ impl Walk<'_> {
         }
         let outstanding = self.inspector.outstanding();
         let (cause, fix) = match &flags.takeover_label {
+            _ if flags.audit && outstanding.is_empty() => (
+                "the agent only audits".into(),
+                "read `interceptor inventory`, and then upgrade with audit=false".into(),
+            ),
             Some(label) if outstanding.is_empty() => (
                 "the node is in standby".into(),
                 format!("kubectl label node {node} {label}=true"),

@@ -2,6 +2,7 @@
 
 mod commands;
 mod explain;
+mod inventory;
 mod pages;
 mod status;
 
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 pub use self::commands::handler;
-use super::{datapath::Datapath, duty::DutyCell};
+use super::{datapath::Datapath, duty::DutyCell, observer::Observer};
 use crate::{
     aws::MetadataService,
     broker::{Broker, Roster, RuleKeeper},
@@ -34,6 +35,7 @@ pub struct Inspector {
     pub metadata: Arc<MetadataService>,
     pub datapath: Arc<Datapath>,
     pub gate: Arc<Gate>,
+    pub observer: Arc<Observer>,
     pub rules: Arc<RuleKeeper>,
 }
 

@@ -30,7 +30,7 @@ impl Inspector {
         let inherited = flags
             .inherited_address
             .iter()
-            .filter(|_| flags.takeover_label.is_none());
+            .filter(|_| !flags.may_stand_by());
         let addresses: BTreeSet<_> = flags
             .common
             .metrics_address

@@ -35,6 +35,9 @@ impl Inspector {
             .map(String::from);
         let mut warnings = self.flags.warnings();
         warnings.extend(label_warning);
+        if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {
+            warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
+        }
         warnings.extend(self.broker.resolver.static_pods.warning());
         Status {
             node: self.node.clone(),
@@ -60,6 +63,8 @@ impl Inspector {
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
             rules: Some(self.rules.health()),
+            audit: self.flags.audit,
+            blocked_host_cgroups: self.observer.blocked_host_cgroups().into_iter().collect(),
             crashes: supervisor::crashes().unwrap_or_default(),
             warnings,
         }

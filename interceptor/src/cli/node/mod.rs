@@ -1,10 +1,11 @@
 //! The commands that run on a node or in a daemon's container. They need Linux.
 //!
-//! May use: agent, aws, cluster, identity, kernel, replicas, server, settings, startup.
+//! May use: agent, aws, cluster, identity, kernel, policy, replicas, server, settings, startup.
 
 mod detach;
 mod preflight;
 mod probes;
+mod self_test;
 mod uninstall;
 
 use std::time::Duration;
@@ -65,6 +66,9 @@ pub enum Command {
     },
     /// Succeed if the daemon in this container answers
     Alive(NodeFlags),
+    /// Calls the metadata address from this pod, as the chart's test
+    #[command(hide = true)]
+    SelfTest,
     /// Detaches every node, as the chart's hook for onUninstall=detach
     #[command(hide = true)]
     Uninstall(Box<uninstall::Flags>),
@@ -113,6 +117,7 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
             ));
         }
         Command::Detach(flags) => detach::run(&flags, termination()?).await?,
+        Command::SelfTest => self_test::run().await?,
         Command::Uninstall(flags) => uninstall::run(&flags).await,
         Command::Ready { on_node, wait } => return probes::ready(&on_node, wait).await,
         Command::Alive(on_node) => probes::alive(&on_node).await?,

@@ -13,7 +13,7 @@ use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
     model::{Bypass, Pod},
-    policy::{Holding, Standing},
+    policy::Standing,
 };
 
 const NODE_ROLE: &str = "the node's role";
@@ -92,21 +92,9 @@ fn role(side: &Side, pod: &Pod) -> (String, Option<String>) {
 
 fn decided(side: &Side, pod: &Pod) -> (String, Option<String>) {
     let standings = side.policy.standings(side.facts(pod));
-    let told = |Standing {
-                    container, holding, ..
-                }: &Standing| match container {
-        Some(name) => format!("{name}: {holding}"),
-        None => holding.to_string(),
-    };
-    let reason = standings
-        .iter()
-        .find_map(|standing| match &standing.holding {
-            Holding::Refusal(refusal) => Some(refusal.to_string()),
-            _ => None,
-        });
     (
-        standings.iter().map(told).collect::<Vec<_>>().join(", "),
-        reason,
+        Standing::tell(&standings),
+        Standing::refusal(&standings).map(ToString::to_string),
     )
 }
 

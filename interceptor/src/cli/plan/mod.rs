@@ -166,6 +166,7 @@ fn policy_of(tool: Profile, typed: &[String]) -> Result<Policy> {
     let mut flags = Flags::from_arg_matches(&matches)?;
     // These are ours alone.
     flags.policy.exempt.clear();
+    flags.policy.platform = None;
     flags.policy.namespace_annotations = true;
     flags.web_identity = false;
     flags.policy()

@@ -112,7 +112,7 @@ impl<'a> Matched<'a> {
 
     /// Whether the pod is exempt whatever its annotations are.
     pub fn is_exempt_in_any_case(&self) -> bool {
-        self.first(|rule| rule.exempt && !rule.selector.unannotated_host_network)
+        self.first(|rule| rule.exempt && !rule.selector.names_no_role)
             .is_some()
     }
 

@@ -39,9 +39,10 @@ pub struct Selector {
     pub namespace_labels: Vec<(String, TextPattern)>,
     pub service_account: Option<TextPattern>,
     pub pod_labels: Vec<(String, TextPattern)>,
-    /// These two come only from flags.
+    /// These three come only from flags.
     pub static_pods: bool,
-    pub unannotated_host_network: bool,
+    pub host_network: bool,
+    pub names_no_role: bool,
 }
 
 impl Selector {
@@ -64,7 +65,8 @@ impl Selector {
             && fits(&self.service_account, &pod.service_account)
             && has_labels(&pod.labels, &self.pod_labels)
             && (!self.static_pods || pod.mirror_of.is_some())
-            && (!self.unannotated_host_network || pod.host_network && !names_a_role())
+            && (!self.host_network || pod.host_network)
+            && !(self.names_no_role && names_a_role())
     }
 
     /// `None` if that rests on labels which are not known.

@@ -183,6 +183,23 @@ fn the_order_is_deny_exempt_annotation_web_identity_rule_default() {
 }
 
 #[test]
+fn each_platform_has_its_token_audience() {
+    for (flags, audience) in [
+        ("", "sts.amazonaws.com"),
+        ("--platform=eks", "sts.amazonaws.com"),
+        ("--platform=kops", "amazonaws.com"),
+    ] {
+        let holding = case("[]", "shop/app")
+            .flags(flags)
+            .with_web_identity()
+            .holding();
+        assert!(
+            matches!(holding, Holding::Session(request) if matches!(&*request, Request::WebIdentity(request) if request.audience == audience))
+        );
+    }
+}
+
+#[test]
 fn a_denial_never_matches_our_own_pods() {
     for account in ["interceptor", "interceptor-server"] {
         assert_eq!(

@@ -2,10 +2,15 @@
 
 use anyhow::Result;
 
+use serde_json::json;
+
 use crate::{
-    process::{self, command, has},
+    process::{self, command, fails, has},
     stage,
-    world::{self, agent},
+    world::{
+        self, agent,
+        cluster::{Cluster, helm, kubectl, laptop},
+    },
 };
 
 const VALUES: &str = "
@@ -67,4 +72,57 @@ pub fn empty_exemptions() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// As a subchart with other names, it runs, skips the nodes that it cannot run on, and is found by the commands.
+pub fn subchart() -> Result<()> {
+    let cluster = Cluster::bare()?;
+    let fargate = json!({"kubernetes.io/os": "linux", "eks.amazonaws.com/compute-type": "fargate"});
+    cluster.api.create(
+        "/api/v1/nodes",
+        json!({"metadata": {"name": "fargate", "labels": fargate}}),
+    )?;
+    let dependency =
+        json!({"name": "interceptor", "version": "*", "condition": "interceptor.enabled"});
+    world::write(
+        "parent/Chart.yaml",
+        json!({"apiVersion": "v2", "name": "parent", "version": "1.0.0", "dependencies": [dependency]}),
+    )?;
+    let parent = format!("{}/parent", world::FILES);
+    process::sh(&format!(
+        "mkdir {parent}/charts; cp -r {} {parent}/charts/interceptor",
+        stage::checkout("deploy/chart").display()
+    ))?;
+    let on_linux = json!({"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]});
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_linux]}}});
+    let ours = json!({
+        "enabled": true, "fullnameOverride": "credentials", "affinity": affinity, "platform": "kops",
+        "commonLabels": {"team": "platform", "app.kubernetes.io/name": "other"},
+        "image": {"repository": "local/interceptor", "tag": "test", "pullPolicy": "Never"},
+    });
+    world::write(
+        "parent/values.yaml",
+        json!({"global": {"region": "anywhere"}, "interceptor": ours}),
+    )?;
+    helm(&format!("install base {parent}"))?;
+    kubectl("-n kube-system rollout status ds/credentials --timeout=90s")?;
+    assert_eq!(
+        kubectl("-n kube-system get ds,pods -l team=platform -o name")?
+            .lines()
+            .count(),
+        2
+    );
+    assert_eq!(agent::json(&mut laptop("status"))?[0]["mode"], "active");
+    has(helm("test base")?, &["Succeeded"])?;
+    process::run(&mut agent::cli("detach"))?;
+    fails(helm("test base"), &["Failed"])?;
+
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let values = format!(
+        "interceptor.image.digest={digest},interceptor.server.enabled=true,interceptor.server.affinity.podAntiAffinity.mark=x"
+    );
+    has(
+        helm(&format!("template {parent} --set {values}"))?,
+        &[&format!("interceptor:test@{digest}"), "mark: x"],
+    )
 }

@@ -37,7 +37,7 @@ pub fn commands() -> Result<()> {
         (
             pod("shop/denied").role("denied"),
             "sts_refused",
-            r#""AWS":"arn:aws:iam::123456789012:role/node""#,
+            r#"["arn:aws:iam::123456789012:role/node","arn:aws:iam::123456789012:role/*/node"]"#,
         ),
         (
             pod("shop/misspelt").annotate("iam.amazonaws.com/roles", "app"),

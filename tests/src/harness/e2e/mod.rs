@@ -1,5 +1,6 @@
 //! Scenarios on a real node, with the chart installed.
 
+pub mod audit;
 mod chart;
 pub mod clients;
 mod commands;
@@ -32,6 +33,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("released-servers", released::servers, Full),
     scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("stuck-servers", gate::stuck_servers, Always),
+    scenario("audit", audit::audit, Always),
     scenario("stuck-agents", gate::stuck_agents, Always),
     scenario("rules", rules::in_agents, Always),
     scenario("rules-with-server", rules::in_server, Always),
@@ -66,6 +68,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("signals", signals::signals, Always),
     scenario("neighbours", pods::neighbours, Always),
     scenario("tampered", restarts::tampered, Always),
+    scenario("subchart", chart::subchart, Always),
     scenario("chart-values", chart::values, Always),
     scenario("chart-exemptions", chart::empty_exemptions, Always),
     scenario("moto", clients::moto, Full),

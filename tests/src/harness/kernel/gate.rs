@@ -74,7 +74,7 @@ pub fn tightening() -> Result<()> {
     )?;
     blocked(
         "--profile=kube2iam --takeover-label=take",
-        &["loose/app, shop/app: the node has no takeover label"],
+        &["this node is active", "acceptLoss={*}"],
     )?;
     let tighter = agent_named("tighter", "--accept-loss=loose,shop").start()?;
     old.terminate()?;

@@ -5,6 +5,7 @@ mod guard;
 mod hand_over;
 mod identity;
 mod limits;
+mod platforms;
 mod protocol;
 mod recovery;
 mod redirect;
@@ -22,6 +23,15 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("churn", identity::churn, Always),
     scenario("tightening", gate::tightening, Always),
     scenario("takeover-proof", gate::takeover_proof, Always),
+    scenario("add-ons", platforms::add_ons, Always),
+    scenario("node-daemons", platforms::node_daemons, Always),
+    scenario("standby-records", platforms::standby_records, Always),
+    scenario(
+        "audit-opens-nothing",
+        platforms::audit_opens_nothing,
+        Always,
+    ),
+    scenario("kops-boot-guard", platforms::kops_boot_guard, Always),
     scenario("supervisor", recovery::supervisor, Always),
     scenario("frozen-detach", recovery::frozen_detach, Always),
     scenario("listeners", recovery::listeners, Always),

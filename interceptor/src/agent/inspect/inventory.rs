@@ -1,0 +1,130 @@
+//! This node's workloads: what each has called, what it gets, and what it would need.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+
+use super::Inspector;
+use crate::{
+    broker::{Lease, usage},
+    formats::{
+        inventory::{Calls, Inventory, Workload},
+        report::Mode,
+    },
+    model::Pod,
+    policy::{self, Holding, MetadataPath, ROLES, Standing},
+};
+
+impl Inspector {
+    /// Those that run, and those that have called and gone.
+    pub(super) async fn inventory(&self) -> Inventory {
+        let nodes_role = self.metadata.nodes_role().await.unwrap_or_default();
+        let remembered = self.broker.usage.all().into_iter();
+        let mut workloads: BTreeMap<_, _> = remembered
+            .map(|(pod, calls)| (usage::key_of(&pod), (pod, calls, 0)))
+            .collect();
+        let is_agent = |pod: &Pod| self.flags.on_node.run_dir().socket_of(&pod.uid).exists();
+        let running = self.roster().select(|pod| !pod.finished);
+        for entry in running.iter().filter(|entry| !is_agent(&entry.pod)) {
+            let (pod, _, count) = workloads.entry(entry.workload_key.clone()).or_default();
+            pod.clone_from(&entry.pod);
+            *count += 1;
+        }
+        let describe = |(pod, calls, pods)| Workload {
+            pods,
+            ..self.describe(&pod, calls, &nodes_role)
+        };
+        Inventory {
+            workloads: workloads.into_values().map(describe).collect(),
+            blocked_host_cgroups: self.observer.blocked_host_cgroups(),
+            unseen_calls: self.datapath.kernel.maps.counters().unseen,
+        }
+    }
+
+    fn describe(&self, pod: &Pod, calls: Calls, nodes_role: &str) -> Workload {
+        let roster = self.roster();
+        let policy = &roster.policy;
+        let (standings, metadata, named) = roster.with_facts(pod, |facts| {
+            let named = policy
+                .asked_role(facts, None)
+                .ok()
+                .flatten()
+                .filter(|(_, rule)| rule.is_none());
+            (
+                policy.standings(facts),
+                policy.matched(facts).metadata(),
+                named.map(|(role, _)| role),
+            )
+        });
+        let holds = |wanted: fn(&Holding) -> bool| {
+            standings.iter().any(|standing| wanted(&standing.holding))
+        };
+        let is_exempt = holds(|holding| *holding == Holding::NodeRole);
+        let from_server = roster
+            .get(pod.cgroup_uid())
+            .and_then(|entry| entry.leases().find_map(Lease::session))
+            .filter(|_| policy.delegate);
+        let has_session = from_server.is_some() || holds(|holding| holding.role().is_some());
+        let would_get = from_server.filter(|_| standings.len() == 1).map_or_else(
+            || Standing::tell(&standings),
+            |session| session.role.to_string(),
+        );
+        let fetched: Vec<_> = calls
+            .keys()
+            .filter_map(|item| item.strip_prefix(ROLES)?.strip_prefix('/'))
+            .collect();
+        let uses_node_role = usage::fetch_node_role(&calls, nodes_role);
+
+        let mut workload = Workload {
+            namespace: pod.namespace.clone(),
+            workload: pod.workload(),
+            service_account: pod.service_account.clone(),
+            label: pod.app_label.clone(),
+            is_static: pod.mirror_of.is_some(),
+            nodes: [self.node.clone()].into(),
+            refusal: Standing::refusal(&standings).map(|refusal| refusal.cause()),
+            has_role: has_session || policy.names_a_role(pod),
+            lacks_role: named
+                .filter(|role| {
+                    !has_session && !is_exempt && fetched.iter().any(|name| role.is_called(name))
+                })
+                .map(|role| role.relative_to(policy.base.as_ref()).into()),
+            last_call: calls.values().map(|called| called.last).max(),
+            uses_node_role,
+            ..Workload::default()
+        };
+        workload.roles_now = match self.mode() {
+            Mode::Standby if uses_node_role => [Holding::NodeRole.to_string()].into(),
+            Mode::Standby => fetched.iter().map(|&name| name.into()).collect(),
+            _ => [would_get.clone()].into(),
+        };
+        let for_all = self.flags.allow_list();
+        for item in calls.keys().filter(|item| *item != "api/token") {
+            // A `*` stands for the rest of a long path.
+            let Some(path) = MetadataPath::parse(&format!("/latest/{}", item.replace('*', "x")))
+            else {
+                continue;
+            };
+            let is_about_role = item.starts_with("meta-data/iam");
+            let is_answered = if is_about_role {
+                has_session || !item.starts_with(ROLES)
+            } else {
+                metadata.upstream_path(&path).is_some()
+            };
+            if !is_answered && !is_exempt {
+                workload.would_fail.insert(item.clone());
+            }
+            match policy::secret(&item.to_lowercase()).and_then(|secret| secret.to_possible_value())
+            {
+                _ if is_about_role || for_all.upstream_path(&path).is_some() => {}
+                Some(secret) => drop(workload.node_secrets.insert(secret.get_name().into())),
+                None => drop(workload.metadata.insert(item.clone())),
+            }
+        }
+        Workload {
+            would_get,
+            calls,
+            ..workload
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Remembers which workloads have called, and for what, beyond the lives of their pods.
+
+use std::{collections::HashMap, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::Entry;
+use crate::{
+    formats::inventory::{Called, Calls, Remembered},
+    model::Pod,
+    policy::{MetadataPath, ROLES},
+    support::clock,
+};
+
+/// On one node. Past it, the namespace that has the most forgets its oldest.
+const MOST_WORKLOADS: usize = 500;
+/// For one workload. Past it, the path that was called longest ago is forgotten.
+const MOST_PATHS: usize = 48;
+/// Long enough to have seen a monthly job.
+const MEMORY: Duration = Duration::from_hours(35 * 24);
+/// Deeper paths name an interface or a device, and are counted as one.
+const DEEPEST_PATH: usize = 4;
+const LONGEST_PATH: usize = 160;
+/// A call that is no news changes only a time, which is worth a checkpoint this often.
+const STALE_TIME: Duration = Duration::from_secs(600);
+
+/// The node's record.
+#[derive(Default)]
+pub struct Usage {
+    /// By [`Entry::workload_key`].
+    workloads: Mutex<HashMap<String, (Pod, Calls)>>,
+    changed: watch::Sender<()>,
+}
+
+/// What tells one workload from another.
+pub fn key_of(pod: &Pod) -> String {
+    format!(
+        "{}/{}/{}",
+        pod.namespace,
+        pod.service_account,
+        pod.workload()
+    )
+}
+
+impl Usage {
+    /// Records one call. It is on every call's path, and allocates nothing for one that it knows.
+    pub fn note(&self, entry: &Entry, path: &MetadataPath, called: Called) {
+        let deep = collapsed(&path.item);
+        let item = deep.as_deref().unwrap_or(&path.item);
+        let mut workloads = self.workloads.lock();
+        if let Some((pod, calls)) = workloads.get_mut(&entry.workload_key)
+            && let Some(known) = calls.get_mut(item)
+            && (&pod.annotations, &pod.labels) == (&entry.pod.annotations, &entry.pod.labels)
+        {
+            let period = |called: &Called| called.last.as_second() / STALE_TIME.as_secs() as i64;
+            let before = (period(known), known.imdsv1, known.real_service);
+            known.add(called);
+            if before == (period(known), known.imdsv1, known.real_service) {
+                return;
+            }
+        } else {
+            add(
+                &mut workloads,
+                entry.pod.clone(),
+                [(item.into(), called)].into(),
+            );
+        }
+        self.changed.send_replace(());
+    }
+
+    /// Adds what another agent has recorded.
+    pub fn restore(&self, remembered: Vec<Remembered>) {
+        let mut workloads = self.workloads.lock();
+        for Remembered { pod, calls } in remembered {
+            add(&mut workloads, pod.into(), calls);
+        }
+    }
+
+    /// Each workload's last pod that called, and all of its calls.
+    pub fn all(&self) -> Vec<(Pod, Calls)> {
+        let oldest = clock::now() - MEMORY;
+        let mut workloads = self.workloads.lock();
+        workloads.retain(|_, (_, calls)| {
+            calls.retain(|_, called| called.last > oldest);
+            !calls.is_empty()
+        });
+        workloads.values().cloned().collect()
+    }
+
+    /// The calls of this pod's workload.
+    pub fn of(&self, entry: &Entry) -> Calls {
+        self.workloads
+            .lock()
+            .get(&entry.workload_key)
+            .map(|(_, calls)| calls.clone())
+            .unwrap_or_default()
+    }
+
+    /// Signals each call that is news.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+}
+
+/// Whether the real service gave these calls the credentials of the node's role.
+pub fn fetch_node_role(calls: &Calls, nodes_role: &str) -> bool {
+    calls
+        .get(&format!("{ROLES}/{nodes_role}"))
+        .is_some_and(|called| called.real_service)
+}
+
+fn collapsed(item: &str) -> Option<String> {
+    let too_deep = item
+        .match_indices('/')
+        .nth(DEEPEST_PATH - 1)
+        .filter(|_| !item.starts_with(ROLES));
+    let end = too_deep
+        .map_or(item.len(), |(slash, _)| slash + 1)
+        .min(LONGEST_PATH);
+    (end < item.len()).then(|| format!("{}*", &item[..end]))
+}
+
+fn add(workloads: &mut HashMap<String, (Pod, Calls)>, pod: Pod, more: Calls) {
+    let key = key_of(&pod);
+    if !workloads.contains_key(&key) && workloads.len() >= MOST_WORKLOADS {
+        forget_one(workloads);
+    }
+    let (last_pod, calls) = workloads.entry(key).or_default();
+    *last_pod = pod;
+    for (item, called) in more {
+        calls.entry(item).or_insert(called).add(called);
+    }
+    while calls.len() > MOST_PATHS {
+        let oldest = calls
+            .iter()
+            .min_by_key(|(item, called)| (item.starts_with(ROLES), called.last));
+        let oldest = oldest.map(|(item, _)| item.clone()).unwrap_or_default();
+        calls.remove(&oldest);
+    }
+}
+
+fn forget_one(workloads: &mut HashMap<String, (Pod, Calls)>) {
+    let mut counts = HashMap::<&str, usize>::new();
+    for (pod, _) in workloads.values() {
+        *counts.entry(&pod.namespace).or_default() += 1;
+    }
+    let worth = |(pod, calls): &(Pod, Calls)| {
+        (
+            std::cmp::Reverse(counts[pod.namespace.as_str()]),
+            calls.values().map(|called| called.last).max(),
+        )
+    };
+    let least = workloads.iter().min_by_key(|(_, workload)| worth(workload));
+    if let Some(key) = least.map(|(key, _)| key.clone()) {
+        workloads.remove(&key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{policy::Facts, settings::tests::policy};
+
+    #[tokio::test]
+    async fn one_tenant_cannot_crowd_another_out() {
+        let usage = Usage::default();
+        let policy = policy(&[]);
+        let call = |namespace: &str, name: &str, item: &str| {
+            let pod = Pod {
+                namespace: namespace.into(),
+                name: name.into(),
+                ..Pod::default()
+            };
+            let entry = Entry::decided(&policy, Facts::new(&pod, None), None);
+            let called = Called {
+                last: clock::now(),
+                imdsv1: false,
+                real_service: true,
+            };
+            usage.note(
+                &entry,
+                &MetadataPath::parse(&format!("/latest/{item}")).unwrap(),
+                called,
+            );
+            usage.of(&entry)
+        };
+        call("quiet", "cni", "meta-data/iam/security-credentials/node");
+        for index in 0..2 * MOST_WORKLOADS {
+            call("noisy", &format!("job{index}"), "meta-data");
+        }
+        assert_eq!(usage.all().len(), MOST_WORKLOADS);
+        (0..2 * MOST_PATHS)
+            .for_each(|index| drop(call("quiet", "cni", &format!("meta-data/{index}"))));
+        let calls = call(
+            "quiet",
+            "cni",
+            "meta-data/network/interfaces/macs/0e:49/subnet-id",
+        );
+        assert_eq!(calls.len(), MOST_PATHS);
+        assert!(
+            fetch_node_role(&calls, "node")
+                && calls.contains_key("meta-data/network/interfaces/macs/*")
+        );
+    }
+}

@@ -1,0 +1,241 @@
+//! `inventory`: who can use which role, and who does.
+
+mod suggest;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::{
+    daemons::{Place, ask_all},
+    output::{self, BAD, NOTE, PLAIN, paint, table},
+};
+use crate::formats::{
+    admin::Command,
+    inventory::{Inventory, Workload},
+};
+
+/// The end of `inventory --help`.
+pub const EXAMPLES: &str = "Examples:
+  interceptor inventory
+  interceptor inventory -n shop -o csv
+  interceptor inventory --suggest --trust monitoring > suggested.yaml";
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// How to print the result
+    #[arg(short, long, value_enum, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+    /// Print the narrowest chart values that keep everything working
+    #[arg(long, conflicts_with = "output")]
+    suggest: bool,
+    /// Suggest the node's role and its secrets for this namespace's workloads too
+    #[arg(
+        long,
+        value_name = "NAMESPACE",
+        value_delimiter = ',',
+        requires = "suggest"
+    )]
+    trust: Vec<String>,
+    /// Only this namespace
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Csv,
+}
+
+/// Returns whether every agent answered.
+pub async fn run(flags: &Flags) -> Result<bool> {
+    let agents = flags
+        .place
+        .way()
+        .await?
+        .agents(flags.place.node.as_deref())
+        .await?;
+    let mut of_nodes = Vec::new();
+    for (agent, answer) in agents
+        .iter()
+        .zip(ask_all::<Inventory>(&agents, &Command::Inventory).await)
+    {
+        match answer {
+            Ok(inventory) => of_nodes.push(inventory),
+            Err(error) => output::warning(&format!("{} is left out: {error:#}", agent.node())),
+        }
+    }
+    let is_complete = of_nodes.len() == agents.len();
+    let mut inventory = merge(of_nodes);
+    inventory.workloads.retain(|workload| {
+        flags
+            .namespace
+            .as_ref()
+            .is_none_or(|only| *only == workload.namespace)
+    });
+    if inventory.unseen_calls > 0 {
+        output::warning(&format!(
+            "{} calls were not recorded: they came too fast, or while no agent ran",
+            inventory.unseen_calls
+        ));
+    }
+    output::print(match flags.output {
+        _ if flags.suggest => suggest::values(&inventory, &flags.trust),
+        Format::Text => text(&inventory),
+        Format::Json => format!("{:#}", serde_json::json!(inventory)),
+        Format::Csv => csv(&inventory)?,
+    });
+    Ok(is_complete)
+}
+
+fn merge(of_nodes: Vec<Inventory>) -> Inventory {
+    let mut all = Inventory::default();
+    let mut workloads = BTreeMap::<_, Workload>::new();
+    for inventory in of_nodes {
+        all.blocked_host_cgroups
+            .extend(inventory.blocked_host_cgroups);
+        all.unseen_calls += inventory.unseen_calls;
+        for more in inventory.workloads {
+            // In a rollout, one workload's pods can differ in what they get.
+            let key = [
+                &more.namespace,
+                &more.workload,
+                &more.service_account,
+                &more.would_get,
+            ]
+            .map(String::clone);
+            workloads
+                .entry(key)
+                .and_modify(|known| add(known, more.clone()))
+                .or_insert(more);
+        }
+    }
+    Inventory {
+        workloads: workloads.into_values().collect(),
+        ..all
+    }
+}
+
+fn add(known: &mut Workload, more: Workload) {
+    known.nodes.extend(more.nodes);
+    known.pods += more.pods;
+    known.roles_now.extend(more.roles_now);
+    known.has_role |= more.has_role;
+    known.uses_node_role |= more.uses_node_role;
+    known.lacks_role = known.lacks_role.take().or(more.lacks_role);
+    known.metadata.extend(more.metadata);
+    known.node_secrets.extend(more.node_secrets);
+    known.would_fail.extend(more.would_fail);
+    known.last_call = known.last_call.max(more.last_call);
+    for (item, called) in more.calls {
+        known.calls.entry(item).or_insert(called).add(called);
+    }
+}
+
+const COLUMNS: [&str; 8] = [
+    "NAMESPACE",
+    "WORKLOAD",
+    "ACCOUNT",
+    "PODS",
+    "ROLE NOW",
+    "WOULD GET",
+    "IMDS",
+    "LAST CALL",
+];
+
+fn cells(workload: &Workload) -> [String; COLUMNS.len()] {
+    let imds = match workload.calls.values().map(|called| called.imdsv1).max() {
+        Some(true) => "v1",
+        Some(false) => "v2",
+        None => "",
+    };
+    let roles_now = joined(&workload.roles_now);
+    [
+        workload.namespace.clone(),
+        workload.workload.clone(),
+        workload.service_account.clone(),
+        workload.pods.to_string(),
+        if roles_now.is_empty() {
+            "not seen".into()
+        } else {
+            roles_now
+        },
+        workload.would_get.clone(),
+        imds.into(),
+        workload
+            .last_call
+            .map_or("never".into(), |time| format!("{time:.0}")),
+    ]
+}
+
+/// An empty item is the listing of the whole tree.
+fn joined<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
+    Vec::from_iter(
+        items
+            .into_iter()
+            .map(|item| if item.is_empty() { "/" } else { item }),
+    )
+    .join(" ")
+}
+
+fn text(inventory: &Inventory) -> String {
+    let rows = inventory
+        .workloads
+        .iter()
+        .map(|workload| cells(workload).map(|cell| paint(PLAIN, cell)));
+    let notes = inventory.workloads.iter().flat_map(|workload| {
+        let notes = [
+            (PLAIN, "called", joined(workload.calls.keys())),
+            (BAD, "would fail", joined(&workload.would_fail)),
+            (
+                NOTE,
+                "refused",
+                workload.refusal.clone().unwrap_or_default(),
+            ),
+        ];
+        let title = paint(
+            PLAIN,
+            format_args!("{}/{}", workload.namespace, workload.workload),
+        );
+        let notes = notes.into_iter().filter(|(.., detail)| !detail.is_empty());
+        notes.map(move |(style, what, detail)| {
+            [title.clone(), paint(style, what), paint(PLAIN, detail)]
+        })
+    });
+    let of_host = inventory.blocked_host_cgroups.iter().map(|cgroup| {
+        [
+            paint(PLAIN, cgroup),
+            paint(BAD, "would fail"),
+            "it is outside any pod".into(),
+        ]
+    });
+    format!(
+        "{}\n\n{}",
+        table(Some(COLUMNS), rows),
+        table(None, notes.chain(of_host))
+    )
+    .trim_end()
+    .into()
+}
+
+fn csv(inventory: &Inventory) -> Result<String> {
+    // A spreadsheet would run a cell that begins so, and a tenant chooses paths and roles' names.
+    let as_text = |cell: String| {
+        if cell.starts_with(['=', '+', '-', '@']) {
+            format!("'{cell}")
+        } else {
+            cell
+        }
+    };
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(COLUMNS.iter().chain(&["CALLED", "WOULD FAIL"]))?;
+    for workload in &inventory.workloads {
+        let more = [joined(workload.calls.keys()), joined(&workload.would_fail)];
+        writer.write_record(cells(workload).into_iter().chain(more).map(as_text))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?.trim_end().into())
+}

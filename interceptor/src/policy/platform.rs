@@ -1,0 +1,128 @@
+//! The add-ons of each platform that use the node's role, by their projects' own manifests.
+
+use std::sync::Arc;
+
+use clap::ValueEnum;
+
+use super::{AccessRule, Selector, rules::TextPattern};
+
+/// Who made the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Platform {
+    Eks,
+    Kops,
+}
+
+/// How an add-on's pods are known. Its namespace is one that only administrators write to.
+#[derive(Clone, Copy)]
+pub enum AddOn {
+    Account(&'static str, &'static str),
+    /// In `kube-system`, for one that has no account of its own.
+    Label(&'static str, &'static str),
+    /// The static pods of `kube-system`.
+    Static,
+}
+
+const SYSTEM: &str = "kube-system";
+const EKS: &[AddOn] = &[
+    AddOn::Account(SYSTEM, "aws-node"),
+    AddOn::Label("app.kubernetes.io/name", "eks-pod-identity-agent"),
+    AddOn::Account(SYSTEM, "ebs-csi-controller-sa"),
+    AddOn::Account(SYSTEM, "efs-csi-node-sa"),
+    AddOn::Account(SYSTEM, "aws-node-termination-handler"),
+    AddOn::Account("amazon-cloudwatch", "cloudwatch-agent"),
+];
+const KOPS: &[AddOn] = &[
+    AddOn::Static,
+    AddOn::Account(SYSTEM, "kops-controller"),
+    AddOn::Account(SYSTEM, "dns-controller"),
+    AddOn::Account(SYSTEM, "aws-cloud-controller-manager"),
+    AddOn::Account(SYSTEM, "ebs-csi-controller-sa"),
+    AddOn::Account(SYSTEM, "aws-load-balancer-controller"),
+    AddOn::Account(SYSTEM, "cluster-autoscaler"),
+    AddOn::Account(SYSTEM, "aws-node-termination-handler"),
+    AddOn::Account(SYSTEM, "aws-node"),
+    AddOn::Account(SYSTEM, "cilium-operator"),
+];
+
+impl Platform {
+    /// The audience that its OIDC provider in IAM expects, or EKS's if there is no platform.
+    pub fn token_audience(platform: Option<Self>) -> &'static str {
+        match platform {
+            Some(Self::Kops) => "amazonaws.com",
+            Some(Self::Eks) | None => "sts.amazonaws.com",
+        }
+    }
+
+    /// The label keys that its rules read.
+    pub fn label_keys(self) -> impl Iterator<Item = String> {
+        self.add_ons().iter().filter_map(|add_on| {
+            if let AddOn::Label(key, _) = add_on {
+                Some((*key).into())
+            } else {
+                None
+            }
+        })
+    }
+
+    /// They exempt each add-on, unless it names a role of its own.
+    pub fn rules(self) -> impl Iterator<Item = Arc<AccessRule>> {
+        let name = self
+            .to_possible_value()
+            .map(|value| format!("--platform={}", value.get_name()))
+            .unwrap_or_default();
+        self.add_ons()
+            .iter()
+            .map(move |add_on| AccessRule::exempting(name.clone(), add_on.selector()))
+    }
+
+    /// Whether a workload is an add-on of any platform.
+    pub fn has_add_on(
+        namespace: &str,
+        account: &str,
+        label: Option<&(String, String)>,
+        is_static: bool,
+    ) -> bool {
+        EKS.iter().chain(KOPS).any(|add_on| match *add_on {
+            AddOn::Account(theirs, name) => (theirs, name) == (namespace, account),
+            AddOn::Label(key, value) => {
+                namespace == SYSTEM
+                    && label.is_some_and(|label| (&*label.0, &*label.1) == (key, value))
+            }
+            AddOn::Static => namespace == SYSTEM && is_static,
+        })
+    }
+
+    fn add_ons(self) -> &'static [AddOn] {
+        match self {
+            Self::Eks => EKS,
+            Self::Kops => KOPS,
+        }
+    }
+}
+
+impl AddOn {
+    fn selector(self) -> Selector {
+        let exact = |text: &str| TextPattern::Exact(text.into());
+        let in_system = Selector {
+            namespace: Some(exact(SYSTEM)),
+            names_no_role: true,
+            ..Selector::default()
+        };
+        match self {
+            Self::Account(namespace, account) => Selector {
+                namespace: Some(exact(namespace)),
+                service_account: Some(exact(account)),
+                ..in_system
+            },
+            Self::Label(key, value) => Selector {
+                pod_labels: vec![(key.into(), exact(value))],
+                ..in_system
+            },
+            Self::Static => Selector {
+                static_pods: true,
+                ..in_system
+            },
+        }
+    }
+}

@@ -39,7 +39,6 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             "none",
             "loses the node's role",
         ),
-        ("Pod/sandboxed", &cart, "none", "gvisor would be blocked"),
         ("Pod/unlisted", &admin, "none", "does not allow the role"),
         (
             "CronJob/fenced",
@@ -53,6 +52,7 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             "none",
             "not on its pod template",
         ),
+("Pod/sandboxed", "none", "none", "gvisor would be blocked"),
         (
             "StatefulSet/misspelt",
             "none",

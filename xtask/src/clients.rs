@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
@@ -29,6 +29,10 @@ const TOOLS: &[Tool] = &[
         "Python 3.10 or later",
     ),
 ];
+
+const RUBOCOP: Tool = tool("rubocop", Source::Debian(&["rubocop"]), "RuboCop");
+/// AWS's own mock of the metadata service.
+const METADATA_MOCK: &str = "github.com/aws/amazon-ec2-metadata-mock/cmd@v1.13.0";
 
 /// The AWS CLI v2. Another `aws` on `PATH` may be version 1.
 pub fn aws_cli(sh: &Shell) -> Result<PathBuf> {
@@ -60,7 +64,29 @@ pub fn build(sh: &Shell, into: &Path) -> Result<()> {
     cmd!(sh, "go build -C {SOURCE}/go -o {into}/go-client")
         .env("CGO_ENABLED", "0")
         .run()?;
+    if cmd!(sh, "ruby -r aws-sdk-core -e exit")
+        .quiet()
+        .ignore_stderr()
+        .run()
+        .is_err()
+    {
+        tools::apt_install(sh, &["ruby", "ruby-aws-sdk-core", "ruby-rexml"])
+            .context("install Ruby and the gem aws-sdk-core")?;
+    }
     maven(sh, &into.join("java"), "dependency:copy-dependencies")
+}
+
+/// Puts AWS's mock of the metadata service in `into`.
+pub fn metadata_mock(sh: &Shell, into: &Path) -> Result<()> {
+    tools::ensure_all(sh, TOOLS)?;
+    cmd!(sh, "go install {METADATA_MOCK}")
+        .env("GOBIN", into)
+        .env("CGO_ENABLED", "0")
+        .run()?;
+    Ok(std::fs::rename(
+        into.join("cmd"),
+        into.join("ec2-metadata-mock"),
+    )?)
 }
 
 /// Each with its language's usual linter.
@@ -86,6 +112,12 @@ pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "go vet -C {SOURCE}/go")
         .env("CGO_ENABLED", "0")
         .run()?;
+    tools::ensure(sh, &RUBOCOP)?;
+    cmd!(
+        sh,
+        "rubocop --cache false --enable-pending-cops --format quiet {SOURCE}/ruby"
+    )
+    .run()?;
     maven(sh, &into.join("java"), "checkstyle:check")
 }
 

@@ -127,6 +127,9 @@ impl Selection {
             // `cargo install` has moved the binary away.
             Stage::for_rig(sh, self.full)?;
         }
+        if self.includes(&["aws-mock"]) {
+            clients::metadata_mock(sh, &stage.folder.join("clients"))?;
+        }
         stage.run(sh, self.args("kernel"))
     }
 

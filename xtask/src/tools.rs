@@ -109,11 +109,12 @@ pub const PROMETHEUS: Tool = tool(
     "Prometheus (prometheus.io/download)",
 );
 
-const FOR_ROOT: [&str; 6] = [
+const FOR_ROOT: [&str; 7] = [
     "PATH",
     "DEBIAN_FRONTEND",
     "INTERCEPTOR_AWS_CLI",
     "INTERCEPTOR_CHECKOUT",
+    "INTERCEPTOR_KIAM",
     "INTERCEPTOR_KUBE2IAM",
     "INTERCEPTOR_PATIENCE",
 ];

@@ -33,6 +33,12 @@ const REDISCOVERY: Duration = Duration::from_millis(100);
 const FRESH: Duration = Duration::from_secs(1);
 /// Far above user-data's 16 KiB, the largest item.
 const LARGEST_BODY: usize = 256 * 1024;
+/// Real tokens have about 56 characters.
+const LONGEST_TOKEN: usize = 512;
+/// A token that has expired passes for this much longer.
+const VERDICT_LIFE: Duration = Duration::from_secs(60);
+/// More than a node has pods.
+const MOST_VERDICTS: usize = 512;
 /// EC2's limit.
 pub const LONGEST_TOKEN_LIFE: Duration = Duration::from_secs(21600);
 
@@ -62,6 +68,8 @@ pub struct MetadataService {
     renewing_token: tokio::sync::Mutex<()>,
     lasting: Mutex<BTreeMap<String, String>>,
     recent: Mutex<HashMap<String, SharedReading>>,
+    /// Whether the service accepted each token that a pod presented, and when it said so.
+    verdicts: Mutex<HashMap<HeaderValue, (bool, Instant)>>,
 }
 
 impl MetadataService {
@@ -77,6 +85,7 @@ impl MetadataService {
             renewing_token: ().into(),
             lasting: Mutex::new(known),
             recent: Mutex::default(),
+            verdicts: Mutex::default(),
         }
     }
 
@@ -154,6 +163,39 @@ impl MetadataService {
                 .insert(path.into(), String::from_utf8_lossy(reply.body()).into());
         }
         Reading::Answered(reply.status(), reply.into_body())
+    }
+
+    /// Whether the service accepts a token. `None` if it does not say, or the caller may not ask.
+    pub async fn accepts(
+        &self,
+        token: &HeaderValue,
+        may_ask: impl FnOnce() -> bool,
+    ) -> Option<bool> {
+        if token.len() > LONGEST_TOKEN {
+            return Some(false);
+        }
+        let known = self.verdicts.lock().get(token).copied();
+        if let Some((verdict, _)) = known.filter(|(_, at)| at.elapsed() < VERDICT_LIFE) {
+            return Some(verdict);
+        }
+        may_ask().then_some(())?;
+        // A copy, since the original keeps the whole request's buffer alive.
+        let token = HeaderValue::from_bytes(token.as_bytes()).ok()?;
+        let reply = self
+            .send(
+                Method::GET,
+                "/latest/meta-data/instance-id",
+                Some((TOKEN_HEADER, token.clone())),
+            )
+            .await
+            .ok()?;
+        let verdict = reply.status() != StatusCode::UNAUTHORIZED;
+        let mut verdicts = self.verdicts.lock();
+        if verdicts.len() >= MOST_VERDICTS {
+            verdicts.clear();
+        }
+        verdicts.insert(token, (verdict, Instant::now()));
+        Some(verdict)
     }
 
     /// With the agent's own token.

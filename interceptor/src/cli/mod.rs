@@ -16,8 +16,11 @@ mod status;
 
 use std::{env, process::ExitCode};
 
-use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser};
+use anyhow::{Result, anyhow};
+use clap::{
+    CommandFactory, FromArgMatches, Parser,
+    error::{ContextKind, ErrorKind},
+};
 
 use self::daemons::Reach;
 #[cfg(test)]
@@ -160,12 +163,39 @@ impl Invocation {
             .unwrap_or(profile);
         let expanded = arguments::expand(subcommand, &typed, profile, dialect)?;
         words.extend(expanded.arguments);
+        let quoted = arguments::quoted_values(&typed);
+        let matches = parse(command.clone(), words, subcommand, dialect)
+            .inspect_err(|_| quoted.iter().for_each(|warning| output::warning(warning)));
+        let matches = matches.or_else(|error| match error.downcast::<clap::Error>() {
+            Ok(error) => error.exit(),
+            Err(error) => Err(error),
+        })?;
         Ok(Self {
-            matches: command.get_matches_from(words),
+            matches,
             typed,
-            warnings: expanded.warnings,
+            warnings: [expanded.warnings, quoted].concat(),
         })
     }
+}
+
+/// clap's own tip for an unknown flag names the nearest of ours, however far that is.
+fn parse(
+    command: clap::Command,
+    words: Vec<String>,
+    with_flags: &clap::Command,
+    dialect: Profile,
+) -> Result<clap::ArgMatches> {
+    command
+        .try_get_matches_from(words)
+        .map_err(|error| match error.get(ContextKind::InvalidArg) {
+            Some(unknown) if error.kind() == ErrorKind::UnknownArgument => {
+                let unknown = unknown.to_string();
+                let tip = arguments::tip(with_flags, dialect, &unknown)
+                    .unwrap_or("--help lists the flags".into());
+                anyhow!("unexpected argument '{unknown}': {tip}")
+            }
+            _ => error.into(),
+        })
 }
 
 /// Returns whether all is well.

@@ -257,7 +257,17 @@ impl Container {
                 .and_then(|variable| variable.value.as_deref())
                 .unwrap_or_default()
         };
-        let direct = value("NO_PROXY") == "*" || value("NO_PROXY").contains("169.254.");
+        // What comes from a ConfigMap cannot be judged. A range does not count, since most SDKs read none.
+        let is_direct =
+            |entry: &str| ["*", "169.254.169.254", "169.254.169.254:80"].contains(&entry.trim());
+        let direct = named("NO_PROXY").is_some_and(|variable| {
+            variable
+                .value
+                .as_ref()
+                .is_none_or(|list| list.split(',').any(is_direct))
+        });
+        let has_proxy =
+            named("HTTP_PROXY").is_some_and(|variable| variable.value.as_deref() != Some(""));
         [
             (named("AWS_ACCESS_KEY_ID").is_some(), Bypass::StaticKeys),
             (
@@ -272,7 +282,7 @@ impl Container {
                 value("AWS_EC2_METADATA_DISABLED").eq_ignore_ascii_case("true"),
                 Bypass::MetadataDisabled,
             ),
-            (named("HTTP_PROXY").is_some() && !direct, Bypass::HttpProxy),
+            (has_proxy && !direct, Bypass::HttpProxy),
         ]
         .into_iter()
         .filter_map(|(present, bypass)| present.then_some(bypass))

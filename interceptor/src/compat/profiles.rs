@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{model::Pod, policy::Policy};
+use crate::{
+    model::Pod,
+    policy::{Policy, SESSION_NAME},
+};
 
 /// Whose flags and defaults are used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -138,18 +141,27 @@ impl Profile {
         Ok(Some(Translation::Ours { name, flags }))
     }
 
+    /// Those of this tool's flags that differ from ours.
+    pub fn flag_names<'a>(self) -> impl Iterator<Item = &'a str> {
+        self.flags().iter().map(|flag| flag.name)
+    }
+
     /// Whether this tool reads `--NAME=` as if the flag were not there.
     pub fn takes_empty_for_none(self) -> bool {
         self != Self::Default
     }
 
-    /// The pod as this tool reads it: with only the role annotation. `None` if it cannot use that.
+    /// The pod as this tool reads it: without the annotations that only we know. `None` if it cannot use its role.
     pub fn view_of(self, pod: &Pod, policy: &Policy) -> Option<Pod> {
         let mut pod = pod.clone();
-        pod.annotations.retain(|key, _| *key == policy.role_key);
+        pod.annotations
+            .retain(|key, _| *key == policy.role_key || key == SESSION_NAME);
         let bad_start = if self == Self::Kiam { "ARN:" } else { "/" };
         let is_usable = |role: &String| role.trim() == role && !role.starts_with(bad_start);
-        pod.annotations.values().all(is_usable).then_some(pod)
+        pod.annotations
+            .get(&policy.role_key)
+            .is_none_or(is_usable)
+            .then_some(pod)
     }
 
     fn recognise(self, argument: &str) -> Option<(&'static Foreign, Option<&str>)> {

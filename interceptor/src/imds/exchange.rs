@@ -8,7 +8,7 @@ use hyper::{
     header::{ALLOW, HeaderValue},
     http::request::Parts,
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{Imds, Token};
 use crate::{
@@ -19,6 +19,8 @@ use crate::{
     support::http::{self, Reply},
 };
 
+/// The folder of the pod's role, which we list ourselves.
+const IAM: &str = "meta-data/iam";
 const REASON_HEADER: &str = "x-interceptor-reason";
 /// Some clients refuse a reply with longer headers.
 const LONGEST_REASON: usize = 2048;
@@ -121,10 +123,8 @@ impl<'a> Exchange<'a> {
         self.visit.count_request()?;
         let path = self.check_form()?;
         let is_metadata = self.route == Route::Metadata;
-        let for_all = is_metadata
-            .then(|| self.imds.allow_list.upstream_path(path))
-            .flatten();
-        let is_open_to_all = self.route == Route::Token || for_all.is_some();
+        let is_open_to_all = self.route == Route::Token
+            || is_metadata && self.imds.allow_list.upstream_path(path).is_some();
         let entry = self
             .visit
             .entry(if is_open_to_all {
@@ -144,22 +144,30 @@ impl<'a> Exchange<'a> {
         if self.route == Route::Token {
             return Ok(self.token().await?);
         }
-        self.check_token()?;
+        self.check_token().await?;
         if self.visit.caller.pod.is_none() {
             return Err(Denial::new(Outcome::UnknownCaller, "the caller is not in a pod").into());
         }
         if let Some(denial) = entry.as_ref().and_then(|entry| entry.denial()) {
             return Err(Denial::new(Outcome::Refused, denial.to_string()).into());
         }
-        let upstream_path = match &entry {
-            Some(entry) if is_metadata => entry.metadata.upstream_path(path),
-            _ => for_all,
+        let upstream_path = |path: &MetadataPath| match &entry {
+            Some(entry) => entry.metadata.upstream_path(path),
+            None => self.imds.allow_list.upstream_path(path),
         };
-        match (self.route, upstream_path) {
-            (Route::Metadata, Some(path)) => Box::pin(self.metadata(&path)).await,
-            (Route::Metadata, None) if path.item == "meta-data/iam" => {
-                Ok(Answer::served("info\nsecurity-credentials/"))
+        match (
+            self.route,
+            is_metadata.then(|| upstream_path(path)).flatten(),
+        ) {
+            (Route::Metadata, Some(upstream)) => {
+                let may_read =
+                    |child: &MetadataPath| child.item == IAM || upstream_path(child).is_some();
+                Box::pin(self.metadata(&upstream, |body| path.readable_part(body, may_read))).await
             }
+            (Route::Metadata, None) if path.item == IAM => {
+                Ok(Box::pin(self.iam_listing(entry)).await)
+            }
+            (Route::IamInfo, _) => Ok(Box::pin(self.iam_info(entry)).await?),
             (Route::Metadata, None) => {
                 let reason = format!(
                     "{} is not on the list of metadata that pods may read",
@@ -289,10 +297,21 @@ impl<'a> Exchange<'a> {
         ))
     }
 
-    fn check_token(&self) -> Result<(), Denial> {
+    /// With no word from the real service, it passes: identity never rests on a token.
+    async fn is_real_token(&self, token: &HeaderValue) -> bool {
+        let verdict = self
+            .imds
+            .metadata
+            .accepts(token, || self.visit.may_read_upstream());
+        !token.is_empty() && Box::pin(timeout(SHORT_PATIENCE, verdict)).await != Ok(Some(false))
+    }
+
+    async fn check_token(&self) -> Result<(), Denial> {
         let reason = match self.presented_token() {
             Some((_, Token::Valid)) => return Ok(()),
-            Some((token, Token::Foreign)) if self.imds.foreign_tokens && !token.is_empty() => {
+            Some((token, Token::Foreign))
+                if self.imds.foreign_tokens && self.is_real_token(token).await =>
+            {
                 return Ok(());
             }
             None if !self.imds.require_imdsv2 => return Ok(()),

@@ -52,7 +52,7 @@ pub struct Imds {
     /// What flags open to every pod, and so to one that is not known yet.
     allow_list: AllowList,
     require_imdsv2: bool,
-    /// Take the real service's tokens on trust, as the previous tool did.
+    /// Accept the real service's tokens too, which the previous tool handed out.
     foreign_tokens: bool,
     /// Hand out the real service's tokens, which still work if the node returns to the previous tool.
     relay_tokens: bool,

@@ -1,5 +1,6 @@
 //! The requests that the real service answers.
 
+use bytes::Bytes;
 use hyper::{StatusCode, header::CONTENT_TYPE};
 
 use super::{
@@ -16,8 +17,12 @@ use crate::{
 };
 
 impl Exchange<'_> {
-    /// Metadata that the allow-list has passed, from the cache if it is there.
-    pub async fn metadata(&self, path: &str) -> Result<Answer, Rejection> {
+    /// Metadata that the allow-list has passed, from the cache if it is there. The pod sees what is `shown` of it.
+    pub async fn metadata(
+        &self,
+        path: &str,
+        shown: impl FnOnce(Bytes) -> Bytes,
+    ) -> Result<Answer, Rejection> {
         match self
             .imds
             .metadata
@@ -26,7 +31,14 @@ impl Exchange<'_> {
         {
             Reading::Answered(status, body) => Ok(Answer {
                 outcome: Outcome::Served,
-                reply: http::text(status, body),
+                reply: http::text(
+                    status,
+                    if status.is_success() {
+                        shown(body)
+                    } else {
+                        body
+                    },
+                ),
             }),
             Reading::Failed(error) => Err(unavailable(&error)),
             Reading::Limited => Err(Denial::new(

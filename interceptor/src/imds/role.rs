@@ -1,4 +1,4 @@
-//! The three routes about the pod's role: its name, its credentials and `iam/info`.
+//! The routes about the pod's role: its name, its credentials, `iam/info` and their listing.
 
 use std::sync::Arc;
 
@@ -14,17 +14,42 @@ use crate::{
 };
 
 impl Exchange<'_> {
-    /// Answers one of the three.
+    /// Names only what the pod can read.
+    pub async fn iam_listing(&self, entry: Option<Arc<Entry>>) -> Answer {
+        match self.visit.role(entry, self.deadline, |_| ()).await {
+            Ok(()) => Answer::served("info\nsecurity-credentials/"),
+            Err(_) => Answer::served("info"),
+        }
+    }
+
+    /// It never fails for want of a role, and never shows the node's.
+    pub async fn iam_info(&self, entry: Option<Arc<Entry>>) -> Result<Answer, Denial> {
+        match self
+            .visit
+            .role(entry, self.deadline, |role| documents::iam_info(role.arn))
+            .await
+        {
+            Err(denial)
+                if matches!(
+                    denial.outcome,
+                    Outcome::NoRole | Outcome::Refused | Outcome::StsDenied
+                ) =>
+            {
+                let base = self.imds.broker.resolver.roster.policy.base.as_ref();
+                Ok(Answer::served(documents::iam_info_without_role(base)))
+            }
+            info => info.map(Answer::served),
+        }
+    }
+
+    /// Its name, or its credentials.
     pub async fn role(
         &self,
         entry: Option<Arc<Entry>>,
         path: &MetadataPath,
     ) -> Result<Answer, Denial> {
         if self.route != Route::Credentials {
-            let describe = |role: Role| match self.route {
-                Route::IamInfo => documents::iam_info(role.arn),
-                _ => self.listed_name(&role).into(),
-            };
+            let describe = |role: Role| self.listed_name(&role).to_owned();
             return Ok(Answer::served(
                 self.visit.role(entry, self.deadline, describe).await?,
             ));

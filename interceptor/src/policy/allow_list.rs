@@ -40,6 +40,7 @@ const HARMLESS: &[&str] = &[
     "mac",
     "metrics",
     "network",
+    "outpost-arn",
     "placement",
     "product-codes",
     "profile",

@@ -31,7 +31,7 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
     exemption::Exemption,
-    keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE, Stale},
+    keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME, Stale},
     path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     platform::Platform,

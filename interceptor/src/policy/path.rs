@@ -1,12 +1,28 @@
 //! A request's path, normalised once. Decisions are made on the result, and only a path rebuilt
 //! from it goes upstream, so the real service cannot read a request differently than we did.
 
+use bytes::Bytes;
 use percent_encoding::percent_decode_str;
 
 /// The item that lists a role. Its credentials are below it.
 pub const ROLES: &str = "meta-data/iam/security-credentials";
 /// Real paths have under 200 bytes.
 const LONGEST: usize = 4096;
+
+/// The folders in which a pod may be allowed some items and not others.
+const MIXED_FOLDERS: [&str; 11] = [
+    "",
+    "dynamic",
+    "dynamic/fws",
+    "dynamic/instance-identity",
+    "meta-data",
+    "meta-data/events",
+    "meta-data/network",
+    "meta-data/placement",
+    "meta-data/services",
+    "meta-data/tags",
+    "meta-data/tags/instance",
+];
 
 /// Only [`Self::parse`] makes one.
 #[derive(Debug, PartialEq, Eq)]
@@ -53,6 +69,20 @@ impl MetadataPath {
     /// Whether it begins with `/latest`.
     pub fn is_latest(&self) -> bool {
         self.version == "latest"
+    }
+
+    /// Of a listing, only the names that the pod `may_read`. Any other `body` is left whole.
+    pub fn readable_part(&self, body: Bytes, may_read: impl Fn(&Self) -> bool) -> Bytes {
+        if self.version.is_empty() || !MIXED_FOLDERS.contains(&self.item.as_str()) {
+            return body;
+        }
+        let folder = self.rebuilt();
+        let is_readable = |name: &&str| {
+            Self::parse(&format!("{folder}/{name}")).is_some_and(|child| may_read(&child))
+        };
+        Vec::from_iter(String::from_utf8_lossy(&body).lines().filter(is_readable))
+            .join("\n")
+            .into()
     }
 
     /// In its plain spelling, with the version that was asked for.

@@ -190,7 +190,7 @@ pub struct ImdsFlags {
     /// Refuse requests without a token
     #[arg(long)]
     pub require_imdsv2: bool,
-    /// Accept tokens that the real service issued, unchecked; --takeover-label implies it
+    /// Accept tokens that the real service issued; --takeover-label implies it
     #[arg(long)]
     pub foreign_tokens: bool,
     /// What security-credentials/ calls the role

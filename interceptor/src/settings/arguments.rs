@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum};
+use rapidfuzz::distance::osa;
 use serde_json::Value;
 
 use super::AgentFlags;
-use crate::compat::{Profile, Translation};
+use crate::{
+    compat::{Profile, Translation},
+    support::yaml::{self, DuplicateKeyPolicy},
+};
 
 /// A command line in our own words.
 pub struct Expanded {
@@ -57,6 +61,47 @@ pub fn peek<'a>(arguments: &'a [String], flag: &str) -> Option<&'a str> {
 /// The profile that `flag` names. A wrong name is left for clap to explain.
 pub fn profile(arguments: &[String], flag: &str) -> Option<Profile> {
     Profile::from_str(peek(arguments, flag)?, false).ok()
+}
+
+/// A warning for each value that is in quotes. In a pod's `args` no shell takes them off.
+pub fn quoted_values(typed: &[String]) -> Vec<String> {
+    let warning = |argument: &String| {
+        let (flag, value) = argument
+            .split_once('=')
+            .filter(|(flag, _)| flag.starts_with("--"))?;
+        let is_quoted = ['"', '\'']
+            .iter()
+            .any(|&mark| value.len() > 1 && value.starts_with(mark) && value.ends_with(mark));
+        is_quoted.then(|| {
+            format!("the value of {flag} has literal quotes around it, which count as a part of it")
+        })
+    };
+    typed.iter().filter_map(warning).collect()
+}
+
+/// What to do about a flag that `command` does not have, when it reads the flags of `dialect`.
+pub fn tip(command: &Command, dialect: Profile, unknown: &str) -> Option<String> {
+    /// With more, it is likelier another flag than a slip.
+    const MOST_SLIPS: usize = 2;
+    let name = unknown.strip_prefix("--")?.split('=').next()?;
+    if let Some(tool) = Profile::value_variants()
+        .iter()
+        .find(|tool| tool.flag_names().any(|known| known == name))
+    {
+        let tool = tool.to_possible_value()?;
+        return Some(format!(
+            "it is a flag of {0}, which --profile {0} accepts",
+            tool.get_name()
+        ));
+    }
+    let known = command
+        .get_arguments()
+        .filter_map(Arg::get_long)
+        .chain(dialect.flag_names());
+    let (slips, nearest) = known
+        .map(|known| (osa::distance(known.bytes(), name.bytes()), known))
+        .min()?;
+    (slips <= MOST_SLIPS).then(|| format!("did you mean --{nearest}?"))
 }
 
 /// Starts from the `defaults` of one profile, and reads the flags of `dialect`, usually the same one.
@@ -161,7 +206,11 @@ fn known<'a, 'b>(command: &'a Command, flag: &'b str) -> Option<(&'b str, &'a Ar
 
 /// The flags that the text of a settings file stands for.
 pub fn of_settings_file(text: &str) -> Result<Vec<String>> {
-    let settings: Option<BTreeMap<String, Value>> = serde_saphyr::from_str(text)?;
+    let mut documents = yaml::documents(text, DuplicateKeyPolicy::Error)?;
+    ensure!(documents.len() <= 1, "it must be one document");
+    let settings: Option<BTreeMap<String, Value>> =
+        serde_json::from_value(documents.pop().unwrap_or_default())
+            .context("it must be a map of flags")?;
     let mut flags = Vec::new();
     for (name, value) in settings.unwrap_or_default() {
         let name = name.trim_start_matches('-');

@@ -1,12 +1,21 @@
 //! YAML that an administrator wrote, or a tool of theirs.
 
 use serde_json::Value;
+pub use serde_saphyr::DuplicateKeyPolicy;
+
+/// The schemas of custom resources go several times deeper than any other object.
+const DEEPEST: usize = 256;
 
 /// Each document of `text`. Its size is the caller's to limit, and only aliases have a limit here.
-pub fn documents(text: &str) -> Result<Vec<Value>, serde_saphyr::Error> {
+pub fn documents(
+    text: &str,
+    duplicate_keys: DuplicateKeyPolicy,
+) -> Result<Vec<Value>, serde_saphyr::Error> {
     let options = serde_saphyr::options! {
+        duplicate_keys: duplicate_keys,
         emit_comments: false,
         budget: serde_saphyr::budget! {
+            max_depth: DEEPEST,
             max_documents: usize::MAX,
             max_events: usize::MAX,
             max_nodes: usize::MAX,

@@ -7,13 +7,14 @@ use serde_json::Value;
 use super::{
     network_policies::denying_policy,
     rule_change,
-    world::{self, Side, Workload},
+    workloads::Workload,
+    world::{self, Side},
 };
 use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
-    model::{Bypass, Pod},
-    policy::Standing,
+    model::{Bypass, Pod, Request},
+    policy::{Holding, Permitted, Standing},
 };
 
 const NODE_ROLE: &str = "the node's role";
@@ -24,8 +25,66 @@ pub enum Today {
     /// Nothing does, so each has the node's.
     Nothing,
     PreviousTool(Profile, Side),
-    /// We do, with the rules that are in force.
-    Interceptor(Side),
+    /// We do, under another profile.
+    OtherProfile(Side),
+    /// We do, with other rules.
+    OtherRules(Side),
+}
+
+/// What one side gives a pod.
+#[derive(Default)]
+struct Lot {
+    role: String,
+    session_name: Option<String>,
+    refusal: Option<String>,
+}
+
+impl Lot {
+    fn named(role: &str) -> Self {
+        Self {
+            role: role.into(),
+            ..Self::default()
+        }
+    }
+
+    fn decided(side: &Side, pod: &Pod) -> Self {
+        let standings = side.policy.standings(side.facts(pod));
+        let session_name = |standing: &Standing| match &standing.holding {
+            Holding::Session(request) if let Request::AssumeRole(request) = &**request => {
+                Some(request.session_name.clone())
+            }
+            _ => None,
+        };
+        Self {
+            role: Standing::tell(&standings),
+            session_name: standings.iter().find_map(session_name),
+            refusal: Standing::refusal(&standings).map(ToString::to_string),
+        }
+    }
+
+    /// As we serve it, which a sandboxed pod is not.
+    fn ours(side: &Side, pod: &Pod) -> Self {
+        if pod
+            .bypasses
+            .iter()
+            .any(|bypass| matches!(bypass, Bypass::Sandbox(_)))
+        {
+            return Self::named(NO_ROLE);
+        }
+        Self::decided(side, pod)
+    }
+}
+
+impl Today {
+    fn lot(&self, pod: &Pod) -> Lot {
+        match self {
+            Self::OtherProfile(side) | Self::OtherRules(side) => Lot::ours(side, pod),
+            Self::PreviousTool(tool, side) if !pod.host_network => tool
+                .view_of(pod, &side.policy)
+                .map_or(Lot::named(NO_ROLE), |pod| Lot::decided(side, &pod)),
+            _ => Lot::named(NODE_ROLE),
+        }
+    }
 }
 
 /// One row for each workload, differences first.
@@ -38,33 +97,41 @@ pub(super) fn compare(
     let network_policies =
         world::of_kind(objects, "NetworkPolicy").map(|object| world::parse(object, object));
     let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
+    let as_kiam_v3 = as_kiam_v3(planned, objects)?;
     let row = |workload: &Workload| {
         let pod = &workload.pod;
-        let (planned_role, reason) = role(planned, pod);
-        let mut warnings = warnings(workload, planned, &planned_role, &network_policies);
+        let now = today.lot(pod);
+        let then = Lot::ours(planned, pod);
+        let mut warnings = warnings(workload, planned, &then.role, &network_policies);
         let mut changes = Vec::new();
-        let today = match today {
-            Today::Interceptor(side) => {
-                let (role, _) = role(side, pod);
-                // What is so today is not this change's doing.
-                let known = self::warnings(workload, side, &role, &network_policies);
-                warnings.retain(|warning| !known.contains(warning));
-                changes = rule_change::changes(pod, side, planned);
-                role
-            }
-            Today::PreviousTool(tool, side) if !pod.host_network => role_under(*tool, side, pod),
-            _ => NODE_ROLE.into(),
-        };
+        if let Today::OtherRules(side) = today {
+            // What is so today is not this change's doing.
+            let known = self::warnings(workload, side, &now.role, &network_policies);
+            warnings.retain(|warning| !known.contains(warning));
+            changes = rule_change::changes(pod, side, planned);
+        } else if then.refusal.is_some()
+            && as_kiam_v3
+                .as_ref()
+                .is_some_and(|side| Lot::ours(side, pod).refusal.is_none())
+        {
+            warnings.push("its namespace's expression allows the role only as kiam v3 read it: anchor that, or add --permitted-format=kiam-v3".into());
+        }
+        if let (Some(old), Some(new)) = (&now.session_name, &then.session_name)
+            && old != new
+            && now.role == then.role
+        {
+            warnings.push(format!("its session's name changes from {old} to {new}, which breaks MSK clients and policies that match on it"));
+        }
         let matched = planned.policy.matched(planned.facts(pod));
         PlannedWorkload {
             namespace: pod.namespace.clone(),
-            workload: world::title(workload.object),
-            differs: today != planned_role || !changes.is_empty(),
-            today,
-            planned: planned_role,
+            workload: workload.title.clone(),
+            differs: now.role != then.role || !changes.is_empty(),
+            today: now.role,
+            planned: then.role,
             rules: matched.names().map(Into::into).collect(),
             changes,
-            reason,
+            reason: then.refusal,
             warnings,
         }
     };
@@ -80,35 +147,23 @@ pub(super) fn compare(
     Ok(rows)
 }
 
-/// What we give the pod, and why we would refuse it.
-fn role(side: &Side, pod: &Pod) -> (String, Option<String>) {
-    let (role, reason) = decided(side, pod);
-    let is_sandboxed = pod
-        .bypasses
-        .iter()
-        .any(|bypass| matches!(bypass, Bypass::Sandbox(_)));
-    (if is_sandboxed { NO_ROLE.into() } else { role }, reason)
-}
-
-fn decided(side: &Side, pod: &Pod) -> (String, Option<String>) {
-    let standings = side.policy.standings(side.facts(pod));
-    (
-        Standing::tell(&standings),
-        Standing::refusal(&standings).map(ToString::to_string),
-    )
-}
-
-fn role_under(tool: Profile, side: &Side, pod: &Pod) -> String {
-    tool.view_of(pod, &side.policy)
-        .map_or(NO_ROLE.into(), |pod| decided(side, &pod).0)
+/// The same side with `permitted` matched anywhere in the name, if it is read in another way.
+fn as_kiam_v3(side: &Side, objects: &[Value]) -> Result<Option<Side>> {
+    let mut policy = side.policy.clone();
+    let format = std::mem::replace(&mut policy.permissions.permitted, Permitted::KiamV3);
+    let is_stricter = !matches!(format, Permitted::KiamV3 | Permitted::Ignore);
+    is_stricter
+        .then(|| Side::new(policy, side.rules.clone(), objects))
+        .transpose()
 }
 
 fn warnings(
-    Workload { object, pod }: &Workload,
+    workload: &Workload,
     side: &Side,
     role: &str,
     network_policies: &[NetworkPolicy],
 ) -> Vec<String> {
+    let Workload { object, pod, .. } = workload;
     let policy = &side.policy;
     let facts = side.facts(pod);
     let matched = policy.matched(facts);
@@ -126,6 +181,9 @@ fn warnings(
         Bypass::Sandbox(class) => Some(format!(
             "the sandboxed runtime {class} would be blocked, not served"
         )),
+        Bypass::HttpProxy if role != NO_ROLE => {
+            Some("HTTP_PROXY sends its calls to a proxy: add 169.254.169.254 to NO_PROXY".into())
+        }
         _ => None,
     }));
     let of_namespace = facts
@@ -149,16 +207,22 @@ fn warnings(
             .exemption()
             .and_then(|rule| policy.overridden_role(pod, rule)),
     );
-    let annotated = pod.annotations.contains_key(&policy.role_key);
-    if !annotated && object["metadata"]["annotations"][&policy.role_key].is_string() {
-        let kind = object["kind"].as_str().unwrap_or_default();
-        warnings.push(format!(
-            "{} is on the {kind}, not on its pod template",
-            policy.role_key
-        ));
+
+    let key = &policy.role_key;
+    let kind = object["kind"].as_str().unwrap_or_default();
+    let of_object = object["metadata"]["annotations"][key].as_str();
+    let of_pod = pod.annotations.get(key).map(String::as_str);
+    match of_object {
+        Some(_) if workload.is_guessed && of_object == of_pod => warnings.push(format!(
+            "{key} is on the {kind}, and counts only if that passes it on to pods"
+        )),
+        Some(_) if of_object != of_pod => {
+            warnings.push(format!("{key} is on the {kind}, not on its pod template"))
+        }
+        _ => {}
     }
-    let needs_namespace =
-        annotated && policy.permissions.enforced && role == NO_ROLE || matched.undecided.is_some();
+    let needs_namespace = of_pod.is_some() && policy.permissions.enforced && role == NO_ROLE
+        || matched.undecided.is_some();
     if needs_namespace && facts.namespace.is_none() {
         warnings.push(format!(
             "the namespace {} is not among the manifests, so its rules are unknown",

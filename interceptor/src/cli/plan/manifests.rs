@@ -1,115 +1,183 @@
-//! The workloads, namespaces and NetworkPolicies of a cluster, or of manifest files.
+//! The objects of a cluster, or of manifest files.
 
 use std::{
+    collections::HashSet,
     fs,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::workloads::mentions;
 use crate::{
-    cli::{files::read_text, rule_books},
+    cli::{files::read_text, output, rule_books},
     cluster::describe,
-    support::yaml,
+    support::yaml::{self, DuplicateKeyPolicy},
 };
 
-/// It is read whole, and takes many times its size once parsed.
-const LARGEST_FILE: u64 = 64 * 1024 * 1024;
+/// It is read whole, and takes several times its size once parsed. 150,000 pods fit.
+const LARGEST_FILE: u64 = 2 * 1024 * 1024 * 1024;
+/// kubectl's own size.
+const PAGE: u32 = 500;
 
-/// Each kind, where the API server lists it, and where its pod template is.
-const KINDS: [(&str, &str, Option<&str>); 9] = [
-    ("Namespace", "/api/v1/namespaces", None),
+/// Each built-in kind that matters, with its group and its plural.
+const KINDS: [(&str, &str, &str); 9] = [
     (
         "NetworkPolicy",
-        "/apis/networking.k8s.io/v1/networkpolicies",
-        None,
+        "apis/networking.k8s.io/v1",
+        "networkpolicies",
     ),
-    ("Pod", "/api/v1/pods", Some("")),
-    (
-        "Deployment",
-        "/apis/apps/v1/deployments",
-        Some("/spec/template"),
-    ),
-    (
-        "ReplicaSet",
-        "/apis/apps/v1/replicasets",
-        Some("/spec/template"),
-    ),
-    (
-        "StatefulSet",
-        "/apis/apps/v1/statefulsets",
-        Some("/spec/template"),
-    ),
-    (
-        "DaemonSet",
-        "/apis/apps/v1/daemonsets",
-        Some("/spec/template"),
-    ),
-    ("Job", "/apis/batch/v1/jobs", Some("/spec/template")),
-    (
-        "CronJob",
-        "/apis/batch/v1/cronjobs",
-        Some("/spec/jobTemplate/spec/template"),
-    ),
+    ("Pod", "api/v1", "pods"),
+    ("ReplicationController", "api/v1", "replicationcontrollers"),
+    ("Deployment", "apis/apps/v1", "deployments"),
+    ("ReplicaSet", "apis/apps/v1", "replicasets"),
+    ("StatefulSet", "apis/apps/v1", "statefulsets"),
+    ("DaemonSet", "apis/apps/v1", "daemonsets"),
+    ("Job", "apis/batch/v1", "jobs"),
+    ("CronJob", "apis/batch/v1", "cronjobs"),
 ];
 
-/// The pod template of a workload that no other of these kinds controls.
-pub fn template(object: &Value) -> Option<&Value> {
-    let kind = |object: &Value| KINDS.iter().find(|(kind, ..)| object["kind"] == *kind);
-    let mut owners = object["metadata"]["ownerReferences"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    // A ReplicaSet of an unknown controller stands for it, unless it is an old one with no pods.
-    let retired = object["kind"] == "ReplicaSet" && object["spec"]["replicas"] == 0;
-    if retired || owners.any(|owner| kind(owner).is_some()) {
-        return None;
-    }
-    object
-        .pointer(kind(object).map_or(Some("/spec/template"), |(.., place)| *place)?)
-        .filter(|template| template["spec"].is_object())
+/// A cluster, or one namespace of it.
+pub struct Cluster<'a> {
+    pub client: kube::Client,
+    pub namespace: Option<&'a str>,
 }
 
-/// Lists every kind that matters, in all namespaces.
-pub async fn of_cluster(client: kube::Client, with_accounts: bool) -> Result<Vec<Value>> {
-    let mut objects = rule_books::of_cluster(&client).await?;
-    let accounts = with_accounts.then_some(("ServiceAccount", "/api/v1/serviceaccounts", None));
-    for (kind, path, place) in KINDS.into_iter().chain(accounts) {
-        let mut params = ListParams::default().limit(500);
+impl Cluster<'_> {
+    /// Every kind that matters, and each custom resource that has the annotation `role_key` anywhere.
+    pub async fn objects(&self, role_key: &str, with_accounts: bool) -> Result<Vec<Value>> {
+        let mut objects = rule_books::of_cluster(&self.client)
+            .await
+            .unwrap_or_else(|error| {
+                output::warning(&format!(
+                    "the access rules in force are taken as none: {error:#}"
+                ));
+                Vec::new()
+            });
+        objects.extend(match self.namespace {
+            Some(name) => vec![self.get(&format!("/api/v1/namespaces/{name}")).await?],
+            None => {
+                self.list("Namespace", "/api/v1/namespaces", |_| true)
+                    .await?
+            }
+        });
+        let accounts = with_accounts.then_some(("ServiceAccount", "api/v1", "serviceaccounts"));
+        // Of one owner's equal pods, one is enough.
+        let mut seen = HashSet::new();
+        let mut is_new = |object: &Value| {
+            let metadata = &object["metadata"];
+            let likeness = json!([
+                metadata["ownerReferences"][0]["uid"],
+                metadata["annotations"][role_key]
+            ]);
+            object["kind"] != "Pod" || likeness[0].is_null() || seen.insert(likeness.to_string())
+        };
+        for (kind, group, plural) in KINDS.into_iter().chain(accounts) {
+            objects.extend(
+                self.list(kind, &self.path(group, plural), &mut is_new)
+                    .await?,
+            );
+        }
+        objects.extend(self.custom_resources(role_key).await);
+        Ok(objects)
+    }
+
+    /// One object, by its path.
+    pub async fn get(&self, path: &str) -> Result<Value> {
+        let request = hyper::Request::get(path).body(Vec::new())?;
+        self.client
+            .request(request)
+            .await
+            .map_err(describe)
+            .with_context(|| format!("reading {path}"))
+    }
+
+    /// One that makes no pod at this moment, as a schedule may not, would otherwise go unseen.
+    async fn custom_resources(&self, role_key: &str) -> Vec<Value> {
+        let or_warn = |listed: Result<Vec<Value>>| {
+            listed.unwrap_or_else(|error| {
+                output::warning(&format!("some custom resources are left out: {error:#}"));
+                Vec::new()
+            })
+        };
+        let is_namespaced = |definition: &Value| definition["spec"]["scope"] == "Namespaced";
+        let definitions = self
+            .list(
+                "",
+                "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+                is_namespaced,
+            )
+            .await;
+        let mut objects = Vec::new();
+        for definition in or_warn(definitions) {
+            let spec = &definition["spec"];
+            let mut versions = spec["versions"].as_array().into_iter().flatten();
+            let Some(version) = versions.find(|version| version["served"] == true) else {
+                continue;
+            };
+            let [kind, group, version, plural] = [
+                &spec["names"]["kind"],
+                &spec["group"],
+                &version["name"],
+                &spec["names"]["plural"],
+            ]
+            .map(|text| text.as_str().unwrap_or_default());
+            let path = self.path(&format!("apis/{group}/{version}"), plural);
+            objects.extend(or_warn(
+                self.list(kind, &path, |object| mentions(object, role_key))
+                    .await,
+            ));
+        }
+        objects
+    }
+
+    fn path(&self, group: &str, plural: &str) -> String {
+        match self.namespace {
+            Some(namespace) => format!("/{group}/namespaces/{namespace}/{plural}"),
+            None => format!("/{group}/{plural}"),
+        }
+    }
+
+    async fn list(
+        &self,
+        kind: &str,
+        path: &str,
+        mut is_wanted: impl FnMut(&Value) -> bool,
+    ) -> Result<Vec<Value>> {
+        let mut objects = Vec::new();
+        let mut params = ListParams::default().limit(PAGE);
         loop {
-            let page = client
+            let page = self
+                .client
                 .request::<Value>(Request::new(path).list(&params)?)
-                .await
-                .map_err(describe);
-            let mut page = page.with_context(|| format!("listing {path}"))?;
+                .await;
+            let mut page = page
+                .map_err(describe)
+                .with_context(|| format!("listing {path}"))?;
             for mut object in page["items"]
                 .as_array_mut()
                 .map(std::mem::take)
                 .unwrap_or_default()
             {
                 object["kind"] = kind.into();
-                // It is most of an object's size.
-                object["metadata"]["managedFields"] = Value::Null;
-                if place.is_none() || template(&object).is_some() {
-                    objects.push(object);
-                }
+                tidy(&mut object);
+                objects.extend(is_wanted(&object).then_some(object));
             }
             params.continue_token = page["metadata"]["continue"]
                 .as_str()
                 .filter(|token| !token.is_empty())
                 .map(Into::into);
             if params.continue_token.is_none() {
-                break;
+                return Ok(objects);
             }
         }
     }
-    Ok(objects)
 }
 
-/// Files, folders of them, or `-` for standard input.
-pub fn of_files(paths: &[PathBuf]) -> Result<Vec<Value>> {
+/// Files, folders of them, or `-` for standard input. An object with no namespace is in this one.
+pub fn of_files(paths: &[PathBuf], namespace: &str) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for path in paths {
         if path.is_dir() {
@@ -125,7 +193,7 @@ pub fn of_files(paths: &[PathBuf]) -> Result<Vec<Value>> {
                 .filter(|path| is_manifest(path))
                 .collect();
             inside.sort();
-            objects.extend(of_files(&inside)?);
+            objects.extend(of_files(&inside, namespace)?);
         } else {
             let file = if path == "-" {
                 Path::new("/dev/stdin")
@@ -136,26 +204,41 @@ pub fn of_files(paths: &[PathBuf]) -> Result<Vec<Value>> {
             objects.extend(documents.with_context(|| format!("reading {}", path.display()))?);
         }
     }
+    for metadata in objects
+        .iter_mut()
+        .filter_map(|object| object.get_mut("metadata")?.as_object_mut())
+    {
+        metadata.entry("namespace").or_insert(namespace.into());
+    }
     Ok(objects)
 }
 
 fn parse(text: &str) -> Result<Vec<Value>> {
+    // Many charts repeat a label, and kubectl takes the last.
     let documents = serde_json::from_str(text)
         .map(|document| vec![document])
-        .or_else(|_| yaml::documents(text))?;
-    let unlisted = |document: Value| {
-        document["items"]
-            .as_array()
-            .cloned()
-            .unwrap_or(vec![document])
-    };
+        .or_else(|_| yaml::documents(text, DuplicateKeyPolicy::LastWins))?;
+    let unlisted =
+        |mut document: Value| match document.get_mut("items").and_then(Value::as_array_mut) {
+            Some(items) => std::mem::take(items),
+            None => vec![document],
+        };
     let mut objects: Vec<_> = documents
         .into_iter()
         .flat_map(unlisted)
         .filter(Value::is_object)
         .collect();
-    objects.iter_mut().for_each(drop_nulls);
+    objects.iter_mut().for_each(tidy);
     Ok(objects)
+}
+
+/// Drops what is most of an object's size, and says nothing of what it will run.
+fn tidy(object: &mut Value) {
+    object["status"] = Value::Null;
+    if let Some(fields) = object.pointer_mut("/metadata/managedFields") {
+        *fields = Value::Null;
+    }
+    drop_nulls(object);
 }
 
 /// To Kubernetes, a key with no value is no key.

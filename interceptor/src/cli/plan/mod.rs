@@ -3,7 +3,9 @@
 mod compare;
 mod manifests;
 mod network_policies;
+mod previous_tool;
 mod rule_change;
+mod workloads;
 mod world;
 
 use std::{
@@ -13,9 +15,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::FromArgMatches;
+use serde_json::Value;
 
 use self::{
     compare::{Today, compare},
+    manifests::Cluster,
+    previous_tool::Part,
     world::Side,
 };
 use super::{
@@ -29,13 +34,14 @@ use crate::{
     formats::report::PlannedWorkload,
     model::Base,
     policy::{AccessRules, Policy, RuleBook},
-    settings::{PolicyFlags, arguments},
+    settings::{Namespaced, PolicyFlags, arguments},
 };
 
 /// The end of `plan --help`.
 pub const EXAMPLES: &str = "Examples:
   interceptor plan --profile kube2iam --base-role-arn arn:aws:iam::123456789012:role/ --namespace-restrictions
-interceptor plan --from kiam -f manifests/ -o json
+  interceptor plan --flags-from kube-system/kube2iam --print-values
+  interceptor plan --from kiam -f manifests/ -o json
   interceptor plan --rules values.yaml";
 /// A file of chart values has more in it than the rules, which have a limit of their own.
 const LARGEST_RULES: u64 = 2 * 1024 * 1024;
@@ -45,6 +51,15 @@ pub struct Flags {
     /// Read these manifests or folders instead of the cluster; - is standard input
     #[arg(short, long, value_name = "PATH")]
     filename: Vec<PathBuf>,
+    /// Only this namespace of the cluster; for manifests, the namespace of those that name none
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Take the profile and the flags from this DaemonSet or Deployment of kube2iam or kiam
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    flags_from: Vec<Namespaced>,
+    /// Print the chart values for those flags, and compare nothing
+    #[arg(long, requires = "flags_from")]
+    print_values: bool,
     /// Compare the access rules in force with these: a list of them, or chart values
     #[arg(long, value_name = "FILE")]
     rules: Option<PathBuf>,
@@ -54,7 +69,7 @@ pub struct Flags {
     /// The profile that you would run
     #[arg(long, value_enum, default_value = "default")]
     profile: Profile,
-    /// What runs today, whose flags are then accepted; default means nothing [default: --profile]
+    /// The profile that you run today, whose flags are then accepted; default means nothing [default: the tool of --profile]
     #[arg(long, value_enum, value_name = "PROFILE")]
     from: Option<Profile>,
     /// A YAML or JSON file of these flags
@@ -89,6 +104,81 @@ impl Flags {
 
 /// `typed` holds the flags before any profile was applied.
 pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
+    let namespace = flags.namespace.as_deref();
+    let source = match &flags.filename[..] {
+        [] => Source::Cluster(Cluster {
+            client: flags.cluster.client().await?,
+            namespace,
+        }),
+        files => Source::Files(manifests::of_files(files, namespace.unwrap_or("default"))?),
+    };
+    let mut parts = Vec::new();
+    for named in &flags.flags_from {
+        parts.push(Part::of(&source.controller(named).await?)?);
+    }
+    let Some(tool) = parts.first().map(|part| part.tool) else {
+        return compare_by(flags, typed, source).await;
+    };
+
+    let theirs: Vec<_> = parts.iter().flat_map(|part| part.flags.clone()).collect();
+    arguments::quoted_values(&theirs)
+        .iter()
+        .for_each(|warning| super::output::warning(warning));
+    let profile = arguments::profile(typed, "--profile").unwrap_or(tool);
+    let typed = [&theirs, typed].concat();
+    let with_theirs = Flags {
+        profile,
+        from: (profile != tool).then_some(tool),
+        ..parsed(&typed, profile, tool)?
+    };
+    if flags.print_values {
+        super::output::print(previous_tool::chart_values(&parts)?);
+        return Ok(true);
+    }
+    compare_by(&with_theirs, &typed, source).await
+}
+
+/// Where the objects come from.
+enum Source<'a> {
+    Cluster(Cluster<'a>),
+    Files(Vec<Value>),
+}
+
+impl Source<'_> {
+    /// A DaemonSet, or else a Deployment.
+    async fn controller(&self, Namespaced { namespace, name }: &Namespaced) -> Result<Value> {
+        let found = match self {
+            Self::Cluster(cluster) => {
+                let get = async |plural: &str| {
+                    cluster
+                        .get(&format!(
+                            "/apis/apps/v1/namespaces/{namespace}/{plural}/{name}"
+                        ))
+                        .await
+                };
+                match get("daemonsets").await {
+                    Err(error) => get("deployments").await.map_err(|_| error),
+                    found => found,
+                }
+            }
+            Self::Files(objects) => {
+                let is_meant = |object: &&Value| {
+                    object["spec"]["template"].is_object()
+                        && object["metadata"]["name"] == *name
+                        && object["metadata"]["namespace"] == *namespace
+                };
+                objects
+                    .iter()
+                    .find(is_meant)
+                    .cloned()
+                    .context("it is not among the manifests")
+            }
+        };
+        found.with_context(|| format!("reading the flags of {namespace}/{name}"))
+    }
+}
+
+async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Result<bool> {
     flags
         .policy
         .warnings()
@@ -101,9 +191,13 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
         );
     }
     let proposed = flags.rules.as_deref().map(read_rules).transpose()?;
-    let objects = match &flags.filename[..] {
-        [] => manifests::of_cluster(flags.cluster.client().await?, flags.web_identity).await?,
-        files => manifests::of_files(files)?,
+    let objects = match source {
+        Source::Cluster(cluster) => {
+            cluster
+                .objects(&planned.role_key, flags.web_identity)
+                .await?
+        }
+        Source::Files(objects) => objects,
     };
     let (book, in_force) = rule_books::among(&objects).unzip();
     let in_force = match in_force.transpose() {
@@ -124,9 +218,19 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
     };
     let today = match (flags.from, flags.from.unwrap_or(flags.profile)) {
         (None, _) if proposed.is_some() => {
-            Today::Interceptor(Side::new(policy.clone(), in_force.clone(), &objects)?)
+            Today::OtherRules(Side::new(policy.clone(), in_force.clone(), &objects)?)
         }
         (_, Profile::Default) => Today::Nothing,
+        (_, profile) if profile != flags.profile => {
+            // The account is the same under any profile.
+            let other = parsed(typed, profile, profile)?.policy()?;
+            let other = Policy {
+                base: other.base.or(policy.base.clone()),
+                rule_book: policy.rule_book.clone(),
+                ..other
+            };
+            Today::OtherProfile(Side::new(other, in_force.clone(), &objects)?)
+        }
         (_, tool) => Today::PreviousTool(
             tool,
             Side::new(policy_of(tool, typed)?, Arc::default(), &objects)?,
@@ -134,7 +238,7 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
     };
     let planned = Side::new(policy, proposed.map_or(in_force, Arc::new), &objects)?;
 
-    let workloads = world::workloads(&objects)?;
+    let workloads = workloads::among(&objects, &planned.policy.role_key)?;
     ensure!(!workloads.is_empty(), "there is no workload to compare");
     let rows = compare(&objects, &workloads, &today, &planned)?;
     flags.output.show(&rows, |rows| text(rows));
@@ -143,6 +247,7 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
         .iter()
         .for_each(|warning| super::output::warning(warning));
     Ok(idle_rules.is_empty()
+        && arguments::quoted_values(typed).is_empty()
         && rows
             .iter()
             .all(|row| !row.differs && row.warnings.is_empty()))
@@ -153,17 +258,25 @@ fn read_rules(file: &Path) -> Result<AccessRules> {
     rules.with_context(|| format!("reading {}", file.display()))
 }
 
-/// How the previous tool decides, with the flags that were `typed`.
-fn policy_of(tool: Profile, typed: &[String]) -> Result<Policy> {
+/// These flags, with the `defaults` of one profile and the words of `dialect`.
+fn parsed(typed: &[String], defaults: Profile, dialect: Profile) -> Result<Flags> {
     let command = super::command()
         .find_subcommand("plan")
         .cloned()
         .context("there is no plan command")?;
-    let arguments = arguments::expand(&command, typed, tool, tool)?.arguments;
-    let matches = command
-        .no_binary_name(true)
-        .try_get_matches_from(arguments)?;
-    let mut flags = Flags::from_arg_matches(&matches)?;
+    let arguments = arguments::expand(&command, typed, defaults, dialect)?.arguments;
+    let matches = super::parse(
+        command.clone().no_binary_name(true),
+        arguments,
+        &command,
+        dialect,
+    )?;
+    Ok(Flags::from_arg_matches(&matches)?)
+}
+
+/// How the previous tool decides, with the flags that were `typed`.
+fn policy_of(tool: Profile, typed: &[String]) -> Result<Policy> {
+    let mut flags = parsed(typed, tool, tool)?;
     // These are ours alone.
     flags.policy.exempt.clear();
     flags.policy.platform = None;

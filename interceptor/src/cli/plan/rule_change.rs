@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::world::{Side, Workload};
+use super::{workloads::Workload, world::Side};
 use crate::{model::Pod, policy::RuleName};
 
 /// What changes in a pod's session and metadata.

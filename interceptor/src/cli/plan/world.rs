@@ -6,33 +6,11 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::manifests;
 use crate::{
     cluster::{Everything, Object, SharedInterest},
     model::{Namespace, Pod, ServiceAccount},
     policy::{AccessRules, Facts, NamespaceRules, Policy},
 };
-
-/// A pod, or the template of something that makes pods.
-pub struct Workload<'a> {
-    pub object: &'a Value,
-    pub pod: Pod,
-}
-
-/// Every workload among `objects`.
-pub fn workloads(objects: &[Value]) -> Result<Vec<Workload<'_>>> {
-    let workload = |object| {
-        let pod = read::<Pod>(manifests::template(object)?, object);
-        Some(pod.map(|pod| Workload {
-            object,
-            pod: Pod {
-                namespace: namespace_of(object),
-                ..pod
-            },
-        }))
-    };
-    objects.iter().filter_map(workload).collect()
-}
 
 /// One side of the comparison. Each has its own namespaces, since each policy compiles them in its own way.
 pub struct Side {
@@ -104,14 +82,16 @@ pub fn parse<T: DeserializeOwned>(part: &Value, of: &Value) -> Result<T> {
     T::deserialize(part).with_context(|| format!("reading {}", title(of)))
 }
 
-fn namespace_of(object: &Value) -> String {
+/// `default` if it names none.
+pub fn namespace_of(object: &Value) -> String {
     object["metadata"]["namespace"]
         .as_str()
         .unwrap_or("default")
         .into()
 }
 
-fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
+/// The same into one of our slim objects.
+pub fn read<T: Object>(part: &Value, of: &Value) -> Result<T> {
     let everything: SharedInterest = Arc::new(Everything);
     Ok(T::from_raw(parse(part, of)?, &everything))
 }

@@ -14,7 +14,7 @@ use super::{AccessRule, AccessRules, RuleName, RuleTemplate, Selector, SessionRu
 use crate::{
     model::{Base, Narrowing, RoleArn, Texts, is_label_key, is_object_name, quote},
     policy::{AllowList, NodeSecret, Sessions, Tag, annotation},
-    support::yaml,
+    support::yaml::{self, DuplicateKeyPolicy},
 };
 
 /// What a ConfigMap holds.
@@ -85,7 +85,7 @@ fn all(text: &str) -> Result<Vec<AccessRule>> {
         text.len() <= LARGEST_TEXT,
         "they are larger than {LARGEST_TEXT} bytes"
     );
-    let written = match yaml::documents(text)?.as_mut_slice() {
+    let written = match yaml::documents(text, DuplicateKeyPolicy::Error)?.as_mut_slice() {
         [Value::Array(list)] => std::mem::take(list),
         [Value::Object(values)] => match values.remove("rules") {
             Some(Value::Array(list)) => list,

@@ -120,6 +120,10 @@ fn items(instance: &Instance) -> Vec<(&'static str, String)> {
         ("meta-data/instance-id", instance.id.into()),
         ("meta-data/instance-type", "m7g.large".into()),
         ("meta-data/local-ipv4", instance.address.into()),
+        (
+            "meta-data/outpost-arn",
+            format!("arn:aws:outposts:{REGION}:{ACCOUNT}:outpost/op-0"),
+        ),
         ("meta-data/placement/availability-zone", zone),
         ("meta-data/placement/region", REGION.into()),
         ("meta-data/tags/instance/team", "shop".into()),

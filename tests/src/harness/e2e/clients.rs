@@ -116,6 +116,13 @@ pub fn other_sdks() -> Result<()> {
         ("go-v1", format!("{} v1", built("go-client"))),
         ("go-v2", format!("{} v2", built("go-client"))),
         ("minio-go", format!("{} minio", built("go-client"))),
+        (
+            "ruby",
+            format!(
+                "ruby {}",
+                quoted(stage::checkout("tests/clients/ruby/client.rb"))
+            ),
+        ),
         ("java-v1", java("Client v1")),
         ("java-v2", java("Client v2")),
         (

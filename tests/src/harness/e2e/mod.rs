@@ -6,6 +6,7 @@ pub mod clients;
 mod commands;
 mod gate;
 mod impostors;
+mod kiam;
 mod leaving;
 mod migration;
 mod outages;
@@ -73,5 +74,6 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("chart-exemptions", chart::empty_exemptions, Always),
     scenario("moto", clients::moto, Full),
     scenario("kube2iam", migration::same_as_kube2iam, Given(KUBE2IAM)),
+    scenario("kiam", kiam::from_kiam, Given(kiam::KIAM)),
     scenario("systemd", pods::systemd, WholeVm),
 ];

@@ -4,6 +4,7 @@ mod gate;
 mod guard;
 mod hand_over;
 mod identity;
+mod like_ec2;
 mod limits;
 mod platforms;
 mod protocol;
@@ -48,6 +49,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("redirect", redirect::addresses, Always),
     scenario("pod-firewalls", redirect::pod_firewalls, Always),
     scenario("protocol", protocol::replies, Always),
+    scenario("other-clients", like_ec2::other_clients, Always),
+    scenario("plan-of-cluster", like_ec2::plan_of_cluster, Always),
+    scenario("aws-mock", like_ec2::aws_mock, Full),
     scenario("paths", protocol::paths, Always),
     scenario("layouts", identity::layouts, Always),
     scenario("host-network", identity::host_network, Always),

@@ -55,8 +55,10 @@ pub fn supervisor() -> Result<()> {
     assert_eq!(agent::status()?["crashes"], 0);
 
     process::signal(frozen[1], Signal::KILL)?;
-// Until it has gone, a call is in flight.
-until(5, || Ok(!Path::new(&format!("/proc/{}", frozen[1])).exists()))?;
+    // Until it has gone, a call is in flight.
+    until(5, || {
+        Ok(!Path::new(&format!("/proc/{}", frozen[1])).exists())
+    })?;
     has(
         app.get_with(&token, &format!("{ROLES}app"))?.text()?,
         &[&key],

@@ -29,12 +29,16 @@ pub const PORT: u16 = 8181;
 
 /// Adds or deletes kube2iam's rule.
 pub fn dnat(on: bool) -> Result<()> {
+    sh(&dnat_script(on, NODE_IP, PORT)).map(drop)
+}
+
+/// Adds or deletes the rule that sends a node's pods to an old agent.
+pub fn dnat_script(on: bool, address: &str, port: u16) -> String {
     let verb = if on { "--append" } else { "--delete" };
-    sh(&format!(
+    format!(
         "iptables-legacy --table nat {verb} PREROUTING --in-interface veth+ --protocol tcp \
-         --destination 169.254.169.254 --dport 80 --jump DNAT --to-destination {NODE_IP}:{PORT}"
-    ))
-    .map(drop)
+         --destination 169.254.169.254 --dport 80 --jump DNAT --to-destination {address}:{port}"
+    )
 }
 
 /// Returns when it answers. [`dnat`] sends pods to it.

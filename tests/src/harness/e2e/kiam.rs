@@ -72,11 +72,12 @@ impl Server {
         let script = format!(
             "test ! -e /kiam.pid || {{ kill -9 $(cat /kiam.pid); sleep 1; }}
             {FILES}/kiam server {} --bind=0.0.0.0:{SERVER_PORT} --kubeconfig={KUBECONFIG} \
-                --role-base-arn={BASE} --region={REGION} >>{FILES}/kiam-server.log 2>&1 &
+                --role-base-arn={BASE} --assume-role-arn=kiam-server --region={REGION} >/kiam.log 2>&1 &
             echo $! >/kiam.pid",
             self.tls
         );
-        self.pod.sh(&script).map(drop)
+        self.pod.sh(&script)?;
+        eventually(30, || has(self.pod.sh("cat /kiam.log")?, &["listening"]))
     }
 
     fn start_agent(&self, node: &Node) -> Result<Daemon> {

@@ -19,6 +19,8 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
       - run: cargo xtask dist && cargo xtask image
+      - run: cargo xtask image --all-architectures
+        if: matrix.arch == 'amd64'
       - name: Write the SBOM
         run: |
           cargo install --locked cargo-cyclonedx

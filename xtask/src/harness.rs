@@ -13,7 +13,9 @@ use std::{
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::{Exit, clients, ebpf, image::Image, release, step, target, tools};
+use crate::{
+    Exit, architecture::Architecture, clients, ebpf, image::Image, release, step, target, tools,
+};
 
 /// A folder of binaries and images for the harness.
 pub struct Stage {
@@ -26,7 +28,11 @@ impl Stage {
         tools::ensure_all(sh, tools::RIG)?;
         if release {
             return Ok(Self {
-                folder: release::build(sh, &["interceptor", "harness", "probe", "rust-sdk"])?,
+                folder: release::build(
+                    sh,
+                    Architecture::NATIVE,
+                    &["interceptor", "harness", "probe", "rust-sdk"],
+                )?,
             });
         }
         step("Building the agent and the harness");

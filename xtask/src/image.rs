@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    env, fs,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -10,6 +10,8 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
+
+use crate::architecture::Architecture;
 
 /// Where distributions keep their CA bundle. The image keeps it at the first.
 const CA_BUNDLES: [&str; 3] = [
@@ -113,72 +115,105 @@ impl Image {
 
     /// Writes an OCI layout in a tar archive, which `ctr`, `skopeo`, `podman` and `docker` read.
     pub fn save(&self, name: &str, to: &Path) -> Result<()> {
-        fs::create_dir_all(to.parent().context("the image needs a file name")?)?;
-        let mut archive = tar::Builder::new(fs::File::create(to)?);
-        let mut blob = |kind: &str, bytes: &[u8]| -> Result<Value> {
-            let digest = hex::encode(Sha256::digest(bytes));
-            append(&mut archive, format!("blobs/sha256/{digest}"), bytes, 0o644)?;
-            let media_type = format!("application/vnd.oci.image.{kind}");
-            Ok(
-                json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": bytes.len()}),
-            )
-        };
-        let layer = blob("layer.v1.tar", &self.layer()?)?;
-        let config = json!({
-            "os": "linux",
-            "architecture": architecture(),
-            "config": {"Entrypoint": self.entrypoint, "Cmd": self.command, "Env": ["PATH=/bin"]},
-            "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
-        });
-        let manifest = json!({
-            "schemaVersion": 2,
-            "mediaType": "application/vnd.oci.image.manifest.v1+json",
-            "config": blob("config.v1+json", config.to_string().as_bytes())?,
-            "layers": [layer],
-        });
-        let file = |blob: &Value| {
-            format!(
-                "blobs/{}",
-                blob["digest"]
-                    .as_str()
-                    .unwrap_or_default()
-                    .replace(':', "/")
-            )
-        };
-        let for_docker = json!([{"RepoTags": [name], "Config": file(&manifest["config"]), "Layers": [file(&layer)]}]);
-        let mut manifest = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-        manifest["annotations"] =
-            json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
-        let index = json!({"schemaVersion": 2, "manifests": [manifest]});
-        append(
-            &mut archive,
-            "index.json",
-            index.to_string().as_bytes(),
-            0o644,
-        )?;
-        append(
-            &mut archive,
-            "manifest.json",
-            for_docker.to_string().as_bytes(),
-            0o644,
-        )?;
-        append(
-            &mut archive,
-            "oci-layout",
-            br#"{"imageLayoutVersion":"1.0.0"}"#,
-            0o644,
-        )?;
-        Ok(archive.finish()?)
+        let mut layout = Layout::create(to)?;
+        let stored = layout.image(self, Architecture::NATIVE)?;
+        let for_docker = json!([{"RepoTags": [name], "Config": file_of(&stored.config), "Layers": [file_of(&stored.layer)]}]);
+        layout.file("manifest.json", &for_docker)?;
+        layout.finish(name, stored.manifest)
     }
 }
 
-/// This machine's, as images name it.
-pub fn architecture() -> &'static str {
-    match env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
+/// Writes them under one name, from which a node picks its own.
+pub fn save_as_one(images: &[(Architecture, Image)], name: &str, to: &Path) -> Result<()> {
+    let mut layout = Layout::create(to)?;
+    let mut manifests = Vec::new();
+    for (architecture, image) in images {
+        let mut manifest = layout.image(image, *architecture)?.manifest;
+        manifest["platform"] = json!({"os": "linux", "architecture": architecture.to_string()});
+        manifests.push(manifest);
     }
+    let index = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests});
+    let index = layout.blob("index.v1+json", index.to_string().as_bytes())?;
+    layout.finish(name, index)
+}
+
+/// An OCI layout that is being written to a tar archive.
+struct Layout {
+    archive: tar::Builder<fs::File>,
+}
+
+/// The descriptors of one image's blobs.
+struct Stored {
+    manifest: Value,
+    config: Value,
+    layer: Value,
+}
+
+impl Layout {
+    fn create(path: &Path) -> Result<Self> {
+        fs::create_dir_all(path.parent().context("the image needs a file name")?)?;
+        Ok(Self {
+            archive: tar::Builder::new(fs::File::create(path)?),
+        })
+    }
+
+    /// Returns its descriptor.
+    fn blob(&mut self, kind: &str, bytes: &[u8]) -> Result<Value> {
+        let digest = format!("sha256:{}", hex::encode(Sha256::digest(bytes)));
+        let media_type = format!("application/vnd.oci.image.{kind}");
+        let descriptor = json!({"mediaType": media_type, "digest": digest, "size": bytes.len()});
+        append(&mut self.archive, file_of(&descriptor), bytes, 0o644)?;
+        Ok(descriptor)
+    }
+
+    fn image(&mut self, image: &Image, architecture: Architecture) -> Result<Stored> {
+        let layer = self.blob("layer.v1.tar", &image.layer()?)?;
+        let config = json!({
+            "os": "linux",
+            "architecture": architecture.to_string(),
+            "config": {"Entrypoint": image.entrypoint, "Cmd": image.command, "Env": ["PATH=/bin"]},
+            "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+        });
+        let config = self.blob("config.v1+json", config.to_string().as_bytes())?;
+        let manifest = json!({
+            "schemaVersion": 2,
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "config": config,
+            "layers": [layer],
+        });
+        let manifest = self.blob("manifest.v1+json", manifest.to_string().as_bytes())?;
+        Ok(Stored {
+            manifest,
+            config,
+            layer,
+        })
+    }
+
+    fn file(&mut self, name: &str, content: &Value) -> Result<()> {
+        append(
+            &mut self.archive,
+            name,
+            content.to_string().as_bytes(),
+            0o644,
+        )
+    }
+
+    /// Gives `top`, a manifest or an index, its `name`.
+    fn finish(mut self, name: &str, mut top: Value) -> Result<()> {
+        top["annotations"] =
+            json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+        self.file(
+            "index.json",
+            &json!({"schemaVersion": 2, "manifests": [top]}),
+        )?;
+        self.file("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}))?;
+        Ok(self.archive.finish()?)
+    }
+}
+
+fn file_of(descriptor: &Value) -> String {
+    let digest = descriptor["digest"].as_str().unwrap_or_default();
+    format!("blobs/{}", digest.replace(':', "/"))
 }
 
 fn append(

@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, packages and tests Interceptor.
 
+mod architecture;
 mod clients;
 mod ebpf;
 mod harness;
@@ -62,8 +63,11 @@ enum Task {
         /// Only the kernel test with this name, or `systemd`
         name: Option<String>,
         /// Only this kernel
-        #[arg(long, value_parser = vm::KERNELS)]
+        #[arg(long, value_parser = vm::amd64::KERNELS)]
         kernel: Option<String>,
+        /// On arm64, which has Linux 6.1 and no systemd
+        #[arg(long, conflicts_with = "kernel")]
+        arm64: bool,
     },
     /// Measure the release build
     Bench {
@@ -85,6 +89,9 @@ enum Task {
         /// The name that it is loaded under
         #[arg(long, default_value_t = format!("interceptor:{}", release::VERSION))]
         name: String,
+        /// One image for amd64 and arm64, and not only for this machine's architecture
+        #[arg(long)]
+        all_architectures: bool,
     },
     /// Make the release archive
     Dist,
@@ -180,7 +187,10 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Kernel(selection) => selection.kernel(sh),
         Task::E2e(selection) => selection.e2e(sh),
-        Task::Vm { name, kernel } => vm::run(sh, name.as_deref(), kernel.as_deref()),
+        Task::Vm {
+            name, arm64: true, ..
+        } => vm::arm64::run(sh, name.as_deref()),
+        Task::Vm { name, kernel, .. } => vm::amd64::run(sh, name.as_deref(), kernel.as_deref()),
         Task::Bench {
             selection,
             kube2iam,
@@ -199,7 +209,11 @@ fn run(task: Task) -> Result<()> {
         }
         Task::BuildEbpf => ebpf::write(sh),
         Task::Manifests => lint::write_manifests(sh),
-        Task::Image { name } => release::image(sh, &name),
+        Task::Image {
+            name,
+            all_architectures: true,
+        } => release::image_for_all(sh, &name),
+        Task::Image { name, .. } => release::image(sh, &name),
         Task::Dist => release::archive(sh).map(drop),
     }
 }

@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use clap::ValueEnum;
 use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
 
 use crate::{
+    architecture::Architecture,
     image::{self, Image},
     step, target,
 };
@@ -15,40 +17,54 @@ use crate::{
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Builds these binaries statically, so that they run on any node. Returns their folder.
-pub fn build(sh: &Shell, binaries: &[&str]) -> Result<PathBuf> {
-    step("Building the release");
-    let about = cmd!(sh, "rustc --version --verbose").read()?;
-    let host = about
-        .lines()
-        .find_map(|line| line.strip_prefix("host: "))
-        .context("rustc names no host")?;
+pub fn build(sh: &Shell, architecture: Architecture, binaries: &[&str]) -> Result<PathBuf> {
+    step(format_args!("Building the release for {architecture}"));
+    architecture.prepare(sh)?;
+    let triple = architecture.target();
     let binaries = binaries.iter().map(|name| format!("--bin={name}"));
     // With a target named, the flag does not reach build scripts and macros.
     cmd!(
         sh,
-        "cargo build --locked --release --workspace --exclude xtask --target {host} {binaries...}"
+        "cargo build --locked --release --workspace --exclude xtask --target {triple} {binaries...}"
     )
     .env("RUSTFLAGS", "-Ctarget-feature=+crt-static")
     .quiet()
     .run()?;
-    Ok(target(sh).join(host).join("release"))
+    Ok(target(sh).join(triple).join("release"))
 }
 
-/// Writes the image to `target/dist`.
+fn product(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
+    Ok(build(sh, architecture, &["interceptor"])?.join("interceptor"))
+}
+
+/// Writes one image for amd64 and arm64 to `target/dist`.
+pub fn image_for_all(sh: &Shell, name: &str) -> Result<()> {
+    let archive = target(sh).join(format!("dist/interceptor-{VERSION}-image.tar"));
+    let mut images = Vec::new();
+    for &architecture in Architecture::value_variants() {
+        images.push((
+            architecture,
+            Image::interceptor(sh, &product(sh, architecture)?)?,
+        ));
+    }
+    image::save_as_one(&images, name, &archive)?;
+    finish(sh, &archive)
+}
+
+/// Writes the image for this machine's architecture to `target/dist`.
 pub fn image(sh: &Shell, name: &str) -> Result<()> {
     let archive = target(sh).join(format!(
         "dist/interceptor-{VERSION}-image-{}.tar",
-        image::architecture()
+        Architecture::NATIVE
     ));
-    Image::interceptor(sh, &build(sh, &["interceptor"])?.join("interceptor"))?
-        .save(name, &archive)?;
+    Image::interceptor(sh, &product(sh, Architecture::NATIVE)?)?.save(name, &archive)?;
     finish(sh, &archive)
 }
 
 /// Writes the release archive to `target/dist`, and returns its path.
 pub fn archive(sh: &Shell) -> Result<PathBuf> {
-    let binary = build(sh, &["interceptor"])?.join("interceptor");
-    let name = format!("interceptor-{VERSION}-linux-{}", image::architecture());
+    let binary = product(sh, Architecture::NATIVE)?;
+    let name = format!("interceptor-{VERSION}-linux-{}", Architecture::NATIVE);
     let scratch = sh.create_temp_dir()?;
     let parent = scratch.path();
     let root = scratch.path().join(&name);

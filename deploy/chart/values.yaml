@@ -30,6 +30,8 @@ exempt: []
 # Who gets what, with effect in seconds and no restart. See docs/rules.md. For example:
 #   - {name: previews, match: {namespace: "preview-*", serviceAccount: app}, role: "preview/{namespace}"}
 rules: []
+# What `interceptor inventory --suggest` prints: `exempt` and `rules`, which are added to those above.
+suggested: {}
 # With false, only rules allow a role.
 namespaceAnnotations: true
 

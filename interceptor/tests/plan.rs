@@ -46,6 +46,7 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             &report,
             "the NetworkPolicy no-metadata",
         ),
+        ("Deployment/cart", &cart, &cart, "session's name changes"),
         (
             "Deployment/misplaced",
             "none",
@@ -59,7 +60,6 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             "none",
             "misspelling of iam.amazonaws.com/role",
         ),
-        ("Deployment/cart", &cart, &cart, r#""warnings":[]"#),
     ];
     assert_eq!((status, rows.len()), (1, expected.len()));
     for (row, (workload, today, planned, note)) in rows.iter().zip(expected) {

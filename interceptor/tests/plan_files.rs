@@ -265,9 +265,39 @@ fn the_old_tools_flags_come_from_its_manifests() -> Result<()> {
         "server": {"enabled": true, "hostNetwork": true, "port": 9611, "assumeRoleArn": "kiam-server", "nodeSelector": {"control": "yes"}, "tolerations": []},
     });
     assert_eq!(serde_saphyr::from_str::<Value>(&printed)?, expected);
+    let on_v3 = manifests
+        .replace("kiam:v4", "kiam:v3.6")
+        .replace("HOST_IP\",", "HTTPS_PROXY\",");
+    let printed = plan(&on_v3, &[&both[..], &["--print-values"]].concat())?.out;
+    has(
+        &printed,
+        &[
+            "--permitted-format=kiam-v3",
+            "\"HTTPS_PROXY\" is left out",
+            "runs only on the nodes",
+        ],
+    );
     has(
         &plan(&manifests, &["--flags-from=kiam/gone"])?.errors,
         &["kiam/gone", "not among the manifests"],
     );
+    Ok(())
+}
+
+#[test]
+fn a_role_cannot_climb_out_of_its_path_and_a_rule_for_any_role_is_a_warning() -> Result<()> {
+    let mut rules = tempfile::NamedTempFile::new()?;
+    std::io::Write::write_all(
+        &mut rules,
+        b"[{name: wide, match: {namespace: '*'}, allow: ['*']}]",
+    )?;
+    let flag = format!("--rules={}", rules.path().display());
+    let ran = plan(&stream(&[pod("app", "red/../admin")]), &[BASE, &flag])?;
+    has(&ran.out, &["has a part `..`"]);
+    has(
+        &ran.errors,
+        &["the rule wide lets every namespace name any role"],
+    );
+    assert_eq!(ran.status, 1);
     Ok(())
 }

@@ -32,7 +32,7 @@ const TOOLS: &[Tool] = &[
 
 const RUBOCOP: Tool = tool("rubocop", Source::Debian(&["rubocop"]), "RuboCop");
 /// AWS's own mock of the metadata service.
-const METADATA_MOCK: &str = "github.com/aws/amazon-ec2-metadata-mock/cmd@v1.13.0";
+const METADATA_MOCK: &str = "github.com/aws/amazon-ec2-metadata-mock/cmd/ec2-metadata-mock@v1.13.0";
 
 /// The AWS CLI v2. Another `aws` on `PATH` may be version 1.
 pub fn aws_cli(sh: &Shell) -> Result<PathBuf> {
@@ -79,14 +79,10 @@ pub fn build(sh: &Shell, into: &Path) -> Result<()> {
 /// Puts AWS's mock of the metadata service in `into`.
 pub fn metadata_mock(sh: &Shell, into: &Path) -> Result<()> {
     tools::ensure_all(sh, TOOLS)?;
-    cmd!(sh, "go install {METADATA_MOCK}")
+    Ok(cmd!(sh, "go install {METADATA_MOCK}")
         .env("GOBIN", into)
         .env("CGO_ENABLED", "0")
-        .run()?;
-    Ok(std::fs::rename(
-        into.join("cmd"),
-        into.join("ec2-metadata-mock"),
-    )?)
+        .run()?)
 }
 
 /// Each with its language's usual linter.

@@ -94,9 +94,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end -}}
 
+{{/* As JSON. The administrator's own come first. */}}
+{{- define "interceptor.rules" -}}
+{{- concat (.Values.rules | default list) ((.Values.suggested).rules | default list) | default list | toJson }}
+{{- end -}}
+
 {{/* Whoever makes the roles themselves may not have let the daemons read rules, so there they wait for a first rule. */}}
 {{- define "interceptor.hasRuleBook" -}}
-{{- if or .Values.rbac.create .Values.rules }}true{{ end }}
+{{- if or .Values.rbac.create (include "interceptor.rules" . | fromJsonArray) }}true{{ end }}
 {{- end -}}
 
 {{/* Variables and not flags, so that an image of version 0.1.0 still starts with this chart. */}}
@@ -116,7 +121,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
 {{- define "interceptor.exemptions" -}}
-{{- range .Values.exempt }}
+{{- range concat (.Values.exempt | default list) ((.Values.suggested).exempt | default list) }}
 {{- $terms := list }}
 {{- range $field, $value := . }}
 {{- if and (ne $field "static") (not $value) }}

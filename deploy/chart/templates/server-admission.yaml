@@ -8,7 +8,7 @@
 {{- end }}
 {{- /* The labels that exemptions and rules name. */}}
 {{- $labels := list }}
-{{- range .Values.rules }}
+{{- range include "interceptor.rules" . | fromJsonArray }}
 {{- $labels = concat $labels (keys (.match.podLabels | default dict) | sortAlpha) }}
 {{- end }}
 {{- range regexFindAll `label:[\w./-]+` (print (include "interceptor.exemptions" .) $flags) -1 }}

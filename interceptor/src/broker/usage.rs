@@ -9,13 +9,14 @@ use super::Entry;
 use crate::{
     formats::inventory::{Called, Calls, Remembered},
     model::Pod,
-    policy::{MetadataPath, ROLES},
+    policy::{self, MetadataPath, ROLES},
     support::clock,
 };
 
 /// On one node. Past it, the namespace that has the most forgets its oldest.
 const MOST_WORKLOADS: usize = 500;
-/// For one workload. Past it, the path that was called longest ago is forgotten.
+/// For one workload. Past it, the path that was called longest ago is forgotten, but those of
+/// credentials and secrets go last.
 const MOST_PATHS: usize = 48;
 /// Long enough to have seen a monthly job.
 const MEMORY: Duration = Duration::from_hours(35 * 24);
@@ -134,10 +135,14 @@ fn add(workloads: &mut HashMap<String, (Pod, Calls)>, pod: Pod, more: Calls) {
     while calls.len() > MOST_PATHS {
         let oldest = calls
             .iter()
-            .min_by_key(|(item, called)| (item.starts_with(ROLES), called.last));
+            .min_by_key(|(item, called)| (is_sensitive(item), called.last));
         let oldest = oldest.map(|(item, _)| item.clone()).unwrap_or_default();
         calls.remove(&oldest);
     }
+}
+
+fn is_sensitive(item: &str) -> bool {
+    item.starts_with(ROLES) || policy::secret(item).is_some()
 }
 
 fn forget_one(workloads: &mut HashMap<String, (Pod, Calls)>) {
@@ -160,12 +165,12 @@ fn forget_one(workloads: &mut HashMap<String, (Pod, Calls)>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{policy::Facts, settings::tests::policy};
+    use crate::{policy::Facts, settings};
 
     #[tokio::test]
     async fn one_tenant_cannot_crowd_another_out() {
         let usage = Usage::default();
-        let policy = policy(&[]);
+        let policy = settings::tests::policy(&[]);
         let call = |namespace: &str, name: &str, item: &str| {
             let pod = Pod {
                 namespace: namespace.into(),
@@ -186,6 +191,7 @@ mod tests {
             usage.of(&entry)
         };
         call("quiet", "cni", "meta-data/iam/security-credentials/node");
+        call("quiet", "cni", "user-data");
         for index in 0..2 * MOST_WORKLOADS {
             call("noisy", &format!("job{index}"), "meta-data");
         }
@@ -198,6 +204,7 @@ mod tests {
             "meta-data/network/interfaces/macs/0e:49/subnet-id",
         );
         assert_eq!(calls.len(), MOST_PATHS);
+        assert!(calls.contains_key("user-data"));
         assert!(
             fetch_node_role(&calls, "node")
                 && calls.contains_key("meta-data/network/interfaces/macs/*")

@@ -15,7 +15,10 @@ use super::{
     output::{self, PLAIN, STRONG, paint},
 };
 use crate::{
-    formats::{admin::Command, report::Holder},
+    formats::{
+        admin::Command,
+        report::{Holder, RulesHealth},
+    },
     model::{is_object_name, quote},
     support::clock,
 };
@@ -94,6 +97,12 @@ pub async fn run(reach: &Reach, target: &str) -> Result<bool> {
     );
     if revocation.pods.is_empty() {
         output::warning(&format!("no pod of the namespace {namespace} is known"));
+    }
+    let rules = ask_all::<RulesHealth>(&agents, &Command::Rules).await;
+    if let Some(fault) = rules.into_iter().find_map(|health| health.ok()?.error) {
+        output::warning(&format!(
+            "a new rule has no effect until this is mended: {fault}"
+        ));
     }
     reach.output.show(&revocation, text);
     Ok(is_complete)

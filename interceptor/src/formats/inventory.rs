@@ -71,6 +71,10 @@ pub struct Workload {
     /// It names a role, or is given one.
     pub has_role: bool,
     pub uses_node_role: bool,
+    /// An administrator has exempted it already.
+    pub is_exempt: bool,
+    /// A rule cuts it off.
+    pub is_denied: bool,
     /// A role that it names and was seen to fetch, and that would not be allowed.
     pub lacks_role: Option<String>,
     pub calls: Calls,

@@ -31,6 +31,8 @@ pub enum InvalidArn {
     PathTooLong,
     #[error("the path {} has a character that IAM does not allow", quote(.0))]
     BadPath(String),
+    #[error("the path {} has a part `..`, which hides where the role lies", quote(.0))]
+    PathGoesUp(String),
     #[error("{} must go on with role/ after the account", quote(.0))]
     NotBase(String),
 }
@@ -69,6 +71,10 @@ impl RoleArn {
         }
         if !folders.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(InvalidArn::BadPath(folders.into()));
+        }
+        // Patterns allow roles by their paths, so `team/../admin` must not pass for one of `team/*`.
+        if folders.split('/').any(|folder| folder == "..") {
+            return Err(InvalidArn::PathGoesUp(folders.into()));
         }
         Ok(Self(arn))
     }

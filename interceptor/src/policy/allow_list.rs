@@ -95,6 +95,14 @@ impl AllowList {
         self.globs.iter().map(ToString::to_string).chain(secrets)
     }
 
+    /// A client that walks the tree must be able to reach what it was granted.
+    fn has_pattern_below(&self, folder: &str) -> bool {
+        let start = format!("{folder}/");
+        self.globs
+            .iter()
+            .any(|glob| glob.to_string().starts_with(&start))
+    }
+
     /// The path to ask the real service for, if the pod may read it.
     pub fn upstream_path(&self, path: &MetadataPath) -> Option<String> {
         // Whether the real service minds case is not documented, so a secret is one in any case.
@@ -107,6 +115,7 @@ impl AllowList {
             None => {
                 self.built_in && is_harmless(&path.item)
                     || self.globs.iter().any(|glob| glob.matches(&path.item))
+                    || path.is_mixed_folder() && self.has_pattern_below(&path.item)
                     || self
                         .expression
                         .as_ref()

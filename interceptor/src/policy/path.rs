@@ -71,9 +71,14 @@ impl MetadataPath {
         self.version == "latest"
     }
 
+    /// Whether its listing shows a pod only what it may read.
+    pub fn is_mixed_folder(&self) -> bool {
+        !self.version.is_empty() && MIXED_FOLDERS.contains(&self.item.as_str())
+    }
+
     /// Of a listing, only the names that the pod `may_read`. Any other `body` is left whole.
     pub fn readable_part(&self, body: Bytes, may_read: impl Fn(&Self) -> bool) -> Bytes {
-        if self.version.is_empty() || !MIXED_FOLDERS.contains(&self.item.as_str()) {
+        if !self.is_mixed_folder() {
             return body;
         }
         let folder = self.rebuilt();

@@ -6,11 +6,16 @@ pub use serde_saphyr::DuplicateKeyPolicy;
 /// The schemas of custom resources go several times deeper than any other object.
 const DEEPEST: usize = 256;
 
+/// It is worded for whoever wrote the file. The library's own wording is for a programmer.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.render_with_formatter(&serde_saphyr::UserMessageFormatter))]
+pub struct InvalidYaml(serde_saphyr::Error);
+
 /// Each document of `text`. Its size is the caller's to limit, and only aliases have a limit here.
 pub fn documents(
     text: &str,
     duplicate_keys: DuplicateKeyPolicy,
-) -> Result<Vec<Value>, serde_saphyr::Error> {
+) -> Result<Vec<Value>, InvalidYaml> {
     let options = serde_saphyr::options! {
         duplicate_keys: duplicate_keys,
         emit_comments: false,
@@ -23,5 +28,5 @@ pub fn documents(
             enforce_alias_anchor_ratio: false,
         },
     };
-    serde_saphyr::from_multiple_with_options(text, options)
+    serde_saphyr::from_multiple_with_options(text, options).map_err(InvalidYaml)
 }

@@ -148,7 +148,10 @@ impl Proofs {
             .await;
 
         let confirm = async |loss: Loss| {
-            self.is_served_now(&loss, &cgroups[&loss.served.uid], &nodes_role)
+            let cgroup = &cgroups[&loss.served.uid];
+            // An audit gives no pod the role that it names, so naming one must not hold the node open.
+            let names_a_role = !has_audited && self.roster.policy.names_a_role(&loss.entry.pod);
+            self.is_served_now(&loss, cgroup, &nodes_role, names_a_role)
                 .await
                 .then_some(loss)
         };
@@ -159,11 +162,16 @@ impl Proofs {
         self.gate.judge(losses, &self.spent.lock()).map(drop)
     }
 
-    async fn is_served_now(&self, loss: &Loss, cgroup: &PodCgroup, nodes_role: &str) -> bool {
+    async fn is_served_now(
+        &self,
+        loss: &Loss,
+        cgroup: &PodCgroup,
+        nodes_role: &str,
+        names_a_role: bool,
+    ) -> bool {
         if loss.served.exempt {
             return true;
         }
-        let names_a_role = self.roster.policy.names_a_role(&loss.entry.pod);
         match self.previous_tool.role_of(cgroup).await {
             Ok(None) => false,
             // That a pod which asks for nothing can reach the node's role is the leak that we close.

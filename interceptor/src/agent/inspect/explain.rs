@@ -226,6 +226,9 @@ impl Walk<'_> {
 
     /// Which named rules match, and what they set besides the role.
     fn rules(&mut self, entry: &Entry) {
+        if let Some(fault) = self.inspector.rules.health().error {
+            self.step(false, "rule book", fault);
+        }
         let roster = self.inspector.roster();
         let (names, terms) = roster.with_facts(self.pod, |facts| {
             let matched = roster.policy.matched(facts);

@@ -91,6 +91,8 @@ impl Inspector {
                 .map(|role| role.relative_to(policy.base.as_ref()).into()),
             last_call: calls.values().map(|called| called.last).max(),
             uses_node_role,
+            is_exempt,
+            is_denied: roster.with_facts(pod, |facts| policy.matched(facts).denial().is_some()),
             ..Workload::default()
         };
         workload.roles_now = match self.mode() {

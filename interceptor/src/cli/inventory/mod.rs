@@ -77,6 +77,17 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             .as_ref()
             .is_none_or(|only| *only == workload.namespace)
     });
+    for namespace in flags.trust.iter().chain(&flags.namespace) {
+        if !inventory
+            .workloads
+            .iter()
+            .any(|workload| workload.namespace == *namespace)
+        {
+            output::warning(&format!(
+                "no workload of the namespace {namespace:?} is known"
+            ));
+        }
+    }
     if inventory.unseen_calls > 0 {
         output::warning(&format!(
             "{} calls were not recorded: they came too fast, or while no agent ran",

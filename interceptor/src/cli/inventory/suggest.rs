@@ -12,8 +12,9 @@ use crate::{
     policy::Platform,
 };
 
-const HEADER: &str = "# Made from the calls that were seen. Helm replaces a list whole, so add the entries that you have.
-# Any pod can make any call: enable a line that is commented out only if you trust that workload.";
+const HEADER: &str = "# Made from the calls that were seen. The chart adds these to your own `exempt` and `rules`.
+# Any pod can make any call: read each line, and enable one that is commented out only if you trust that workload.
+suggested:";
 
 /// The entries of one list, each with the workloads that need it.
 #[derive(Default)]
@@ -29,16 +30,15 @@ impl List {
     }
 
     /// With no entry in force it is null, which the chart reads as empty.
-    fn yaml(&self, key: &str) -> Option<String> {
+    fn yaml(&self, key: &str) -> String {
         let entry = |((is_commented, entry), why): (&(bool, String), &BTreeSet<String>)| {
-            let why: String = why.iter().map(|why| format!("  # {why}\n")).collect();
+            let why: String = why.iter().map(|why| format!("    # {why}\n")).collect();
             format!(
-                "{why}  {}- {entry}\n",
+                "{why}    {}- {entry}\n",
                 if *is_commented { "# " } else { "" }
             )
         };
-        (!self.0.is_empty())
-            .then(|| format!("{key}:\n{}", self.0.iter().map(entry).collect::<String>()))
+        format!("  {key}:\n{}", self.0.iter().map(entry).collect::<String>())
     }
 }
 
@@ -53,6 +53,7 @@ struct Needs {
 pub fn values(inventory: &Inventory, trusted: &[String]) -> String {
     let is_trusted = |workload: &Workload| {
         trusted.contains(&workload.namespace)
+            || workload.is_exempt
             || Platform::has_add_on(
                 &workload.namespace,
                 &workload.service_account,
@@ -62,7 +63,11 @@ pub fn values(inventory: &Inventory, trusted: &[String]) -> String {
     };
     let mut exempt = List::default();
     let mut needs = BTreeMap::<_, Needs>::new();
-    for workload in &inventory.workloads {
+    for workload in inventory
+        .workloads
+        .iter()
+        .filter(|workload| !workload.is_denied)
+    {
         let title = format!("{}/{}", workload.namespace, workload.workload);
         if workload.uses_node_role && !workload.has_role {
             exempt.add(
@@ -126,10 +131,8 @@ pub fn values(inventory: &Inventory, trusted: &[String]) -> String {
             json!(format!("--host-cgroup={cgroup}"))
         )
     });
-    let parts: Vec<_> = exempt
-        .yaml("exempt")
+    let parts: Vec<_> = [exempt.yaml("exempt"), rules.yaml("rules")]
         .into_iter()
-        .chain(rules.yaml("rules"))
         .chain(host_cgroups)
         .collect();
     format!("{HEADER}\n{}", parts.join("")).trim_end().into()

@@ -242,11 +242,13 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
     ensure!(!workloads.is_empty(), "there is no workload to compare");
     let rows = compare(&objects, &workloads, &today, &planned)?;
     flags.output.show(&rows, |rows| text(rows));
-    let idle_rules = rule_change::idle_rules(&workloads, &planned);
-    idle_rules
+    let mut of_rules = rule_change::idle_rules(&workloads, &planned);
+    let too_wide = planned.rules.allowing_any_role();
+    of_rules.extend(too_wide.map(|name| format!("{name} lets every namespace name any role")));
+    of_rules
         .iter()
         .for_each(|warning| super::output::warning(warning));
-    Ok(idle_rules.is_empty()
+    Ok(of_rules.is_empty()
         && arguments::quoted_values(typed).is_empty()
         && rows
             .iter()
@@ -289,7 +291,7 @@ fn text(rows: &[PlannedWorkload]) -> String {
     let cells = rows.iter().map(|row| {
         let planned = match (row.today != row.planned, row.differs) {
             (true, _) => paint(BAD, &row.planned),
-            (false, true) => paint(NOTE, "the same role"),
+            (false, true) => paint(NOTE, "the same, but see below"),
             (false, false) => paint(PLAIN, "the same"),
         };
         [

@@ -9,6 +9,8 @@ use crate::compat::{Profile, Translation};
 
 /// The chart sets these itself, or they would move its own ports. A token must not be printed.
 const NOT_CARRIED_OVER: [&str; 5] = ["node", "host-ip", "host", "bind", "api-token"];
+/// The variables that we read, or that the chart sets itself.
+const KNOWN_VARIABLES: [&str; 4] = ["AWS_REGION", "AWS_DEFAULT_REGION", "HOST_IP", "NODE_NAME"];
 /// Beside kiam's server on the host's network, ours needs another port.
 const SERVER_PORT: u16 = 9611;
 
@@ -20,6 +22,8 @@ pub struct Part {
     is_server: bool,
     pod: Value,
     region: Option<String>,
+    /// The names of those that may change how it reaches STS.
+    other_variables: Vec<String>,
 }
 
 impl Part {
@@ -56,11 +60,23 @@ impl Part {
         let flags = joined(&words)
             .into_iter()
             .filter(|flag| !NOT_CARRIED_OVER.contains(&name_of(flag)));
+        let mut flags: Vec<_> = flags
+            .map(|flag| expanded(&flag, variable))
+            .collect::<Result<_>>()?;
+        let image = container["image"].as_str().unwrap_or_default();
+        if tool == Profile::Kiam && image.contains(":v3") {
+            flags.push("--permitted-format=kiam-v3".into());
+        }
+        let variables = container["env"].as_array().into_iter().flatten();
+        let other_variables = variables
+            .filter_map(|variable| variable["name"].as_str())
+            .filter(|name| {
+                !KNOWN_VARIABLES.contains(name) && !words.concat().contains(&format!("$({name})"))
+            });
         Ok(Self {
             tool,
-            flags: flags
-                .map(|flag| expanded(&flag, variable))
-                .collect::<Result<_>>()?,
+            flags,
+            other_variables: other_variables.map(Into::into).collect(),
             is_server: words
                 .iter()
                 .any(|word| ["server", "/server"].contains(word)),
@@ -119,6 +135,16 @@ pub fn chart_values(parts: &[Part]) -> Result<String> {
     for part in parts {
         if let Some(region) = &part.region {
             values["sts"]["region"] = json!(region);
+        }
+        for name in &part.other_variables {
+            remarks += &format!(
+                "# The variable {name:?} is left out: if it matters for STS, see sts and extraEnv.\n"
+            );
+        }
+        if let Some(nodes) = part.pod.get("nodeSelector").filter(|_| !part.is_server) {
+            remarks += &format!(
+                "# The old agent runs only on the nodes {nodes}, and ours on all: see nodeSelector.\n"
+            );
         }
         if part.is_server {
             let [nodes, tolerations] = [("nodeSelector", json!({})), ("tolerations", json!([]))]

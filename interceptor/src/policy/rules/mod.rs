@@ -160,6 +160,19 @@ impl AccessRules {
         self.rules.iter().map(|rule| &rule.name)
     }
 
+    /// Those by which a pod of any namespace may name any role.
+    pub fn allowing_any_role(&self) -> impl Iterator<Item = &RuleName> {
+        let allows_any = |rule: &&Arc<AccessRule>| {
+            rule.selector
+                .namespace
+                .as_ref()
+                .is_some_and(TextPattern::matches_anything)
+                && rule.selector.namespace_labels.is_empty()
+                && rule.allow.iter().any(RuleTemplate::is_only_wildcard)
+        };
+        self.rules.iter().filter(allows_any).map(|rule| &rule.name)
+    }
+
     /// The keys of the pod labels that they read.
     pub fn pod_label_keys(&self) -> impl Iterator<Item = &str> {
         self.rules

@@ -356,18 +356,25 @@ fn check_effects(rule: &AccessRule, has_session: bool) -> Result<()> {
 
 /// A tenant chooses its pods' labels and its accounts' names, but not its namespace.
 fn check_binding(rule: &AccessRule, written: &WrittenMatch) -> Result<()> {
-    let has_labels = written.namespace_labels.is_some();
+    /// Kubernetes puts it on every namespace.
+    const NAME_LABEL: &str = "kubernetes.io/metadata.name";
     ensure!(
-        written.namespace.is_some() || has_labels && !rule.deny,
-        "match needs a namespace{}, since any tenant can choose an account's name and a pod's labels",
-        if rule.deny { "" } else { " or namespaceLabels" }
+        written.namespace.is_some() || !rule.deny,
+        "match needs a namespace, so that a change of labels cannot lift or spread a denial"
+    );
+    ensure!(
+        written.namespace.is_some() || written.namespace_labels.is_some(),
+        "match needs a namespace or namespaceLabels, since any tenant can choose an account's name and a pod's labels"
     );
 
-    let is_everywhere = !has_labels
-        && written
-            .namespace
-            .as_ref()
-            .is_some_and(|typed| typed.trim().trim_matches('*').is_empty());
+    let fits_all =
+        |(key, pattern): &(String, TextPattern)| key == NAME_LABEL && pattern.matches_anything();
+    let is_everywhere = rule
+        .selector
+        .namespace
+        .as_ref()
+        .is_none_or(TextPattern::matches_anything)
+        && rule.selector.namespace_labels.iter().all(fits_all);
     let is_shared =
         rule.metadata.is_some() || rule.templates().any(|template| !template.names_tenant());
     ensure!(

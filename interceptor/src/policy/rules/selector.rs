@@ -24,6 +24,11 @@ impl TextPattern {
         }
     }
 
+    /// Whether it is nothing but `*`.
+    pub(super) fn matches_anything(&self) -> bool {
+        matches!(self, Self::Glob(glob) if glob.matches(""))
+    }
+
     fn matches(&self, text: &str) -> bool {
         match self {
             Self::Exact(wanted) => wanted == text,

@@ -116,6 +116,11 @@ impl RuleTemplate {
         self.0.contains(&Piece::ServiceAccount)
     }
 
+    /// Whether it is just `*`.
+    pub fn is_only_wildcard(&self) -> bool {
+        self.0 == [Piece::Star]
+    }
+
     /// The keys of the namespace labels in it.
     pub fn label_keys(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|piece| match piece {

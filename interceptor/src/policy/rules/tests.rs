@@ -396,6 +396,10 @@ fn a_bad_rule_is_refused_by_name() {
         ),
         ("match: {namespace: '*'}, deny: true", "name the namespaces"),
         (
+            "match: {namespaceLabels: {kubernetes.io/metadata.name: '*'}}, exempt: true",
+            "name the namespaces",
+        ),
+        (
             "match: {namespace: '**', serviceAccount: a}, exempt: true",
             "name the namespaces",
         ),

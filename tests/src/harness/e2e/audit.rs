@@ -41,6 +41,8 @@ pub fn audit() -> Result<()> {
         ("kube-system", "aws-node"),
         ("monitoring", "boot"),
         ("shop", "report"),
+        ("shop", "cut-off"),
+        ("shop", "own"),
     ] {
         cluster.api.account(namespace, account, json!({}))?;
     }
@@ -62,8 +64,22 @@ pub fn audit() -> Result<()> {
         pod("monitoring/boot").account("boot"),
         pod("shop/curious"),
         pod("shop/app").role("app"),
+        pod("monitoring/greedy").role("admin"),
+        pod("shop/cut-off").account("cut-off"),
+        pod("shop/own").account("own"),
     ])?;
-    let [cni, identity, proxy, boot, curious, app] = &pods[..] else {
+    let [
+        cni,
+        identity,
+        proxy,
+        boot,
+        curious,
+        app,
+        _greedy,
+        cut_off,
+        own,
+    ] = &pods[..]
+    else {
         unreachable!()
     };
     cni.keep_fetching(Dial::default(), 50)?;
@@ -77,6 +93,7 @@ pub fn audit() -> Result<()> {
         .get_with(&token, &format!("{ROLES}{NODE_ROLE}"))?
         .text()?;
     app.gets(NODE_ROLE)?;
+    cut_off.get(TEAM_TAG)?.text()?;
     let job = owned_by(
         pod("shop/report-29000001-x").account("report"),
         "Job",
@@ -138,7 +155,9 @@ pub fn audit() -> Result<()> {
     )?;
 
     // Without the suggestion, the add-ons stop it, and the tenant does not.
-    cluster.helm(&[])?;
+    let own_values = "exempt[0].namespace=shop,exempt[0].serviceAccount=own,\
+        rules[0].name=cut,rules[0].match.namespace=shop,rules[0].match.serviceAccount=cut-off,rules[0].deny=true";
+    cluster.helm(&[own_values])?;
     let stuck = || {
         has(
             attempt(&mut laptop("status"))?.out,
@@ -162,6 +181,10 @@ pub fn audit() -> Result<()> {
     eventually(90, || cluster.rolled_out())?;
     assert!(boot.leaks() && !curious.leaks() && !proxy.leaks());
     fails(curious.fetch(), &["404"])?;
+    assert!(
+        own.leaks() && cut_off.get(TEAM_TAG)?.status != 200,
+        "the operator's own lists stand"
+    );
     app.gets("app")?;
     assert_eq!(
         cluster

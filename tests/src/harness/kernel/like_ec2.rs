@@ -61,7 +61,7 @@ pub fn other_clients() -> Result<()> {
     let rig = Rig::start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
     let plain = rig.run(pod("shop/plain"))?;
-    let agent = launch("").start()?;
+    let agent = launch("--allow-metadata=meta-data/tags/instance/team").start()?;
 
     let cut = app.sh(&format!(
         "curl -s http://169.254.169.254{ROLES}app | grep AccessKeyId | cut -d: -f2"
@@ -100,6 +100,7 @@ pub fn other_clients() -> Result<()> {
         walk(&app)?.join(" "),
         &[
             "/outpost-arn",
+            "/tags/instance/team",
             "/placement/region",
             "/document",
             &format!("{ROLES}app"),

@@ -39,12 +39,13 @@ impl Architecture {
         cmd!(sh, "rustup --quiet target add {target}")
             .quiet()
             .run()?;
-        let linker = tools::ensure(sh, &self.cross_compiler())?;
+        let linker = self.cross_compiler();
+        tools::ensure(sh, &linker)?;
         let variable = format!(
             "CARGO_TARGET_{}_LINKER",
             target.to_uppercase().replace('-', "_")
         );
-        sh.set_var(variable, linker);
+        sh.set_var(variable, linker.program);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use interceptor_tests::client::{Dial, NODE_ROLE, ROLES, request, token_request};
 use serde_json::{Value, json};
 
 use crate::{
+    aws::{BASE, REGION},
     process::{self, eventually, has},
     stage,
     world::{
@@ -187,10 +188,12 @@ pub fn aws_mock() -> Result<()> {
         .text()
     };
 
-    // The mock's own keys are made up, and STS would not take them.
+    // The mock's own keys, account and region are made up, and STS would not take them.
     let own: Value = serde_json::from_str(&rig.sts.document(NODE_ROLE, "agent"))?;
-    let mut command =
-        launch(&format!("--metadata-endpoint=http://{AT} --foreign-tokens")).command()?;
+    let flags = format!(
+        "--metadata-endpoint=http://{AT} --foreign-tokens --region={REGION} --base-role-arn={BASE}"
+    );
+    let mut command = launch(&flags).command()?;
     let variables = [
         ("AWS_ACCESS_KEY_ID", "AccessKeyId"),
         ("AWS_SECRET_ACCESS_KEY", "SecretAccessKey"),

@@ -80,7 +80,7 @@ fn api_server(sh: &Shell) -> Result<PathBuf> {
                 tools::KUBERNETES_SERVER,
             ],
         )
-        .context("fetching the API server for arm64")?;
+        .with_context(|| format!("put an arm64 kube-apiserver 1.34 at {}", program.display()))?;
     }
     Ok(program)
 }

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 
-use super::Inspector;
+use super::{Inspector, bypass};
 use crate::{
     broker::{Assignment, CallHistory, Entry, Lease},
     formats::{
         Outcome, readiness,
         report::{Diagnosis, Explanation, Mode, Step},
     },
-    model::{Bypass, FailureKind, Pod, RoleArn, quote},
+    model::{FailureKind, Pod, RoleArn, quote},
     policy::{Decision, Refusal, Unfilled},
     support::clock::{self, spoken},
 };
@@ -428,7 +428,7 @@ impl Walk<'_> {
             spoken(self.inspector.started.elapsed())
         );
         self.step(false, "calls", &never);
-        match self.pod.bypasses.first().map(bypass) {
+        match self.pod.bypasses.first().map(bypass::describe) {
             Some((cause, fix)) => finding(Diagnosis::NeverCalled, cause, Some(fix.into())),
             None if otherwise.verdict == Diagnosis::Fine => {
                 let fix = "look for keys in envFrom, ~/.aws or the code; an SDK asks only when it first needs credentials";
@@ -441,33 +441,4 @@ impl Walk<'_> {
             None => otherwise,
         }
     }
-}
-
-fn bypass(bypass: &Bypass) -> (String, &'static str) {
-    let (cause, fix) = match bypass {
-        Bypass::StaticKeys => (
-            "AWS_ACCESS_KEY_ID is set, and static keys come first",
-            "remove the keys from its environment",
-        ),
-        Bypass::WebIdentity => (
-            "it uses IRSA, which comes first",
-            "look at its service account's role instead",
-        ),
-        Bypass::ContainerCredentials => (
-            "it uses EKS Pod Identity, which comes first",
-            "look at its association instead",
-        ),
-        Bypass::MetadataDisabled => ("AWS_EC2_METADATA_DISABLED is set", "remove that variable"),
-        Bypass::HttpProxy => (
-            "HTTP_PROXY sends its calls to a proxy",
-            "add 169.254.169.254 to NO_PROXY",
-        ),
-        Bypass::Sandbox(class) => {
-            return (
-                format!("the sandboxed runtime {class} is blocked, not served"),
-                "use IRSA for this pod, or another runtime",
-            );
-        }
-    };
-    (cause.into(), fix)
 }

@@ -1,5 +1,6 @@
 //! Reports on the agent: to its probes, to Prometheus and to the commands.
 
+mod bypass;
 mod commands;
 mod explain;
 mod inventory;

@@ -22,6 +22,8 @@ baseRoleArn: ""
 defaultRole: ""
 clusterName: ""
 requireImdsv2: false
+# Serve sandboxes and nested containers. See docs/sandboxes.md.
+wire: true
 # Pods that keep the node's role, such as
 #   - {namespace: kube-system, serviceAccount: aws-node}
 #   - {namespace: kube-system, labels: {app: ebs-csi-node}}

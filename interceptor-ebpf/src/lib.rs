@@ -55,6 +55,17 @@ pub mod mark {
     pub const LISTENER: u32 = 2;
     /// The agent's self-check, which is redirected in every mode: to its mark's port, unless that is zero.
     pub const PROBE: u32 = 3;
+    /// A client that no connect hook saw, and that is not on the host's network.
+    pub const NESTED: u32 = 4;
+}
+
+/// What the wire's programs rely on, so that they need no map.
+pub mod wire {
+    /// The index of the pod's end is that of the pod's interface, plus this.
+    pub const INDEX_OFFSET: u32 = 1 << 30;
+    /// In the wire, a frame's source address ends in the index of the interface by which the packet
+    /// came into the pod, or in zero if it began there. This is where that number is in the frame.
+    pub const CAME_BY_AT: usize = 8;
 }
 
 /// Values of the `CGROUPS` map, keyed by cgroup ID: who may reach the real metadata service.

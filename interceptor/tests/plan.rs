@@ -53,7 +53,6 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             "none",
             "not on its pod template",
         ),
-        ("Pod/sandboxed", "none", "none", "gvisor would be blocked"),
         (
             "StatefulSet/misspelt",
             "none",

@@ -64,6 +64,7 @@ impl Stage {
     /// What the scenarios on real nodes need besides.
     pub fn for_scenarios(sh: &Shell, release: bool) -> Result<Self> {
         tools::ensure(sh, &tools::PROMETHEUS)?;
+        tools::ensure_all(sh, tools::RUNTIMES)?;
         sh.set_var("INTERCEPTOR_AWS_CLI", clients::aws_cli(sh)?);
         let stage = Self::for_node(sh, release)?;
         // One waits a millisecond longer before it stops doubling, and the verifier refuses the other.

@@ -145,6 +145,9 @@ impl Selection {
         if self.includes(&["sdks", "moto"]) {
             clients::build(sh, &stage.folder.join("clients"))?;
         }
+        if self.includes(&["virtual-machine"]) {
+            vm::amd64::stage_guest(sh, &stage.folder.join("guest"))?;
+        }
         if self.includes(&["released-agents", "released-servers"]) {
             released::build(sh, &stage.folder)?;
         }

@@ -104,6 +104,12 @@ pub const NODE: &[Tool] = &[
     HELM,
 ];
 
+/// The runtimes whose calls come by the wire.
+pub const RUNTIMES: &[Tool] = &[
+    tool("runsc", Source::Unpacked("runsc"), "gVisor (gvisor.dev)"),
+    tool("dockerd", Source::Unpacked("docker.io"), "Docker Engine"),
+];
+
 /// For the dashboard's and the alerts' queries.
 pub const PROMETHEUS: Tool = tool(
     "prometheus",

@@ -57,6 +57,7 @@ spec:
               "metrics-address" (printf ":%v" .Values.metrics.port)
               "require-imdsv2" .Values.requireImdsv2
               "audit" .Values.audit
+              "wire" (ternary "off" "" (eq (toString .Values.wire) "false"))
               "takeover-label" .Values.takeoverLabel
               "startup-taint" .Values.startupTaint
               "startup-spread" .Values.startupSpread) }}

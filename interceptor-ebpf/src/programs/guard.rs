@@ -10,7 +10,7 @@ use interceptor_ebpf::{access, counter, mode};
 use crate::{
     DROP, PASS,
     maps::{self, CGROUPS},
-    observe,
+    observe, wire,
 };
 
 /// Entries are far nearer the root than this, so a deeper cgroup still meets the one that decides.
@@ -43,6 +43,10 @@ pub fn judge(ctx: &SkBuffContext, ipv6: bool) -> i32 {
         if owner != Owner::Node {
             observe::request(ctx, ipv6);
         }
+        return PASS;
+    }
+    // It goes on to a pod's wire. If it meets none, the routing rules or the uplink's guard stop it.
+    if owner == Owner::Stranger && wire::is_nested(ctx) {
         return PASS;
     }
     maps::count(counter::BLOCKED);

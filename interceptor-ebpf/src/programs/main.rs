@@ -1,6 +1,6 @@
 //! The kernel's half of a call: [`redirect`] sends it to the pod's loopback, [`hold`] keeps it
 //! waiting until the agent listens there, and [`guard`] and [`uplink`] drop whatever goes another way.
-//! [`observe`] tells the agent of what is let through.
+//! [`wire`] carries the calls that meet no connect hook, and [`observe`] tells the agent of what is let through.
 #![no_std]
 #![no_main]
 #![expect(
@@ -8,12 +8,14 @@
     reason = "contexts and helpers are raw pointers, checked by the verifier"
 )]
 
+mod frame;
 mod guard;
 mod hold;
 mod maps;
 mod observe;
 mod redirect;
 mod uplink;
+mod wire;
 
 use core::net::{Ipv4Addr, Ipv6Addr};
 

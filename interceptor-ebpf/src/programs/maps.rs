@@ -3,6 +3,7 @@
 use core::{ffi::c_void, ptr};
 
 use aya_ebpf::{
+    bindings::BPF_SK_STORAGE_GET_F_CREATE,
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf, SkStorage},
     helpers::generated::bpf_sk_storage_get,
     macros::btf_map,
@@ -72,4 +73,27 @@ pub unsafe fn mark_of(socket: *mut c_void) -> Option<Mark> {
             .as_ref()
             .copied()
     }
+}
+
+/// Gives a socket a mark of this kind, unless it has one.
+///
+/// # Safety
+///
+/// As for [`mark_of`].
+#[inline(always)]
+pub unsafe fn set_mark(socket: *mut c_void, kind: u32) {
+    let map = ptr::from_ref(&SOCKETS).cast_mut().cast();
+    let mut mark = Mark {
+        kind,
+        ..Mark::default()
+    };
+    // SAFETY: the value is of this map's type, and is copied.
+    unsafe {
+        bpf_sk_storage_get(
+            map,
+            socket,
+            (&raw mut mark).cast(),
+            BPF_SK_STORAGE_GET_F_CREATE.into(),
+        )
+    };
 }

@@ -21,6 +21,8 @@ use crate::{
 /// As in the kernel's headers.
 const IPPROTO_TCP: u32 = 6;
 const TCP_SYNCNT: i32 = 7;
+const SOL_SOCKET: i32 = 1;
+const SO_BINDTOIFINDEX: i32 = 62;
 /// The kernel's maximum. The hold spends the first few retries within milliseconds.
 const SYN_RETRIES: i32 = 127;
 
@@ -93,17 +95,26 @@ fn claim(ctx: &SockAddrContext) -> bool {
             netns: bpf_get_netns_cookie(address.cast()),
             since_ns: bpf_ktime_get_ns(),
         };
-        let mut retries = SYN_RETRIES;
-        let size = size_of::<i32>() as i32;
-        bpf_setsockopt(
-            address.cast(),
-            IPPROTO_TCP as i32,
-            TCP_SYNCNT,
-            (&raw mut retries).cast(),
-            size,
-        );
+        set_option(ctx, IPPROTO_TCP as i32, TCP_SYNCNT, SYN_RETRIES);
+        // A socket that is bound to an interface could not reach the loopback address.
+        set_option(ctx, SOL_SOCKET, SO_BINDTOIFINDEX, 0);
         (*address).user_port = u32::from((port as u16).to_be());
     }
     maps::count(counter::REDIRECTED);
     true
+}
+
+#[inline(always)]
+fn set_option(ctx: &SockAddrContext, level: i32, option: i32, mut value: i32) {
+    let size = size_of_val(&value) as i32;
+    // SAFETY: the value outlives the call, and is passed with its true size.
+    unsafe {
+        bpf_setsockopt(
+            ctx.sock_addr.cast(),
+            level,
+            option,
+            (&raw mut value).cast(),
+            size,
+        )
+    };
 }

@@ -10,20 +10,10 @@ use aya_ebpf::{
 };
 use interceptor_ebpf::{counter, mode};
 
-use crate::{METADATA_V4_WORD, METADATA_V6_WORDS, guard, maps, same};
-
-/// The layout of an Ethernet frame and of the headers in it.
-const ETHERTYPE_AT: usize = 12;
-const IPV4: u16 = 0x0800;
-const IPV6: u16 = 0x86dd;
-const VLAN: u16 = 0x8100;
-const OUTER_VLAN: u16 = 0x88a8;
-const VLAN_TAG_BYTES: usize = 4;
-/// No real network stacks more.
-const MOST_VLAN_TAGS: usize = 2;
-
-const TCP: u8 = 6;
-const SYN: u8 = 0x02;
+use crate::{
+    frame::{Packet, SYN, TCP, to_metadata},
+    guard, maps,
+};
 
 /// Passes with `TC_ACT_UNSPEC`, so that the CNI's programs still run after it.
 #[classifier]
@@ -36,36 +26,6 @@ fn uplink(ctx: TcContext) -> i32 {
     }
     maps::count(counter::BLOCKED);
     TC_ACT_SHOT
-}
-
-/// Where the IP header of a packet for a metadata address begins.
-#[derive(Clone, Copy)]
-enum Packet {
-    V4(usize),
-    V6(usize),
-    /// It is behind so many tags that it could be for anyone.
-    Hidden,
-}
-
-/// Reads the frame itself, since a packet socket can tell the kernel any protocol.
-#[inline(always)]
-fn to_metadata(ctx: &TcContext) -> Option<Packet> {
-    for tags in 0..=MOST_VLAN_TAGS {
-        let ethertype_at = ETHERTYPE_AT + tags * VLAN_TAG_BYTES;
-        let ip = ethertype_at + size_of::<u16>();
-        match u16::from_be(ctx.load(ethertype_at).ok()?) {
-            IPV4 => {
-                return (ctx.load::<u32>(ip + 16).ok()? == METADATA_V4_WORD)
-                    .then_some(Packet::V4(ip));
-            }
-            IPV6 => {
-                return same(ctx.load(ip + 24).ok()?, METADATA_V6_WORDS).then_some(Packet::V6(ip));
-            }
-            VLAN | OUTER_VLAN => {}
-            _ => return None,
-        }
-    }
-    Some(Packet::Hidden)
 }
 
 #[inline(always)]

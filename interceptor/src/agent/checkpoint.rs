@@ -115,12 +115,12 @@ impl Checkpoints {
                 let _ = tokio::task::spawn_blocking(move || checkpoints.write()).await;
                 let changed = async {
                     tokio::select! {
-                                                                _ = pods.changed() => {}
-                                                                _ = sessions.changed() => {}
-                                        _ = replicas.changed() => {}
-                    _ = usage.changed() => {}
-                                        () = self.deleted() => {}
-                                                            }
+                        _ = pods.changed() => {}
+                        _ = sessions.changed() => {}
+                        _ = replicas.changed() => {}
+                        _ = usage.changed() => {}
+                        () = self.deleted() => {}
+                    }
                     tokio::time::sleep(GAP).await;
                 };
                 over.run_until_cancelled(changed).await;

@@ -35,8 +35,8 @@ use self::{
 use crate::{
     aws::MetadataService,
     broker::{
-        Broker, Cache, Fetch, Lease, PodResolver, Roster, RuleKeeper, RuleKeeperParts, StaticPods,
-        usage::Usage,
+        Broker, Cache, ContainerNames, Fetch, Lease, PodResolver, Roster, RuleKeeper,
+        RuleKeeperParts, StaticPods, usage::Usage,
     },
     cluster::{Api, Directory, Events, Watch},
     gate::Gate,
@@ -72,8 +72,8 @@ pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()
 
     let mut stop = std::pin::pin!(stop);
     let loaded = tokio::select! {
-            loaded = load(Arc::new(flags), &duty) => Some(loaded?),
-            () = &mut stop => None,
+        loaded = load(Arc::new(flags), &duty) => Some(loaded?),
+        () = &mut stop => None,
     };
     if let Some(loaded) = loaded {
         tokio::spawn(supervisor::send_heartbeats());
@@ -126,11 +126,11 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
             roster.clone(),
         );
     }
-    let runtime = Runtime {
+    let runtime = Arc::new(Runtime {
         sockets: flags.runtime_sockets(),
-    };
+    });
     let static_pods = StaticPods::new(
-        runtime,
+        runtime.clone(),
         flags.pod_logs.clone(),
         node.into(),
         kernel.callers.clone(),
@@ -169,6 +169,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let broker = Broker::new(
         resolver.clone(),
         usage,
+        ContainerNames::start(runtime.clone(), resolver.roster.clone()),
         flags.imds.pod_rate,
         events,
         flags.common.dialect.event_reasons(),
@@ -200,7 +201,14 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         broker.clone(),
         kernel.callers.clone(),
     )?;
-    let datapath = Datapath::new(&flags, &kernel, hooks, broker.clone(), imds.clone())?;
+    let datapath = Datapath::new(
+        &flags,
+        &kernel,
+        hooks,
+        runtime,
+        broker.clone(),
+        imds.clone(),
+    )?;
     let inspector = Arc::new(Inspector {
         flags: flags.clone(),
         node: node.into(),

@@ -36,6 +36,8 @@ pub struct Entry {
     pub rules_digest: String,
     /// What it may read of the node's metadata.
     pub metadata: MetadataAccess,
+    /// Why its calls by the wire get no role.
+    pub refusal_on_wire: Option<Refusal>,
     /// With the server: this agent's own reading, one for each assignment.
     standings: Vec<Standing>,
 }
@@ -97,7 +99,9 @@ impl Entry {
             };
             Assignment { decision, lease }
         };
-        let decisions = policy.rule(facts).into_decisions().into_iter();
+        let ruling = policy.rule(facts);
+        let refusal_on_wire = ruling.refusal_on_wire();
+        let decisions = ruling.into_decisions().into_iter();
         let assignments = decisions
             .map(|(container, decision)| (container, assignment(decision)))
             .collect();
@@ -113,6 +117,7 @@ impl Entry {
             annotations_digest: policy.digest(facts),
             rules_digest: matched.fingerprint(),
             metadata: matched.metadata(),
+            refusal_on_wire,
             standings: if policy.delegate {
                 policy.standings(facts)
             } else {
@@ -135,6 +140,18 @@ impl Entry {
         self.assignments()
             .find(|(name, _)| name.is_none_or(|name| id.is_some() && id_of(name) == id))
             .map(|(_, assignment)| assignment)
+    }
+
+    /// The assignment of the container with this name, if containers have roles of their own.
+    pub fn assignment_named(&self, name: &str) -> Option<&Assignment> {
+        self.assignments()
+            .find(|(container, _)| *container == Some(name))
+            .map(|(_, assignment)| assignment)
+    }
+
+    /// Whether each container has a decision of its own.
+    pub fn has_container_roles(&self) -> bool {
+        self.assignments().any(|(container, _)| container.is_some())
     }
 
     /// The leases that have been taken for it.

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{Denial, Entry, Lease, Visit, audit};
+use super::{Assignment, Denial, Entry, Lease, Visit, audit};
 use crate::{
     formats::{Outcome, report::SessionName},
     identity::PodCgroup,
@@ -150,6 +150,14 @@ impl Visit {
         })
     }
 
+    async fn assignment<'a>(&self, entry: &'a Entry, cgroup: &PodCgroup) -> Option<&'a Assignment> {
+        if let Some(assignment) = entry.assignment_of(cgroup.container.as_deref()) {
+            return Some(assignment);
+        }
+        let name = Box::pin(self.broker.containers.of(cgroup, &self.record.containers)).await?;
+        entry.assignment_named(&name)
+    }
+
     async fn lease<'a>(
         &self,
         entry: &'a Entry,
@@ -157,11 +165,17 @@ impl Visit {
         deadline: Instant,
     ) -> Result<&'a Lease, Denial> {
         let resolver = &self.broker.resolver;
-        let Some(assignment) = entry.assignment_of(cgroup.container.as_deref()) else {
+        if let Some(refusal) = entry
+            .refusal_on_wire
+            .as_ref()
+            .filter(|_| self.caller.wire.is_some())
+        {
+            return Err(Denial::new(Outcome::Refused, refusal.to_string()));
+        }
+        let Some(assignment) = self.assignment(entry, cgroup).await else {
             // The kubelet reports a container's ID some time after starting it. Never guess.
             sleep_until(deadline).await;
-            let reason =
-                "the pod has a role for each container, and the API server does not list this one";
+            let reason = "the pod has a role for each container, and neither the runtime nor the API server names this one";
             return Err(Denial::new(Outcome::UnknownCaller, reason));
         };
         match entry.lease(assignment, &resolver.roster.cache, Duration::ZERO) {

@@ -20,6 +20,7 @@ pub struct CallHistory {
     /// The last few, oldest first.
     pub calls: VecDeque<Call>,
     pub used_imdsv1: bool,
+    pub used_wire: bool,
     pub asked_for_role: bool,
     /// Why its calls were last held without a listener, unless one has arrived since.
     pub cannot_listen: Option<String>,

@@ -3,10 +3,11 @@
 //! A connection becomes a [`Visit`], which finds the caller's pod, applies its limits, and grants
 //! its role or says why not. The server has no pods of its own, and uses only the [`Roster`].
 //!
-//! May use: cluster, compat, identity, policy.
+//! May use: cluster, compat, identity, kernel, policy.
 
 mod audit;
 mod cache;
+mod containers;
 mod entry;
 mod grant;
 mod history;
@@ -30,6 +31,7 @@ use tracing::warn;
 
 pub use self::{
     cache::{Cache, Lease},
+    containers::ContainerNames,
     entry::{Assignment, Entry},
     grant::Role,
     history::CallHistory,
@@ -40,6 +42,7 @@ pub use self::{
     visit::{Denial, Visit},
 };
 use self::{
+    containers::Named,
     limits::{NodeLimits, PodLimits},
     resolver::Search,
 };
@@ -57,6 +60,7 @@ const TAIL_BACKLOG: usize = 256;
 pub struct Broker {
     pub resolver: Arc<PodResolver>,
     pub usage: Arc<usage::Usage>,
+    pub containers: Arc<ContainerNames>,
     limits: NodeLimits,
     requests_per_second: NonZeroU32,
     /// By pod UID. Callers outside pods share the empty one.
@@ -70,6 +74,7 @@ pub struct Broker {
 struct PodRecord {
     limits: PodLimits,
     search: Search,
+    containers: Named,
     history: Mutex<CallHistory>,
 }
 
@@ -78,6 +83,7 @@ impl Broker {
     pub fn new(
         resolver: Arc<PodResolver>,
         usage: Arc<usage::Usage>,
+        containers: Arc<ContainerNames>,
         requests_per_second: NonZeroU32,
         events: Events,
         reasons: EventReasons,
@@ -85,6 +91,7 @@ impl Broker {
         Arc::new(Self {
             resolver,
             usage,
+            containers,
             limits: NodeLimits::default(),
             requests_per_second,
             records: Mutex::default(),
@@ -106,6 +113,19 @@ impl Broker {
             .find(pod)
             .filter(|entry| !entry.pod.host_network);
         entry.is_some_and(|entry| entry.leases().any(|lease| !lease.has_no_role()))
+    }
+
+    /// Learns the name of a container that is about to start, if its role rests on that.
+    pub fn expect(self: &Arc<Self>, container: PodCgroup) {
+        if self
+            .resolver
+            .find(&container)
+            .is_some_and(|entry| entry.has_container_roles())
+        {
+            let broker = self.clone();
+            let record = self.record(&container.uid);
+            tokio::spawn(async move { broker.containers.of(&container, &record.containers).await });
+        }
     }
 
     /// Notes that a pod's calls cannot arrive, for its Events and for `explain`.
@@ -144,6 +164,7 @@ impl Broker {
         let record = Arc::new(PodRecord {
             limits,
             search: Search::default(),
+            containers: Named::default(),
             history: Mutex::default(),
         });
         records.insert(uid.into(), record.clone());

@@ -26,7 +26,7 @@ enum Origin {
 
 /// The node's knowledge of its static pods.
 pub struct StaticPods {
-    runtime: Runtime,
+    runtime: Arc<Runtime>,
     log_folders: PathBuf,
     node: String,
     callers: Arc<Callers>,
@@ -39,7 +39,7 @@ pub struct StaticPods {
 impl StaticPods {
     /// `log_folders` is the kubelet's, which is read only when the runtime cannot be asked.
     pub fn new(
-        runtime: Runtime,
+        runtime: Arc<Runtime>,
         log_folders: PathBuf,
         node: String,
         callers: Arc<Callers>,
@@ -129,18 +129,22 @@ impl StaticPods {
         }))
     }
 
-    /// The mirror adds what grants nothing: the UID that Events need, and the containers' IDs.
+    /// The mirror adds what grants nothing: the UID that Events need, the containers' IDs, and whether it needs a wire.
     fn with_mirror(&self, pod: Pod) -> Pod {
         match self.roster.mirror_of(&pod) {
             Some(Pod {
                 uid,
                 containers,
                 bypasses,
+                has_runtime_class,
+                privileged,
                 ..
             }) => Pod {
                 uid,
                 containers,
                 bypasses,
+                has_runtime_class,
+                privileged,
                 ..pod
             },
             None => pod,

@@ -9,8 +9,9 @@ use super::{Broker, Entry, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
     formats::{Call, Outcome, inventory::Called},
     identity::Caller,
-    model::{Failure, FailureKind, Pod},
-    policy::MetadataPath,
+    kernel::wire::Origin,
+    model::{Failure, FailureKind, Pod, quote},
+    policy::{MetadataPath, Refusal, RuleName},
     support::{clock, fair_share::Place, metrics},
 };
 
@@ -89,6 +90,20 @@ impl Visit {
         }
     }
 
+    /// Refuses a call that the pod only passes on.
+    pub fn check_origin(&self) -> Result<(), Denial> {
+        let Some(Origin::Outside(interface)) = &self.caller.wire else {
+            return Ok(());
+        };
+        let refusal = Refusal::FromOutside(quote(interface));
+        Err(Denial::new(Outcome::Refused, refusal.to_string()))
+    }
+
+    /// The rule by which this call goes to the real service. No call on the wire does.
+    pub fn exemption<'a>(&self, entry: &'a Entry) -> Option<&'a RuleName> {
+        entry.exemption().filter(|_| self.caller.wire.is_none())
+    }
+
     /// Counts a request against the pod's rate.
     pub fn count_request(&self) -> Result<(), Denial> {
         if self.record.limits.may_request() {
@@ -138,7 +153,7 @@ impl Visit {
         let called = Called {
             last: clock::now(),
             imdsv1: !has_token,
-            real_service: entry.exemption().is_some(),
+            real_service: self.exemption(entry).is_some(),
         };
         self.broker.usage.note(entry, path, called);
     }
@@ -169,6 +184,8 @@ impl Visit {
         if self.broker.tail.receiver_count() > 0 {
             let _ = self.broker.tail.send((self.caller.clone(), call.clone()));
         }
-        self.record.history.lock().record(call);
+        let mut history = self.record.history.lock();
+        history.used_wire |= self.caller.wire == Some(Origin::Inside);
+        history.record(call);
     }
 }

@@ -140,10 +140,17 @@ pub struct PodSpec {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Container {
     name: String,
     env: Vec<Variable>,
+    security_context: Option<SecurityContext>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct SecurityContext {
+    privileged: Option<bool>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -220,6 +227,11 @@ impl Object for Pod {
                 .flat_map(Container::bypasses)
                 .chain(sandbox)
                 .collect(),
+            has_runtime_class: spec
+                .runtime_class_name
+                .as_ref()
+                .is_some_and(|class| !class.is_empty()),
+            privileged: specs().any(Container::is_privileged),
             mirror_of: metadata
                 .annotations
                 .as_mut()
@@ -246,6 +258,12 @@ fn is_sandbox(class: &str) -> bool {
 }
 
 impl Container {
+    fn is_privileged(&self) -> bool {
+        self.security_context
+            .as_ref()
+            .is_some_and(|context| context.privileged == Some(true))
+    }
+
     fn bypasses(&self) -> impl Iterator<Item = Bypass> {
         let named = |name: &str| {
             self.env

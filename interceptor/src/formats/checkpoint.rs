@@ -2,7 +2,10 @@
 //!
 //! Every later release must open it: give new fields defaults, or raise [`VERSION`] and migrate.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Not,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -89,6 +92,10 @@ pub struct Pod {
     containers: BTreeMap<String, Option<String>>,
     mirror_of: Option<String>,
     bypasses: Vec<Bypass>,
+    #[serde(skip_serializing_if = "Not::not")]
+    has_runtime_class: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    privileged: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     controller: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,7 +104,7 @@ pub struct Pod {
 
 same_fields!(
     Pod, model::Pod;
-    uid, namespace, name, node, service_account, labels, annotations, host_network, finished, containers, mirror_of, controller, app_label;
+    uid, namespace, name, node, service_account, labels, annotations, host_network, finished, containers, mirror_of, has_runtime_class, privileged, controller, app_label;
     sets: bypasses
 );
 

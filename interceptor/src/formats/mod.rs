@@ -18,5 +18,6 @@ pub mod server;
 pub mod serving;
 #[cfg(test)]
 mod tests;
+pub mod wires;
 
 pub use self::call::{Call, Outcome, Route};

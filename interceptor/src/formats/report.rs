@@ -30,6 +30,8 @@ pub struct Status {
     pub imdsv1_pods: Vec<String>,
     pub node_role_pods: Vec<String>,
     pub listeners: usize,
+    /// The pods that have a wire.
+    pub wires: usize,
     pub kernel: Counters,
     /// The interfaces that have the guard.
     pub uplinks: Vec<String>,

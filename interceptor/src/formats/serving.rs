@@ -23,6 +23,8 @@ pub struct Served {
     pub container: Option<String>,
     /// It has the node's role, and no session.
     pub exempt: bool,
+    /// It calls by the wire.
+    pub wired: bool,
     /// A digest of the request that its session was given for.
     pub request: Option<String>,
 }

@@ -95,6 +95,24 @@ impl Gate {
             .await
     }
 
+    /// Those of the predecessor's pods that a daemon with no wire would not reach.
+    pub fn losses_without_wire(&self, predecessor: &Serving) -> Vec<Loss> {
+        let loss = |served: &Served| {
+            Some(Loss {
+                served: served.clone(),
+                entry: self.roster.get(&served.uid)?,
+                cause: "it is served by the wire, which would be off".into(),
+                is_tolerated: false,
+            })
+        };
+        predecessor
+            .pods
+            .iter()
+            .filter(|served| served.wired)
+            .filter_map(loss)
+            .collect()
+    }
+
     async fn loss(&self, served: &Served, source: &SourceIs) -> Option<Loss> {
         let entry = self.roster.get(&served.uid)?;
         let is_meant = |container: Option<&str>| {

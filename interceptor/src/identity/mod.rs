@@ -1,8 +1,10 @@
 //! Who is calling: from a cgroup ID to a pod's UID. No address or name takes part.
 //!
-//! May use: kernel.
+//! May use: kernel, settings.
 
+mod cri;
 mod layout;
+mod network;
 mod node_daemons;
 pub mod runtime;
 
@@ -13,17 +15,20 @@ use std::{
 
 pub use self::{
     layout::{PodCgroup, is_qos_class},
+    network::PodNetworks,
     node_daemons::NodeDaemons,
 };
-use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network};
+use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network, wire::Origin};
 
 /// Who made a connection.
 #[derive(Debug, Default)]
 pub struct Caller {
-    /// Zero if the socket was closed before the kernel was asked.
+    /// Zero on the wire, or if the socket was closed before the kernel was asked.
     pub cgroup: CgroupId,
     /// `None` for a host process, or a cgroup that has gone.
     pub pod: Option<PodCgroup>,
+    /// Where the call began, if it came by the pod's wire.
+    pub wire: Option<Origin>,
 }
 
 impl Caller {
@@ -70,6 +75,7 @@ impl Callers {
                 .path(cgroup)
                 .ok()
                 .and_then(|path| self.pod_at(&path)),
+            wire: None,
         }
     }
 

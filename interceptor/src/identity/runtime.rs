@@ -2,7 +2,7 @@
 //!
 //! This is the little of the Container Runtime Interface that is needed: gRPC on a Unix socket.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -10,9 +10,14 @@ use http_body_util::Full;
 use hyper::{Request, client::conn::http2, header::CONTENT_TYPE};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
+use serde_json::Value;
 use tokio::{net::UnixStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::cri::{
+    Container, ContainerFilter, Containers, Describe, Described, Filter, List, ListContainers,
+    Listed,
+};
 use crate::{model::Texts, support::http};
 
 /// A healthy runtime answers from memory, and a call may be waiting.
@@ -45,9 +50,83 @@ pub struct Sandbox {
     pub is_static: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Detail {
+    Plain,
+    Verbose,
+}
+
 impl Runtime {
+    /// Fails, and says why, if the runtime cannot be asked.
+    pub async fn check(&self) -> Result<()> {
+        self.call("Version", ()).await
+    }
+
+    /// The name of the container with this ID, if it is one of the pod with this UID.
+    pub async fn container_name(&self, uid: &str, id: &str) -> Result<Option<String>> {
+        let filter = Some(ContainerFilter { id: id.into() });
+        let listed: Containers = self
+            .call("ListContainers", ListContainers { filter })
+            .await?;
+        let is_meant = |container: &Container| {
+            container.id == id
+                && container
+                    .labels
+                    .get(UID_LABEL)
+                    .is_some_and(|label| label == uid)
+        };
+        let container = listed.containers.into_iter().find(is_meant);
+        Ok(container.and_then(|container| Some(container.names?.name)))
+    }
+
+    /// Where on the node the pod's network namespace is, or `None` if it has no sandbox yet.
+    pub async fn network_of(&self, uid: &str) -> Result<Option<String>> {
+        let Some(described) = self.describe_newest(uid, Detail::Verbose).await? else {
+            return Ok(None);
+        };
+        // containerd and CRI-O both show the OCI configuration that they made.
+        let info = described
+            .info
+            .get("info")
+            .context("the runtime gave no details")?;
+        let info: Value = serde_json::from_str(info)?;
+        let namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array();
+        let network = namespaces
+            .into_iter()
+            .flatten()
+            .find(|namespace| namespace["type"] == "network");
+        let path = network.and_then(|network| network["path"].as_str());
+        Ok(Some(
+            path.context("the runtime names no network namespace")?
+                .into(),
+        ))
+    }
+
     /// The newest sandbox of the pod with this UID, or `None` if it has none yet.
     pub async fn sandbox(&self, uid: &str) -> Result<Option<Sandbox>> {
+        let Some(described) = self.describe_newest(uid, Detail::Plain).await? else {
+            return Ok(None);
+        };
+        let status = described.status.context("the runtime gave no status")?;
+        let names = status
+            .names
+            .filter(|names| names.uid == uid)
+            .context("the runtime described another pod")?;
+        let network = status
+            .linux
+            .and_then(|linux| Some(linux.namespaces?.options?.network));
+        let source = status.annotations.get(SOURCE_ANNOTATION);
+        Ok(Some(Sandbox {
+            is_static: source.is_some_and(|source| source == "file" || source == "http"),
+            host_network: network == Some(NODE_NAMESPACE),
+            namespace: names.namespace,
+            name: names.name,
+            labels: status.labels,
+            annotations: status.annotations,
+        }))
+    }
+
+    async fn describe_newest(&self, uid: &str, detail: Detail) -> Result<Option<Described>> {
         let filter = Filter {
             labels: [(UID_LABEL.into(), uid.into())].into(),
         };
@@ -66,26 +145,11 @@ impl Runtime {
         else {
             return Ok(None);
         };
-        let described: Described = self
-            .call("PodSandboxStatus", Describe { id: newest.id })
-            .await?;
-        let status = described.status.context("the runtime gave no status")?;
-        let names = status
-            .names
-            .filter(|names| names.uid == uid)
-            .context("the runtime described another pod")?;
-        let network = status
-            .linux
-            .and_then(|linux| Some(linux.namespaces?.options?.network));
-        let source = status.annotations.get(SOURCE_ANNOTATION);
-        Ok(Some(Sandbox {
-            is_static: source.is_some_and(|source| source == "file" || source == "http"),
-            host_network: network == Some(NODE_NAMESPACE),
-            namespace: names.namespace,
-            name: names.name,
-            labels: status.labels,
-            annotations: status.annotations,
-        }))
+        let question = Describe {
+            id: newest.id,
+            verbose: detail == Detail::Verbose,
+        };
+        self.call("PodSandboxStatus", question).await.map(Some)
     }
 
     async fn call<R: Message + Default>(&self, method: &str, question: impl Message) -> Result<R> {
@@ -122,84 +186,4 @@ impl Runtime {
             .flatten();
         outcome.with_context(|| format!("{method} at {}", socket.display()))
     }
-}
-
-// The messages of `runtime.v1`, with just the fields that are used.
-
-#[derive(Message)]
-struct List {
-    #[prost(message, tag = 1)]
-    filter: Option<Filter>,
-}
-
-#[derive(Message)]
-struct Filter {
-    #[prost(btree_map = "string, string", tag = 3)]
-    labels: BTreeMap<String, String>,
-}
-
-#[derive(Message)]
-struct Listed {
-    #[prost(message, repeated, tag = 1)]
-    sandboxes: Vec<ListedSandbox>,
-}
-
-#[derive(Message)]
-struct ListedSandbox {
-    #[prost(string, tag = 1)]
-    id: String,
-    #[prost(int64, tag = 4)]
-    created_at: i64,
-}
-
-#[derive(Message)]
-struct Describe {
-    #[prost(string, tag = 1)]
-    id: String,
-}
-
-#[derive(Message)]
-struct Described {
-    #[prost(message, tag = 1)]
-    status: Option<Status>,
-}
-
-#[derive(Message)]
-struct Status {
-    #[prost(message, tag = 2)]
-    names: Option<Names>,
-    #[prost(message, tag = 6)]
-    linux: Option<Linux>,
-    #[prost(btree_map = "string, string", tag = 7)]
-    labels: BTreeMap<String, String>,
-    #[prost(btree_map = "string, string", tag = 8)]
-    annotations: BTreeMap<String, String>,
-}
-
-#[derive(Message)]
-struct Names {
-    #[prost(string, tag = 1)]
-    name: String,
-    #[prost(string, tag = 2)]
-    uid: String,
-    #[prost(string, tag = 3)]
-    namespace: String,
-}
-
-#[derive(Message)]
-struct Linux {
-    #[prost(message, tag = 1)]
-    namespaces: Option<Namespaces>,
-}
-
-#[derive(Message)]
-struct Namespaces {
-    #[prost(message, tag = 2)]
-    options: Option<NamespaceOptions>,
-}
-
-#[derive(Message)]
-struct NamespaceOptions {
-    #[prost(int32, tag = 1)]
-    network: i32,
 }

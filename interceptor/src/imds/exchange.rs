@@ -120,6 +120,8 @@ impl<'a> Exchange<'a> {
 
     /// Answers it, in the order of the checks that could refuse it.
     pub async fn run(&self) -> Result<Answer, Rejection> {
+        // First, so that a stranger cannot use up the pod's rate.
+        self.visit.check_origin()?;
         self.visit.count_request()?;
         let path = self.check_form()?;
         let is_metadata = self.route == Route::Metadata;
@@ -137,7 +139,7 @@ impl<'a> Exchange<'a> {
             .iter()
             .for_each(|entry| self.visit.note_usage(entry, path, self.is_imdsv2()));
         if let Some(entry) = &entry
-            && let Some(exemption) = entry.exemption()
+            && let Some(exemption) = self.visit.exemption(entry)
         {
             return Box::pin(self.relay(&entry.pod, &exemption.to_string(), path)).await;
         }

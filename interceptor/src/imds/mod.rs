@@ -29,7 +29,7 @@ use crate::{
     compat::Dialect,
     formats::Call,
     identity::{Caller, PodCgroup},
-    ingress::{Connection, Responder},
+    ingress::{Connection, Responder, WireNeed},
     policy::{AllowList, MetadataPath},
     settings::{AgentFlags, RoleListing},
     support::{
@@ -155,6 +155,16 @@ impl Responder for Imds {
 
     fn expects(&self, pod: &PodCgroup) -> bool {
         self.broker.expects(pod)
+    }
+
+    fn wire_need(&self, pod: &PodCgroup) -> WireNeed {
+        match self.broker.resolver.find(pod) {
+            Some(entry) if entry.pod.needs_wire() => WireNeed::Wanted {
+                has_runtime_class: entry.pod.has_runtime_class,
+            },
+            Some(_) => WireNeed::None,
+            None => WireNeed::Unknown,
+        }
     }
 
     fn cannot_listen(&self, pod: &PodCgroup, why: String) {

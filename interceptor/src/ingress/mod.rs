@@ -1,12 +1,22 @@
 //! The ways in. Each yields a stream and its caller to a [`Responder`].
 //!
+//! Most calls are redirected by a connect hook, to a [`Listeners`] socket. Those of a sandbox or a
+//! nested container meet no hook, and come by the pod's own one of the [`Wires`].
+//!
 //! May use: identity, kernel.
 
+pub mod cgroup_watcher;
+mod connection;
 mod socket;
+mod wire;
 
 use std::sync::Arc;
 
-pub use self::socket::{Connection, Listeners};
+pub use self::{
+    connection::Connection,
+    socket::Listeners,
+    wire::{Parting, WireNeed, Wires},
+};
 use crate::identity::{Caller, PodCgroup};
 
 /// Whoever answers the calls that come in.
@@ -15,6 +25,8 @@ pub trait Responder: Send + Sync + 'static {
     fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>);
     /// Whether a pod is likely to call, and so is worth a listener ahead of time.
     fn expects(&self, pod: &PodCgroup) -> bool;
+    /// Whether a pod is to have a wire.
+    fn wire_need(&self, pod: &PodCgroup) -> WireNeed;
     /// A pod's calls are being held, and no listener can be opened for them.
     fn cannot_listen(&self, pod: &PodCgroup, why: String);
 }

@@ -5,12 +5,14 @@ use std::{fs::File, path::Path, sync::Arc};
 use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, SchedClassifier, links::FdLink},
+    programs::{
+        CgroupAttachMode, CgroupSkbAttachType, Program, ProgramInfo, SchedClassifier, links::FdLink,
+    },
 };
 use aya_log::EbpfLogger;
 use tokio::sync::oneshot;
 
-use super::{Cgroups, Maps, Pins, Readable, Sightings, maps::PINNED};
+use super::{Cgroups, Diag, Maps, Pins, Readable, Sightings, maps::PINNED};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../interceptor-ebpf/programs.o");
 
@@ -77,7 +79,9 @@ impl Hooks {
     fn load_object(&self) -> Result<Ebpf> {
         let pins = &self.pins;
         pins.prepare()?;
+        let host_netns = Diag::open()?.netns()?;
         let mut loader = EbpfLoader::new();
+        loader.override_global("HOST_NETNS", &host_netns, true);
         for name in PINNED {
             loader.map_pin_path(name, pins.map(name));
         }
@@ -109,6 +113,14 @@ impl Hooks {
             .program_mut("uplink")
             .context("no eBPF program uplink")?
             .try_into()?)
+    }
+
+    /// Names a program, from which another thread can make a handle of its own.
+    pub(super) fn program(&mut self, name: &str) -> Result<ProgramInfo> {
+        let program = self.object()?.program(name);
+        Ok(program
+            .with_context(|| format!("no eBPF program {name}"))?
+            .info()?)
     }
 
     /// Attaches each program that is not in its place, and names them. This is the installation,
@@ -147,7 +159,8 @@ impl Hooks {
     }
 }
 
-fn link(program: &mut Program, cgroup: File) -> Result<FdLink> {
+/// Attaches a cgroup program, for as long as the link lives.
+pub(super) fn link(program: &mut Program, cgroup: File) -> Result<FdLink> {
     // A link always runs beside other programs, and takes no flags.
     const MODE: CgroupAttachMode = CgroupAttachMode::Single;
     Ok(match program {

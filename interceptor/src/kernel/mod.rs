@@ -7,6 +7,7 @@ mod cgroups;
 mod diag;
 pub mod features;
 mod hooks;
+mod interfaces;
 mod maps;
 pub mod mounts;
 pub mod namespaces;
@@ -16,7 +17,9 @@ pub mod rules;
 mod sightings;
 #[expect(unsafe_code, reason = "system calls that no dependency wraps")]
 mod sys;
+mod tc;
 pub mod uplinks;
+pub mod wire;
 
 pub use self::{
     cgroups::{CgroupId, Cgroups},
@@ -25,5 +28,5 @@ pub use self::{
     maps::{Maps, Wakes},
     pins::Pins,
     sightings::{Sighting, Sightings, TokenUse},
-    sys::{Readable, release_free_memory, set_tcp_repair},
+    sys::{Readable, netns_cookie, release_free_memory, set_tcp_repair},
 };

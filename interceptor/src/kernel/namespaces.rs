@@ -1,14 +1,13 @@
 //! Opens sockets inside pods' network namespaces.
 //!
-//! Only one thread ever calls `setns`, and it does nothing else, so no other work can find itself
-//! inside a pod.
+//! A thread that calls `setns` does nothing else, so no other work can find itself inside a pod.
 
 use std::{
     collections::HashSet,
     fs::{self, File},
     io,
     os::{fd::AsFd, unix::fs::MetadataExt},
-    sync::mpsc,
+    sync::{Arc, mpsc},
     thread,
 };
 
@@ -17,7 +16,7 @@ use tokio::sync::oneshot;
 
 type Errand = Box<dyn FnOnce(&File) + Send>;
 
-/// A handle on that thread.
+/// A handle on such a thread.
 pub struct NetnsThread(mpsc::Sender<Errand>);
 
 impl NetnsThread {
@@ -59,7 +58,17 @@ impl NetnsThread {
         .await
     }
 
-    async fn run<T: Send + 'static>(
+    /// Calls `work` inside `namespace`.
+    pub async fn inside<T: Send + 'static>(
+        &self,
+        namespace: Arc<File>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<T> {
+        self.run(move || enter(&namespace).map(|()| work())).await
+    }
+
+    /// Calls `errand` on the host's network, after those that were given before it.
+    pub async fn run<T: Send + 'static>(
         &self,
         errand: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
@@ -89,11 +98,17 @@ fn distinct(threads: Vec<u32>) -> impl Iterator<Item = File> {
     })
 }
 
-fn enter(namespace: &File) -> io::Result<()> {
+/// Only for an errand of a [`NetnsThread`].
+pub(super) fn enter(namespace: &File) -> io::Result<()> {
     Ok(move_into_link_name_space(
         namespace.as_fd(),
         Some(LinkNameSpaceType::Network),
     )?)
+}
+
+/// Whether it is the agent's own network namespace, which is the host's.
+pub fn is_hosts(namespace: &File) -> io::Result<bool> {
+    Ok(namespace.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino())
 }
 
 /// Whether a thread is in the agent's own network namespace, which is the host's.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! interceptor/v1/maps/{CONTROL,SOCKETS,CGROUPS,WAKES,WOKEN,COUNTERS}
-//! interceptor/v1/links/{egress,retry_soon,connect4,connect6,uplink_INDEX...}
+//! interceptor/v1/links/{egress,retry_soon,connect4,connect6,note_nested,uplink_INDEX...,wire_UID...}
 //! interceptor/v1/owner -> NAMESPACE/NAME
 //! ```
 
@@ -86,7 +86,7 @@ impl Pins {
     }
 
     /// The names of the pinned links.
-    pub(super) fn links(&self) -> Vec<String> {
+    fn links(&self) -> Vec<String> {
         let pins = entries(&self.current().join("links"));
         pins.filter_map(|pin| Some(pin.file_name()?.to_str()?.into()))
             .collect()
@@ -99,6 +99,14 @@ impl Pins {
             .and_then(|link| sys::detach_link(&link))
             .and_then(|()| fs::remove_file(&pin));
         removed.with_context(|| format!("detaching {}", pin.display()))
+    }
+
+    /// Removes the links whose names begin with `prefix`, unless the rest of the name is `kept`, and counts them.
+    pub(super) fn remove_unless(&self, prefix: &str, kept: impl Fn(&str) -> bool) -> Result<usize> {
+        let mut unwanted = self.links();
+        unwanted.retain(|pin| pin.strip_prefix(prefix).is_some_and(|rest| !kept(rest)));
+        unwanted.iter().try_for_each(|pin| self.remove(pin))?;
+        Ok(unwanted.len())
     }
 
     /// Whether any agent has left hooks here.

@@ -1,7 +1,7 @@
 //! Routing rules that refuse every forwarded packet to a metadata address.
 //!
 //! A served call never leaves its pod, so a forwarded one comes from something that the connect
-//! hooks did not see: a sandboxed runtime, a packet socket, or a pod that started before the agent.
+//! hooks did not see and no wire took: a packet socket, or a pod that started before the agent.
 //!
 //! ```text
 //! 5: to METADATA iif lo goto 7     the node's own packets, which the eBPF guard judges

@@ -150,6 +150,36 @@ pub fn set_tcp_repair(socket: impl AsFd, is_on: bool) -> io::Result<()> {
     } else {
         TCP_REPAIR_OFF_NO_WP
     };
+    set_tcp_option(socket, libc::TCP_REPAIR, value)
+}
+
+/// Has a listener keep the headers of each connection's SYN, from the Ethernet header on.
+pub fn save_syn_frames(listener: impl AsFd) -> io::Result<()> {
+    const WITH_ETHERNET: i32 = 2;
+    set_tcp_option(listener, libc::TCP_SAVE_SYN, WITH_ETHERNET)
+}
+
+/// What [`save_syn_frames`] has kept. It is empty for a connection that was made by a SYN cookie.
+pub fn saved_syn(socket: impl AsFd) -> io::Result<Vec<u8>> {
+    let mut headers = vec![0u8; 256];
+    let mut size = headers.len() as libc::socklen_t;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the buffer outlives the call, and is passed with its true size.
+    let result = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_SAVED_SYN,
+            headers.as_mut_ptr().cast(),
+            &raw mut size,
+        )
+    };
+    checked(result.into())?;
+    headers.truncate(size as usize);
+    Ok(headers)
+}
+
+fn set_tcp_option(socket: impl AsFd, option: i32, value: i32) -> io::Result<()> {
     let socket = socket.as_fd().as_raw_fd();
     let size = size_of_val(&value) as libc::socklen_t;
     // SAFETY: the value outlives the call, and is passed with its true size.
@@ -157,7 +187,7 @@ pub fn set_tcp_repair(socket: impl AsFd, is_on: bool) -> io::Result<()> {
         libc::setsockopt(
             socket,
             libc::IPPROTO_TCP,
-            libc::TCP_REPAIR,
+            option,
             (&raw const value).cast(),
             size,
         )
@@ -169,6 +199,12 @@ pub fn set_tcp_repair(socket: impl AsFd, is_on: bool) -> io::Result<()> {
 pub fn unshare_root() -> io::Result<()> {
     // SAFETY: only unsharing the descriptors could invalidate anything.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }?)
+}
+
+/// Moves the calling thread into a new, empty network namespace.
+pub fn unshare_network() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptors could invalidate anything.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }?)
 }
 
 /// Waits for a descriptor to have something new to read.

@@ -26,6 +26,9 @@ pub struct Pod {
     /// The UID of the static pod that this object claims to mirror. In the roster, the node has proven it.
     pub mirror_of: Option<String>,
     pub bypasses: BTreeSet<Bypass>,
+    pub has_runtime_class: bool,
+    /// One of its containers is.
+    pub privileged: bool,
     /// What makes pods like it, as `Kind/name`. It grants nothing, since a tenant can claim any.
     pub controller: Option<String>,
     /// Under the account `default`: the label that names its application.
@@ -36,6 +39,19 @@ impl Pod {
     /// The UID in the name of its cgroup.
     pub fn cgroup_uid(&self) -> &str {
         self.mirror_of.as_ref().unwrap_or(&self.uid)
+    }
+
+    /// Whether it may hold a sandbox or nested containers, whose calls meet no connect hook.
+    pub fn needs_wire(&self) -> bool {
+        (self.has_runtime_class || self.privileged) && !self.host_network && !self.finished
+    }
+
+    /// Its runtime class, if that is known to have a network stack of its own.
+    pub fn sandbox(&self) -> Option<&str> {
+        self.bypasses.iter().find_map(|bypass| match bypass {
+            Bypass::Sandbox(class) => Some(class.as_str()),
+            _ => None,
+        })
     }
 
     /// Its controller, or itself. A static pod's name ends in its node's, which is left out.
@@ -63,7 +79,7 @@ pub enum Bypass {
     ContainerCredentials,
     MetadataDisabled,
     HttpProxy,
-    /// With the name of its runtime class.
+    /// With the name of its runtime class. Only the wire can serve it.
     Sandbox(String),
 }
 

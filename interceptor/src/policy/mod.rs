@@ -120,6 +120,15 @@ pub enum Ruling {
 }
 
 impl Ruling {
+    /// Why the pod's calls by the wire get no role, whatever its other calls get.
+    pub fn refusal_on_wire(&self) -> Option<Refusal> {
+        match self {
+            Self::Containers(_) => Some(Refusal::ContainersOnWire),
+            Self::Pod(Decision::Exempt(rule)) => Some(Refusal::ExemptOnWire(rule.clone())),
+            Self::Pod(_) => None,
+        }
+    }
+
     /// Each with its container's name, or the pod's one with none.
     pub fn into_decisions(self) -> Vec<(Option<String>, Decision)> {
         match self {

@@ -2,6 +2,7 @@
 
 use super::{
     annotation::InvalidValue,
+    keys::CONTAINER_ROLES,
     rules::{RuleName, Unfilled},
 };
 use crate::model::InvalidArn;
@@ -50,6 +51,18 @@ pub enum Refusal {
     TwoPolicies { first: String, second: RuleName },
     #[error("the rule {rule} sets a session policy, and STS would add the pod's own {key} to it")]
     OwnPolicy { rule: String, key: &'static str },
+    #[error(
+        "the pod has {CONTAINER_ROLES}, and the containers of a sandbox or a nested runtime cannot be told apart"
+    )]
+    ContainersOnWire,
+    #[error(
+        "the pod is exempt by {0}, and the node's role is never given to a sandbox or a nested container"
+    )]
+    ExemptOnWire(RuleName),
+    #[error(
+        "the call came into the pod by its interface {0}, and a pod's role is only for what runs inside it"
+    )]
+    FromOutside(String),
 }
 
 impl Refusal {

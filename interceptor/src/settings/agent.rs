@@ -27,6 +27,12 @@ const RUNTIME_SOCKETS: [&str; 4] = [
 /// The node's own files, as a pod with `hostPID` sees them.
 const NODE_ROOT: &str = "/proc/1/root";
 
+/// Where the agent finds a file of the node's.
+pub fn on_node(path: &str) -> PathBuf {
+    // `/var/run` is a link to `/run`, which would lead back into the agent's own files.
+    format!("{NODE_ROOT}/{}", path.replacen("/var/run/", "/run/", 1)).into()
+}
+
 /// Where init systems and node images keep the host's own processes.
 const HOST_CGROUPS: [&str; 13] = [
     "/",
@@ -68,7 +74,7 @@ pub struct AgentFlags {
     /// More cgroups of the host, which may reach the real service: PATH, or PATH/* with all below it
     #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
     pub host_cgroup: Vec<String>,
-    /// The container runtime's socket on the node, which proves static pods [default: the usual places]
+    /// The container runtime's socket on the node, which proves static pods and names containers [default: the usual places]
     #[arg(long, value_name = "FILE", value_parser = not_empty)]
     pub runtime_socket: Option<String>,
     /// The kubelet's own folder on the node, by whose sockets it is known
@@ -76,7 +82,10 @@ pub struct AgentFlags {
     pub kubelet_dir: String,
     /// How the guard is attached to the interfaces that lead out of the node
     #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
-    pub uplink_guard: UplinkGuard,
+    pub uplink_guard: Attachment,
+    /// How the wire, which serves sandboxes and nested containers, is attached to their pods
+    #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
+    pub wire: Attachment,
     /// The kubelet's log folders, which name static pods if the runtime cannot be asked
     #[arg(long, value_name = "FOLDER", default_value = "/var/log/pods")]
     pub pod_logs: PathBuf,
@@ -125,9 +134,9 @@ pub struct AgentFlags {
     pub imds: ImdsFlags,
 }
 
-/// How the guard is attached to the uplinks.
+/// How a program is attached to an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum UplinkGuard {
+pub enum Attachment {
     /// With tcx from Linux 6.6, and as a tc filter before
     Auto,
     /// As a tc filter
@@ -243,8 +252,8 @@ impl AgentFlags {
                 "no node can have the label {key:?}: give --takeover-label the key alone"
             ));
         }
-        if self.uplink_guard == UplinkGuard::Off {
-            warnings.push("with --uplink-guard=off, a CNI that routes in eBPF or a packet socket can reach the real service".into());
+        if self.uplink_guard == Attachment::Off {
+            warnings.push("with --uplink-guard=off, a CNI that routes in eBPF or a packet socket can reach the real service, and nested containers outside kubepods are not served".into());
         }
         warnings
     }
@@ -255,9 +264,6 @@ impl AgentFlags {
             .runtime_socket
             .as_deref()
             .map_or(RUNTIME_SOCKETS.into(), |socket| vec![socket]);
-        // `/var/run` is a link to `/run`, which would lead back into the agent's own files.
-        let on_node =
-            |place: &str| format!("{NODE_ROOT}/{}", place.replacen("/var/run/", "/run/", 1)).into();
         places.into_iter().map(on_node).collect()
     }
 

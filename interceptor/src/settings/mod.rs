@@ -15,7 +15,7 @@ pub mod tests;
 
 pub use self::{
     accepted_loss::AcceptedLoss,
-    agent::{AgentFlags, NodeFlags, RoleListing, UplinkGuard},
+    agent::{AgentFlags, Attachment, NodeFlags, RoleListing, on_node},
     server::{Namespaced, ServerFlags},
     shared::{ApiFlags, AwsFlags, CommonFlags, PolicyFlags},
 };

@@ -82,6 +82,44 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
 
 /// Puts the newest cloud kernel of a series in the file system, and returns its image.
 fn install_kernel(sh: &Shell, root: &Path, series: &str) -> Result<PathBuf> {
+    let (unpacked, release) = fetch_kernel(sh, series)?;
+    let script = format!(
+        r#"mkdir -p "$2/lib/modules"
+        cp -ru $(find "$1" -type d -name '{release}' -path '*/lib/modules/*') "$2/lib/modules/"
+        chroot "$2" depmod '{release}'"#
+    );
+    as_root(sh, &script, &[&unpacked, root])?;
+    Ok(unpacked.join(format!("boot/vmlinuz-{release}")))
+}
+
+/// Puts a kernel in `folder`, with the modules of its network card named in the order that they load in.
+pub fn stage_guest(sh: &Shell, folder: &Path) -> Result<()> {
+    const MODULES: [&str; 8] = [
+        "virtio",
+        "virtio_ring",
+        "virtio_pci_legacy_dev",
+        "virtio_pci_modern_dev",
+        "virtio_pci",
+        "failover",
+        "net_failover",
+        "virtio_net",
+    ];
+    tools::ensure(sh, &QEMU)?;
+    let (unpacked, release) = fetch_kernel(sh, KERNELS[0])?;
+    sh.create_dir(folder.join("modules"))?;
+    sh.copy_file(
+        unpacked.join(format!("boot/vmlinuz-{release}")),
+        folder.join("kernel"),
+    )?;
+    for (order, module) in MODULES.iter().enumerate() {
+        let found = cmd!(sh, "find {unpacked} -name {module}.ko").read()?;
+        sh.copy_file(found, folder.join(format!("modules/{order}-{module}.ko")))?;
+    }
+    Ok(())
+}
+
+/// Unpacks the newest cloud kernel of a series, and returns its folder and its release.
+fn fetch_kernel(sh: &Shell, series: &str) -> Result<(PathBuf, String)> {
     tools::apt_update(sh)?;
     let pattern = format!(
         r"^linux-image-{}\..*-cloud-amd64$",
@@ -100,11 +138,5 @@ fn install_kernel(sh: &Shell, root: &Path, series: &str) -> Result<PathBuf> {
         step(format_args!("Fetching Linux {release}"));
         tools::unpack_debian(sh, package, &unpacked)?;
     }
-    let script = format!(
-        r#"mkdir -p "$2/lib/modules"
-        cp -ru $(find "$1" -type d -name '{release}' -path '*/lib/modules/*') "$2/lib/modules/"
-        chroot "$2" depmod '{release}'"#
-    );
-    as_root(sh, &script, &[&unpacked, root])?;
-    Ok(unpacked.join(format!("boot/vmlinuz-{release}")))
+    Ok((unpacked, release.into()))
 }

@@ -8,10 +8,14 @@ mod lock;
 pub mod owner;
 mod reconciler;
 mod self_check;
+mod ways_in;
 
 use std::{
     collections::{BTreeSet, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -20,20 +24,23 @@ use parking_lot::Mutex;
 use tracing::{info, warn};
 
 pub use self::lock::{Lock, LockFile};
-use self::reconciler::Reconciler;
+use self::{reconciler::Reconciler, ways_in::WaysIn};
 use crate::{
     broker::{Broker, Roster},
     formats::report::Mode,
-    identity::Callers,
-    ingress::{Listeners, Responder},
+    identity::{Callers, PodNetworks, runtime::Runtime},
+    ingress::{Parting, Responder},
     kernel::{
         self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread, uplinks,
     },
-    settings::{AgentFlags, NodeFlags},
+    settings::{AgentFlags, Attachment},
 };
 
 /// A burst of changes to pods is looked at once.
 const EXEMPTION_GAP: Duration = Duration::from_millis(10);
+
+/// The longest that a node stays open for the sake of its sandboxes.
+const WIRES_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The agent's handles on the kernel.
 #[derive(Clone)]
@@ -84,56 +91,60 @@ impl Kernel {
 pub struct Datapath {
     pub kernel: Kernel,
     pub netns_thread: Arc<NetnsThread>,
-    on_node: NodeFlags,
-    port: u16,
+    wire_thread: Arc<NetnsThread>,
+    networks: Arc<PodNetworks>,
+    flags: Arc<AgentFlags>,
     broker: Arc<Broker>,
     responder: Arc<dyn Responder>,
     reconciler: Arc<tokio::sync::Mutex<Reconciler>>,
     /// While it is open.
-    listeners: Mutex<Option<Arc<Listeners>>>,
+    ways_in: Mutex<Option<Arc<WaysIn>>>,
+    /// False in standby, when no pod is touched.
+    intercepts: AtomicBool,
     guarded_uplinks: Mutex<Vec<String>>,
 }
 
 impl Datapath {
     /// It is closed, and has changed nothing.
     pub fn new(
-        flags: &AgentFlags,
+        flags: &Arc<AgentFlags>,
         kernel: &Kernel,
         hooks: Hooks,
+        runtime: Arc<Runtime>,
         broker: Arc<Broker>,
         responder: Arc<dyn Responder>,
     ) -> Result<Arc<Self>> {
         let reconciler = Reconciler::new(flags, kernel.clone(), hooks, broker.resolver.clone())?;
         Ok(Arc::new(Self {
             kernel: kernel.clone(),
-            on_node: flags.on_node.clone(),
-            port: flags.listener_port,
+            flags: flags.clone(),
+            networks: Arc::new(PodNetworks {
+                runtime,
+                callers: kernel.callers.clone(),
+            }),
+            wire_thread: Arc::new(NetnsThread::start().context("starting the wires' thread")?),
             broker,
             responder,
             netns_thread: Arc::new(NetnsThread::start().context("starting the setns thread")?),
             reconciler: Arc::new(reconciler.into()),
-            listeners: Mutex::default(),
+            ways_in: Mutex::default(),
+            intercepts: AtomicBool::new(false),
             guarded_uplinks: Mutex::default(),
         }))
     }
 
     /// Whether calls are redirected to another port than this agent's.
     pub fn changes_port(&self) -> Result<bool> {
-        Ok(self.kernel.maps.port()? != self.port)
+        Ok(self.kernel.maps.port()? != self.flags.listener_port)
     }
 
     /// Begins to answer calls. Returns the mode that the previous agent left.
     pub async fn open(&self) -> Result<Mode> {
-        let Kernel { maps, callers, .. } = self.kernel.clone();
-        let listeners = Listeners::start(
-            self.port,
-            maps,
-            callers,
-            self.netns_thread.clone(),
-            self.responder.clone(),
-        )?;
-        *self.listeners.lock() = Some(listeners);
-        self.reconciler.lock().await.adopt()
+        *self.ways_in.lock() = Some(Arc::new(WaysIn::open(self)?));
+        let mode = self.reconciler.lock().await.adopt()?;
+        self.intercepts
+            .store(mode != Mode::Standby, Ordering::Relaxed);
+        Ok(mode)
     }
 
     /// Accepts what is queued, and closes every listener. The hooks stay, and hold later calls.
@@ -143,18 +154,36 @@ impl Datapath {
         if remove_filters && let Err(error) = uplinks::remove_filters() {
             warn!(error = format!("{error:#}"), "a tc filter stays behind");
         }
-        let listeners = self.listeners.lock().take();
-        if let Some(listeners) = listeners {
-            listeners.stop().await;
+        let is_detached = detach::check(&self.flags.on_node).is_err();
+        let parting = if remove_filters || is_detached {
+            Parting::TakeUp
+        } else {
+            Parting::HandOver
+        };
+        let ways_in = self.ways_in.lock().take();
+        if let Some(ways_in) = ways_in {
+            ways_in.close(parting).await;
         }
     }
 
     /// Opens the listener for hostNetwork pods, unless it is open.
     pub fn listen_on_host(&self) -> Result<()> {
-        self.listeners
-            .lock()
-            .as_ref()
-            .map_or(Ok(()), Listeners::listen_on_host)
+        self.ways_in()
+            .map_or(Ok(()), |ways_in| ways_in.listeners.listen_on_host())
+    }
+
+    /// Begins to lay the wires that are missing, or takes all up if there are to be none.
+    /// A pod that cannot have one is told so, and fails nothing here.
+    async fn mend_wires(&self) -> Result<()> {
+        let Some(ways_in) = self.ways_in() else {
+            return Ok(());
+        };
+        if self.offers_wire() && self.intercepts.load(Ordering::Relaxed) {
+            let kit = self.with_reconciler(Reconciler::wire_kit).await?;
+            ways_in.wires.mend(kit).await
+        } else {
+            ways_in.wires.take_up().await
+        }
     }
 
     /// Puts back whatever is missing, and makes a test call.
@@ -170,6 +199,7 @@ impl Datapath {
             outcome
         };
         self.with_reconciler(repair).await?;
+        self.mend_wires().await.context("mending the wires")?;
         self_check::run(
             &self.kernel.maps,
             &self.kernel.callers,
@@ -190,8 +220,13 @@ impl Datapath {
 
     /// Changes the node's mode. If this fails, the mode is as it was.
     pub async fn enter(&self, mode: Mode) -> Result<()> {
+        if mode != Mode::Standby {
+            self.lay_wires_ahead().await;
+        }
         self.with_reconciler(move |reconciler| reconciler.enter(mode))
             .await?;
+        self.intercepts
+            .store(mode != Mode::Standby, Ordering::Relaxed);
         match mode {
             Mode::Standby => info!("standing by: nothing is intercepted"),
             Mode::Draining => info!("draining: new calls are served here"),
@@ -223,17 +258,34 @@ impl Datapath {
         }
     }
 
-    /// How many listeners are open.
-    pub fn listener_count(&self) -> usize {
-        self.listeners
-            .lock()
-            .as_ref()
-            .map_or(0, |listeners| listeners.count())
+    /// `None` while it is closed.
+    pub fn ways_in(&self) -> Option<Arc<WaysIn>> {
+        self.ways_in.lock().clone()
+    }
+
+    /// Whether the settings allow wires.
+    pub fn offers_wire(&self) -> bool {
+        self.flags.wire != Attachment::Off
+    }
+
+    /// Whether the pod with this UID has a wire.
+    pub fn has_wire(&self, uid: &str) -> bool {
+        self.ways_in().is_some_and(|ways_in| ways_in.wires.has(uid))
     }
 
     /// The names of the interfaces that have the guard.
     pub fn guarded_uplinks(&self) -> Vec<String> {
         self.guarded_uplinks.lock().clone()
+    }
+
+    /// So that a sandbox which the previous tool serves is served here from the first moment.
+    async fn lay_wires_ahead(&self) {
+        self.intercepts.store(true, Ordering::Relaxed);
+        // The next check reports a failure, which must not keep the node open.
+        let _ = self.mend_wires().await;
+        if let Some(ways_in) = self.ways_in() {
+            let _ = tokio::time::timeout(WIRES_PATIENCE, ways_in.wires.settled()).await;
+        }
     }
 
     /// On another thread, since routing changes can wait a long time for the kernel's lock.
@@ -243,7 +295,7 @@ impl Datapath {
     ) -> Result<T> {
         let mut reconciler = self.reconciler.clone().lock_owned().await;
         // `detach` does not wait for an agent that is frozen.
-        detach::check(&self.on_node)?;
+        detach::check(&self.flags.on_node)?;
         tokio::task::spawn_blocking(move || work(&mut reconciler)).await?
     }
 }

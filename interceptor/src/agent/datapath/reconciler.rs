@@ -5,6 +5,7 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use super::{Kernel, access::AccessList};
@@ -12,7 +13,7 @@ use crate::{
     broker::PodResolver,
     formats::report::Mode,
     identity::{NodeDaemons, PodCgroup},
-    kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks},
+    kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks, wire::WireKit},
     settings::AgentFlags,
     support::metrics,
 };
@@ -23,7 +24,9 @@ pub struct Reconciler {
     hooks: Hooks,
     uplinks: Uplinks,
     access: AccessList,
-    port: u16,
+    flags: Arc<AgentFlags>,
+    /// `None` until it is first needed.
+    wire_kit: Option<Arc<Mutex<WireKit>>>,
     mode: Mode,
     /// Once the state has been as it should be, any difference is a repair.
     settled: bool,
@@ -32,7 +35,7 @@ pub struct Reconciler {
 impl Reconciler {
     /// Changes nothing yet.
     pub fn new(
-        flags: &AgentFlags,
+        flags: &Arc<AgentFlags>,
         kernel: Kernel,
         hooks: Hooks,
         resolver: Arc<PodResolver>,
@@ -52,7 +55,8 @@ impl Reconciler {
                 ),
             },
             kernel,
-            port: flags.listener_port,
+            flags: flags.clone(),
+            wire_kit: None,
             mode: Mode::Standby,
             settled: false,
         })
@@ -90,7 +94,7 @@ impl Reconciler {
             self.access.update(pods, kubepods),
             self.attach_hooks(kubepods),
             self.install_rules(),
-            maps.set_control(self.mode, self.port)
+            maps.set_control(self.mode, self.flags.listener_port)
                 .map(|changed| self.count("mode", changed.into())),
         ];
         steps.into_iter().collect::<Result<()>>()?;
@@ -110,6 +114,15 @@ impl Reconciler {
         let repaired = self.uplinks.attach(self.hooks.uplink_program()?)?;
         self.count("uplink", repaired);
         Ok(())
+    }
+
+    /// The programs that wires are made with.
+    pub fn wire_kit(&mut self) -> Result<Arc<Mutex<WireKit>>> {
+        if let Some(kit) = &self.wire_kit {
+            return Ok(kit.clone());
+        }
+        let kit = WireKit::new(&mut self.hooks, &self.kernel.callers.cgroups, &self.flags)?;
+        Ok(self.wire_kit.insert(Arc::new(kit.into())).clone())
     }
 
     /// The names of the interfaces that have the guard.

@@ -40,6 +40,7 @@ pub struct Proofs {
     usage: Arc<Usage>,
     metadata: Arc<MetadataService>,
     previous_tool: PreviousTool,
+    has_wire: bool,
     /// The losses that were accepted for the predecessor.
     spent: Mutex<Vec<String>>,
 }
@@ -64,6 +65,7 @@ impl Proofs {
             usage: broker.usage.clone(),
             metadata,
             previous_tool,
+            has_wire: datapath.offers_wire(),
             spent: Mutex::default(),
         }
     }
@@ -88,7 +90,7 @@ impl Proofs {
         ) {
             return self.gate.judge_opening(&serving.accepted);
         }
-        let mut losses = self.gate.losses(&serving).await;
+        let mut losses = self.losses(&serving).await;
         // Meanwhile a pod may have lost its role to something else than this change.
         if !losses.is_empty()
             && let Service::Serves(now) = predecessor.service(&self.roster).await
@@ -137,10 +139,10 @@ impl Proofs {
         let pods = running.map(|entry| Served {
             uid: entry.pod.cgroup_uid().into(),
             exempt: needs_node_role(entry),
+            wired: entry.pod.sandbox().is_some(),
             ..Served::default()
         });
         let possible = self
-            .gate
             .losses(&Serving {
                 pods: pods.collect(),
                 ..Serving::default()
@@ -160,6 +162,14 @@ impl Proofs {
             .buffer_unordered(QUESTIONS_AT_ONCE);
         let losses = losses.filter_map(std::future::ready).collect().await;
         self.gate.judge(losses, &self.spent.lock()).map(drop)
+    }
+
+    async fn losses(&self, serving: &Serving) -> Vec<Loss> {
+        let mut losses = self.gate.losses(serving).await;
+        if !self.has_wire {
+            losses.extend(self.gate.losses_without_wire(serving));
+        }
+        losses
     }
 
     async fn is_served_now(

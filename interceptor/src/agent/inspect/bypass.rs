@@ -24,8 +24,8 @@ pub fn describe(bypass: &Bypass) -> (String, &'static str) {
         ),
         Bypass::Sandbox(class) => {
             return (
-                format!("the sandboxed runtime {class} is blocked, not served"),
-                "use IRSA for this pod, or another runtime",
+                format!("only the wire can serve the runtime class {class}, and it is off"),
+                "upgrade with wire=true",
             );
         }
     };

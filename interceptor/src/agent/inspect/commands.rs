@@ -58,11 +58,17 @@ impl Inspector {
             }
             Command::Serving => {
                 let gate = self.gate.clone();
+                let wired = self.wired_pods();
                 answer_later(async move {
-                    gate.serving(|_, assignment| {
-                        assignment.leased().and_then(Lease::session).is_some()
-                    })
-                    .await
+                    let mut serving = gate
+                        .serving(|_, assignment| {
+                            assignment.leased().and_then(Lease::session).is_some()
+                        })
+                        .await;
+                    for pod in &mut serving.pods {
+                        pod.wired = wired.contains(&pod.uid);
+                    }
+                    serving
                 })
             }
             Command::Status => answer(Ok(self.status())),

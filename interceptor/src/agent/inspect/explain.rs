@@ -9,7 +9,7 @@ use crate::{
         Outcome, readiness,
         report::{Diagnosis, Explanation, Mode, Step},
     },
-    model::{FailureKind, Pod, RoleArn, quote},
+    model::{Bypass, FailureKind, Pod, RoleArn, quote},
     policy::{Decision, Refusal, Unfilled},
     support::clock::{self, spoken},
 };
@@ -428,7 +428,10 @@ impl Walk<'_> {
             spoken(self.inspector.started.elapsed())
         );
         self.step(false, "calls", &never);
-        match self.pod.bypasses.first().map(bypass::describe) {
+        let applies = |bypass: &&Bypass| {
+            !matches!(bypass, Bypass::Sandbox(_)) || !self.inspector.datapath.offers_wire()
+        };
+        match self.pod.bypasses.iter().find(applies).map(bypass::describe) {
             Some((cause, fix)) => finding(Diagnosis::NeverCalled, cause, Some(fix.into())),
             None if otherwise.verdict == Diagnosis::Fine => {
                 let fix = "look for keys in envFrom, ~/.aws or the code; an SDK asks only when it first needs credentials";

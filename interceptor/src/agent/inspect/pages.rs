@@ -99,6 +99,7 @@ fn gauges(status: &Status) -> Gauges {
         status.hooks.into(),
     );
     gauges.one("listeners", "Open listeners", status.listeners as u64);
+    gauges.one("wires", "Pods that have a wire", status.wires as u64);
     gauges.one(
         "session_errors",
         "Distinct errors of sessions that cannot be fetched",

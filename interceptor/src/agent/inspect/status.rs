@@ -7,6 +7,7 @@ use crate::{
     agent::supervisor,
     broker::{Assignment, Entry, Lease},
     formats::report::Status,
+    model::Pod,
     policy::Decision,
     support::clock,
 };
@@ -39,6 +40,12 @@ impl Inspector {
             warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
         }
         warnings.extend(self.broker.resolver.static_pods.warning());
+        warnings.extend(self.broker.containers.warning());
+        let ways_in = self.datapath.ways_in();
+        let wire_faults = ways_in.iter().flat_map(|ways_in| ways_in.wires.faults());
+        warnings.extend(wire_faults.filter_map(|(uid, why)| {
+            Some(format!("{}: {why}", self.roster().get(&uid)?.pod.title()))
+        }));
         Status {
             node: self.node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -59,7 +66,10 @@ impl Inspector {
             }),
             imdsv1_pods: titles(&entries, uses_imdsv1),
             node_role_pods: titles(&entries, |entry| entry.exemption().is_some()),
-            listeners: self.datapath.listener_count(),
+            listeners: ways_in
+                .as_ref()
+                .map_or(0, |ways_in| ways_in.listeners.count()),
+            wires: ways_in.as_ref().map_or(0, |ways_in| ways_in.wires.count()),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
             rules: Some(self.rules.health()),
@@ -68,6 +78,26 @@ impl Inspector {
             crashes: supervisor::crashes().unwrap_or_default(),
             warnings,
         }
+    }
+
+    /// The UIDs of the pods that get their role by the wire.
+    pub(super) fn wired_pods(&self) -> BTreeSet<String> {
+        let uses_wire = |entry: &&Arc<Entry>| {
+            let uid = entry.pod.cgroup_uid();
+            let has_called = self
+                .broker
+                .history(uid)
+                .is_some_and(|calls| calls.used_wire);
+            self.datapath.has_wire(uid)
+                && entry.refusal_on_wire.is_none()
+                && (has_called || entry.pod.sandbox().is_some())
+        };
+        let entries = self.roster().select(Pod::needs_wire);
+        entries
+            .iter()
+            .filter(uses_wire)
+            .map(|entry| entry.pod.cgroup_uid().into())
+            .collect()
     }
 }
 

@@ -62,14 +62,14 @@ impl Lot {
         }
     }
 
-    /// As we serve it, which a sandboxed pod is not.
+    /// As we serve it. A sandbox's calls come by the wire, which refuses some that others would get.
     fn ours(side: &Side, pod: &Pod) -> Self {
-        if pod
-            .bypasses
-            .iter()
-            .any(|bypass| matches!(bypass, Bypass::Sandbox(_)))
-        {
-            return Self::named(NO_ROLE);
+        let ruling = side.policy.rule(side.facts(pod));
+        if let Some(refusal) = pod.sandbox().and_then(|_| ruling.refusal_on_wire()) {
+            return Self {
+                refusal: Some(refusal.to_string()),
+                ..Self::named(NO_ROLE)
+            };
         }
         Self::decided(side, pod)
     }
@@ -177,15 +177,10 @@ fn warnings(
             }
         });
     }
-    warnings.extend(pod.bypasses.iter().filter_map(|bypass| match bypass {
-        Bypass::Sandbox(class) => Some(format!(
-            "the sandboxed runtime {class} would be blocked, not served"
-        )),
-        Bypass::HttpProxy if role != NO_ROLE => {
-            Some("HTTP_PROXY sends its calls to a proxy: add 169.254.169.254 to NO_PROXY".into())
-        }
-        _ => None,
-    }));
+    if pod.bypasses.contains(&Bypass::HttpProxy) && role != NO_ROLE {
+        warnings
+            .push("HTTP_PROXY sends its calls to a proxy: add 169.254.169.254 to NO_PROXY".into());
+    }
     let of_namespace = facts
         .namespace
         .iter()

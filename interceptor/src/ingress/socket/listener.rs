@@ -18,9 +18,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::{Connection, Listeners};
+use super::Listeners;
 use crate::{
     identity::{Caller, PodCgroup},
+    ingress::connection::{Connection, tune_listener},
     kernel::{CgroupId, Diag, Maps, Readable, set_tcp_repair},
 };
 
@@ -28,8 +29,6 @@ use crate::{
 const BACKLOG: i32 = 4096;
 /// Time for a SYN that the hold has just let through to reach the accept queue.
 const SETTLE: Duration = Duration::from_millis(3);
-/// The kernel doubles it, which leaves room for the longest request.
-const UNREAD_BYTES: usize = 16 * 1024;
 /// More than the containers that share a network namespace, even the host's.
 const REMEMBERED_CALLERS: usize = 256;
 
@@ -77,10 +76,7 @@ impl Sockets {
         };
         let address = SocketAddr::new(loopback, self.place.port);
         self.socket.set_reuse_address(true)?;
-        // The kernel charges the agent for what a client sends and nobody has read.
-        self.socket.set_recv_buffer_size(UNREAD_BYTES)?;
-        // A connection closes after its one reply, so the two can share a packet.
-        self.socket.set_tcp_cork(true)?;
+        tune_listener(&self.socket)?;
         let is_forced = self
             .listen(address)
             .with_context(|| format!("listening on {address}"))?;

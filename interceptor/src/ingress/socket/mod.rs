@@ -3,8 +3,6 @@
 //! A listener keeps its namespace alive, so it is closed when its pod goes or it falls idle.
 //! Closing is always safe: the kernel holds the next call and wakes the agent.
 
-mod cgroup_watcher;
-mod connection;
 mod listener;
 
 use std::{
@@ -21,7 +19,6 @@ use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
-pub use self::connection::Connection;
 use self::listener::{Listener, Place, Sockets};
 use super::Responder;
 use crate::{
@@ -90,7 +87,6 @@ impl Listeners {
         listeners.spawn(listeners.clone().answer_wakes(wakes));
         listeners.spawn(listeners.clone().sweep());
         listeners.spawn(listeners.clone().give_up_former_port());
-        listeners.spawn(cgroup_watcher::run(listeners.clone()));
         Ok(listeners)
     }
 
@@ -111,6 +107,11 @@ impl Listeners {
         self.stop.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+    }
+
+    /// Gets ready for a container that is about to start.
+    pub fn expect(self: &Arc<Self>, container: PodCgroup) {
+        self.spawn(self.clone().open_ahead(container));
     }
 
     /// How many are open.

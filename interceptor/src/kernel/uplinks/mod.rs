@@ -1,8 +1,6 @@
 //! Keeps the `uplink` program on each interface that leads out of the node.
 
-mod filter;
-mod interfaces;
-mod tcx;
+mod routes;
 
 use std::collections::BTreeMap;
 
@@ -10,14 +8,25 @@ use anyhow::{Context, Result};
 use aya::programs::SchedClassifier;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-pub use self::interfaces::NetworkChanges;
-use super::{Pins, netlink::Netlink};
-use crate::settings::UplinkGuard;
+pub use self::routes::NetworkChanges;
+use super::{
+    Pins, interfaces,
+    netlink::Netlink,
+    tc::{
+        self,
+        filter::{self, Spot},
+        tcx,
+    },
+};
+use crate::settings::Attachment;
+
+/// Before the interface's index, in the name of a pinned link.
+const PIN_PREFIX: &str = "uplink_";
 
 /// The guard on the node's uplinks.
 pub struct Uplinks {
     pins: Pins,
-    guard: UplinkGuard,
+    guard: Attachment,
     /// The names of the interfaces that this agent has guarded, by index.
     guarded: BTreeMap<u32, String>,
     /// Whether what an earlier agent attached in another way has been removed.
@@ -26,16 +35,10 @@ pub struct Uplinks {
 
 impl Uplinks {
     /// Attaches nothing yet.
-    pub fn new(pins: Pins, wanted: UplinkGuard) -> Self {
-        let lacks_tcx = wanted == UplinkGuard::Auto && !tcx::is_supported();
-        let guard = if lacks_tcx {
-            UplinkGuard::Filter
-        } else {
-            wanted
-        };
+    pub fn new(pins: Pins, wanted: Attachment) -> Self {
         Self {
             pins,
-            guard,
+            guard: tc::possible(wanted),
             guarded: BTreeMap::new(),
             tidied: false,
         }
@@ -55,9 +58,9 @@ impl Uplinks {
     /// Guards every uplink, and counts those that had lost their guard. One that fails stops no other.
     pub fn attach(&mut self, program: &mut SchedClassifier) -> Result<usize> {
         let netlink = Netlink::open(NETLINK_ROUTE)?;
-        let interfaces = interfaces::all(&netlink).context("listing the node's interfaces")?;
+        let interfaces = interfaces::ethernet(&netlink).context("listing the node's interfaces")?;
         let uplinks =
-            interfaces::uplinks(&netlink, &interfaces).context("listing the node's routes")?;
+            routes::uplinks(&netlink, &interfaces).context("listing the node's routes")?;
         let before = std::mem::take(&mut self.guarded);
         // One whose route has gone for a moment keeps its guard.
         let is_wanted = |index| uplinks.contains(&index) || before.contains_key(&index);
@@ -68,9 +71,12 @@ impl Uplinks {
             .filter(|interface| is_wanted(interface.index))
         {
             let attached = match self.guard {
-                UplinkGuard::Auto => tcx::attach(&self.pins, program, interface),
-                UplinkGuard::Filter => filter::attach(&netlink, program, interface),
-                UplinkGuard::Off => break,
+                Attachment::Auto => {
+                    let pin = format!("{PIN_PREFIX}{}", interface.index);
+                    tcx::attach(&self.pins, &pin, program, interface)
+                }
+                Attachment::Filter => filter::attach(&netlink, program, interface, Spot::Egress),
+                Attachment::Off => break,
             };
             match attached {
                 Ok(was_missing) => {
@@ -84,10 +90,13 @@ impl Uplinks {
             }
         }
         outcome?;
-        tcx::detach_all(&self.pins, |index| {
-            self.guard == UplinkGuard::Auto && self.guarded.contains_key(&index)
+        self.pins.remove_unless(PIN_PREFIX, |index| {
+            self.guard == Attachment::Auto
+                && index
+                    .parse()
+                    .is_ok_and(|index| self.guarded.contains_key(&index))
         })?;
-        if !self.tidied && self.guard != UplinkGuard::Filter {
+        if !self.tidied && self.guard != Attachment::Filter {
             remove_filters()?;
         }
         self.tidied = true;
@@ -107,15 +116,15 @@ impl Uplinks {
 
 /// Takes the guard off every interface, however it was attached, and counts them.
 pub fn remove_all(pins: Option<&Pins>) -> Result<usize> {
-    Ok(pins.map_or(Ok(0), |pins| tcx::detach_all(pins, |_| false))? + remove_filters()?)
+    Ok(pins.map_or(Ok(0), |pins| pins.remove_unless(PIN_PREFIX, |_| false))? + remove_filters()?)
 }
 
 /// Removes just the tc filters, which an agent that knows only pinned links would leave for ever.
 pub fn remove_filters() -> Result<usize> {
     let netlink = Netlink::open(NETLINK_ROUTE)?;
     let mut removed = 0;
-    for interface in interfaces::all(&netlink).context("listing the node's interfaces")? {
-        let detached = filter::detach(&netlink, &interface);
+    for interface in interfaces::ethernet(&netlink).context("listing the node's interfaces")? {
+        let detached = filter::detach(&netlink, &interface, Spot::Egress);
         removed += usize::from(
             detached.with_context(|| format!("removing the tc filter of {}", interface.name))?,
         );

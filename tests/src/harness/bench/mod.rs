@@ -10,6 +10,7 @@ mod report;
 mod rules;
 mod scale;
 mod tenants;
+mod wire;
 
 use std::{fs, path::Path, sync::atomic::Ordering::Relaxed};
 
@@ -26,6 +27,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("first-call", real_pods::first_call, Alone),
     scenario("burst", calls::burst, Alone),
     scenario("warm", calls::warm, Alone),
+    scenario("wire", wire::wire, Alone),
     scenario("traffic", calls::traffic, Alone),
     scenario("hand-over", calls::hand_over, Alone),
     scenario("crash", calls::crash, Alone),

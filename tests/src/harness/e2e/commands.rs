@@ -63,7 +63,7 @@ pub fn commands() -> Result<()> {
         (
             silent("sandboxed").with("spec.runtimeClassName", "gvisor"),
             "never_called",
-            "sandboxed runtime",
+            "its credentials are ready",
         ),
     ];
     let pods = cluster.run_all(cases.iter().map(|(spec, ..)| spec.clone()))?;

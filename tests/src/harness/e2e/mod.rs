@@ -4,6 +4,7 @@ pub mod audit;
 mod chart;
 pub mod clients;
 mod commands;
+mod containers;
 mod gate;
 mod impostors;
 mod kiam;
@@ -14,6 +15,7 @@ mod pods;
 mod released;
 mod restarts;
 mod rules;
+pub mod sandboxes;
 mod server;
 mod server_faults;
 mod sessions;
@@ -29,11 +31,16 @@ use crate::{
 pub const SCENARIOS: &[Scenario] = &[
     scenario("first-call", pods::first_call, Alone),
     scenario("upgrade", restarts::upgrade, Alone),
+    scenario("container-roles", containers::first_calls, Alone),
+    scenario("first-instruction", sandboxes::first_instruction, Alone),
+    scenario("virtual-machine", sandboxes::virtual_machine, Full),
     scenario("sdks", clients::other_sdks, Full),
     scenario("released-agents", released::agents, Full),
     scenario("released-servers", released::servers, Full),
     scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("stuck-servers", gate::stuck_servers, Always),
+    scenario("gvisor", sandboxes::gvisor, Always),
+    scenario("nested", sandboxes::nested, Always),
     scenario("audit", audit::audit, Always),
     scenario("stuck-agents", gate::stuck_agents, Always),
     scenario("rules", rules::in_agents, Always),

@@ -7,7 +7,7 @@ use interceptor_tests::client::{Dial, ROLES};
 
 use serde_json::json;
 
-use super::server;
+use super::{sandboxes::escaping, server};
 use crate::{
     process::{self, attempt, eventually, has, sh},
     stage,
@@ -117,13 +117,18 @@ pub fn agents() -> Result<()> {
     })?;
     roll_back(&cluster)?;
 
-    for uplink_guard in ["", ",extraArgs.uplink-guard=filter"] {
-        upgrade_reusing_values(uplink_guard)?;
+    let nested = cluster.run(escaping("nested", "nested"))?;
+    for attachment in ["", ",extraArgs.uplink-guard=filter,extraArgs.wire=filter"] {
+        upgrade_reusing_values(attachment)?;
         eventually(120, || cluster.rolled_out())?;
+        nested.gets("nested")?;
         assert_eq!(agent::status()?["uplinks"], json!(["eth0"]));
         assert_eq!(load.keys()?, keys);
         both_commands_work()?;
         roll_back(&cluster)?;
+        process::fails(nested.fetch_by(Dial::default().impatient()), &["dialling"])?;
+        assert_eq!(nested.open_routes(), [""; 0]);
+        assert!(!nested.sh("ip link")?.contains("interceptor"));
         assert_eq!(load.keys()?, keys);
         both_commands_work()?;
     }

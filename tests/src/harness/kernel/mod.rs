@@ -14,6 +14,7 @@ mod sessions;
 mod start;
 mod takeover;
 mod uplinks;
+mod wire;
 
 use crate::runner::{Scenario, When::*, scenario};
 
@@ -22,6 +23,11 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("limits", limits::limits, Alone),
     scenario("crowds", limits::crowds, Alone),
     scenario("churn", identity::churn, Always),
+    scenario("wire-upgrades", wire::upgrades, Always),
+    scenario("wire", wire::by_default, Always),
+    scenario("wire-filters", wire::by_filter, Always),
+    scenario("wire-refusals", wire::refusals, Always),
+    scenario("bound-socket", wire::bound_socket, Always),
     scenario("tightening", gate::tightening, Always),
     scenario("takeover-proof", gate::takeover_proof, Always),
     scenario("add-ons", platforms::add_ons, Always),

@@ -77,7 +77,8 @@ pub fn label() -> Result<()> {
         has(&agent::status()?["waitingFor"], &["shop/denied"])
     })?;
     set("force")?;
-    assert_eq!(status_becomes(15, "mode", "active")?["warnings"], json!([]));
+    let warnings = status_becomes(15, "mode", "active")?["warnings"].to_string();
+    assert!(!warnings.contains("take is"), "{warnings}");
     leaves_mode("off", "active")?;
 
     drop(denied);

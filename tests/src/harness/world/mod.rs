@@ -7,6 +7,7 @@ mod control_plane;
 pub mod fault_proxy;
 pub mod holdings;
 mod kubelet;
+pub mod nested;
 pub mod node;
 pub mod old_agent;
 pub mod pod;

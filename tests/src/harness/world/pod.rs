@@ -98,6 +98,11 @@ impl Spec {
         self.with("spec.hostNetwork", true)
     }
 
+    /// Its first container is.
+    pub fn privileged(self) -> Self {
+        self.with("spec.containers.0.securityContext.privileged", true)
+    }
+
     /// On this node, and not on the first.
     pub fn on(self, node: &str) -> Self {
         self.with("spec.nodeName", node)

@@ -8,10 +8,22 @@ use std::{
     task::{Context, Poll},
 };
 
+use socket2::Socket;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
+
+/// The kernel doubles it, which leaves room for the longest request.
+const UNREAD_BYTES: usize = 16 * 1024;
+
+/// Sets the options that each connection inherits from its listener.
+pub fn tune_listener(listener: &Socket) -> io::Result<()> {
+    // The kernel charges the agent for what a client sends and nobody has read.
+    listener.set_recv_buffer_size(UNREAD_BYTES)?;
+    // A connection closes after its one reply, so the two can share a packet.
+    listener.set_tcp_cork(true)
+}
 
 /// The stream that a responder reads and writes.
 pub enum Connection {

@@ -1,6 +1,6 @@
-//! Watches for new container cgroups, to open a pod's listener before its first instruction.
+//! Watches for new container cgroups, so that all is ready before a container's first instruction.
 //!
-//! This only saves time. Whatever it misses, the hold catches.
+//! This only saves time. Whatever it misses, the hold or the next check catches.
 
 use std::{
     collections::HashMap,
@@ -9,21 +9,25 @@ use std::{
     mem::MaybeUninit,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use tokio::time::{sleep, timeout};
 
-use super::Listeners;
-use crate::{identity::is_qos_class, kernel::Readable};
+use crate::{
+    identity::{Callers, PodCgroup, is_qos_class},
+    kernel::Readable,
+};
+
+/// What is told of each new container.
+type Announce<'a> = &'a (dyn Fn(PodCgroup) + Sync);
 
 /// It never returns.
-pub async fn run(listeners: Arc<Listeners>) {
+pub async fn run(callers: &Callers, announce: Announce<'_>) {
     loop {
-        if let Some(kubepods) = listeners.callers.kubepods()
-            && let Err(error) = watch(&listeners, kubepods).await
+        if let Some(kubepods) = callers.kubepods()
+            && let Err(error) = watch(callers, announce, kubepods).await
         {
             tracing::debug!(%error, "cannot watch for new containers, so first calls are held briefly");
         }
@@ -32,12 +36,13 @@ pub async fn run(listeners: Arc<Listeners>) {
 }
 
 /// Returns when `kubepods` is replaced.
-async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
-    let cgroups = &listeners.callers.cgroups;
+async fn watch(callers: &Callers, announce: Announce<'_>, kubepods: &Path) -> io::Result<()> {
+    let cgroups = &callers.cgroups;
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let readable = Readable::new(&inotify)?;
     let mut watcher = CgroupWatcher {
-        listeners,
+        callers,
+        announce,
         inotify: &inotify,
         watched: HashMap::new(),
     };
@@ -69,7 +74,8 @@ async fn watch(listeners: &Arc<Listeners>, kubepods: &Path) -> io::Result<()> {
 }
 
 struct CgroupWatcher<'a> {
-    listeners: &'a Arc<Listeners>,
+    callers: &'a Callers,
+    announce: Announce<'a>,
     inotify: &'a OwnedFd,
     watched: HashMap<i32, PathBuf>,
 }
@@ -77,7 +83,7 @@ struct CgroupWatcher<'a> {
 impl CgroupWatcher<'_> {
     /// Watches `kubepods`, a QoS class or a pod, and those that are already below it.
     fn add(&mut self, cgroup: PathBuf) -> io::Result<()> {
-        let callers = &self.listeners.callers;
+        let callers = self.callers;
         let flags = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::ONLYDIR;
         let watch = inotify::add_watch(self.inotify, callers.cgroups.folder(&cgroup), flags)?;
         if callers.pod_at(&cgroup).is_none() {
@@ -92,10 +98,8 @@ impl CgroupWatcher<'_> {
     }
 
     fn created(&mut self, cgroup: PathBuf) {
-        match self.listeners.callers.pod_at(&cgroup) {
-            Some(pod) if pod.path != cgroup => {
-                self.listeners.spawn(self.listeners.clone().open_ahead(pod))
-            }
+        match self.callers.pod_at(&cgroup) {
+            Some(pod) if pod.path != cgroup => (self.announce)(pod),
             // It may have gone already.
             pod if pod.is_some() || is_qos_class(&cgroup) => drop(self.add(cgroup)),
             _ => {}

@@ -7,55 +7,25 @@ use ipnet::IpNet;
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage,
-    link::{LinkHeader, LinkLayerType, LinkMessage},
     route::{RouteHeader, RouteMessage, RouteType},
 };
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
 use crate::kernel::{
     Readable,
+    interfaces::Interface,
     netlink::{self, Netlink, Unparsed},
 };
 
-/// The sizes of `struct ifinfomsg` and `struct rtmsg`, after which the attributes begin.
-const LINK_HEADER: usize = 16;
+/// The size of `struct rtmsg`, after which the attributes begin.
 const ROUTE_HEADER: usize = 12;
-
-/// An Ethernet interface of the node.
-pub struct Interface {
-    pub index: u32,
-    pub name: String,
-    /// A card, as opposed to a veth, a bridge or a tunnel.
-    is_hardware: bool,
-}
-
-/// Every Ethernet interface. The others are loopback and tunnels, which end in one of these.
-pub fn all(netlink: &Netlink) -> io::Result<Vec<Interface>> {
-    let links: Vec<Unparsed> = netlink.ask(
-        RouteNetlinkMessage::GetLink(LinkMessage::default()),
-        NLM_F_DUMP,
-    )?;
-    Ok(links
-        .iter()
-        .filter_map(|Unparsed(link)| interface(link))
-        .collect())
-}
-
-fn interface(link: &[u8]) -> Option<Interface> {
-    let header = LinkHeader::parse(link).ok()?;
-    let attributes = link.get(LINK_HEADER..)?;
-    let details = netlink::attribute(attributes, libc::IFLA_LINKINFO).unwrap_or_default();
-    (header.link_layer_type == LinkLayerType::Ether).then_some(Interface {
-        index: header.index,
-        name: netlink::name(attributes, libc::IFLA_IFNAME)?,
-        is_hardware: netlink::attribute(&details, libc::IFLA_INFO_KIND).is_none(),
-    })
-}
 
 /// The indices of the uplinks: every card, even before it is set up, and whatever a route in any
 /// table would send a metadata address to. Pods' own veths are neither.
 pub fn uplinks(netlink: &Netlink, interfaces: &[Interface]) -> io::Result<HashSet<u32>> {
-    let cards = interfaces.iter().filter(|interface| interface.is_hardware);
+    let cards = interfaces
+        .iter()
+        .filter(|interface| interface.kind.is_none());
     let mut uplinks: HashSet<_> = cards.map(|card| card.index).collect();
     // With no family, the kernel lists the routes of all.
     let routes: Vec<Unparsed> = netlink.ask(

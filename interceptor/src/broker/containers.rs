@@ -1,0 +1,105 @@
+//! Names a container by its ID, on the runtime's word.
+//!
+//! The kubelet reports an ID to the API server only some time after it has started the container,
+//! and not at all while a `postStart` hook runs.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tracing::warn;
+
+use super::Roster;
+use crate::identity::{PodCgroup, runtime::Runtime};
+
+/// More than a pod starts before the API server has heard of the first.
+const REMEMBERED: usize = 32;
+/// Between two checks that the runtime can be asked.
+const CHECK_PERIOD: Duration = Duration::from_secs(2);
+
+/// The node's way to ask.
+pub struct ContainerNames {
+    runtime: Arc<Runtime>,
+    warning: Mutex<Option<String>>,
+}
+
+/// What has been learnt of one pod's containers.
+#[derive(Default)]
+pub struct Named {
+    /// Each ID with its name, oldest first.
+    known: Mutex<VecDeque<(String, String)>>,
+    /// A pod has one question open at a time, however often it calls.
+    asking: tokio::sync::Mutex<()>,
+}
+
+impl Named {
+    fn get(&self, id: &str) -> Option<String> {
+        let known = self.known.lock();
+        known
+            .iter()
+            .find(|(known, _)| known == id)
+            .map(|(_, name)| name.clone())
+    }
+}
+
+impl ContainerNames {
+    /// Keeps checking on the runtime, for as long as a pod in the roster relies on it.
+    pub fn start(runtime: Arc<Runtime>, roster: Arc<Roster>) -> Arc<Self> {
+        let names = Arc::new(Self {
+            runtime,
+            warning: Mutex::default(),
+        });
+        tokio::spawn(names.clone().keep_checking(roster));
+        names
+    }
+
+    /// Why containers are named late.
+    pub fn warning(&self) -> Option<String> {
+        self.warning.lock().clone()
+    }
+
+    /// `None` if the runtime does not know the container, or cannot be asked.
+    pub(super) async fn of(&self, cgroup: &PodCgroup, named: &Named) -> Option<String> {
+        let id = cgroup.container.as_deref()?;
+        if let Some(name) = named.get(id) {
+            return Some(name);
+        }
+        let _turn = named.asking.lock().await;
+        if let Some(name) = named.get(id) {
+            return Some(name);
+        }
+        let name = self.runtime.container_name(&cgroup.uid, id).await.ok()??;
+        let mut known = named.known.lock();
+        if known.len() == REMEMBERED {
+            known.pop_front();
+        }
+        known.push_back((id.into(), name.clone()));
+        Some(name)
+    }
+
+    async fn keep_checking(self: Arc<Self>, roster: Arc<Roster>) {
+        loop {
+            let running = roster.select(|pod| !pod.finished);
+            let is_needed = running
+                .iter()
+                .any(|entry| entry.has_container_roles() || entry.pod.needs_wire());
+            drop(running);
+            let fault = if is_needed {
+                self.runtime.check().await.err()
+            } else {
+                None
+            };
+            let warning = fault.map(|error| {
+                format!(
+                    "cannot ask the container runtime (set --runtime-socket), so a container with a role of its own \
+                     waits for the API server, and a wire is laid by its pod's first process: {error:#}"
+                )
+            });
+            let before = std::mem::replace(&mut *self.warning.lock(), warning.clone());
+            if let Some(warning) = warning.filter(|_| before.is_none()) {
+                warn!("{warning}");
+            }
+            sleep(CHECK_PERIOD).await;
+        }
+    }
+}

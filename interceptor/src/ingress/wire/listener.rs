@@ -1,0 +1,133 @@
+//! One pod's wire: accepts calls, and finds out where each began.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{self, ErrorKind},
+    sync::Arc,
+    time::Duration,
+};
+
+use socket2::{SockRef, Socket};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use crate::{
+    identity::{Caller, PodCgroup},
+    ingress::{
+        Responder,
+        connection::{Connection, tune_listener},
+    },
+    kernel::{
+        Readable,
+        namespaces::NetnsThread,
+        wire::{CameBy, Origin},
+    },
+};
+
+/// How long it is remembered where an interface leads. A bridge can be given a tunnel at any time.
+const ORIGIN_MEMORY: Duration = Duration::from_secs(1);
+
+/// Whatever reaches this listener is this pod's.
+pub struct Wire {
+    pub pod: PodCgroup,
+    /// The pod's namespace.
+    pub netns: Arc<File>,
+    pub listener: Readable,
+    closing: CancellationToken,
+}
+
+/// The callers that have come by each interface lately, and when that was looked at.
+type Origins = HashMap<CameBy, (Instant, Arc<Caller>)>;
+
+impl Wire {
+    /// It accepts nothing yet.
+    pub fn new(pod: PodCgroup, netns: Arc<File>, listener: Socket) -> io::Result<Self> {
+        tune_listener(&listener)?;
+        Ok(Self {
+            pod,
+            netns,
+            listener: Readable::owning(listener.into())?,
+            closing: CancellationToken::new(),
+        })
+    }
+
+    /// Ends [`Self::accept`].
+    pub fn close(&self) {
+        self.closing.cancel();
+    }
+
+    /// False once it is closed, or has failed.
+    pub fn is_open(&self) -> bool {
+        !self.closing.is_cancelled()
+    }
+
+    /// Hands calls to the responder until it is closed.
+    pub async fn accept(&self, thread: &NetnsThread, responder: &Arc<dyn Responder>) {
+        let accepting = self.accept_for_ever(thread, responder);
+        if let Some(Err(error)) = self.closing.run_until_cancelled(accepting).await {
+            warn!(pod_uid = self.pod.uid, %error, "a wire failed; the next check lays another");
+            self.close();
+        }
+    }
+
+    async fn accept_for_ever(
+        &self,
+        thread: &NetnsThread,
+        responder: &Arc<dyn Responder>,
+    ) -> io::Result<()> {
+        let mut origins = Origins::new();
+        loop {
+            let accepted = SockRef::from(self.listener.source())
+                .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+            match accepted {
+                Ok((stream, _)) => {
+                    match self.caller_of(&stream, &mut origins, thread).await {
+                        Ok(caller) => responder
+                            .clone()
+                            .answer(Connection::Direct(stream.into()), caller),
+                        Err(error) => debug!(%error, "closed a call whose origin is not known"),
+                    }
+                    // The reply, and other pods' calls, come before this pod's next one.
+                    yield_now().await;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.listener.wait().await?,
+                // Something has destroyed it.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
+                // Out of descriptors, most likely. The call stays queued.
+                Err(_) => sleep(Duration::from_millis(20)).await,
+            }
+        }
+    }
+
+    async fn caller_of(
+        &self,
+        stream: &Socket,
+        origins: &mut Origins,
+        thread: &NetnsThread,
+    ) -> io::Result<Arc<Caller>> {
+        let came_by = CameBy::of(stream)?;
+        origins.retain(|_, (looked, _)| looked.elapsed() < ORIGIN_MEMORY);
+        if let Some((_, caller)) = origins.get(&came_by) {
+            return Ok(caller.clone());
+        }
+        let origin = if came_by == CameBy::NONE {
+            Origin::Inside
+        } else {
+            thread
+                .inside(self.netns.clone(), move || came_by.origin())
+                .await??
+        };
+        let caller = Arc::new(Caller {
+            cgroup: 0,
+            pod: Some(self.pod.clone()),
+            wire: Some(origin),
+        });
+        origins.insert(came_by, (Instant::now(), caller.clone()));
+        Ok(caller)
+    }
+}

@@ -147,8 +147,13 @@ pub fn nested() -> Result<()> {
     };
     let pods = cluster.run_all(ROLE_NAMES.map(spec))?;
     for (pod, role) in pods.iter().zip(ROLE_NAMES) {
+        // With hybrid cgroups, Docker leaves its children in its own cgroup of version 2.
+        let outside = seal::cgroup_root().join(format!("docker-{role}/daemon"));
+        let outside = outside.display();
         pod.sh(&format!(
-            "ln -s /usr/sbin/xtables-legacy-multi /tmp/iptables
+            "mkdir -p {outside}
+            echo 0 > {outside}/cgroup.procs
+            ln -s /usr/sbin/xtables-legacy-multi /tmp/iptables
             mkdir -p /var/lib/docker /var/run
             mount -t tmpfs docker /var/lib/docker
             dockerd --storage-driver=vfs --userland-proxy=false --bip=172.17.0.1/16 --oom-score-adjust=1000 --cgroup-parent=/docker-{role} > /tmp/log 2>&1 &"

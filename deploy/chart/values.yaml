@@ -24,6 +24,8 @@ clusterName: ""
 requireImdsv2: false
 # Serve sandboxes and nested containers. See docs/sandboxes.md.
 wire: true
+# Let a container ask why it has no credentials, at 169.254.169.254/interceptor/explain.
+podExplain: true
 # Pods that keep the node's role, such as
 #   - {namespace: kube-system, serviceAccount: aws-node}
 #   - {namespace: kube-system, labels: {app: ebs-csi-node}}

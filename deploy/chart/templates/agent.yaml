@@ -62,6 +62,9 @@ spec:
               "startup-taint" .Values.startupTaint
               "startup-spread" .Values.startupSpread) }}
             {{- print $flags (include "interceptor.exemptions" .) (include "interceptor.sharedFlags" .) | trim | nindent 12 }}
+            {{- if eq (toString .Values.podExplain) "false" }}
+            - --pod-explain=false
+            {{- end }}
             {{- if .Values.server.enabled }}
             - --server-directory={{ .Release.Namespace }}/{{ $name }}-server
             {{- end }}

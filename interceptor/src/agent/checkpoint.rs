@@ -18,13 +18,15 @@ use tracing::{error, info, warn};
 use super::run_folder;
 use crate::{
     aws::MetadataService,
-    broker::{Broker, Lease, PodResolver, Roster, usage::Usage},
+    broker::{Broker, Lease, PodResolver, Roster},
     cluster::Change,
     formats::{
         checkpoint::{self as stored, Checkpoint, VERSION},
+        history::Histories,
         inventory::Remembered,
         server,
     },
+    identity::Callers,
     model::{Pod, Request, Session},
     policy::AccessRules,
     replicas::KnownReplicas,
@@ -51,8 +53,7 @@ type TokenKey = [u8; 32];
 #[derive(Clone)]
 pub struct Checkpoints {
     run_dir: RunDir,
-    resolver: Arc<PodResolver>,
-    usage: Arc<Usage>,
+    broker: Arc<Broker>,
     metadata: Arc<MetadataService>,
     replicas: KnownReplicas,
     token_key: TokenKey,
@@ -68,25 +69,32 @@ impl Checkpoints {
     ) -> Self {
         Self {
             run_dir,
-            resolver: broker.resolver.clone(),
-            usage: broker.usage.clone(),
+            broker,
             metadata,
             replicas,
             token_key,
         }
     }
 
+    /// Goes on from an earlier agent's record of calls.
+    pub fn resume_histories(&self, histories: Histories, callers: &Callers) {
+        let running = callers.pods().into_iter().map(|(pod, _)| pod.uid);
+        self.broker.records.resume(histories, running);
+    }
+
     /// Takes what another agent has written since this one started.
-    pub async fn read_again(&self) {
+    pub async fn read_again(&self, callers: &Callers) {
         let mut checkpoint = read(&self.run_dir);
-        self.usage
+        self.resume_histories(std::mem::take(&mut checkpoint.histories), callers);
+        self.broker
+            .usage
             .restore(std::mem::take(&mut checkpoint.inventory));
         let PodResolver {
             roster,
             pods,
             namespaces,
             ..
-        } = &*self.resolver;
+        } = &*self.broker.resolver;
         // What the API server has said is no older, but that agent's sessions may be newer.
         if pods.health().listed || namespaces.health().listed {
             return drop(restore_sessions(checkpoint.sessions, roster));
@@ -94,16 +102,17 @@ impl Checkpoints {
         self.replicas
             .send_replace(std::mem::take(&mut checkpoint.replicas));
         let _sessions = restore(checkpoint, roster);
-        self.resolver.survey_static_pods().await;
+        self.broker.resolver.survey_static_pods().await;
     }
 
     /// Writes after each change or deletion, and once more when the shift is `over`.
     pub async fn write_until(self, over: CancellationToken) {
-        let roster = &self.resolver.roster;
+        let roster = &self.broker.resolver.roster;
         let mut pods = roster.changes();
         let mut sessions = roster.cache.changes();
         let mut replicas = self.replicas.subscribe();
-        let mut usage = self.usage.changes();
+        let mut usage = self.broker.usage.changes();
+        let mut histories = self.broker.records.changes();
         let write_after_changes = async {
             over.run_until_cancelled(tokio::time::sleep(GAP)).await;
             while !over.is_cancelled() {
@@ -111,14 +120,16 @@ impl Checkpoints {
                 sessions.mark_unchanged();
                 replicas.mark_unchanged();
                 usage.mark_unchanged();
+                histories.mark_unchanged();
                 let checkpoints = self.clone();
-                let _ = tokio::task::spawn_blocking(move || checkpoints.write()).await;
+                let _ = tokio::task::spawn_blocking(move || checkpoints.write(false)).await;
                 let changed = async {
                     tokio::select! {
                         _ = pods.changed() => {}
                         _ = sessions.changed() => {}
                         _ = replicas.changed() => {}
                         _ = usage.changed() => {}
+                        _ = histories.changed() => {}
                         () = self.deleted() => {}
                     }
                     tokio::time::sleep(GAP).await;
@@ -130,7 +141,7 @@ impl Checkpoints {
             write_after_changes,
             over.run_until_cancelled(self.learn_facts())
         );
-        self.write();
+        self.write(true);
     }
 
     async fn deleted(&self) {
@@ -151,16 +162,26 @@ impl Checkpoints {
         }
     }
 
-    fn write(&self) {
+    fn write(&self, is_final: bool) {
         let remembered = |(pod, calls): (Pod, _)| Remembered {
             pod: pod.into(),
             calls,
         };
         let checkpoint = Checkpoint {
-            inventory: self.usage.all().into_iter().map(remembered).collect(),
+            inventory: self
+                .broker
+                .usage
+                .all()
+                .into_iter()
+                .map(remembered)
+                .collect(),
+            histories: Histories {
+                is_final,
+                pods: self.broker.records.all(),
+            },
             facts: self.metadata.known(),
             replicas: self.replicas.borrow().clone(),
-            ..snapshot(&self.resolver.roster)
+            ..snapshot(&self.broker.resolver.roster)
         };
         let saved = save(&checkpoint, &self.run_dir)
             .and_then(|()| agree_on_key(&self.run_dir, self.token_key));

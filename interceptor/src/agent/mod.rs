@@ -21,7 +21,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::info;
 
 pub use self::datapath::{detach, owner};
@@ -35,8 +35,8 @@ use self::{
 use crate::{
     aws::MetadataService,
     broker::{
-        Broker, Cache, ContainerNames, Fetch, Lease, PodResolver, Roster, RuleKeeper,
-        RuleKeeperParts, StaticPods, usage::Usage,
+        Broker, Cache, ContainerNames, Fetch, Lease, Notices, PodResolver, Records, Roster,
+        RuleKeeper, RuleKeeperParts, StaticPods, usage::Usage,
     },
     cluster::{Api, Directory, Events, Watch},
     gate::Gate,
@@ -104,6 +104,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     usage.restore(std::mem::take(&mut checkpoint.inventory));
     let endpoint = flags.common.aws.metadata_endpoint.clone();
     let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
+    let histories = std::mem::take(&mut checkpoint.histories);
     let replicas = KnownReplicas::new(checkpoint.replicas.clone());
     let (policy, source) = until_it_works(duty, async || {
         policy_and_source(&flags, &metadata, &api, &replicas).await
@@ -159,7 +160,6 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         .is_none()
         .then_some(restored_sessions);
 
-    let events = Events::new(api.clone(), node.into());
     let gate = Gate::new(
         resolver.roster.clone(),
         flags.common.accept_loss.clone(),
@@ -170,9 +170,8 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         resolver.clone(),
         usage,
         ContainerNames::start(runtime.clone(), resolver.roster.clone()),
-        flags.imds.pod_rate,
-        events,
-        flags.common.dialect.event_reasons(),
+        Records::new(flags.imds.pod_rate),
+        Notices::new(api.clone(), node, flags.common.dialect.event_reasons()),
     );
     let token_key = checkpoint::token_key(&run_dir)?;
     let tokens = Tokens::new(&token_key);
@@ -212,7 +211,6 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let inspector = Arc::new(Inspector {
         flags: flags.clone(),
         node: node.into(),
-        started: Instant::now(),
         duty: duty.clone(),
         watches,
         broker: broker.clone(),
@@ -231,6 +229,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         &datapath,
     );
     let checkpoints = Checkpoints::new(run_dir, broker, metadata, replicas, token_key);
+    checkpoints.resume_histories(histories, &kernel.callers);
     let driver = Driver::new(
         flags.on_node.clone(),
         duty.clone(),

@@ -64,5 +64,6 @@ pub(super) fn session(
         issued: clock::now().max(expires - Duration::from_secs(seconds)),
         expires,
         request_id: request_id.map(Into::into),
+        terms: Vec::new(),
     })
 }

@@ -335,14 +335,18 @@ impl Source for Sts {
         request: Arc<Request>,
     ) -> BoxFuture<'static, Result<Session, Failure>> {
         Box::pin(async move {
-            match &*request {
+            let session = match &*request {
                 Request::AssumeRole(request) => self.assume_role(request).await,
                 Request::WebIdentity(request) => self.assume_with_token(request).await,
                 Request::Delegated(_) => Err(Failure::new(
                     FailureKind::Refused,
                     "there is no server to ask",
                 )),
-            }
+            };
+            Ok(Session {
+                terms: request.terms(),
+                ..session?
+            })
         })
     }
 }

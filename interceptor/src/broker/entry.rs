@@ -11,8 +11,9 @@ use tokio::time::Instant;
 
 use super::{Cache, Lease, usage};
 use crate::{
-    model::{Pod, Session},
-    policy::{Decision, Facts, MetadataAccess, Policy, Refusal, RuleName, Standing},
+    formats::Finding,
+    model::{Failure, FailureKind, Pod, Session},
+    policy::{Decision, Facts, Holding, MetadataAccess, Policy, Refusal, RuleName, Standing},
 };
 
 /// How many different sessions one pod can have fetched in a window, by changing its annotations.
@@ -152,6 +153,28 @@ impl Entry {
     /// Whether each container has a decision of its own.
     pub fn has_container_roles(&self) -> bool {
         self.assignments().any(|(container, _)| container.is_some())
+    }
+
+    /// With the server: the agent's own reading of that assignment.
+    pub fn standing_of(&self, assignment: &Assignment) -> Option<&Standing> {
+        let index = self
+            .assignments()
+            .position(|(_, own)| std::ptr::eq(own, assignment))?;
+        self.standings.get(index)
+    }
+
+    /// Why an assignment has no session. A server says only that it refuses, so the fix comes from our own reading.
+    pub fn finding_of(&self, assignment: &Assignment, failure: Failure) -> Finding {
+        match self
+            .standing_of(assignment)
+            .map(|standing| &standing.holding)
+        {
+            Some(Holding::Refusal(refusal)) if failure.kind == FailureKind::Refused => Finding {
+                detail: failure.message,
+                ..refusal.finding(&self.pod)
+            },
+            _ => failure.into(),
+        }
     }
 
     /// The leases that have been taken for it.

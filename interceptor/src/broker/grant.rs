@@ -7,9 +7,9 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{Assignment, Denial, Entry, Lease, Visit, audit};
+use super::{Assignment, Denial, Entry, Lease, Visit, audit, diagnosis::asking_for_role};
 use crate::{
-    formats::{Outcome, report::SessionName},
+    formats::{Cause, Finding, report::SessionName},
     identity::PodCgroup,
     model::{Base, RoleArn, Session},
     policy::Refusal,
@@ -60,12 +60,7 @@ impl Visit {
     ) -> Result<Arc<Session>, Denial> {
         let granted = self.grant(entry, deadline, Wanted::Session, check).await?;
         let session = granted.session.expect("a session was wanted");
-        let is_new = self
-            .record
-            .history
-            .lock()
-            .is_unaudited(&session.access_key_id);
-        if is_new {
+        if self.record.is_unaudited(&session.access_key_id) {
             self.record
                 .history
                 .lock()
@@ -91,7 +86,7 @@ impl Visit {
                 .error
                 .unwrap_or("the API server does not list it on this node".into());
             return Err(Denial::new(
-                Outcome::UnknownCaller,
+                Cause::PodUnknown,
                 format!("the pod is not known: {trouble}"),
             ));
         };
@@ -103,12 +98,12 @@ impl Visit {
                 granted = self.grant_by(&entry, cgroup, deadline, wanted, &describe) => match resolver.find(cgroup) {
                     Some(now) if Arc::ptr_eq(&now, &entry) => return granted,
                     Some(now) => now,
-                    None => return Err(Denial::new(Outcome::UnknownCaller, "the pod has been deleted")),
+                    None => return Err(Denial::new(Cause::PodUnknown, "the pod has been deleted")),
                 },
                 now = changed => now,
             };
             if Instant::now() > deadline {
-                return Err(Denial::new(Outcome::Unavailable, "the pod kept changing"));
+                return Err(Denial::new(Cause::NoSession, "the pod kept changing"));
             }
         }
     }
@@ -121,8 +116,11 @@ impl Visit {
         wanted: Wanted,
         describe: impl Fn(Role) -> Result<T, Denial>,
     ) -> Result<Granted<T>, Denial> {
-        let lease = self.lease(entry, cgroup, deadline).await?;
-        let wait = async || Box::pin(lease.wait(deadline - Instant::now())).await;
+        let (assignment, lease) = self.lease(entry, cgroup, deadline).await?;
+        let wait = async || {
+            let session = Box::pin(lease.wait(deadline - Instant::now())).await;
+            session.map_err(|failure| entry.finding_of(assignment, failure))
+        };
         let mut session = None;
         let arn = match lease.request().role() {
             Some(arn) => arn,
@@ -150,7 +148,12 @@ impl Visit {
         })
     }
 
-    async fn assignment<'a>(&self, entry: &'a Entry, cgroup: &PodCgroup) -> Option<&'a Assignment> {
+    /// That of the caller's container. `None` if that matters, and nobody can name it.
+    pub async fn assignment<'a>(
+        &self,
+        entry: &'a Entry,
+        cgroup: &PodCgroup,
+    ) -> Option<&'a Assignment> {
         if let Some(assignment) = entry.assignment_of(cgroup.container.as_deref()) {
             return Some(assignment);
         }
@@ -163,33 +166,36 @@ impl Visit {
         entry: &'a Entry,
         cgroup: &PodCgroup,
         deadline: Instant,
-    ) -> Result<&'a Lease, Denial> {
+    ) -> Result<(&'a Assignment, &'a Lease), Denial> {
         let resolver = &self.broker.resolver;
         if let Some(refusal) = entry
             .refusal_on_wire
             .as_ref()
             .filter(|_| self.caller.wire.is_some())
         {
-            return Err(Denial::new(Outcome::Refused, refusal.to_string()));
+            return Err(Denial::refusing(&entry.pod, refusal));
         }
         let Some(assignment) = self.assignment(entry, cgroup).await else {
             // The kubelet reports a container's ID some time after starting it. Never guess.
             sleep_until(deadline).await;
             let reason = "the pod has a role for each container, and neither the runtime nor the API server names this one";
-            return Err(Denial::new(Outcome::UnknownCaller, reason));
+            return Err(Denial::new(Cause::ContainerUnknown, reason));
         };
         match entry.lease(assignment, &resolver.roster.cache, Duration::ZERO) {
-            Ok(Some(lease)) => Ok(lease),
+            Ok(Some(lease)) => Ok((assignment, lease)),
             Ok(None) => {
-                let key = &resolver.roster.policy.role_key;
-                Err(Denial::new(
-                    Outcome::NoRole,
-                    format!("the pod has no role here: annotate it with {key}"),
-                ))
+                let policy = &resolver.roster.policy;
+                let reason = format!(
+                    "the pod has no role here: annotate it with {}",
+                    policy.role_key
+                );
+                Err(Finding::new(Cause::NoRole, reason)
+                    .fixed_by(asking_for_role(policy, &entry.pod))
+                    .into())
             }
             Err(refusal @ Refusal::RulesUnread) => {
                 sleep_until(deadline).await;
-                Err(Denial::new(Outcome::Unavailable, refusal.to_string()))
+                Err(Denial::refusing(&entry.pod, &refusal))
             }
             Err(refusal) => {
                 if refusal.rests_on_namespace() {
@@ -197,7 +203,7 @@ impl Visit {
                         resolver.reread_namespace(&entry.pod.namespace, &self.record.search);
                     let _ = timeout_at(deadline, Box::pin(reread)).await;
                 }
-                Err(Denial::new(Outcome::Refused, refusal.to_string()))
+                Err(Denial::refusing(&entry.pod, &refusal))
             }
         }
     }

@@ -1,82 +1,125 @@
-//! What a pod has done lately, and what has been said about it.
+//! Keeps one pod's history short, and what matters in it.
 
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
 
-use tokio::time::Instant;
-
-use crate::formats::{Call, Outcome, Route, report::SessionName};
+use crate::formats::{
+    Call, Cause, Finding, Outcome, Route,
+    history::{Experience, History},
+    report::SessionName,
+};
 
 /// A little more than two fetches.
 const REMEMBERED_CALLS: usize = 8;
-/// More than the paths that an add-on polls, so that each is audited once.
-const REMEMBERED_AUDITS: usize = 32;
-/// Between two Events on one pod, and between two that say the same.
-const EVENT_GAP: Duration = Duration::from_secs(10);
-const SAME_EVENT_GAP: Duration = Duration::from_secs(300);
+/// Room for a few containers that each fetch, fail in some way, and are blocked from some paths.
+const REMEMBERED_EXPERIENCES: usize = 16;
+/// As many as a pod may have in ten minutes.
+const REMEMBERED_SESSIONS: usize = 32;
 
-/// One pod's, since this process started.
-#[derive(Clone, Default)]
-pub struct CallHistory {
-    /// The last few, oldest first.
-    pub calls: VecDeque<Call>,
-    pub used_imdsv1: bool,
-    pub used_wire: bool,
-    pub asked_for_role: bool,
-    /// Why its calls were last held without a listener, unless one has arrived since.
-    pub cannot_listen: Option<String>,
-    /// The last different sessions that it was given, which outlast a denial.
-    pub given: VecDeque<SessionName>,
-    /// The last access keys and relayed paths that have an audit record.
-    audited: VecDeque<String>,
-    last_event: Option<(Instant, Outcome)>,
+/// Why a call got nothing.
+pub struct Mishap {
+    pub finding: Finding,
+    /// What was blocked.
+    pub path: Option<String>,
 }
 
-impl CallHistory {
-    /// The oldest call makes way.
-    pub(super) fn record(&mut self, call: Call) {
+impl History {
+    /// Returns whether it tells anything new, and so is worth a checkpoint.
+    pub(super) fn record(&mut self, call: Call, mishap: Option<Mishap>) -> bool {
         self.used_imdsv1 |= !call.imdsv2;
-        self.asked_for_role |= matches!(call.route, Route::RoleName | Route::Credentials);
-        self.cannot_listen = None;
-        remember(&mut self.calls, call, REMEMBERED_CALLS);
-    }
-
-    /// True the first time that it is asked about an access key or a path.
-    pub(super) fn is_unaudited(&mut self, what: &str) -> bool {
-        let is_new = !self.audited.iter().any(|known| known == what);
-        if is_new {
-            remember(&mut self.audited, what.into(), REMEMBERED_AUDITS);
+        let is_served = matches!(call.outcome, Outcome::Served | Outcome::Relayed);
+        let mut is_news = is_served && self.mend(call.route);
+        if mishap.is_some()
+            || is_served && matches!(call.route, Route::RoleName | Route::Credentials)
+        {
+            is_news |= self.experience(&call, mishap);
         }
-        is_new
+        remember(&mut self.calls, call, REMEMBERED_CALLS);
+        is_news
     }
 
     /// Notes a session that the pod now holds.
     pub(super) fn gave(&mut self, session: SessionName) {
         if !self.given.contains(&session) {
-            remember(&mut self.given, session, REMEMBERED_AUDITS);
+            remember(&mut self.given, session, REMEMBERED_SESSIONS);
         }
     }
 
-    /// Counts an Event, unless it is too soon for one.
-    pub(super) fn may_warn(&mut self, outcome: Outcome) -> bool {
-        let gap = |last| {
-            if last == outcome {
-                SAME_EVENT_GAP
-            } else {
-                EVENT_GAP
-            }
-        };
-        let is_due = self
-            .last_event
-            .is_none_or(|(at, last)| at.elapsed() > gap(last));
-        if is_due {
-            self.last_event = Some((Instant::now(), outcome));
+    /// Just what one cgroup has done.
+    pub(super) fn of_cgroup(mut self, cgroup: u64) -> Self {
+        self.calls.retain(|call| call.cgroup == cgroup);
+        self.experiences
+            .retain(|experience| experience.cgroup == cgroup);
+        self
+    }
+
+    /// A call that is served shows that earlier failures on its way are over. Returns whether there were any.
+    fn mend(&mut self, served: Route) -> bool {
+        let mut has_mended = false;
+        for experience in &mut self.experiences {
+            let is_over = match experience.finding.cause {
+                Cause::Served | Cause::PathBlocked => false,
+                Cause::MetadataDown => experience.route == served,
+                _ => experience.route == served || served == Route::Credentials,
+            };
+            has_mended |= is_over && !experience.is_mended;
+            experience.is_mended |= is_over;
         }
-        is_due
+        has_mended
+    }
+
+    /// Returns whether it is a new one, or has come back.
+    fn experience(&mut self, call: &Call, mishap: Option<Mishap>) -> bool {
+        let cause = mishap
+            .as_ref()
+            .map_or(Cause::Served, |mishap| mishap.finding.cause);
+        let path = mishap.as_ref().and_then(|mishap| mishap.path.clone());
+        let is_alike = |known: &&mut Experience| {
+            (known.cgroup, known.route, known.finding.cause) == (call.cgroup, call.route, cause)
+                && known.path == path
+        };
+        if let Some(known) = self.experiences.iter_mut().find(is_alike) {
+            let has_relapsed = std::mem::take(&mut known.is_mended);
+            known.relapses = known.relapses.saturating_add(has_relapsed.into());
+            known.last = call.time;
+            known.count += 1;
+            if let Some(mishap) = mishap {
+                known.finding = mishap.finding;
+            }
+            return has_relapsed;
+        }
+        self.make_room();
+        self.experiences.push(Experience {
+            cgroup: call.cgroup,
+            route: call.route,
+            finding: mishap.map_or(Finding::new(cause, ""), |mishap| mishap.finding),
+            path,
+            last: call.time,
+            count: 1,
+            is_mended: false,
+            relapses: 0,
+        });
+        true
+    }
+
+    /// The oldest of the commonest cause goes, so that a crawler cannot push out the one fetch.
+    fn make_room(&mut self) {
+        let all = &self.experiences;
+        let alike = |one: &Experience| {
+            all.iter()
+                .filter(|other| other.finding.cause == one.finding.cause)
+                .count()
+        };
+        let least_missed = (0..all.len())
+            .max_by_key(|&index| (alike(&all[index]), std::cmp::Reverse(all[index].last)));
+        if let Some(index) = least_missed.filter(|_| all.len() >= REMEMBERED_EXPERIENCES) {
+            self.experiences.remove(index);
+        }
     }
 }
 
-fn remember<T>(recent: &mut VecDeque<T>, item: T, most: usize) {
-    if recent.len() == most {
+/// The oldest makes way.
+pub(super) fn remember<T>(recent: &mut VecDeque<T>, item: T, most: usize) {
+    if recent.len() >= most {
         recent.pop_front();
     }
     recent.push_back(item);

@@ -74,6 +74,7 @@ impl Source for FakeSource {
                 issued: clock::true_time(),
                 expires: clock::true_time() + Duration::from_secs(3600),
                 request_id: None,
+                terms: Vec::new(),
             })
         })
     }

@@ -5,44 +5,15 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Broker, Entry, PodRecord, audit, limits::USUAL_BYTES};
+use super::{Broker, Denial, Entry, Mishap, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
-    formats::{Call, Outcome, inventory::Called},
+    formats::{Call, Cause, history::History, inventory::Called},
     identity::Caller,
     kernel::wire::Origin,
-    model::{Failure, FailureKind, Pod, quote},
+    model::{Pod, quote},
     policy::{MetadataPath, Refusal, RuleName},
     support::{clock, fair_share::Place, metrics},
 };
-
-/// Why a request gets nothing. Each way in has its own words for the outcome.
-pub struct Denial {
-    pub outcome: Outcome,
-    /// For the pod's owner.
-    pub reason: String,
-}
-
-impl Denial {
-    /// The reason is shown to the pod, so it holds no secret.
-    pub fn new(outcome: Outcome, reason: impl Into<String>) -> Self {
-        Self {
-            outcome,
-            reason: reason.into(),
-        }
-    }
-}
-
-impl From<Failure> for Denial {
-    fn from(failure: Failure) -> Self {
-        let outcome = match failure.kind {
-            FailureKind::NoRole => Outcome::NoRole,
-            FailureKind::Refused => Outcome::Refused,
-            FailureKind::Denied => Outcome::StsDenied,
-            FailureKind::Unavailable => Outcome::Unavailable,
-        };
-        Self::new(outcome, failure.message)
-    }
-}
 
 /// It holds a place in the node's budget of connections until it is dropped.
 pub struct Visit {
@@ -96,7 +67,7 @@ impl Visit {
             return Ok(());
         };
         let refusal = Refusal::FromOutside(quote(interface));
-        Err(Denial::new(Outcome::Refused, refusal.to_string()))
+        Err(Denial::new(Cause::FromOutside, refusal.to_string()))
     }
 
     /// The rule by which this call goes to the real service. No call on the wire does.
@@ -109,9 +80,9 @@ impl Visit {
         if self.record.limits.may_request() {
             return Ok(());
         }
-        let rate = self.broker.requests_per_second;
+        let rate = self.broker.records.requests_per_second;
         Err(Denial::new(
-            Outcome::Limited,
+            Cause::RateLimited,
             format!("the pod makes more than {rate} requests a second"),
         ))
     }
@@ -127,7 +98,7 @@ impl Visit {
             return Ok(());
         }
         Err(Denial::new(
-            Outcome::Limited,
+            Cause::RateLimited,
             "the pod sends too many requests to the real metadata service",
         ))
     }
@@ -156,6 +127,7 @@ impl Visit {
             real_service: self.exemption(entry).is_some(),
         };
         self.broker.usage.note(entry, path, called);
+        self.record.name_after(&entry.pod);
     }
 
     /// Audits what an exempt pod has read: once for each access key, and once for each other path.
@@ -163,8 +135,6 @@ impl Visit {
         let key = audit::RelayedKey::of(path, body);
         if self
             .record
-            .history
-            .lock()
             .is_unaudited(key.access_key_id.as_deref().unwrap_or(path))
         {
             audit::relayed(pod, exemption, path, &key);
@@ -172,20 +142,28 @@ impl Visit {
     }
 
     /// Records an answered request: for `explain`, for `tail`, and if it failed for the pod's Events.
-    pub fn record(&self, call: Call) {
-        if let Some(pod) = &self.caller.pod {
-            self.broker.warn(
-                pod,
-                &self.record,
-                call.outcome,
-                call.reason.as_deref().unwrap_or_default(),
-            );
+    pub fn record(&self, call: Call, mishap: Option<Mishap>) {
+        if let Some((pod, mishap)) = self.caller.pod.as_ref().zip(mishap.as_ref()) {
+            self.broker
+                .tell(pod, &self.record, call.outcome, &mishap.finding);
         }
         if self.broker.tail.receiver_count() > 0 {
             let _ = self.broker.tail.send((self.caller.clone(), call.clone()));
         }
+        self.record.cannot_listen.lock().take();
         let mut history = self.record.history.lock();
         history.used_wire |= self.caller.wire == Some(Origin::Inside);
-        history.record(call);
+        if history.record(call, mishap) {
+            self.broker.records.changed.send_replace(());
+        }
+    }
+
+    /// What the caller's own container has done, and no other.
+    pub fn own_history(&self) -> History {
+        self.record
+            .history
+            .lock()
+            .clone()
+            .of_cgroup(self.caller.cgroup)
     }
 }

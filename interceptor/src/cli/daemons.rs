@@ -8,7 +8,7 @@ use std::{
     pin::Pin,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -18,7 +18,7 @@ use kube::{
 };
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::output::Output;
+use super::{output::Output, progress::Progress};
 use crate::{
     cluster::describe,
     formats::{
@@ -30,13 +30,13 @@ use crate::{
 };
 
 /// Each is a connection through the API server to a kubelet.
-pub const DAEMONS_AT_ONCE: usize = 32;
+pub const DAEMONS_AT_ONCE: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Reach {
     #[command(flatten)]
     pub output: Output,
-    /// The namespace of a pod that is named without one
+    /// The namespace of a pod or a workload that is named without one
     #[arg(short, long, value_name = "NAME")]
     pub namespace: Option<String>,
     #[command(flatten)]
@@ -88,6 +88,13 @@ impl ClusterFlags {
         config.default_retry = false;
         Ok(Client::try_from(config)?)
     }
+}
+
+/// The pods could be listed, and none is an agent.
+#[derive(Debug, thiserror::Error)]
+#[error("no Interceptor agent runs {place}")]
+pub struct NoAgent {
+    place: String,
 }
 
 /// How daemons are reached from here.
@@ -154,7 +161,9 @@ impl Way {
         let place = node.map_or("in this cluster".into(), |node| {
             format!("on the node {node}")
         });
-        ensure!(!agents.is_empty(), "no Interceptor agent runs {place}");
+        if agents.is_empty() {
+            return Err(NoAgent { place }.into());
+        }
         Ok(agents)
     }
 
@@ -302,11 +311,16 @@ pub async fn ask_all<T: serde::de::DeserializeOwned>(
     daemons: &[Daemon],
     command: &Command,
 ) -> Vec<Result<T>> {
-    stream::iter(daemons)
-        .map(|daemon| daemon.ask(command))
-        .buffered(DAEMONS_AT_ONCE)
+    let mut progress = Progress::of(daemons.len());
+    // Unordered, so that one that is silent holds up no other.
+    let mut answers: Vec<_> = stream::iter(daemons.iter().enumerate())
+        .map(async |(index, daemon)| (index, daemon.ask(command).await))
+        .buffer_unordered(DAEMONS_AT_ONCE)
+        .inspect(|_| progress.advance())
         .collect()
-        .await
+        .await;
+    answers.sort_by_key(|(index, _)| *index);
+    answers.into_iter().map(|(_, answer)| answer).collect()
 }
 
 impl Daemon {

@@ -1,19 +1,17 @@
-//! `explain`, `tail` and `flush`.
+//! `tail` and `flush`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::Pod;
 
 use super::{
-    daemons::{Reach, Way, ask_all},
-    output::{self, BAD, GOOD, NOTE, PLAIN, STRONG, mark, paint, table},
+    daemons::{Reach, ask_all},
+    output::{self, BAD, GOOD, NOTE, PLAIN, paint, table},
 };
 use crate::{
-    cluster::describe,
     formats::{
         Call, Outcome,
         admin::Command,
-        report::{Diagnosis, Explanation, Flushed, Step, Tailed},
+        report::{Flushed, Tailed},
     },
     support::admin,
 };
@@ -21,105 +19,8 @@ use crate::{
 /// Each node that is followed keeps a stream open through the API server.
 const MOST_TAILED: usize = 100;
 
-/// `pod` is `NAMESPACE/POD`, or a name alone.
-pub async fn explain(reach: &Reach, pod: &str) -> Result<()> {
-    let way = reach.place.way().await?;
-    let current = if let Way::Cluster(client) = &way {
-        client.default_namespace()
-    } else {
-        "default"
-    };
-    let (namespace, name) = pod
-        .split_once('/')
-        .unwrap_or((reach.namespace.as_deref().unwrap_or(current), pod));
-    let node = match &way {
-        Way::Socket(_) => None,
-        // A static pod may have no object.
-        Way::Cluster(_) if reach.place.node.is_some() => reach.place.node.clone(),
-        Way::Cluster(client) => {
-            let pod = kube::Api::<Pod>::namespaced(client.clone(), namespace)
-                .get_opt(name)
-                .await
-                .map_err(describe)?;
-            let pod = pod
-                .with_context(|| format!("there is no pod {name} in the namespace {namespace} (for a static pod, give --node)"))?;
-            Some(
-                pod.spec
-                    .and_then(|spec| spec.node_name)
-                    .context("the pod is not scheduled yet")?,
-            )
-        }
-    };
-    let command = Command::Explain {
-        namespace: namespace.into(),
-        pod: name.into(),
-    };
-    reach.output.show(
-        &way.agents(node.as_deref()).await?[0].ask(&command).await?,
-        explanation_text,
-    );
-    Ok(())
-}
-
-fn explanation_text(explanation: &Explanation) -> String {
-    let (style, headline) = match explanation.verdict {
-        Diagnosis::Fine => (GOOD, "The credentials are fine"),
-        Diagnosis::Exempt => (NOTE, "The pod is exempt"),
-        Diagnosis::NoRole => (NOTE, "The pod has no role"),
-        Diagnosis::NeverCalled => (NOTE, "The pod never called us"),
-        Diagnosis::NotIntercepted => (NOTE, "The pod is not intercepted"),
-        Diagnosis::Refused => (BAD, "We refused"),
-        Diagnosis::StsRefused => (BAD, "STS refused"),
-        Diagnosis::Unavailable => (BAD, "There are no credentials to give"),
-    };
-    let detail = |step: &Step| paint(PLAIN, step.detail.replace(&explanation.cause, "see below"));
-    let steps = explanation
-        .steps
-        .iter()
-        .map(|step| [mark(step.ok), paint(PLAIN, &step.name), detail(step)]);
-    let mut parts = vec![
-        paint(
-            STRONG,
-            format_args!("{} on {}", explanation.pod, explanation.node),
-        ),
-        table(None, steps),
-    ];
-    if !explanation.calls.is_empty() {
-        parts.push(table(
-            Some(["RECENT CALLS", "IMDS", "ROUTE", "STATUS", "OUTCOME"]),
-            explanation.calls.iter().map(call_cells),
-        ));
-    }
-    let mut ending = format!(
-        "{}: {}",
-        paint(style, headline),
-        paint(PLAIN, &explanation.cause)
-    );
-    if let Some(fix) = &explanation.fix {
-        ending += &format!(
-            "\n{}: {}",
-            paint(
-                STRONG,
-                if explanation.verdict == Diagnosis::Fine {
-                    "Note"
-                } else {
-                    "Fix"
-                }
-            ),
-            paint(PLAIN, fix)
-        );
-    }
-    parts.push(ending);
-    parts.extend(
-        explanation
-            .trust_policy
-            .as_ref()
-            .map(|policy| format!("{policy:#}")),
-    );
-    parts.join("\n\n")
-}
-
-fn call_cells(call: &Call) -> [String; 5] {
+/// Its time, IMDS version, route, status and outcome.
+pub fn call_cells(call: &Call) -> [String; 5] {
     let style = match call.outcome {
         Outcome::Served | Outcome::Relayed => GOOD,
         Outcome::NoRole | Outcome::Blocked => NOTE,
@@ -154,8 +55,17 @@ pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
             Err(error) => output::warning(&format!("{}: {error:#}", agent.node())),
         }
     }
+    // Beside a namespace, a name alone is a pod's.
+    let filter = match (&reach.namespace, filter) {
+        (Some(namespace), Some(pod)) if !pod.contains('/') && pod != namespace => {
+            Some(format!("{namespace}/{pod}"))
+        }
+        (namespace, filter) => filter.map(String::from).or(namespace.clone()),
+    };
     let wanted = |pod: &str| {
-        filter.is_none_or(|filter| pod == filter || pod.split('/').next() == Some(filter))
+        filter
+            .as_deref()
+            .is_none_or(|filter| pod == filter || pod.split('/').next() == Some(filter))
     };
     let mut calls = stream::select_all(streams);
     while let Some(tailed) = calls.next().await {

@@ -3,6 +3,7 @@
 //! May use: cluster, compat, policy, settings.
 
 mod daemons;
+mod explain;
 mod files;
 mod inspect;
 mod inventory;
@@ -10,6 +11,7 @@ mod inventory;
 mod node;
 mod output;
 mod plan;
+mod progress;
 mod revoke;
 mod rule_books;
 mod status;
@@ -32,15 +34,8 @@ use crate::{compat::Profile, settings::arguments};
 #[command(name = "interceptor", version, propagate_version = true, after_help = EXAMPLES)]
 enum Cli {
     /// Why a pod did or did not get its role, and the fix
-    #[command(
-        after_help = "Examples:\n  interceptor explain shop/cart-7d9f8-x2x4b\n  interceptor explain shop/cart-7d9f8-x2x4b -o json"
-    )]
-    Explain {
-        /// NAMESPACE/POD, or a pod in the current namespace
-        pod: String,
-        #[command(flatten)]
-        reach: Reach,
-    },
+    #[command(after_help = explain::EXAMPLES)]
+    Explain(explain::Flags),
     /// Every node's mode, hooks, watch and sessions; fails if an agent or a server is not ready
     #[command(
         after_help = "Examples:\n  interceptor status\n  interceptor status -o json | jq '.[].imdsv1Pods'"
@@ -202,7 +197,7 @@ fn parse(
 async fn run() -> Result<bool> {
     let invocation = Invocation::read()?;
     match Cli::from_arg_matches(&invocation.matches)? {
-        Cli::Explain { pod, reach } => inspect::explain(&reach, &pod).await?,
+        Cli::Explain(flags) => return explain::run(&flags).await,
         Cli::Inventory(flags) => return inventory::run(&flags).await,
         Cli::Status(reach) => return status::run(&reach).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,

@@ -9,13 +9,22 @@ use k8s_openapi::{
 use kube::api::{ObjectMeta, PostParams};
 
 use super::Api;
-use crate::{model::Pod, support::clock};
+use crate::{
+    formats::{Cause, Finding},
+    model::Pod,
+    support::clock,
+};
 
 /// The node's allowance. Each pod has a smaller one of its own.
 const QUOTA: governor::Quota = governor::Quota::per_minute(NonZeroU32::new(30).unwrap())
     .allow_burst(NonZeroU32::new(50).unwrap());
 /// The API server's limit on a message.
 const MESSAGE_BYTES: usize = 1024;
+
+/// Between the fault and the fix, in a message.
+pub const BEFORE_FIX: &str = ". Fix: ";
+/// The `source.component` of ours.
+pub const EVENT_SOURCE: &str = "interceptor";
 
 /// Records Events in the name of one node.
 pub struct Events {
@@ -41,12 +50,38 @@ impl Events {
         }
     }
 
-    /// The same for a caller that waits for it.
+    /// The same with the fix, for which the fault is cut short if need be.
+    pub fn warn_of(&self, pod: &Pod, reason: &str, finding: &Finding) {
+        let fix = finding
+            .fix
+            .as_ref()
+            .map(|fix| format!("{BEFORE_FIX}{fix}"))
+            .unwrap_or_default();
+        let room = MESSAGE_BYTES
+            .saturating_sub(fix.len())
+            .max(MESSAGE_BYTES / 4);
+        let fault = &finding.detail[..finding.detail.floor_char_boundary(room)];
+        if self.allowance.check().is_ok() {
+            tokio::spawn(self.create(pod, reason, &format!("{fault}{fix}"), Some(finding.cause)));
+        }
+    }
+
+    /// For a caller that waits for it.
     pub fn record(
         &self,
         pod: &Pod,
         reason: &str,
         message: &str,
+    ) -> impl Future<Output = ()> + use<> {
+        self.create(pod, reason, message, None)
+    }
+
+    fn create(
+        &self,
+        pod: &Pod,
+        reason: &str,
+        message: &str,
+        cause: Option<Cause>,
     ) -> impl Future<Output = ()> + use<> {
         let now = Time(clock::now());
         let event = Event {
@@ -64,9 +99,10 @@ impl Events {
             },
             type_: Some("Warning".into()),
             reason: Some(reason.into()),
+            action: cause.map(|cause| cause.to_string()),
             message: Some(message[..message.floor_char_boundary(MESSAGE_BYTES)].into()),
             source: Some(EventSource {
-                component: Some("interceptor".into()),
+                component: Some(EVENT_SOURCE.into()),
                 host: Some(self.node.clone()),
             }),
             first_timestamp: Some(now.clone()),

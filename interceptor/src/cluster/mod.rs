@@ -13,7 +13,7 @@ mod watch;
 pub use self::{
     api::{Api, Resource, describe},
     directory::Directory,
-    events::Events,
+    events::{BEFORE_FIX, EVENT_SOURCE, Events},
     objects::{Everything, Interest, Object, SharedInterest},
     watch::{Change, Watch},
 };

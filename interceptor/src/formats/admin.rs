@@ -34,7 +34,17 @@ pub enum Command {
     /// A `Holder` for each pod, in a list.
     Holders,
     /// An `Explanation`.
-    Explain { namespace: String, pod: String },
+    Explain {
+        namespace: String,
+        /// Its name, or a workload's as `Kind/name`.
+        pod: String,
+        /// It tells the pod from an earlier one of that name.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        uid: Option<String>,
+        /// Version 0.1.0 cannot read a verdict that it does not know.
+        #[serde(default)]
+        reads_any_verdict: bool,
+    },
     /// A `Tailed` for each call.
     Tail,
     /// A `Flushed`.

@@ -28,6 +28,8 @@ pub enum Route {
     RoleName,
     Credentials,
     IamInfo,
+    /// Only metrics have it, since version 0.1.0 could not read it in a call.
+    Explain,
     #[serde(other)]
     Metadata,
 }
@@ -69,4 +71,4 @@ macro_rules! spelt_as_in_json {
     )*};
 }
 
-spelt_as_in_json!(Route, Outcome);
+spelt_as_in_json!(Route, Outcome, super::Cause, super::report::Diagnosis);

@@ -10,6 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    history::Histories,
     inventory::Remembered,
     server::{Arn, Delegation, Replicas, Session},
 };
@@ -36,6 +37,9 @@ pub struct Checkpoint {
     /// Who has called.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inventory: Vec<Remembered>,
+    /// What has become of each pod's calls.
+    #[serde(default, skip_serializing_if = "Histories::is_empty")]
+    pub histories: Histories,
 }
 
 /// Why a checkpoint cannot be used.

@@ -10,7 +10,9 @@ mod convert;
 
 pub mod admin;
 mod call;
+mod cause;
 pub mod checkpoint;
+pub mod history;
 pub mod inventory;
 pub mod readiness;
 pub mod report;
@@ -20,4 +22,8 @@ pub mod serving;
 mod tests;
 pub mod wires;
 
-pub use self::call::{Call, Outcome, Route};
+pub use self::{
+    call::{Call, Outcome, Route},
+    cause::Cause,
+    history::Finding,
+};

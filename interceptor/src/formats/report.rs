@@ -1,10 +1,13 @@
 //! What the commands report. With `-o json` these are the output.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, readiness::Outstanding};
+use super::{Call, Cause, Finding, readiness::Outstanding};
 use crate::model::Session;
 
 /// One agent's state.
@@ -32,6 +35,10 @@ pub struct Status {
     pub listeners: usize,
     /// The pods that have a wire.
     pub wires: usize,
+    /// The pods that should have one, and cannot.
+    pub wires_missing: usize,
+    /// A pod relies on the container runtime, which cannot be asked.
+    pub runtime_unreachable: bool,
     pub kernel: Counters,
     /// The interfaces that have the guard.
     pub uplinks: Vec<String>,
@@ -92,10 +99,65 @@ pub struct Explanation {
     pub pod: String,
     pub node: String,
     pub verdict: Diagnosis,
+    /// Version 0.1.0 gives none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Cause>,
     pub cause: String,
     pub fix: Option<String>,
     pub trust_policy: Option<serde_json::Value>,
     pub steps: Vec<Step>,
+    pub calls: Vec<Call>,
+    /// What could not be looked at.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub not_known: Vec<String>,
+    /// For a workload: the verdict on each of its other pods, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub other_pods: BTreeMap<String, Diagnosis>,
+}
+
+impl Explanation {
+    /// With no calls. `pod` is `namespace/name`.
+    pub fn new(pod: String, node: String, finding: Finding, steps: Vec<Step>) -> Self {
+        Self {
+            pod,
+            node,
+            verdict: finding.cause.verdict(),
+            code: Some(finding.cause),
+            cause: finding.detail,
+            fix: finding.fix,
+            trust_policy: finding.trust_policy.map(|policy| *policy),
+            steps,
+            calls: Vec::new(),
+            not_known: Vec::new(),
+            other_pods: BTreeMap::new(),
+        }
+    }
+
+    /// The one that most needs attention, with the verdicts of the rest.
+    pub fn worst(mut all: Vec<Self>) -> Option<Self> {
+        all.sort_by_key(|explanation| explanation.verdict);
+        let worst = all.pop()?;
+        let other_pods = all
+            .into_iter()
+            .map(|other| (other.pod, other.verdict))
+            .collect();
+        Some(Self {
+            other_pods,
+            ..worst
+        })
+    }
+}
+
+/// What a container is told of itself.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OwnExplanation {
+    pub verdict: Diagnosis,
+    pub code: Cause,
+    pub cause: String,
+    pub fix: Option<String>,
+    pub role: Option<String>,
+    pub blocked_paths: Vec<String>,
     pub calls: Vec<Call>,
 }
 
@@ -149,14 +211,28 @@ pub struct WatchHealth {
 #[serde(rename_all = "snake_case")]
 pub enum Diagnosis {
     NoRole,
+    NotKnown,
     Fine,
     Exempt,
     NeverCalled,
+    Blocked,
     NotIntercepted,
     Refused,
     StsRefused,
     #[serde(other)]
     Unavailable,
+}
+
+impl Diagnosis {
+    /// The nearest that the commands of version 0.1.0 can read.
+    #[must_use]
+    pub fn as_in_version_0_1(self) -> Self {
+        match self {
+            Self::NotKnown => Self::NeverCalled,
+            Self::Blocked => Self::Fine,
+            known => known,
+        }
+    }
 }
 
 /// One thing that `explain` looked at.
@@ -165,6 +241,17 @@ pub struct Step {
     pub ok: bool,
     pub name: String,
     pub detail: String,
+}
+
+impl Step {
+    /// `ok` is false for what deserves a look, even if it is not the cause.
+    pub fn new(ok: bool, name: impl Into<String>, detail: impl Into<String>) -> Self {
+        Self {
+            ok,
+            name: name.into(),
+            detail: detail.into(),
+        }
+    }
 }
 
 /// One line of `tail`.

@@ -66,9 +66,11 @@ pub struct Session {
     issued: Timestamp,
     expires: Timestamp,
     request_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    terms: Vec<(String, String)>,
 }
 
-same_fields!(Session, model::Session; role, name, access_key_id, secret_access_key, token, issued, expires, request_id);
+same_fields!(Session, model::Session; role, name, access_key_id, secret_access_key, token, issued, expires, request_id, terms);
 
 /// See [`model::Failure`].
 #[derive(Serialize, Deserialize)]

@@ -8,19 +8,23 @@ use hyper::{
     header::{ALLOW, HeaderValue},
     http::request::Parts,
 };
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use super::{Imds, Token};
+use super::Imds;
 use crate::{
-    aws::{LONGEST_TOKEN_LIFE, TOKEN_HEADER, TTL_HEADER},
-    broker::{Denial, Visit},
-    formats::{Outcome, Route},
+    aws::TOKEN_HEADER,
+    broker::{Denial, Mishap, Visit},
+    formats::{Cause, Outcome, Route},
     policy::{MetadataPath, ROLES},
     support::http::{self, Reply},
 };
 
 /// The folder of the pod's role, which we list ourselves.
 const IAM: &str = "meta-data/iam";
+/// SDKs try it before the usual folder, and expect that it may be missing.
+const EXTENDED_ROLES: &str = "meta-data/iam/security-credentials-extended";
+/// Our own, where a pod asks about itself.
+const EXPLAIN: &str = "/interceptor/explain";
 const REASON_HEADER: &str = "x-interceptor-reason";
 /// Some clients refuse a reply with longer headers.
 const LONGEST_REASON: usize = 2048;
@@ -28,7 +32,7 @@ const LONGEST_REASON: usize = 2048;
 /// How long a request may wait for its pod or its session. SDKs would not retry a failure.
 const PATIENCE: Duration = Duration::from_secs(4);
 /// Where we can answer without knowing the pod. Go's SDK gives up on IMDSv2 after 500 ms.
-const SHORT_PATIENCE: Duration = Duration::from_millis(250);
+pub const SHORT_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A reply that gives the pod what it asked for.
 pub struct Answer {
@@ -55,9 +59,9 @@ pub struct Rejection {
 
 impl Rejection {
     /// With the same status in every dialect.
-    pub fn with_status(outcome: Outcome, status: StatusCode, reason: impl Into<String>) -> Self {
+    pub fn with_status(cause: Cause, status: StatusCode, reason: impl Into<String>) -> Self {
         Self {
-            denial: Denial::new(outcome, reason),
+            denial: Denial::new(cause, reason),
             status: Some(status),
         }
     }
@@ -72,7 +76,7 @@ impl From<Denial> for Rejection {
     }
 }
 
-/// One request. `role` and `proxy` have more of its methods.
+/// One request. The files beside this one have more of its methods.
 pub struct Exchange<'a> {
     pub imds: &'a Imds,
     pub visit: &'a Visit,
@@ -92,6 +96,9 @@ impl<'a> Exchange<'a> {
         path: Option<&'a MetadataPath>,
     ) -> Self {
         let route = match path.map_or("", |path| &path.item) {
+            _ if imds.pod_explain && request.uri.path().trim_end_matches('/') == EXPLAIN => {
+                Route::Explain
+            }
             "api/token" => Route::Token,
             "meta-data/iam/info" => Route::IamInfo,
             ROLES => Route::RoleName,
@@ -123,6 +130,9 @@ impl<'a> Exchange<'a> {
         // First, so that a stranger cannot use up the pod's rate.
         self.visit.check_origin()?;
         self.visit.count_request()?;
+        if self.route == Route::Explain {
+            return Box::pin(self.explain()).await;
+        }
         let path = self.check_form()?;
         let is_metadata = self.route == Route::Metadata;
         let is_open_to_all = self.route == Route::Token
@@ -146,12 +156,14 @@ impl<'a> Exchange<'a> {
         if self.route == Route::Token {
             return Ok(self.token().await?);
         }
-        self.check_token().await?;
+        self.check_token(self.imds.foreign_tokens).await?;
         if self.visit.caller.pod.is_none() {
-            return Err(Denial::new(Outcome::UnknownCaller, "the caller is not in a pod").into());
+            return Err(Denial::new(Cause::PodUnknown, "the caller is not in a pod").into());
         }
-        if let Some(denial) = entry.as_ref().and_then(|entry| entry.denial()) {
-            return Err(Denial::new(Outcome::Refused, denial.to_string()).into());
+        if let Some(entry) = &entry
+            && let Some(denial) = entry.denial()
+        {
+            return Err(Denial::refusing(&entry.pod, denial).into());
         }
         let upstream_path = |path: &MetadataPath| match &entry {
             Some(entry) => entry.metadata.upstream_path(path),
@@ -171,11 +183,8 @@ impl<'a> Exchange<'a> {
             }
             (Route::IamInfo, _) => Ok(Box::pin(self.iam_info(entry)).await?),
             (Route::Metadata, None) => {
-                let reason = format!(
-                    "{} is not on the list of metadata that pods may read",
-                    path.rebuilt()
-                );
-                Err(Denial::new(Outcome::Blocked, reason).into())
+                let pod = entry.as_ref().map(|entry| &entry.pod);
+                Err(Denial::from(path.blocked_for(pod)).into())
             }
             _ => Ok(self.role(entry, path).await?),
         }
@@ -183,7 +192,7 @@ impl<'a> Exchange<'a> {
 
     /// The reply that tells the pod why it gets nothing.
     pub fn reject(&self, Rejection { denial, status }: &Rejection) -> Reply {
-        let status = status.unwrap_or_else(|| self.imds.dialect.status(denial.outcome));
+        let status = status.unwrap_or_else(|| self.imds.dialect.status(denial.outcome()));
         // The C runtime's SDKs would take an error's body for the role's name.
         let body = if self.route == Route::RoleName {
             String::new()
@@ -220,8 +229,19 @@ impl<'a> Exchange<'a> {
         reply
     }
 
+    /// What is worth remembering of a rejection. A path that is not there, here or on EC2, is no mishap.
+    pub fn mishap(&self, denial: Denial) -> Option<Mishap> {
+        let path = self
+            .path
+            .filter(|path| !path.item.starts_with(EXTENDED_ROLES))?;
+        Some(Mishap {
+            path: (denial.finding.cause == Cause::PathBlocked).then(|| path.rebuilt()),
+            finding: *denial.finding,
+        })
+    }
+
     fn check_form(&self) -> Result<&'a MetadataPath, Rejection> {
-        let bad = |status, reason| Err(Rejection::with_status(Outcome::BadRequest, status, reason));
+        let bad = |status, reason| Err(Rejection::with_status(Cause::BadRequest, status, reason));
         let Some(path) = self.path else {
             return bad(StatusCode::NOT_FOUND, "that is not a metadata path");
         };
@@ -243,83 +263,5 @@ impl<'a> Exchange<'a> {
                 "that method is not allowed here",
             ),
         }
-    }
-
-    /// Never fails for an unknown pod, since that would turn several SDKs to IMDSv1 for good.
-    async fn token(&self) -> Result<Answer, Denial> {
-        let longest = LONGEST_TOKEN_LIFE.as_secs() as u32;
-        let ttl = self
-            .request
-            .headers
-            .get(TTL_HEADER)
-            .and_then(|ttl| ttl.to_str().ok()?.parse::<u32>().ok());
-        let Some(seconds) = ttl.filter(|seconds| (1..=longest).contains(seconds)) else {
-            return Err(Denial::new(
-                Outcome::BadRequest,
-                format!("{TTL_HEADER} must be 1 to {longest}"),
-            ));
-        };
-        let caller = &self.visit.caller;
-        let real = if self.imds.relay_tokens && caller.pod.is_some() {
-            Box::pin(
-                self.imds
-                    .metadata
-                    .shared_token(SHORT_PATIENCE, || self.visit.may_read_upstream()),
-            )
-            .await
-        } else {
-            None
-        };
-        let (token, seconds) = match real {
-            Some((token, left)) => (
-                token.as_bytes().to_vec(),
-                seconds.min(left.as_secs() as u32 + 1),
-            ),
-            None => (
-                self.imds.tokens.issue(caller.uid(), seconds).into_bytes(),
-                seconds,
-            ),
-        };
-        let mut answer = Answer::served(token);
-        answer
-            .reply
-            .headers_mut()
-            .insert(TTL_HEADER, seconds.into());
-        Ok(answer)
-    }
-
-    /// The request's token, and what it is worth.
-    pub fn presented_token(&self) -> Option<(&HeaderValue, Token)> {
-        let token = self.request.headers.get(TOKEN_HEADER)?;
-        Some((
-            token,
-            self.imds
-                .tokens
-                .check(token.as_bytes(), self.visit.caller.uid()),
-        ))
-    }
-
-    /// With no word from the real service, it passes: identity never rests on a token.
-    async fn is_real_token(&self, token: &HeaderValue) -> bool {
-        let verdict = self
-            .imds
-            .metadata
-            .accepts(token, || self.visit.may_read_upstream());
-        !token.is_empty() && Box::pin(timeout(SHORT_PATIENCE, verdict)).await != Ok(Some(false))
-    }
-
-    async fn check_token(&self) -> Result<(), Denial> {
-        let reason = match self.presented_token() {
-            Some((_, Token::Valid)) => return Ok(()),
-            Some((token, Token::Foreign))
-                if self.imds.foreign_tokens && self.is_real_token(token).await =>
-            {
-                return Ok(());
-            }
-            None if !self.imds.require_imdsv2 => return Ok(()),
-            None => "IMDSv2 is required: PUT /latest/api/token first",
-            Some(_) => "the IMDSv2 token has expired, or was not issued to this pod",
-        };
-        Err(Denial::new(Outcome::BadToken, reason))
     }
 }

@@ -4,6 +4,8 @@
 
 mod documents;
 mod exchange;
+mod explain;
+mod imdsv2;
 mod proxy;
 mod role;
 #[cfg(test)]
@@ -27,7 +29,7 @@ use crate::{
     aws::MetadataService,
     broker::{Broker, Visit},
     compat::Dialect,
-    formats::Call,
+    formats::{Call, Route},
     identity::{Caller, PodCgroup},
     ingress::{Connection, Responder, WireNeed},
     policy::{AllowList, MetadataPath},
@@ -52,6 +54,7 @@ pub struct Imds {
     /// What flags open to every pod, and so to one that is not known yet.
     allow_list: AllowList,
     require_imdsv2: bool,
+    pod_explain: bool,
     /// Accept the real service's tokens too, which the previous tool handed out.
     foreign_tokens: bool,
     /// Hand out the real service's tokens, which still work if the node returns to the previous tool.
@@ -84,6 +87,7 @@ impl Imds {
             tokens,
             allow_list: flags.allow_list(),
             require_imdsv2: flags.imds.require_imdsv2,
+            pod_explain: flags.imds.pod_explain,
             foreign_tokens: flags.imds.foreign_tokens || is_migrating,
             relay_tokens: is_migrating,
             role_listing: flags.imds.role_listing,
@@ -104,12 +108,12 @@ impl Imds {
         let (request, _body) = request.into_parts();
         let path = MetadataPath::parse(request.uri.path());
         let exchange = Exchange::new(self, visit, &request, path.as_ref());
-        let (outcome, mut reply, reason) = match exchange.run().await {
+        let (outcome, mut reply, denial) = match exchange.run().await {
             Ok(answer) => (answer.outcome, answer.reply, None),
             Err(rejection) => (
-                rejection.denial.outcome,
+                rejection.denial.outcome(),
                 exchange.reject(&rejection),
-                Some(rejection.denial.reason),
+                Some(rejection.denial),
             ),
         };
         reply
@@ -127,8 +131,13 @@ impl Imds {
             began.elapsed(),
         );
         let status = reply.status().as_u16();
+        let reason = denial.as_ref().map(|denial| denial.reason.clone());
         debug!(pod_uid = visit.caller.uid(), %route, %outcome, status, reason, "answered");
-        visit.record(Call {
+        // Asking why must not change the answer.
+        if route == Route::Explain {
+            return reply;
+        }
+        let call = Call {
             time: clock::now(),
             cgroup: visit.caller.cgroup,
             route,
@@ -136,7 +145,8 @@ impl Imds {
             status,
             imdsv2,
             reason,
-        });
+        };
+        visit.record(call, denial.and_then(|denial| exchange.mishap(denial)));
         reply
     }
 }
@@ -168,6 +178,10 @@ impl Responder for Imds {
     }
 
     fn cannot_listen(&self, pod: &PodCgroup, why: String) {
-        self.broker.unreachable_for(pod, why);
+        self.broker.cannot_listen(pod, why);
+    }
+
+    fn cannot_wire(&self, pod: &PodCgroup, why: &str) {
+        self.broker.cannot_wire(pod, why);
     }
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     aws::{Reading, TOKEN_HEADER, TTL_HEADER},
     broker::Denial,
-    formats::{Outcome, Route},
+    formats::{Cause, Outcome, Route},
     model::Pod,
     policy::MetadataPath,
     support::http,
@@ -42,7 +42,7 @@ impl Exchange<'_> {
             }),
             Reading::Failed(error) => Err(unavailable(&error)),
             Reading::Limited => Err(Denial::new(
-                Outcome::Limited,
+                Cause::RateLimited,
                 "the pod reads too much uncached metadata",
             )
             .into()),
@@ -102,7 +102,7 @@ impl Exchange<'_> {
 
 fn unavailable(error: &anyhow::Error) -> Rejection {
     Rejection::with_status(
-        Outcome::Unavailable,
+        Cause::MetadataDown,
         StatusCode::SERVICE_UNAVAILABLE,
         format!("{error:#}"),
     )

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     broker::{Denial, Entry, Role},
-    formats::{Outcome, Route},
+    formats::{Cause, Outcome, Route},
     policy::{MetadataPath, ROLES},
     settings::RoleListing,
 };
@@ -31,7 +31,7 @@ impl Exchange<'_> {
         {
             Err(denial)
                 if matches!(
-                    denial.outcome,
+                    denial.outcome(),
                     Outcome::NoRole | Outcome::Refused | Outcome::StsDenied
                 ) =>
             {
@@ -70,7 +70,7 @@ impl Exchange<'_> {
             return Ok(());
         }
         Err(Denial::new(
-            Outcome::OtherRole,
+            Cause::OtherRole,
             format!("the pod's role is {listed}"),
         ))
     }

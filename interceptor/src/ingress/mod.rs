@@ -29,4 +29,6 @@ pub trait Responder: Send + Sync + 'static {
     fn wire_need(&self, pod: &PodCgroup) -> WireNeed;
     /// A pod's calls are being held, and no listener can be opened for them.
     fn cannot_listen(&self, pod: &PodCgroup, why: String);
+    /// A pod needs a wire, and none can be laid.
+    fn cannot_wire(&self, pod: &PodCgroup, why: &str);
 }

@@ -21,6 +21,57 @@ impl Request {
             Self::Delegated(_) => None,
         }
     }
+
+    /// What sets it apart from a plain `AssumeRole`: a name for each thing, and words. None is a secret.
+    pub fn terms(&self) -> Vec<(String, String)> {
+        let mut terms = Vec::new();
+        let mut add = |name: &str, detail: String| terms.push((name.into(), detail));
+        let narrowing = match self {
+            Self::Delegated(_) => return terms,
+            Self::WebIdentity(request) => {
+                let account = &request.service_account;
+                add(
+                    "web identity",
+                    format!(
+                        "{} is assumed with a token of the service account {account}",
+                        request.role
+                    ),
+                );
+                &request.narrowing
+            }
+            Self::AssumeRole(request) => {
+                if let Some(via) = &request.via {
+                    add(
+                        "chain",
+                        format!("{via} is assumed first, and with it {}", request.role),
+                    );
+                }
+                if request.external_id.is_some() {
+                    add("external ID", "one is sent".into());
+                }
+                if !request.tags.is_empty() {
+                    add(
+                        "tags",
+                        Vec::from_iter(request.tags.keys().cloned()).join(", "),
+                    );
+                }
+                &request.narrowing
+            }
+        };
+        if narrowing.policy.is_some() {
+            add(
+                "session policy",
+                "it narrows the role, which can cause an AccessDenied".into(),
+            );
+        }
+        if !narrowing.arns.is_empty() {
+            add(
+                "policy ARNs",
+                format!("{} narrow the role", narrowing.arns.join(", ")),
+            );
+        }
+        terms
+    }
 }
 
 /// The parameters of `sts:AssumeRole`.

@@ -35,6 +35,8 @@ pub struct Session {
     pub issued: Timestamp,
     pub expires: Timestamp,
     pub request_id: Option<String>,
+    /// The [`Request::terms`] that STS gave it on, which an agent cannot know of a server's.
+    pub terms: Vec<(String, String)>,
 }
 
 /// Why there is no session.

@@ -10,6 +10,7 @@
 //!
 //! May use: cluster.
 
+mod advice;
 mod allow_list;
 mod annotation;
 mod exemption;
@@ -31,7 +32,7 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
     exemption::Exemption,
-    keys::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME, Stale},
+    keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME, Stale},
     path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     platform::Platform,
@@ -43,11 +44,7 @@ pub use self::{
     session::{Sessions, Tag, Template, digest},
     standing::{Holding, Standing},
 };
-use self::{
-    annotation::InvalidValue,
-    keys::{CONTAINER_ROLES, NARROWING},
-    rules::Matched,
-};
+use self::{annotation::InvalidValue, keys::NARROWING, rules::Matched};
 use crate::{
     cluster::SharedInterest,
     model::{Base, Delegation, Pod, Request, ServiceAccount},

@@ -199,6 +199,9 @@ pub struct ImdsFlags {
     /// Refuse requests without a token
     #[arg(long)]
     pub require_imdsv2: bool,
+    /// Answer /interceptor/explain, where a container can ask why it has no credentials
+    #[arg(long, default_value = "true")]
+    pub pod_explain: bool,
     /// Accept tokens that the real service issued; --takeover-label implies it
     #[arg(long)]
     pub foreign_tokens: bool,

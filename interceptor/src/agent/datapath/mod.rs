@@ -11,7 +11,7 @@ mod self_check;
 mod ways_in;
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -193,7 +193,7 @@ impl Datapath {
         let repair = move |reconciler: &mut Reconciler| {
             let pods = callers.pods();
             let uids: HashSet<_> = pods.iter().map(|(pod, _)| pod.uid.as_str()).collect();
-            broker.forget_unless(|uid| uids.contains(uid));
+            broker.records.end_unless(|uid| uids.contains(uid));
             let outcome = reconciler.reconcile(&pods);
             kernel::release_free_memory();
             outcome
@@ -223,10 +223,17 @@ impl Datapath {
         if mode != Mode::Standby {
             self.lay_wires_ahead().await;
         }
+        let was_standing_by = self.kernel.maps.mode()? == Mode::Standby;
         self.with_reconciler(move |reconciler| reconciler.enter(mode))
             .await?;
         self.intercepts
             .store(mode != Mode::Standby, Ordering::Relaxed);
+        if was_standing_by {
+            let running = self.kernel.callers.pods().into_iter();
+            self.broker
+                .records
+                .mark_partial(running.map(|(pod, _)| pod.uid));
+        }
         match mode {
             Mode::Standby => info!("standing by: nothing is intercepted"),
             Mode::Draining => info!("draining: new calls are served here"),
@@ -271,6 +278,13 @@ impl Datapath {
     /// Whether the pod with this UID has a wire.
     pub fn has_wire(&self, uid: &str) -> bool {
         self.ways_in().is_some_and(|ways_in| ways_in.wires.has(uid))
+    }
+
+    /// Why pods that need a wire have none, by their UIDs.
+    pub fn wire_faults(&self) -> HashMap<String, String> {
+        self.ways_in()
+            .map(|ways_in| ways_in.wires.faults())
+            .unwrap_or_default()
     }
 
     /// The names of the interfaces that have the guard.

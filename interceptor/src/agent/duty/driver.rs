@@ -194,7 +194,9 @@ impl Driver {
         }
         self.lock = lock;
         if Predecessor::of(&self.flags).is_some() {
-            self.checkpoints.read_again().await;
+            self.checkpoints
+                .read_again(&self.datapath.kernel.callers)
+                .await;
         }
         if owner::current(&self.flags).is_none() {
             owner::claim(&self.flags)?;

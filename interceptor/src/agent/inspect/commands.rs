@@ -78,7 +78,20 @@ impl Inspector {
             }
             Command::Rules => answer(Ok(self.rules.health())),
             Command::Holders => answer(Ok(self.holders())),
-            Command::Explain { namespace, pod } => answer(self.explain(&namespace, &pod)),
+            Command::Explain {
+                namespace,
+                pod,
+                uid,
+                reads_any_verdict,
+            } => {
+                let mut explained = self.explain(&namespace, &pod, uid.as_deref());
+                if let Ok(explanation) = &mut explained
+                    && !reads_any_verdict
+                {
+                    explanation.verdict = explanation.verdict.as_in_version_0_1();
+                }
+                answer(explained)
+            }
             Command::Tail => self.clone().tail(),
             Command::Flush { role } => {
                 answer_later(self.roster().cache.flush(&role, self.node.clone()))
@@ -94,6 +107,7 @@ impl Inspector {
                 .map(|session| SessionName::from(&*session));
             let given = self
                 .broker
+                .records
                 .history(entry.pod.cgroup_uid())
                 .unwrap_or_default()
                 .given;

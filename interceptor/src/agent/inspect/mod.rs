@@ -1,15 +1,13 @@
 //! Reports on the agent: to its probes, to Prometheus and to the commands.
 
-mod bypass;
 mod commands;
 mod explain;
 mod inventory;
 mod pages;
 mod status;
+mod steps;
 
 use std::sync::Arc;
-
-use tokio::time::Instant;
 
 pub use self::commands::handler;
 use super::{datapath::Datapath, duty::DutyCell, observer::Observer};
@@ -29,7 +27,6 @@ use crate::{
 pub struct Inspector {
     pub flags: Arc<AgentFlags>,
     pub node: String,
-    pub started: Instant,
     pub duty: DutyCell,
     pub watches: Vec<Arc<Watch>>,
     pub broker: Arc<Broker>,

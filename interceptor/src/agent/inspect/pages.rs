@@ -101,6 +101,17 @@ fn gauges(status: &Status) -> Gauges {
     gauges.one("listeners", "Open listeners", status.listeners as u64);
     gauges.one("wires", "Pods that have a wire", status.wires as u64);
     gauges.one(
+        "wires_missing",
+        "Pods whose wire cannot be laid",
+        status.wires_missing as u64,
+    );
+    gauges.one(
+        "runtime_unreachable",
+        "1 if a pod relies on the container runtime, and it cannot be asked",
+        status.runtime_unreachable.into(),
+    );
+    gauges.one("auditing", "1 in audit mode", status.audit.into());
+    gauges.one(
         "session_errors",
         "Distinct errors of sessions that cannot be fetched",
         status.session_errors.len() as u64,

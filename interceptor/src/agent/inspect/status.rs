@@ -26,8 +26,9 @@ impl Inspector {
             .map(|expiry| clock::until(expiry).as_secs());
         let uses_imdsv1 = |entry: &Entry| {
             self.broker
-                .history(entry.pod.cgroup_uid())
-                .is_some_and(|calls| calls.used_imdsv1)
+                .records
+                .read(entry.pod.cgroup_uid(), |history| history.used_imdsv1)
+                == Some(true)
         };
         let label_warning = duty
             .intent
@@ -42,9 +43,9 @@ impl Inspector {
         warnings.extend(self.broker.resolver.static_pods.warning());
         warnings.extend(self.broker.containers.warning());
         let ways_in = self.datapath.ways_in();
-        let wire_faults = ways_in.iter().flat_map(|ways_in| ways_in.wires.faults());
-        warnings.extend(wire_faults.filter_map(|(uid, why)| {
-            Some(format!("{}: {why}", self.roster().get(&uid)?.pod.title()))
+        let wire_faults = self.datapath.wire_faults();
+        warnings.extend(wire_faults.iter().filter_map(|(uid, why)| {
+            Some(format!("{}: {why}", self.roster().get(uid)?.pod.title()))
         }));
         Status {
             node: self.node.clone(),
@@ -70,6 +71,8 @@ impl Inspector {
                 .as_ref()
                 .map_or(0, |ways_in| ways_in.listeners.count()),
             wires: ways_in.as_ref().map_or(0, |ways_in| ways_in.wires.count()),
+            wires_missing: wire_faults.len(),
+            runtime_unreachable: self.broker.containers.warning().is_some(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
             rules: Some(self.rules.health()),
@@ -84,10 +87,8 @@ impl Inspector {
     pub(super) fn wired_pods(&self) -> BTreeSet<String> {
         let uses_wire = |entry: &&Arc<Entry>| {
             let uid = entry.pod.cgroup_uid();
-            let has_called = self
-                .broker
-                .history(uid)
-                .is_some_and(|calls| calls.used_wire);
+            let has_called =
+                self.broker.records.read(uid, |history| history.used_wire) == Some(true);
             self.datapath.has_wire(uid)
                 && entry.refusal_on_wire.is_none()
                 && (has_called || entry.pod.sandbox().is_some())

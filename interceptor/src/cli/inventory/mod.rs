@@ -60,16 +60,19 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         .agents(flags.place.node.as_deref())
         .await?;
     let mut of_nodes = Vec::new();
+    let mut silent = Vec::new();
     for (agent, answer) in agents
         .iter()
         .zip(ask_all::<Inventory>(&agents, &Command::Inventory).await)
     {
         match answer {
             Ok(inventory) => of_nodes.push(inventory),
-            Err(error) => output::warning(&format!("{} is left out: {error:#}", agent.node())),
+            Err(error) => {
+                output::warning(&format!("{} is left out: {error:#}", agent.node()));
+                silent.push(agent.node());
+            }
         }
     }
-    let is_complete = of_nodes.len() == agents.len();
     let mut inventory = merge(of_nodes);
     inventory.workloads.retain(|workload| {
         flags
@@ -100,7 +103,16 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         Format::Json => format!("{:#}", serde_json::json!(inventory)),
         Format::Csv => csv(&inventory)?,
     });
-    Ok(is_complete)
+    // Last, since a long table would hide it.
+    if !silent.is_empty() {
+        output::warning(&format!(
+            "{} of {} nodes did not answer: {}",
+            silent.len(),
+            agents.len(),
+            silent.join(", ")
+        ));
+    }
+    Ok(silent.is_empty())
 }
 
 fn merge(of_nodes: Vec<Inventory>) -> Inventory {

@@ -303,7 +303,7 @@ impl Wires {
             Ok(()) => drop(self.faults.lock().remove(&pod.uid)),
             Err(error) => {
                 let why = format!("its wire cannot be laid: {error:#}");
-                self.responder.cannot_listen(pod, why.clone());
+                self.responder.cannot_wire(pod, &why);
                 self.faults.lock().insert(pod.uid.clone(), why);
             }
         }

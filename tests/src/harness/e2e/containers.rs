@@ -20,12 +20,14 @@ const NAMES: [&str; 5] = ["app", "init", "sidecar", "hooked", "debug"];
 
 /// One container of each kind, whose role is its name.
 fn with_every_kind(name: &str) -> (Spec, Value) {
-    let roles: serde_json::Map<_, _> = NAMES
+    // The annotation can name only containers that exist, so an ephemeral one gets the pod's role.
+    let roles: serde_json::Map<_, _> = NAMES[..4]
         .iter()
         .map(|&name| (name.into(), name.into()))
         .collect();
-    let mut spec =
-        pod(&format!("shop/{name}")).annotate("container-roles", &json!(roles).to_string());
+    let mut spec = pod(&format!("shop/{name}"))
+        .role("debug")
+        .annotate("container-roles", &json!(roles).to_string());
     spec = NAMES[1..]
         .iter()
         .fold(spec, |spec, name| spec.container(name));

@@ -5,6 +5,7 @@ mod chart;
 pub mod clients;
 mod commands;
 mod containers;
+mod diagnosis;
 mod gate;
 mod impostors;
 mod kiam;
@@ -37,6 +38,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("sdks", clients::other_sdks, Full),
     scenario("released-agents", released::agents, Full),
     scenario("released-servers", released::servers, Full),
+    scenario("diagnosis", diagnosis::every_cause, Always),
     scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("stuck-servers", gate::stuck_servers, Always),
     scenario("gvisor", sandboxes::gvisor, Always),
@@ -72,6 +74,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("broken-install", leaving::broken_install, Always),
     scenario("profiles", migration::profiles, Always),
     scenario("web-identity", server::web_identity, Always),
+    scenario("owner", diagnosis::owner::without_privilege, Always),
     scenario("commands", commands::commands, Always),
     scenario("signals", signals::signals, Always),
     scenario("neighbours", pods::neighbours, Always),

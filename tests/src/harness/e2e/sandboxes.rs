@@ -21,6 +21,7 @@ use crate::{
 };
 
 const ROLE_NAMES: [&str; 2] = ["red", "blue"];
+const NODE_CGROUPS: &str = "/node-cgroups";
 const CURL: &str = "curl --silent --max-time 5 http://169.254.169.254";
 
 /// Debian has no containerd shim for either sandbox, so the class runs runc and the scenario does the shim's work.
@@ -115,6 +116,19 @@ pub fn gvisor() -> Result<()> {
     Ok(())
 }
 
+/// A privileged pod sees them anyway, except with hybrid cgroups.
+fn seeing_node_cgroups(spec: Spec) -> Spec {
+    spec.privileged()
+        .with(
+            "spec.volumes.+",
+            json!({"name": "cgroups", "hostPath": {"path": seal::cgroup_root()}}),
+        )
+        .with(
+            "spec.containers.0.volumeMounts.+",
+            json!({"name": "cgroups", "mountPath": NODE_CGROUPS}),
+        )
+}
+
 fn mounting(spec: Spec, name: &str, path: &str) -> Spec {
     spec.with(
         "spec.volumes.+",
@@ -132,7 +146,7 @@ pub fn nested() -> Result<()> {
     let tools = sh(r#"dirname "$(dirname "$(command -v dockerd)")""#)?;
     let images = stage::built("images").display().to_string();
     let spec = |role| {
-        let spec = pod(&format!("shop/{role}")).role(role).privileged();
+        let spec = seeing_node_cgroups(pod(&format!("shop/{role}")).role(role));
         let spec = mounting(mounting(spec, "usr", "/usr"), "lib", "/lib");
         let spec = mounting(spec, "images", &images);
         let spec = if tools == "/usr" {
@@ -148,8 +162,7 @@ pub fn nested() -> Result<()> {
     let pods = cluster.run_all(ROLE_NAMES.map(spec))?;
     for (pod, role) in pods.iter().zip(ROLE_NAMES) {
         // With hybrid cgroups, Docker leaves its children in its own cgroup of version 2.
-        let outside = seal::cgroup_root().join(format!("docker-{role}/daemon"));
-        let outside = outside.display();
+        let outside = format!("{NODE_CGROUPS}/docker-{role}/daemon");
         pod.sh(&format!(
             "mkdir -p {outside}
             echo 0 > {outside}/cgroup.procs
@@ -199,15 +212,9 @@ pub fn nested() -> Result<()> {
 
 /// A privileged pod whose first instruction leaves `kubepods`, and whose second is a fetch.
 pub fn escaping(name: &str, role: &str) -> Spec {
-    let spec = pod(&format!("shop/{name}"))
-        .role(role)
-        .privileged()
-        .fetching_first();
-    let outside = seal::cgroup_root().join("outside");
-    let escape = format!(
-        r#"mkdir -p {0}; echo 0 > {0}/cgroup.procs; exec "$@""#,
-        outside.display()
-    );
+    let spec = seeing_node_cgroups(pod(&format!("shop/{name}")).role(role)).fetching_first();
+    let outside = format!("{NODE_CGROUPS}/outside");
+    let escape = format!(r#"mkdir -p {outside}; echo 0 > {outside}/cgroup.procs; exec "$@""#);
     let mut command = vec![json!("sh"), json!("-ec"), json!(escape), json!("sh")];
     let probe = &spec.manifest["spec"]["containers"][0]["command"];
     command.extend(probe.as_array().into_iter().flatten().cloned());

@@ -97,7 +97,9 @@ pub fn frozen_detach() -> Result<()> {
         )?;
         if flags.is_empty() {
             process::signal(id, Signal::CONT)?;
-            eventually(10, || has(log()?, &["the node was detached", "left the node"]))?;
+            eventually(10, || {
+                has(log()?, &["the node was detached", "left the node"])
+            })?;
         } else {
             eventually(10, || {
                 has(waiting_for(instance)?, &["the node was detached"])

@@ -1,22 +1,21 @@
 //! `status`: is every node served, and is no rollout stuck?
 
-use std::time::Duration;
+mod text;
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
 
 use super::{
     daemons::{DAEMONS_AT_ONCE, Daemon, Reach, Way, ask_all},
-    output::{self, BAD, GOOD, NOTE, PLAIN, mark, paint, table},
-    rule_books,
+    output, rule_books,
 };
-use crate::{
-    formats::{
-        admin::Command,
-        report::{Mode, RulesHealth, Status},
-    },
-    support::clock::spoken,
+use crate::formats::{
+    admin::Command,
+    report::{RulesHealth, Status},
 };
+
+/// What a node waits for if its agent could not be asked.
+const NO_ANSWER: &str = "the agent";
 
 /// Returns whether every agent and every server is ready.
 pub async fn run(reach: &Reach) -> Result<bool> {
@@ -25,7 +24,7 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     let answers = ask_all::<Status>(&agents, &Command::Status).await;
     let status = |(agent, answer): (&Daemon, Result<Status>)| {
         let silent = |error| Status {
-            waiting_for: [("the agent".into(), format!("{error:#}"))].into(),
+            waiting_for: [(NO_ANSWER.into(), format!("{error:#}"))].into(),
             ..Status::default()
         };
         let status = answer.unwrap_or_else(silent);
@@ -41,7 +40,7 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     add_held_up(&mut nodes, &way, reach.place.node.as_deref()).await?;
     add_rule_faults(&mut nodes, &way, reach.place.node.is_none()).await?;
-    reach.output.show(&nodes, |nodes| status_text(nodes));
+    reach.output.show(&nodes, |nodes| text::of(nodes));
     // Windows and Fargate nodes never have one, so this is no failure.
     if reach.place.node.is_none() {
         match way.nodes_without(&agents).await {
@@ -137,109 +136,4 @@ fn fail(nodes: &mut [Status], node: &str, what: String, why: String) {
         status.waiting_for.insert(what, why);
         status.ready = false;
     }
-}
-
-fn status_text(nodes: &[Status]) -> String {
-    let seconds = |seconds: Option<u64>| {
-        seconds.map_or("-".into(), |seconds| spoken(Duration::from_secs(seconds)))
-    };
-    let row = |status: &Status| {
-        let watches_work = status.watches.iter().all(|watch| watch.error.is_none());
-        let mode = if status.version.is_empty() {
-            "unknown".into()
-        } else if status.audit && status.mode == Mode::Standby {
-            "audit".into()
-        } else {
-            status.mode.to_string()
-        };
-        [
-            paint(PLAIN, &status.node),
-            paint(
-                if status.mode == Mode::Active {
-                    GOOD
-                } else {
-                    NOTE
-                },
-                mode,
-            ),
-            mark(status.ready),
-            mark(status.hooks),
-            paint(
-                if watches_work { PLAIN } else { BAD },
-                seconds(status.watches.iter().map(|watch| watch.age_seconds).max()),
-            ),
-            format!("{}/{}", status.pods_served, status.pods),
-            seconds(status.lowest_lifetime_seconds),
-            paint(PLAIN, &status.version),
-        ]
-    };
-    let header = [
-        "NODE",
-        "MODE",
-        "READY",
-        "HOOKS",
-        "WATCH AGE",
-        "PODS SERVED",
-        "LOWEST LIFETIME",
-        "VERSION",
-    ];
-    let notes = nodes.iter().flat_map(|status| {
-        let waiting = status
-            .waiting_for
-            .iter()
-            .map(|(name, why)| (BAD, format!("waiting for {name}"), why.clone()));
-        let failing = status.watches.iter().filter(|watch| watch.listed);
-        let failing = failing.filter_map(|watch| {
-            Some((
-                BAD,
-                format!("watch of {}", watch.resource),
-                watch.error.clone()?,
-            ))
-        });
-        let errors = status
-            .session_errors
-            .iter()
-            .map(|error| (BAD, "cannot fetch".into(), error.clone()));
-        let lists = [
-            ("refused", &status.refused_pods),
-            ("blocked host cgroups", &status.blocked_host_cgroups),
-            ("use IMDSv1", &status.imdsv1_pods),
-            ("use the node's role", &status.node_role_pods),
-        ];
-        let lists = lists
-            .into_iter()
-            .filter(|(_, pods)| !pods.is_empty())
-            .map(|(what, pods)| (NOTE, what.into(), pods.join(", ")));
-        let warnings = status
-            .warnings
-            .iter()
-            .map(|warning| (NOTE, "warning".into(), warning.clone()));
-        let crashes = (status.crashes > 0).then(|| {
-            (
-                NOTE,
-                "crashes".into(),
-                format!("{}: see the agent's log", status.crashes),
-            )
-        });
-        let notes = waiting
-            .chain(crashes)
-            .chain(failing)
-            .chain(errors)
-            .chain(warnings)
-            .chain(lists);
-        notes.map(|(style, what, detail)| {
-            [
-                paint(PLAIN, &status.node),
-                paint(style, what),
-                paint(PLAIN, detail),
-            ]
-        })
-    });
-    format!(
-        "{}\n\n{}",
-        table(Some(header), nodes.iter().map(row)),
-        table(None, notes)
-    )
-    .trim_end()
-    .into()
 }

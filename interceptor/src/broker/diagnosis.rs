@@ -1,0 +1,294 @@
+//! Finds the one cause, from what a pod has experienced and from what it would get now.
+//!
+//! What would fail now comes before what has failed, unless the fault lies in the calls themselves.
+//! Silence is a cause only if the pod was watched from its start.
+
+use std::time::Duration;
+
+use super::{Assignment, Entry, Lease};
+use crate::{
+    formats::{
+        Cause, Finding, Route,
+        history::{Experience, History},
+        report::Diagnosis,
+    },
+    model::Pod,
+    policy::{Decision, MetadataPath, Policy, secret},
+    support::clock,
+};
+
+/// A failure that keeps coming back between calls that work is another client's, for as long as this.
+const RECURRING_FOR: Duration = Duration::from_secs(60);
+const RELAPSES: u32 = 2;
+/// How long a blocked path is the cause for a pod that has its credentials.
+const BLOCKED_FOR: Duration = Duration::from_secs(600);
+
+/// All that a verdict rests on.
+pub struct Evidence<'a> {
+    /// `None` if the pod has been deleted.
+    pub entry: Option<&'a Entry>,
+    /// The worst [`prospect`] of the containers in question. `None` if the pod has ended.
+    pub prospect: Option<Finding>,
+    /// What in their environment would keep an SDK from calling.
+    pub bypass: Option<Cause>,
+    pub history: &'a History,
+}
+
+/// What a fetch would bring now.
+pub fn prospect(policy: &Policy, entry: &Entry, assignment: &Assignment) -> Finding {
+    let pod = &entry.pod;
+    match (&assignment.decision, assignment.leased()) {
+        (Decision::Exempt(rule), _) => {
+            let finding =
+                Finding::new(Cause::Exempt, format!("it uses the node's role, by {rule}"));
+            match policy.overridden_role(pod, rule) {
+                Some(_) => finding.fixed_by("narrow the exemption, or remove the annotation"),
+                None => finding,
+            }
+        }
+        (Decision::Refused(refusal), _) => refusal.finding(pod),
+        (Decision::Granted(_), Some(lease)) if !lease.has_no_role() => {
+            of_lease(entry, assignment, lease)
+        }
+        (Decision::Granted(_), None) => Cause::TooManySessions.into(),
+        _ => Finding::from(Cause::NoRole).fixed_by(asking_for_role(policy, pod)),
+    }
+}
+
+/// The fix for a pod that asks for no role.
+pub(super) fn asking_for_role(policy: &Policy, pod: &Pod) -> String {
+    let misspelt = pod
+        .annotations
+        .keys()
+        .find_map(|key| Some((key, policy.keys.misspelling(key)?)));
+    match misspelt {
+        Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
+        None => format!(
+            "put {} on the pod template (one on the Deployment itself does not count)",
+            policy.role_key
+        ),
+    }
+}
+
+fn of_lease(entry: &Entry, assignment: &Assignment, lease: &Lease) -> Finding {
+    match (lease.session(), lease.failure()) {
+        (Some(session), None) => {
+            let role = &session.role;
+            Finding::new(
+                Cause::Served,
+                format!("it is served valid credentials for {role}"),
+            )
+            .fixed_by(format!(
+                "an AccessDenied from another service comes from the permissions of {}",
+                role.name()
+            ))
+        }
+        (Some(session), Some((failure, _))) => {
+            let detail = format!(
+                "its valid credentials expire at {:.0}, and cannot be renewed: {failure}",
+                session.expires
+            );
+            let trust_policy = failure.trust_policy.map(Box::new);
+            Finding {
+                trust_policy,
+                ..Finding::new(Cause::RenewalFailing, detail)
+            }
+        }
+        (None, Some((failure, _))) => entry.finding_of(assignment, failure),
+        (None, None) => Finding::new(Cause::NoSession, "its first session is still being fetched"),
+    }
+}
+
+impl Evidence<'_> {
+    /// The cause that most needs attention.
+    pub fn conclude(&self) -> Finding {
+        if let Some(failure) =
+            self.last(|failure| failure.finding.cause.lies_in_call() && stands(failure))
+        {
+            return failure.finding.clone();
+        }
+        let has_asked = self
+            .last(|call| matches!(call.route, Route::RoleName | Route::Credentials))
+            .is_some();
+        let blocked = self
+            .last(|call| self.is_still_blocked(call))
+            .map(|call| call.finding.clone());
+        let bypass = self.bypass.filter(|_| !has_asked).map(Finding::from);
+        match &self.prospect {
+            Some(exempt) if exempt.cause == Cause::Exempt => exempt.clone(),
+            Some(no_role) if no_role.cause == Cause::NoRole && !has_asked => {
+                blocked.or(bypass).unwrap_or(no_role.clone())
+            }
+            Some(failing) if failing.cause.verdict() != Diagnosis::Fine => {
+                bypass.unwrap_or(failing.clone())
+            }
+            _ => self
+                .lasting_failure()
+                .or_else(|| self.service())
+                .or(blocked)
+                .or(bypass)
+                .unwrap_or_else(|| self.silence()),
+        }
+    }
+
+    /// Whether it is of a path that the pod still may not read.
+    pub fn is_still_blocked(&self, experience: &Experience) -> bool {
+        let path = experience.path.as_deref().and_then(MetadataPath::parse);
+        let running = self.entry.filter(|_| self.prospect.is_some());
+        path.is_some_and(|path| {
+            running.is_none_or(|entry| {
+                entry.exemption().is_none() && entry.metadata.upstream_path(&path).is_none()
+            })
+        })
+    }
+
+    fn last(&self, wanted: impl Fn(&Experience) -> bool) -> Option<&Experience> {
+        let experiences = self.history.experiences.iter();
+        experiences
+            .filter(|experience| wanted(experience))
+            .max_by_key(|experience| experience.last)
+    }
+
+    /// A fetch that failed, and was not tried again.
+    fn lasting_failure(&self) -> Option<Finding> {
+        // Beside containers that have a role, one that has none is as it was meant to be.
+        let expects_no_role = self.entry.is_some_and(Entry::has_container_roles);
+        let failure = self.last(|experience| match experience.finding.cause {
+            Cause::Served | Cause::PathBlocked => false,
+            Cause::NoRole if expects_no_role => false,
+            _ => !experience.is_mended,
+        })?;
+        let finding = failure.finding.clone();
+        if self.prospect.is_none() {
+            return Some(finding);
+        }
+        let detail = format!(
+            "its last fetch, at {:.0}, failed: {}",
+            failure.last, finding.detail
+        );
+        Some(
+            Finding::new(finding.cause, detail)
+                .fixed_by("it would be served now; restart it if its SDK does not try again"),
+        )
+    }
+
+    /// If it has been served.
+    fn service(&self) -> Option<Finding> {
+        let served = self.last(|experience| experience.finding.cause == Cause::Served)?;
+        // That the node's secrets are kept from a pod is no fault of its set-up.
+        let is_missed = |experience: &Experience| {
+            let path = experience.path.as_deref().and_then(MetadataPath::parse);
+            let is_secret = path.is_some_and(|path| secret(&path.item.to_lowercase()).is_some());
+            let is_recent = self.prospect.is_none() || experience.last + BLOCKED_FOR > clock::now();
+            self.is_still_blocked(experience) && is_recent && !is_secret
+        };
+        let blocked = self
+            .last(is_missed)
+            .map(|experience| experience.finding.clone());
+        let ended = || {
+            Finding::new(
+                Cause::Served,
+                format!("it was last served at {:.0}, and has ended", served.last),
+            )
+        };
+        Some(blocked.or(self.prospect.clone()).unwrap_or_else(ended))
+    }
+
+    fn silence(&self) -> Finding {
+        let ready = if self.prospect.is_some() {
+            "its credentials are ready, but "
+        } else {
+            ""
+        };
+        if self.history.is_partial {
+            let detail = format!(
+                "{ready}it ran before any agent kept a record of its calls, and has not asked for a role since"
+            );
+            return Finding::new(Cause::NotKnown, detail);
+        }
+        Finding::new(
+            Cause::NeverCalled,
+            format!("{ready}it has never asked for a role"),
+        )
+    }
+}
+
+fn stands(failure: &Experience) -> bool {
+    !failure.is_mended
+        || failure.relapses >= RELAPSES && failure.last + RECURRING_FOR > clock::now()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        broker::Mishap,
+        formats::{Call, Outcome},
+    };
+
+    /// The cause, after these calls of a pod whose session is ready. A cause of `Served` is a success.
+    fn cause_after(calls: &[(Route, Cause)]) -> Cause {
+        let mut history = History::default();
+        for (index, &(route, cause)) in calls.iter().enumerate() {
+            let is_served = cause == Cause::Served;
+            let call = Call {
+                time: clock::now() + Duration::from_millis(index as u64),
+                cgroup: 1,
+                route,
+                outcome: if is_served {
+                    Outcome::Served
+                } else {
+                    Outcome::Refused
+                },
+                status: 0,
+                imdsv2: true,
+                reason: None,
+            };
+            let path =
+                (cause == Cause::PathBlocked).then(|| format!("/latest/meta-data/tags/{index}"));
+            history.record(
+                call,
+                (!is_served).then(|| Mishap {
+                    finding: cause.into(),
+                    path,
+                }),
+            );
+        }
+        Evidence {
+            entry: None,
+            prospect: Some(Cause::Served.into()),
+            bypass: None,
+            history: &history,
+        }
+        .conclude()
+        .cause
+    }
+
+    const FETCH: (Route, Cause) = (Route::Credentials, Cause::Served);
+    const STALE: (Route, Cause) = (Route::RoleName, Cause::BadToken);
+
+    #[test]
+    fn a_failure_stands_until_a_fetch_works() {
+        assert_eq!(cause_after(&[FETCH, STALE]), Cause::BadToken);
+        assert_eq!(
+            cause_after(&[STALE, (Route::Token, Cause::Served)]),
+            Cause::BadToken
+        );
+        assert_eq!(cause_after(&[STALE, FETCH]), Cause::Served);
+    }
+
+    #[test]
+    fn a_second_client_that_keeps_failing_is_not_hidden_by_the_first() {
+        assert_eq!(
+            cause_after(&[STALE, FETCH, STALE, FETCH, STALE, FETCH]),
+            Cause::BadToken
+        );
+    }
+
+    #[test]
+    fn a_crawler_does_not_push_out_a_failure() {
+        let mut calls = vec![(Route::Credentials, Cause::StsDenied)];
+        calls.extend([(Route::Metadata, Cause::PathBlocked); 100]);
+        assert_eq!(cause_after(&calls), Cause::StsDenied);
+    }
+}

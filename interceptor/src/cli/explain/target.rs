@@ -1,0 +1,274 @@
+//! What the operator has typed, and the pods that it means.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1 as api;
+use kube::{Api, Client, ResourceExt, api::ListParams};
+
+use crate::{
+    cluster::{self, Everything, Object, SharedInterest},
+    formats::{Cause, Finding, report::Step},
+    model::{Pod, is_object_name, quote},
+};
+
+/// Each kind, and what kubectl takes for it besides its name in the singular and the plural.
+const KINDS: [(&str, &str); 7] = [
+    ("Pod", "po"),
+    ("Deployment", "deploy"),
+    ("ReplicaSet", "rs"),
+    ("StatefulSet", "sts"),
+    ("DaemonSet", "ds"),
+    ("Job", "job"),
+    ("CronJob", "cj"),
+];
+/// Of a workload's pods, this many are explained, the newest first.
+const MOST_PODS: usize = 20;
+
+/// One way to read it.
+#[derive(Debug, PartialEq)]
+pub struct Target {
+    pub namespace: String,
+    kind: &'static str,
+    name: String,
+}
+
+impl Target {
+    /// In order of precedence: a namespace can be called `job`, and then `job/x` is its pod `x`.
+    pub fn readings(typed: &str, current: &str) -> Result<Vec<Self>> {
+        let target = |namespace: &str, kind, name: &str| {
+            let target = Self {
+                namespace: namespace.into(),
+                kind,
+                name: name.into(),
+            };
+            (is_object_name(namespace) && is_object_name(name)).then_some(target)
+        };
+        let of_kind = |namespace, word, name| target(namespace, kind_called(word)?, name);
+        let readings = match typed.trim().split('/').collect::<Vec<_>>()[..] {
+            [name] => [target(current, "Pod", name), None],
+            [first, name] => [target(first, "Pod", name), of_kind(current, first, name)],
+            [namespace, word, name] => [of_kind(namespace, word, name), None],
+            _ => [None, None],
+        };
+        let readings: Vec<_> = readings.into_iter().flatten().collect();
+        if readings.is_empty() {
+            bail!(
+                "{} is not POD, NAMESPACE/POD or KIND/NAME, with a kind such as pod, deploy, sts, ds, job or cronjob",
+                quote(typed)
+            );
+        }
+        Ok(readings)
+    }
+
+    /// The pods of the first reading that has any.
+    pub async fn first_found(client: &Client, readings: &[Self]) -> Result<Vec<Found>> {
+        let mut outcome = Ok(Vec::new());
+        for target in readings {
+            // Whoever may read just one namespace is forbidden to look in a namespace `deploy`.
+            outcome = target.pods(client).await;
+            if outcome.as_ref().is_ok_and(|pods| !pods.is_empty()) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// What to say when no reading has a pod.
+    pub fn missing(readings: &[Self]) -> String {
+        let missing = |Self {
+                           namespace,
+                           kind,
+                           name,
+                       }: &Self| match *kind {
+            "Pod" => format!("no pod {name} in the namespace {namespace}"),
+            _ => format!("no pod of the {kind} {name} in the namespace {namespace}"),
+        };
+        let all: Vec<_> = readings.iter().map(missing).collect();
+        format!(
+            "there is {} (for a static or a deleted pod, give --node)",
+            all.join(", and ")
+        )
+    }
+
+    /// A pod's name, or `Kind/name`.
+    pub fn as_agents_name_it(&self) -> String {
+        match self.kind {
+            "Pod" => self.name.clone(),
+            kind => format!("{kind}/{}", self.name),
+        }
+    }
+
+    /// Of a workload: those that run, or else the last that did.
+    async fn pods(&self, client: &Client) -> Result<Vec<Found>> {
+        let api = Api::<api::Pod>::namespaced(client.clone(), &self.namespace);
+        if self.kind == "Pod" {
+            let object = api.get_opt(&self.name).await.map_err(cluster::describe)?;
+            return object.map(Found::new).into_iter().collect();
+        }
+        let objects = api
+            .list(&ListParams::default())
+            .await
+            .map_err(cluster::describe)?;
+        let mut pods = objects
+            .into_iter()
+            .map(Found::new)
+            .collect::<Result<Vec<_>>>()?;
+        pods.retain(|found| self.owns(found));
+        pods.sort_by_key(|found| {
+            (
+                found.pod.finished,
+                Reverse(found.object.creation_timestamp()),
+            )
+        });
+        let running = pods.iter().filter(|found| !found.pod.finished).count();
+        pods.truncate(running.clamp(1, MOST_PODS));
+        Ok(pods)
+    }
+
+    fn owns(&self, found: &Found) -> bool {
+        let mut owners = found.object.owner_references().iter();
+        owners.any(|owner| owner.kind == self.kind && owner.name == self.name)
+            || found.pod.workload() == self.as_agents_name_it()
+    }
+}
+
+/// Also with its group, as in `deployment.apps`.
+fn kind_called(word: &str) -> Option<&'static str> {
+    let word = word.split('.').next()?;
+    let singular = word.strip_suffix('s').unwrap_or(word);
+    let is_meant =
+        |(kind, short): &(&str, &str)| word == *short || singular.eq_ignore_ascii_case(kind);
+    KINDS.into_iter().find(is_meant).map(|(kind, _)| kind)
+}
+
+/// A pod that the API server knows.
+pub struct Found {
+    pub pod: Pod,
+    object: api::Pod,
+}
+
+impl Found {
+    fn new(object: api::Pod) -> Result<Self> {
+        Ok(Self {
+            pod: slim(&object)?,
+            object,
+        })
+    }
+
+    /// Whether none of its containers has run yet.
+    pub fn is_waiting_to_start(&self) -> bool {
+        let phase = self
+            .object
+            .status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref());
+        phase == Some("Pending")
+            && self.waiting().is_some()
+            && self.pod.containers.values().all(Option::is_none)
+    }
+
+    /// In the words of the kubelet, or of the scheduler.
+    pub fn not_started(&self) -> Finding {
+        let conditions = self
+            .object
+            .status
+            .iter()
+            .flat_map(|status| &status.conditions);
+        let held_up = conditions
+            .flatten()
+            .find_map(|condition| condition.message.clone());
+        let state = if self.pod.node.is_empty() {
+            "it is not scheduled yet"
+        } else {
+            "it has not started"
+        };
+        let why = self
+            .waiting()
+            .or(held_up)
+            .map(|why| format!(": {why}"))
+            .unwrap_or_default();
+        Finding::new(Cause::NotStarted, format!("{state}{why}")).fixed_by(format!(
+            "see kubectl -n {} describe pod {}",
+            self.pod.namespace, self.pod.name
+        ))
+    }
+
+    /// One for each thing in a container's environment that keeps its SDK from asking us.
+    pub fn environment_steps(&self) -> Vec<Step> {
+        let spec = self.object.spec.iter();
+        let containers = spec.flat_map(|spec| {
+            spec.init_containers
+                .iter()
+                .flatten()
+                .chain(&spec.containers)
+        });
+        let steps_of = |container: &api::Container| {
+            let spec = api::PodSpec {
+                containers: vec![container.clone()],
+                ..api::PodSpec::default()
+            };
+            let alone = slim(&api::Pod {
+                spec: Some(spec),
+                ..api::Pod::default()
+            })
+            .unwrap_or_default();
+            let step = |cause: Cause| {
+                Step::new(
+                    false,
+                    "environment",
+                    format!("in {}, {}", container.name, cause.summary()),
+                )
+            };
+            Vec::from_iter(alone.bypasses.iter().filter_map(Cause::of_bypass).map(step))
+        };
+        containers.flat_map(steps_of).collect()
+    }
+
+    fn waiting(&self) -> Option<String> {
+        let status = self.object.status.as_ref()?;
+        let containers = status
+            .init_container_statuses
+            .iter()
+            .chain(&status.container_statuses);
+        containers
+            .flatten()
+            .find_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.clone())
+    }
+}
+
+fn slim(object: &api::Pod) -> Result<Pod> {
+    let everything: SharedInterest = Arc::new(Everything);
+    Ok(Pod::from_raw(
+        serde_json::from_value(serde_json::to_value(object)?)?,
+        &everything,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(typed: &str) -> Vec<String> {
+        let readings = Target::readings(typed, "here").unwrap_or_default();
+        readings
+            .iter()
+            .map(|target| format!("{} {}", target.namespace, target.as_agents_name_it()))
+            .collect()
+    }
+
+    #[test]
+    fn a_namespace_comes_before_a_kind() {
+        assert_eq!(read("cart"), ["here cart"]);
+        assert_eq!(read("shop/cart"), ["shop cart"]);
+        assert_eq!(read("pod/cart"), ["pod cart", "here cart"]);
+        assert_eq!(read("jobs/cart"), ["jobs cart", "here Job/cart"]);
+        assert_eq!(read("Deployment/cart"), ["here Deployment/cart"]);
+        assert_eq!(read("shop/deployments.apps/cart"), ["shop Deployment/cart"]);
+        assert_eq!(read("sts/cart"), ["sts cart", "here StatefulSet/cart"]);
+        assert_eq!(
+            [read("shop/"), read("a/b/c"), read("../x")].concat(),
+            [""; 0]
+        );
+    }
+}

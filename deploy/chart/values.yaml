@@ -79,6 +79,8 @@ metrics:
   podMonitor: false
   rules: false
   dashboard: false
+  # Where you keep this project's docs folder. Each alert links to its row of failures.md there.
+  manualUrl: ""
   labels: {}
 
 # Flags for the agent and the server: a list, or a map as in kube2iam's chart.

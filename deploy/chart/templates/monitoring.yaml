@@ -32,7 +32,8 @@ kind: PrometheusRule
 metadata:
   {{- include "interceptor.monitoringMetadata" . | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+  {{- $manual := .Values.metrics.manualUrl | default "docs" | trimSuffix "/" }}
+  {{- .Files.Get "files/alerts.yaml" | replace "runbook_url: docs/" (printf "runbook_url: %s/" $manual) | trim | nindent 2 }}
 {{- end }}
 {{- if .Values.metrics.dashboard }}
 ---

@@ -42,7 +42,8 @@ impl Target {
                 kind,
                 name: name.into(),
             };
-            (is_object_name(namespace) && is_object_name(name)).then_some(target)
+            let is_name = |text: &str| is_object_name(text) && !text.starts_with('.');
+            (is_name(namespace) && is_name(name)).then_some(target)
         };
         let of_kind = |namespace, word, name| target(namespace, kind_called(word)?, name);
         let readings = match typed.trim().split('/').collect::<Vec<_>>()[..] {

@@ -14,7 +14,7 @@ use crate::{
         self, FILES,
         agent::{self, METRICS_PORT},
         api::items,
-        cluster::{Cluster, kubectl, laptop},
+        cluster::{Cluster, helm, kubectl, laptop},
         daemon,
         pod::pod,
     },
@@ -46,6 +46,7 @@ pub fn signals() -> Result<()> {
     pods.iter()
         .try_for_each(|pod| pod.keep_fetching(Dial::default(), 100))?;
     dashboard_has_data()?;
+    alerts_link_to_their_rows()?;
     assert!(pods[1].tally()?.failed() > 5);
 
     has(
@@ -166,4 +167,30 @@ fn dashboard_has_data() -> Result<()> {
         )?,
         &[r#""result":[]"#],
     )
+}
+
+/// Each alert links to a row of the manual that names it.
+fn alerts_link_to_their_rows() -> Result<()> {
+    let rendered = helm(&format!(
+        "template {} --set metrics.rules=true,metrics.manualUrl=https://example.com/manual/",
+        stage::checkout("deploy/chart").display()
+    ))?;
+    let failures = fs::read_to_string(stage::checkout("docs/failures.md"))?;
+    let alerts: Vec<_> = rendered.split("- alert: ").skip(1).collect();
+    assert!(alerts.len() > 10);
+    for alert in alerts {
+        let name = alert.lines().next().unwrap_or_default();
+        let (_, link) = alert
+            .split_once("runbook_url: https://example.com/manual/failures.md#")
+            .context(name.to_owned())?;
+        let anchor = format!(r#"<a id="{}">"#, link.lines().next().unwrap_or_default());
+        has(
+            failures
+                .lines()
+                .find(|row| row.contains(&anchor))
+                .context(anchor)?,
+            &[name],
+        )?;
+    }
+    Ok(())
 }

@@ -57,10 +57,10 @@ pub fn in_outages(clinic: &Clinic) -> Result<()> {
     cluster.sts.controls.lock().lifetime = None;
 
     cluster.metadata.down.store(true, Relaxed);
-    assert_eq!(brief.get("/latest/meta-data/mac")?.status, 503);
+    assert_eq!(brief.get("/latest/meta-data/hostname")?.status, 503);
     clinic.diagnoses(&brief.title, "metadata_down", &[])?;
     cluster.metadata.down.store(false, Relaxed);
-    eventually(10, || brief.get("/latest/meta-data/mac")?.text())?;
+    eventually(10, || brief.get("/latest/meta-data/hostname")?.text())?;
 
     cluster.sts.controls.lock().fault = Some(aws::Fault::Down);
     let late = cluster.run(pod("shop/late").role("late"))?;

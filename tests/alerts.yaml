@@ -20,6 +20,12 @@ tests:
       - {series: 'interceptor_session_errors{instance="sick"}', values: 1x20}
       - {series: 'interceptor_requests_total{instance="well", outcome="no_role"}', values: 0+5x20}
       - {series: 'interceptor_requests_total{instance="sick", outcome="refused"}', values: 0+5x20}
+      - {series: 'interceptor_ready{instance="well"}', values: 0x2 1x18}
+      - {series: 'interceptor_ready{instance="sick"}', values: 0x20}
+      - {series: 'interceptor_wires_missing{instance="well"}', values: 0x20}
+      - {series: 'interceptor_wires_missing{instance="sick"}', values: 1x20}
+      - {series: 'interceptor_runtime_unreachable{instance="well"}', values: 0x13 1 0x6}
+      - {series: 'interceptor_runtime_unreachable{instance="sick"}', values: 1x20}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 15m
@@ -32,3 +38,6 @@ tests:
           - {labels: '{alertname="InterceptorRuleTookRoles"}', value: 1}
           - {labels: '{alertname="InterceptorCredentialsNearExpiry", instance="sick"}', value: 1}
           - {labels: '{alertname="InterceptorRefusals", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorNotReady", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorWireMissing", instance="sick"}', value: 1}
+          - {labels: '{alertname="InterceptorRuntimeUnreachable", instance="sick"}', value: 1}

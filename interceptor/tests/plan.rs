@@ -47,6 +47,7 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             "the NetworkPolicy no-metadata",
         ),
         ("Deployment/cart", &cart, &cart, "session's name changes"),
+        ("Pod/sandboxed", &cart, &cart, "session's name changes"),
         (
             "Deployment/misplaced",
             "none",
@@ -68,6 +69,14 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
         );
         assert!(row.to_string().contains(note), "{row}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_sandbox_loses_only_what_the_wire_refuses() -> Result<()> {
+    let sandbox = "{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: shop}, spec: {runtimeClassName: kata, containers: [{name: app}]}}";
+    let (_, text, _) = plan(sandbox, "--from kube2iam --exempt namespace=shop")?;
+    assert!(text.contains("never given to a sandbox"), "{text}");
     Ok(())
 }
 

@@ -69,6 +69,25 @@ pub fn advisories(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "cargo deny check advisories").run()?)
 }
 
+/// Compiles the commands for macOS. Linking them would need Apple's SDK.
+pub fn check_macos(sh: &Shell) -> Result<()> {
+    const TARGET: &str = "aarch64-apple-darwin";
+    // ring has C in it, and Zig has the system's headers.
+    const ZIG: Tool = tool("zig", Source::Conda("zig", &["zig"]), "Zig (ziglang.org)");
+    tools::ensure(sh, &ZIG)?;
+    cmd!(sh, "rustup --quiet target add {TARGET}").run()?;
+    cmd!(
+        sh,
+        "cargo check --quiet --locked --package interceptor --target {TARGET}"
+    )
+    .env("CC_aarch64_apple_darwin", "zig cc -target aarch64-macos")
+    .env("AR_aarch64_apple_darwin", "zig ar")
+    // Zig does not know Rust's name for the target.
+    .env("CRATE_CC_NO_DEFAULTS", "1")
+    .run()?;
+    Ok(())
+}
+
 /// Replaces the committed manifests.
 pub fn write_manifests(sh: &Shell) -> Result<()> {
     tools::ensure(sh, &tools::HELM)?;

@@ -38,6 +38,8 @@ enum Task {
     },
     /// Run only the lints
     Lint,
+    /// Check that the commands compile for macOS
+    CheckMacos,
     /// Look for security advisories on our dependencies; it needs the internet
     Advisories,
     /// Show pods getting their own roles on a sealed local node
@@ -170,6 +172,7 @@ fn run(task: Task) -> Result<()> {
             all.kernel(sh).and(all.e2e(sh))
         }
         Task::Lint => lint::run(sh),
+        Task::CheckMacos => lint::check_macos(sh),
         Task::Advisories => lint::advisories(sh),
         Task::Demo => {
             sh.set_var("INTERCEPTOR_AWS_CLI", clients::aws_cli(sh)?);

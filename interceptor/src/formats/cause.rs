@@ -119,6 +119,7 @@ impl Cause {
                 | OtherRole
                 | RateLimited
                 | MetadataDown
+                | ContainerUnknown
         )
     }
 

@@ -105,7 +105,6 @@ fn serve(mut stream: TcpStream, execs: &Execs) -> Result<()> {
     )?)
 }
 
-#[expect(clippy::result_large_err, reason = "the type is tungstenite's")]
 fn run_in_pod(stream: TcpStream, index: usize, path: &str, execs: &Execs) -> Result<()> {
     const STDOUT: u8 = 1;
     let agree = |_: &Request, mut response: Response| {

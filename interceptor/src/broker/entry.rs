@@ -188,6 +188,16 @@ impl Entry {
         self.leases().any(|lease| lease.session().is_some())
     }
 
+    /// Whether it cannot be decided about until its namespace has been read.
+    pub fn awaits_namespace(&self) -> bool {
+        self.assignments().any(|(_, assignment)| {
+            matches!(
+                assignment.decision,
+                Decision::Refused(Refusal::UnknownNamespace(_))
+            )
+        })
+    }
+
     /// Why it gets nothing at all, if a rule denies it.
     pub fn denial(&self) -> Option<&Refusal> {
         self.assignments()

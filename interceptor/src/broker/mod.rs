@@ -15,6 +15,7 @@ mod grant;
 mod history;
 mod limits;
 mod notices;
+mod own_namespaces;
 mod records;
 mod resolver;
 mod roster;

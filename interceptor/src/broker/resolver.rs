@@ -8,11 +8,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Entry, Roster, StaticPods};
+use super::{Entry, Roster, StaticPods, own_namespaces::OwnNamespaces};
 use crate::{
-    cluster::{Api, Change, Resource, Watch},
+    cluster::{Api, Resource, Watch},
     identity::PodCgroup,
-    model::{Namespace, Pod},
+    model::Pod,
     support::background,
 };
 
@@ -28,7 +28,7 @@ pub struct PodResolver {
     pub roster: Arc<Roster>,
     pub pods: Arc<Watch>,
     pub namespaces: Arc<Watch>,
-    api: Arc<Api>,
+    own_namespaces: Arc<OwnNamespaces>,
     pub static_pods: Arc<StaticPods>,
     /// Objects are read and decided about on these. A costly namespace then delays no new pod.
     pods_thread: Handle,
@@ -63,14 +63,9 @@ impl PodResolver {
             )
         };
         let namespaces_thread = background::thread("namespaces")?;
-        let namespaces = {
+        let (own_namespaces, namespaces) = {
             let _there = namespaces_thread.enter();
-            roster.follow(
-                &api,
-                Resource::all::<Namespace>(),
-                period,
-                Roster::on_namespaces,
-            )
+            OwnNamespaces::start(roster.clone(), &api, period, pods.clone())
         };
         let static_pods = Arc::new(static_pods);
         pods_thread.spawn(static_pods.clone().follow());
@@ -78,7 +73,7 @@ impl PodResolver {
             roster,
             pods,
             namespaces,
-            api,
+            own_namespaces,
             static_pods,
             pods_thread,
             namespaces_thread,
@@ -136,19 +131,14 @@ impl PodResolver {
         }
     }
 
-    /// Reads a namespace that refuses a pod, in case the watch has missed a new permission.
+    /// Reads a namespace that refuses a pod, in case it is not known yet or the watch has missed a new permission.
     pub async fn reread_namespace(&self, name: &str, search: &Search) {
         let mut read = search.namespace_read.lock().await;
         if read.is_none_or(|at| at.elapsed() > NAMESPACE_MEMORY) {
             *read = Some(Instant::now());
-            let api = self.api.clone();
-            let roster = self.roster.clone();
+            let namespaces = self.own_namespaces.clone();
             let name = name.to_owned();
-            let reread = async move {
-                if let Ok(Some(namespace)) = api.get(None, &name, &roster.policy.interest()).await {
-                    roster.on_namespaces(Change::Put(namespace));
-                }
-            };
+            let reread = async move { namespaces.read(name).await };
             let _ = self.namespaces_thread.spawn(reread).await;
         }
     }

@@ -107,16 +107,26 @@ impl Visit {
     pub async fn entry(&self, patience: Duration) -> Option<Arc<Entry>> {
         let resolver = &self.broker.resolver;
         let cgroup = self.caller.pod.as_ref()?;
-        match resolver.find(cgroup) {
-            // The rare paths are boxed, here and elsewhere, so that the common one's future stays small.
-            None => timeout(
-                patience,
-                Box::pin(resolver.search(cgroup, &self.record.search)),
-            )
-            .await
-            .ok()?,
-            found => found,
+        if let Some(entry) = resolver
+            .find(cgroup)
+            .filter(|entry| !entry.awaits_namespace())
+        {
+            return Some(entry);
         }
+        let search = async {
+            let entry = resolver.search(cgroup, &self.record.search).await;
+            if let Some(entry) = entry.filter(|entry| entry.awaits_namespace()) {
+                let namespace = &entry.pod.namespace;
+                tokio::select! {
+                    biased;
+                    _ = resolver.until(cgroup, |entry| !entry.awaits_namespace()) => {}
+                    () = resolver.reread_namespace(namespace, &self.record.search) => {}
+                }
+            }
+        };
+        // The rare paths are boxed, here and elsewhere, so that the common one's future stays small.
+        let _ = timeout(patience, Box::pin(search)).await;
+        resolver.find(cgroup)
     }
 
     /// Enters a call in the node's inventory.

@@ -3,6 +3,7 @@
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use futures::future::BoxFuture;
 use kube::{
     Client, Config,
     api::PostParams,
@@ -23,7 +24,12 @@ pub struct Resource {
     pub namespace: Option<String>,
     /// A field selector. With one, the collection is small and is listed in one piece.
     pub fields: Option<String>,
+    /// With these, a list reads only the objects of those names. The watch still hears of all.
+    pub names: Option<Names>,
 }
+
+/// Is asked at each list.
+pub type Names = Arc<dyn Fn() -> BoxFuture<'static, Vec<String>> + Send + Sync>;
 
 impl Resource {
     /// Every object of a kind.
@@ -32,15 +38,15 @@ impl Resource {
             plural: T::PLURAL,
             namespace: None,
             fields: None,
+            names: None,
         }
     }
 
     /// Those whose `field` has this value.
     pub fn with_field<T: Object>(field: &str, value: &str) -> Self {
         Self {
-            plural: T::PLURAL,
-            namespace: None,
             fields: Some(format!("{field}={value}")),
+            ..Self::all::<T>()
         }
     }
 }

@@ -6,6 +6,7 @@ mod api;
 pub mod config_map;
 mod directory;
 mod events;
+mod list;
 pub mod node;
 mod objects;
 mod watch;

@@ -8,12 +8,8 @@ use anyhow::{Result, anyhow};
 use futures::StreamExt;
 use kube::{
     Client,
-    core::{
-        ListMeta, Request, WatchEvent,
-        params::{ListParams, WatchParams},
-    },
+    core::{Request, WatchEvent, params::WatchParams},
 };
-use serde::Deserialize;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, sleep_until, timeout_at},
@@ -23,6 +19,7 @@ use tracing::{info, warn};
 use super::{
     Api, Object, Resource, SharedInterest,
     api::{TIMEOUT, collection, describe, within},
+    list,
 };
 use crate::{formats::report::WatchHealth, support::backoff::Backoff};
 
@@ -31,10 +28,6 @@ const RETRY: Backoff = Backoff {
     first: Duration::from_millis(500),
     longest: Duration::from_secs(15),
 };
-/// For each page.
-const LIST_TIMEOUT: Duration = Duration::from_secs(15);
-/// kubectl's own size.
-const PAGE: u32 = 500;
 /// The least time between lists on demand, while the API server works and while it fails.
 const LIST_GAP: Duration = Duration::from_millis(200);
 const LIST_GAP_FAILING: Duration = Duration::from_secs(2);
@@ -216,11 +209,13 @@ impl<T: Object> Watcher<T> {
 
     async fn list(&mut self, client: &Client) -> Result<()> {
         let ticket = *self.watch.asked.borrow();
-        let listed = self.pages(client).await.map(|(objects, version)| {
-            self.version = version;
-            (self.report)(Change::All(objects));
-            self.watch.heard();
-        });
+        let listed = list::read(client, &self.resource, &self.interest)
+            .await
+            .map(|(objects, version)| {
+                self.version = version;
+                (self.report)(Change::All(objects));
+                self.watch.heard();
+            });
         self.watch.state.send_modify(|state| {
             state.answered = ticket;
             state.last_list_worked = listed.is_ok();
@@ -228,41 +223,6 @@ impl<T: Object> Watcher<T> {
             state.health.lists += 1;
         });
         listed
-    }
-
-    async fn pages(&self, client: &Client) -> Result<(Vec<T>, Option<String>)> {
-        #[derive(Deserialize)]
-        struct Page<Raw> {
-            metadata: ListMeta,
-            items: Option<Vec<Raw>>,
-        }
-        // With a limit, older API servers would scan every pod in etcd for this node's.
-        let limit = self.resource.fields.is_none().then_some(PAGE);
-        let mut params = ListParams {
-            field_selector: self.resource.fields.clone(),
-            limit,
-            ..ListParams::default()
-        };
-        let mut objects = Vec::new();
-        loop {
-            let request = if T::METADATA_ONLY {
-                Request::list_metadata
-            } else {
-                Request::list
-            };
-            let page = client.request::<Page<T::Raw>>(request(&self.request(), &params)?);
-            let Page { metadata, items } = within(LIST_TIMEOUT, page).await.map_err(describe)?;
-            objects.extend(
-                items
-                    .into_iter()
-                    .flatten()
-                    .map(|raw| T::from_raw(raw, &self.interest)),
-            );
-            params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok((objects, metadata.resource_version));
-            }
-        }
     }
 
     /// Follows one watch request to its end.

@@ -23,6 +23,8 @@ pub struct Status {
     pub waiting_for: Outstanding,
     pub watches: Vec<WatchHealth>,
     pub pods: usize,
+    /// Those that it keeps: its pods', and for a minute or two those that they were in.
+    pub namespaces: usize,
     /// Pods that have a valid session.
     pub pods_served: usize,
     pub sessions: usize,

@@ -1,80 +1,122 @@
-//! `cargo xtask demo`.
+//! `cargo xtask demo`: shows the product, and checks all that it shows.
+
+use std::time::Instant;
 
 use anstream::println;
 use anstyle::{AnsiColor, Style};
 use anyhow::{Result, ensure};
-use interceptor_tests::client::{Dial, NODE_SECRET, ROLES, request};
+use interceptor_tests::client::{NODE_ROLE, NODE_SECRET};
+use rustix::process::Signal;
 
 use crate::{
     aws,
     e2e::clients::aws_cli,
-    process::{self, has},
+    process::{self, eventually, fails, has},
     world::{
+        agent,
         cluster::{Cluster, laptop},
-        pod::pod,
+        pod::{Pod, pod},
     },
 };
 
 const HEADING: Style = Style::new().bold();
 const GOOD: Style = AnsiColor::Green.on_default();
+const RULE: &str = "rules[0].name=cart,rules[0].match.namespace=shop,rules[0].match.serviceAccount=cart,rules[0].role=cart";
 
-/// Shows the product, and checks all that it shows.
+/// An audit, a rule, a denial and a crash.
 pub fn run() -> Result<()> {
     let cluster = Cluster::of(1, "cgroupfs")?;
     println!("A real kubelet, API server and containerd are running. Only AWS is faked.");
-    println!("==> Installing the chart");
-    cluster.upgrade(&[])?;
-    cluster.api.namespace("shop", &["cart", "billing"])?;
+    cluster.api.namespace("shop", &["billing"])?;
+    cluster.api.account("shop", "cart", serde_json::json!({}))?;
+    let cart = audit(&cluster)?;
+    give_role(&cluster, &cart)?;
+    explain_denial(&cluster)?;
+    survive_crash(&cart)?;
+    println!("\nAll of that was checked. To look around: cargo xtask node -- bash");
+    Ok(())
+}
 
-    println!("\n{HEADING}1. Two pods on one node, each with its own role{HEADING:#}");
-    println!("   The namespace shop has iam.amazonaws.com/allowed-roles: [\"cart\", \"billing\"]");
-    let mut pods = Vec::new();
-    for role in ["cart", "billing"] {
-        let pod = cluster.run(pod(&format!("shop/{role}")).role(role).with_host_files())?;
-        println!(
-            "\n   The pod {} has iam.amazonaws.com/role: {role}\n   $ aws sts get-caller-identity",
-            pod.title
-        );
-        let arn = aws_cli(
-            &pod,
-            aws::STS,
-            "sts get-caller-identity --query Arn --output text",
-        )?;
-        println!("   {GOOD}{arn}{GOOD:#}");
-        has(arn, &[&format!(":assumed-role/{role}/")])?;
-        pods.push(pod);
-    }
+fn heading(text: &str) {
+    println!("\n{HEADING}{text}{HEADING:#}");
+}
 
+/// Runs a command until its output has these words, and shows it.
+fn show(command: &str, expected: &str) -> Result<()> {
+    let printed = eventually(10, || {
+        let printed = process::run(&mut laptop(command))?;
+        has(&printed, &[expected]).map(|()| printed)
+    })?;
+    println!("   $ interceptor {command}");
+    printed.lines().for_each(|line| println!("   {line}"));
+    Ok(())
+}
+
+fn audit(cluster: &Cluster) -> Result<Pod> {
+    heading("1. Audit: who uses the node's role today?");
+    println!("   $ helm install interceptor ... --set audit=true");
+    cluster.upgrade(&["audit=true"])?;
+    let cart = cluster.run(pod("shop/cart").account("cart").with_host_files())?;
+    cart.gets(NODE_ROLE)?;
+    println!("   Nothing has changed yet, so the pod shop/cart gets the node's credentials.");
+    show("inventory -n shop", "the node's")?;
+    Ok(cart)
+}
+
+fn give_role(cluster: &Cluster, cart: &Pod) -> Result<()> {
+    heading("2. A rule gives that pod a role of its own, and the node's is closed");
     println!(
-        "\n{HEADING}2. A pod that asks for a role that its namespace does not allow{HEADING:#}"
+        "   rules: [{{name: cart, match: {{namespace: shop, serviceAccount: cart}}, role: cart}}]"
     );
-    let greedy = cluster.run(pod("shop/greedy").role("admin"))?;
-    let refusal = greedy.get(ROLES)?;
+    cluster.upgrade(&[RULE])?;
+    let arn = aws_cli(
+        cart,
+        aws::STS,
+        "sts get-caller-identity --query Arn --output text",
+    )?;
     println!(
-        "   The pod shop/greedy has iam.amazonaws.com/role: admin, and gets HTTP {}.",
-        refusal.status
+        "   In the same pod, unchanged:\n   $ aws sts get-caller-identity\n   {GOOD}{arn}{GOOD:#}"
     );
-    ensure!(refusal.status == 403, "it was not refused");
-    println!("   $ interceptor explain shop/greedy");
-    let explained = process::run(&mut laptop("explain shop/greedy"))?;
-    explained.lines().for_each(|line| println!("   {line}"));
-    has(explained, &["does not allow the role"])?;
-
-    println!("\n{HEADING}3. The node's secrets stay on the node{HEADING:#}");
-    let own = Dial::default()
-        .send(&request("GET", "/latest/user-data", &[]))?
-        .text()?;
-    println!("   On the node:  GET 169.254.169.254/latest/user-data -> 200 {own}");
-    let theirs = pods[0].get("/latest/user-data")?;
+    has(arn, &[":assumed-role/cart/"])?;
+    let secret = cart.get("/latest/user-data")?;
     println!(
-        "   In shop/cart: GET 169.254.169.254/latest/user-data -> {GOOD}{} {}{GOOD:#}",
-        theirs.status,
-        theirs.reason()
+        "   $ curl 169.254.169.254/latest/user-data\n   {GOOD}{} {}{GOOD:#}",
+        secret.status,
+        secret.reason()
     );
     ensure!(
-        own == NODE_SECRET && theirs.status == 404 && !theirs.body.contains(NODE_SECRET),
+        secret.status == 404 && !secret.body.contains(NODE_SECRET),
         "the secret is not guarded"
     );
-    println!("\nAll of that was checked. To look around: cargo xtask node -- bash");
+    Ok(())
+}
+
+fn explain_denial(cluster: &Cluster) -> Result<()> {
+    heading("3. Another pod asks for the role admin, which nothing allows");
+    fails(
+        cluster.run(pod("shop/greedy").role("admin"))?.fetch(),
+        &["403"],
+    )?;
+    show("explain shop/greedy", "does not allow the role")
+}
+
+fn survive_crash(cart: &Pod) -> Result<()> {
+    heading("4. The agent is killed");
+    let before = cart.gets("cart")?.key;
+    let killed = agent::id()?;
+    process::signal(killed, Signal::KILL)?;
+    let began = Instant::now();
+    process::until(5, || {
+        Ok(!std::path::Path::new(&format!("/proc/{killed}")).exists())
+    })?;
+    let after = cart.gets("cart")?.key;
+    ensure!(
+        after == before && agent::id()? != killed,
+        "the session did not survive"
+    );
+    println!(
+        "   The pod's next call waited for a new one, and had {GOOD}the same credentials after {} ms{GOOD:#}.",
+        began.elapsed().as_millis()
+    );
     Ok(())
 }

@@ -1,6 +1,16 @@
 //! The least that a call can cost: a bare hyper server that repeats the agent's replies.
+//!
+//! It has the agent's two socket tricks, so that the difference is all in what the agent decides.
 
-use std::{collections::HashMap, convert::Infallible, net::SocketAddr};
+#[path = "../../../interceptor/src/ingress/connection.rs"]
+mod connection;
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    io,
+    net::{SocketAddr, TcpListener, TcpStream},
+};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -8,6 +18,10 @@ use http_body_util::Full;
 use hyper::{HeaderMap, Request, Response, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use interceptor_tests::client::Reply;
+use socket2::SockRef;
+use tokio::io::{Interest, unix::AsyncFd};
+
+use self::connection::{Connection, tune_listener};
 
 /// `replies` are by path.
 pub fn serve(address: SocketAddr, replies: HashMap<String, Reply>) -> Result<()> {
@@ -33,9 +47,17 @@ pub fn serve(address: SocketAddr, replies: HashMap<String, Reply>) -> Result<()>
         .enable_io()
         .build()?
         .block_on(async {
-            let listener = tokio::net::TcpListener::bind(address).await?;
+            let listener = tokio::net::TcpListener::bind(address).await?.into_std()?;
+            tune_listener(&SockRef::from(&listener))?;
+            #[expect(
+                unsafe_code,
+                reason = "tokio's own listener registers each socket that it accepts"
+            )]
+            // SAFETY: the descriptor is owned here, and is only ever lent out.
+            let listener = unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }
+                .map_err(io::Error::from)?;
             loop {
-                let stream = TokioIo::new(listener.accept().await?.0);
+                let stream = TokioIo::new(Connection::Direct(accept(&listener).await?));
                 tokio::spawn(
                     http1::Builder::new()
                         .keep_alive(false)
@@ -43,4 +65,13 @@ pub fn serve(address: SocketAddr, replies: HashMap<String, Reply>) -> Result<()>
                 );
             }
         })
+}
+
+async fn accept(listener: &AsyncFd<TcpListener>) -> io::Result<TcpStream> {
+    let accept = |listener: &TcpListener| SockRef::from(listener).accept4(libc::SOCK_NONBLOCK);
+    Ok(listener
+        .async_io(Interest::READABLE, accept)
+        .await?
+        .0
+        .into())
 }

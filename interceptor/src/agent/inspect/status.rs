@@ -56,6 +56,7 @@ impl Inspector {
             waiting_for,
             watches: self.watch_health(),
             pods: entries.len(),
+            namespaces: self.roster().known_namespaces().len(),
             pods_served: entries.iter().filter(|entry| entry.is_served()).count(),
             sessions: leases.iter().filter(|lease| !lease.has_no_role()).count(),
             lowest_lifetime_seconds: lifetimes.min(),

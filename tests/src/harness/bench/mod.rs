@@ -9,6 +9,7 @@ mod real_pods;
 mod report;
 mod rules;
 mod scale;
+mod soak;
 mod tenants;
 mod wire;
 
@@ -37,7 +38,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("load", scale::load, Alone),
     scenario("faults", faults::faults, Alone),
     scenario("fleet", fleet::fleet, Alone),
-    scenario("soak", scale::soak, Full),
+    scenario("soak", soak::soak, Full),
 ];
 
 /// Prints the figures, and saves them if there is a `json` file.

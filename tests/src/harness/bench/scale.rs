@@ -1,8 +1,8 @@
-//! Many pods, many namespaces and a long time.
+//! Many pods, and many namespaces.
 
-use std::{collections::BTreeMap, thread, time::Instant};
+use std::{collections::BTreeMap, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{
@@ -10,13 +10,8 @@ use super::{
     report::{Contender::*, percentile, record, record_ours},
 };
 use crate::{
-    process::{descriptors, mebibytes, pause, resident},
-    world::{
-        agent,
-        api::Api,
-        pod::{annotation, pod},
-        rig::RigPod,
-    },
+    process::{pause, resident},
+    world::{agent, api::Api, pod::annotation, rig::RigPod},
 };
 
 /// Creates many objects, a few at a time.
@@ -104,13 +99,30 @@ pub fn scale() -> Result<()> {
     }
     add_namespaces(&arena.0.api, 10_000)?;
     measure(&pods, "2,500 pods, 10,000 namespaces")?;
-    let list = "curl --silent --insecure --oauth2-bearer admin-token https://192.0.2.10:6443/api/v1/namespaces \
-        --header 'Accept: application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1' | wc -c";
+    let before = bytes_of_namespaces(&arena.0.api)?;
+    agent.terminate()?;
+    let _restarted = arena.agent(Interceptor)?;
+    let listed = bytes_of_namespaces(&arena.0.api)? - before;
     record_ours(
         "The list of 10,000 namespaces",
         "MiB",
-        crate::process::sh(list)?.parse::<f64>()? / 1024.0 / 1024.0,
+        listed / 1024.0 / 1024.0,
     )
+}
+
+/// How much of them the API server has sent, other than in watches.
+fn bytes_of_namespaces(api: &Api) -> Result<f64> {
+    let is_meant = |line: &&str| {
+        line.starts_with("apiserver_response_sizes_sum")
+            && line.contains(r#"resource="namespaces""#)
+            && !line.contains("WATCH")
+    };
+    let page = api.text("/metrics")?;
+    Ok(page
+        .lines()
+        .filter(is_meant)
+        .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+        .sum())
 }
 
 /// What one agent asks of STS and of the API server.
@@ -186,43 +198,4 @@ pub fn load() -> Result<()> {
         "count",
         (sts.calls("").len() - calls) as f64,
     )
-}
-
-/// Pods come and go for half an hour.
-pub fn soak() -> Result<()> {
-    let arena = Arena::start()?;
-    let agent = arena.agent(Interceptor)?;
-    let began = Instant::now();
-    let mut rounds = 0..100_000;
-    for minutes in [5, 15, 30] {
-        for round in rounds
-            .by_ref()
-            .take_while(|_| began.elapsed().as_secs() < minutes * 60)
-        {
-            let role = format!("role{round}");
-            let pod = arena.0.run(pod("shop/app").role(&role).fetching_first())?;
-            ensure!(pod.first()?.role == role, "the wrong role in round {round}");
-            arena.0.remove(pod)?;
-        }
-        // Dead namespaces and cgroups are freed in the background.
-        pause(10);
-        let at = format!("Soak at {minutes} min");
-        record_ours(format!("{at}: pods so far"), "count", rounds.start.into())?;
-        record_ours(
-            format!("{at}: resident memory"),
-            "MiB",
-            resident(agent.id())?,
-        )?;
-        record_ours(
-            format!("{at}: descriptors"),
-            "count",
-            descriptors(agent.id())? as f64,
-        )?;
-        record_ours(
-            format!("{at}: unreclaimable kernel slab"),
-            "MiB",
-            mebibytes("/proc/meminfo", "SUnreclaim")?,
-        )?;
-    }
-    Ok(())
 }

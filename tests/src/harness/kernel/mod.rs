@@ -6,6 +6,7 @@ mod hand_over;
 mod identity;
 mod like_ec2;
 mod limits;
+mod namespaces;
 mod platforms;
 mod protocol;
 mod recovery;
@@ -63,6 +64,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("host-network", identity::host_network, Always),
     scenario("impostors", identity::impostors, Always),
     scenario("policy-changes", identity::policy_changes, Always),
+    scenario("own-namespaces", namespaces::only_its_own, Always),
     scenario("sharing", sessions::sharing, Always),
     scenario("sts-endpoints", sessions::endpoints, Always),
     scenario("preflight", start::preflight, Always),

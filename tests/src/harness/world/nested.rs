@@ -33,7 +33,8 @@ impl Rig {
     /// A probe that no connect hook sees, in a network namespace with no link.
     pub fn stranger(&self) -> Result<RigPod> {
         let spec = pod("shop/nested");
-        let cgroup = format!("docker/{}/app", container_id());
+        let beside_kubepods = self.kubepods.replace("kubepods", "docker");
+        let cgroup = format!("{beside_kubepods}/{}/app", container_id());
         self.run_in(&cgroup, &spec, spec.known_as("none"))
     }
 

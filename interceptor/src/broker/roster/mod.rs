@@ -3,6 +3,8 @@
 //! Decisions are made when an object changes, so a call only looks one up. A lease is taken only
 //! for a granted request, so nothing is fetched or read from the cache before it is authorised.
 
+mod namespaces;
+
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
@@ -16,7 +18,7 @@ use tracing::warn;
 use super::{Cache, Entry};
 use crate::{
     cluster::{Api, Change, Object, Resource, Watch},
-    model::{Namespace, Pod, ServiceAccount},
+    model::{Pod, ServiceAccount},
     policy::{AccessRules, Facts, NamespaceRules, Policy},
 };
 
@@ -131,18 +133,6 @@ impl Roster {
         before
     }
 
-    /// As it was last heard of.
-    pub fn namespace(&self, name: &str) -> Option<Namespace> {
-        let known = self.known.read();
-        let KnownNamespace { version, rules } = known.namespaces.get(name)?;
-        Some(Namespace {
-            name: name.into(),
-            annotations: rules.annotations.clone(),
-            labels: rules.labels.clone(),
-            version: *version,
-        })
-    }
-
     /// Calls `read` with the pod's namespace and account as they are known now.
     pub fn with_facts<T>(&self, pod: &Pod, read: impl FnOnce(Facts) -> T) -> T {
         let known = self.known.read();
@@ -232,79 +222,6 @@ impl Roster {
     /// Ends when a mirror pod has come or changed.
     pub(super) async fn mirrors_changed(&self) {
         self.mirrors_changed.notified().await;
-    }
-
-    /// Takes what the API server, or the checkpoint, says of namespaces.
-    pub fn on_namespaces(&self, change: Change<Namespace>) {
-        let turn = self.turn.lock();
-        let mut changed = HashSet::new();
-        let arrival = match change {
-            Change::All(all) => {
-                let listed: HashSet<_> = all
-                    .iter()
-                    .map(|namespace| namespace.name.as_str())
-                    .collect();
-                let mut known = self.known.write();
-                let gone = known
-                    .namespaces
-                    .extract_if(|name, _| !listed.contains(name.as_str()));
-                changed.extend(gone.map(|(name, _)| name));
-                drop(known);
-                changed.extend(
-                    all.into_iter()
-                        .filter_map(|namespace| self.put_namespace(namespace)),
-                );
-                Arrival::Listed
-            }
-            Change::Put(new) => {
-                // A lookup and the watch can overtake each other.
-                let is_stale = self
-                    .known
-                    .read()
-                    .namespaces
-                    .get(&new.name)
-                    .is_some_and(|old| old.version > new.version);
-                if !is_stale {
-                    changed.extend(self.put_namespace(new));
-                }
-                Arrival::Alone
-            }
-            Change::Gone(old) => {
-                self.known.write().namespaces.remove(&old.name);
-                changed.insert(old.name);
-                Arrival::Alone
-            }
-        };
-        drop(turn);
-        if !changed.is_empty() {
-            self.reconsider(|pod| changed.contains(&pod.namespace), arrival);
-        }
-    }
-
-    /// Returns its name if its rules have changed. Otherwise they stay compiled.
-    fn put_namespace(
-        &self,
-        Namespace {
-            name,
-            annotations,
-            labels,
-            version,
-        }: Namespace,
-    ) -> Option<String> {
-        let mut known = self.known.write();
-        if let Some(same) = known
-            .namespaces
-            .get_mut(&name)
-            .filter(|old| old.rules.annotations == annotations && old.rules.labels == labels)
-        {
-            same.version = version;
-            return None;
-        }
-        let rules = Arc::new(NamespaceRules::new(annotations, labels));
-        known
-            .namespaces
-            .insert(name.clone(), KnownNamespace { version, rules });
-        Some(name)
     }
 
     /// Takes what the API server says of service accounts.

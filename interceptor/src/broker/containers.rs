@@ -33,7 +33,8 @@ pub struct Named {
 }
 
 impl Named {
-    fn get(&self, id: &str) -> Option<String> {
+    /// The name of the container with this ID, if the runtime has given it.
+    pub fn get(&self, id: &str) -> Option<String> {
         let known = self.known.lock();
         known
             .iter()

@@ -30,7 +30,7 @@ impl Denial {
     /// What the reply and the metrics make of it.
     pub fn outcome(&self) -> Outcome {
         match self.finding.cause {
-            Cause::NoRole => Outcome::NoRole,
+            Cause::NoRole | Cause::NoRoleByChoice => Outcome::NoRole,
             Cause::PathBlocked => Outcome::Blocked,
             Cause::TokenRequired | Cause::BadToken => Outcome::BadToken,
             Cause::BadRequest => Outcome::BadRequest,

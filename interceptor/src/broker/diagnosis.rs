@@ -34,6 +34,33 @@ pub struct Evidence<'a> {
     pub history: &'a History,
 }
 
+/// Of all the pod's containers, the [`prospect`] that most needs attention.
+pub fn worst_prospect(policy: &Policy, entry: &Entry, history: &History) -> Option<Finding> {
+    let ranked = entry.assignments().map(|(container, assignment)| {
+        let finding = prospect(policy, entry, assignment);
+        let has_asked = |call: &Experience| {
+            call.finding.cause == Cause::NoRole && call.container.as_deref() == container
+        };
+        // To have no role is no fault in a container, until it asks for one.
+        let is_missed = finding.cause == Cause::NoRole && history.experiences.iter().any(has_asked);
+        let rank = if is_missed {
+            Diagnosis::NeverCalled
+        } else {
+            finding.cause.verdict()
+        };
+        let detail = container.map_or(finding.detail.clone(), |name| {
+            format!("in {name}, {}", finding.detail)
+        });
+        (
+            (rank, finding.cause != Cause::Served),
+            Finding { detail, ..finding },
+        )
+    });
+    ranked
+        .max_by_key(|(rank, _)| *rank)
+        .map(|(_, finding)| finding)
+}
+
 /// What a fetch would bring now.
 pub fn prospect(policy: &Policy, entry: &Entry, assignment: &Assignment) -> Finding {
     let pod = &entry.pod;
@@ -51,6 +78,7 @@ pub fn prospect(policy: &Policy, entry: &Entry, assignment: &Assignment) -> Find
             of_lease(entry, assignment, lease)
         }
         (Decision::Granted(_), None) => Cause::TooManySessions.into(),
+        _ if assignment.is_given_none => Cause::NoRoleByChoice.into(),
         _ => Finding::from(Cause::NoRole).fixed_by(asking_for_role(policy, pod)),
     }
 }
@@ -151,11 +179,8 @@ impl Evidence<'_> {
 
     /// A fetch that failed, and was not tried again.
     fn lasting_failure(&self) -> Option<Finding> {
-        // Beside containers that have a role, one that has none is as it was meant to be.
-        let expects_no_role = self.entry.is_some_and(Entry::has_container_roles);
         let failure = self.last(|experience| match experience.finding.cause {
-            Cause::Served | Cause::PathBlocked => false,
-            Cause::NoRole if expects_no_role => false,
+            Cause::Served | Cause::PathBlocked | Cause::NoRoleByChoice => false,
             _ => !experience.is_mended,
         })?;
         let finding = failure.finding.clone();
@@ -252,6 +277,7 @@ mod tests {
                     finding: cause.into(),
                     path,
                 }),
+                &|| None,
             );
         }
         Evidence {

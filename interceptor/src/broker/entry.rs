@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{Cache, Lease, usage};
 use crate::{
-    formats::Finding,
+    formats::{Cause, Finding},
     model::{Failure, FailureKind, Pod, Session},
     policy::{Decision, Facts, Holding, MetadataAccess, Policy, Refusal, RuleName, Standing},
 };
@@ -71,6 +71,8 @@ impl SessionAllowance {
 /// The decision about a pod or a container, and the session that follows from it.
 pub struct Assignment {
     pub decision: Decision,
+    /// Its container is to have no role.
+    pub is_given_none: bool,
     lease: OnceLock<Lease>,
 }
 
@@ -91,20 +93,27 @@ impl Entry {
             .filter(|_| !pod.finished)
             .flat_map(|before| before.leases());
         let leases: HashMap<_, _> = earlier.map(|lease| (lease.request(), lease)).collect();
-        let assignment = |decision: Decision| {
+        let given_none = policy.containers_given_none(&pod);
+        let assignment = |container: Option<&String>, decision: Decision| {
             let lease = match &decision {
                 Decision::Granted(request) if let Some(&lease) = leases.get(request) => {
                     lease.clone().into()
                 }
                 _ => OnceLock::new(),
             };
-            Assignment { decision, lease }
+            Assignment {
+                decision,
+                is_given_none: container.is_some_and(|name| given_none.contains(name)),
+                lease,
+            }
         };
         let ruling = policy.rule(facts);
         let refusal_on_wire = ruling.refusal_on_wire();
         let decisions = ruling.into_decisions().into_iter();
         let assignments = decisions
-            .map(|(container, decision)| (container, assignment(decision)))
+            .map(|(container, decision)| {
+                (container.clone(), assignment(container.as_ref(), decision))
+            })
             .collect();
         let allowance = before.map_or_else(
             || Arc::new(SessionAllowance::full().into()),
@@ -173,6 +182,9 @@ impl Entry {
                 detail: failure.message,
                 ..refusal.finding(&self.pod)
             },
+            _ if failure.kind == FailureKind::NoRole && assignment.is_given_none => {
+                Cause::NoRoleByChoice.into()
+            }
             _ => failure.into(),
         }
     }

@@ -183,6 +183,9 @@ impl Visit {
         };
         match entry.lease(assignment, &resolver.roster.cache, Duration::ZERO) {
             Ok(Some(lease)) => Ok((assignment, lease)),
+            Ok(None) if assignment.is_given_none => {
+                Err(Finding::from(Cause::NoRoleByChoice).into())
+            }
             Ok(None) => {
                 let policy = &resolver.roster.policy;
                 let reason = format!(

@@ -1,6 +1,6 @@
 //! Keeps one pod's history short, and what matters in it.
 
-use std::collections::VecDeque;
+use std::{cell::LazyCell, collections::VecDeque};
 
 use crate::formats::{
     Call, Cause, Finding, Outcome, Route,
@@ -22,16 +22,25 @@ pub struct Mishap {
     pub path: Option<String>,
 }
 
+/// The name of a call's container. Most calls never need it.
+type Container<'a> = LazyCell<Option<String>, &'a dyn Fn() -> Option<String>>;
+
 impl History {
     /// Returns whether it tells anything new, and so is worth a checkpoint.
-    pub(super) fn record(&mut self, call: Call, mishap: Option<Mishap>) -> bool {
+    pub(super) fn record(
+        &mut self,
+        call: Call,
+        mishap: Option<Mishap>,
+        container: &dyn Fn() -> Option<String>,
+    ) -> bool {
+        let container = &Container::new(container);
         self.used_imdsv1 |= !call.imdsv2;
         let is_served = matches!(call.outcome, Outcome::Served | Outcome::Relayed);
-        let mut is_news = is_served && self.mend(call.route);
+        let mut is_news = is_served && self.mend(call.route, container);
         if mishap.is_some()
             || is_served && matches!(call.route, Route::RoleName | Route::Credentials)
         {
-            is_news |= self.experience(&call, mishap);
+            is_news |= self.experience(&call, mishap, container);
         }
         remember(&mut self.calls, call, REMEMBERED_CALLS);
         is_news
@@ -52,32 +61,51 @@ impl History {
         self
     }
 
-    /// A call that is served shows that earlier failures on its way are over. Returns whether there were any.
-    fn mend(&mut self, served: Route) -> bool {
+    /// A call that is served shows that its container's earlier failures on that way are over. Returns
+    /// whether there were any.
+    fn mend(&mut self, served: Route, container: &Container) -> bool {
+        let is_of_another = |failure: &Experience| {
+            failure.container.is_some() && container.is_some() && failure.container != **container
+        };
         let mut has_mended = false;
-        for experience in &mut self.experiences {
-            let is_over = match experience.finding.cause {
+        for experience in self
+            .experiences
+            .iter_mut()
+            .filter(|experience| !experience.is_mended)
+        {
+            let is_on_its_way = match experience.finding.cause {
                 Cause::Served | Cause::PathBlocked => false,
                 Cause::MetadataDown => experience.route == served,
                 _ => experience.route == served || served == Route::Credentials,
             };
-            has_mended |= is_over && !experience.is_mended;
-            experience.is_mended |= is_over;
+            experience.is_mended = is_on_its_way && !is_of_another(experience);
+            has_mended |= experience.is_mended;
         }
         has_mended
     }
 
     /// Returns whether it is a new one, or has come back.
-    fn experience(&mut self, call: &Call, mishap: Option<Mishap>) -> bool {
+    fn experience(&mut self, call: &Call, mishap: Option<Mishap>, container: &Container) -> bool {
         let cause = mishap
             .as_ref()
             .map_or(Cause::Served, |mishap| mishap.finding.cause);
         let path = mishap.as_ref().and_then(|mishap| mishap.path.clone());
-        let is_alike = |known: &&mut Experience| {
-            (known.cgroup, known.route, known.finding.cause) == (call.cgroup, call.route, cause)
-                && known.path == path
+        let is_alike = |known: &Experience| {
+            (known.route, known.finding.cause) == (call.route, cause) && known.path == path
         };
-        if let Some(known) = self.experiences.iter_mut().find(is_alike) {
+        let all = &self.experiences;
+        let of_cgroup = all
+            .iter()
+            .position(|known| is_alike(known) && known.cgroup == call.cgroup);
+        // A container that restarts has a new cgroup.
+        let of_earlier_life = || {
+            all.iter().position(|known| {
+                is_alike(known) && container.is_some() && known.container == **container
+            })
+        };
+        if let Some(index) = of_cgroup.or_else(of_earlier_life) {
+            let known = &mut self.experiences[index];
+            known.cgroup = call.cgroup;
             let has_relapsed = std::mem::take(&mut known.is_mended);
             known.relapses = known.relapses.saturating_add(has_relapsed.into());
             known.last = call.time;
@@ -90,6 +118,7 @@ impl History {
         self.make_room();
         self.experiences.push(Experience {
             cgroup: call.cgroup,
+            container: (**container).clone(),
             route: call.route,
             finding: mishap.map_or(Finding::new(cause, ""), |mishap| mishap.finding),
             path,

@@ -55,6 +55,7 @@ impl PodRecord {
         if history.name.is_empty() {
             history.namespace.clone_from(&pod.namespace);
             history.name.clone_from(&pod.name);
+            history.workload = pod.workload();
         }
     }
 }
@@ -123,9 +124,11 @@ impl Records {
         }
     }
 
-    /// Of the last pod that had this name.
+    /// Of the last pod that had this name, or was of this workload.
     pub fn history_named(&self, namespace: &str, name: &str) -> Option<History> {
-        let is_meant = |history: &History| history.namespace == namespace && history.name == name;
+        let is_meant = |history: &History| {
+            history.namespace == namespace && (history.name == name || history.workload == name)
+        };
         self.all().into_iter().rfind(is_meant)
     }
 

@@ -163,9 +163,23 @@ impl Visit {
         self.record.cannot_listen.lock().take();
         let mut history = self.record.history.lock();
         history.used_wire |= self.caller.wire == Some(Origin::Inside);
-        if history.record(call, mishap) {
+        if history.record(call, mishap, &|| self.container_name()) {
             self.broker.records.changed.send_replace(());
         }
+    }
+
+    /// As far as it is known without asking.
+    fn container_name(&self) -> Option<String> {
+        let cgroup = self.caller.pod.as_ref()?;
+        let id = cgroup.container.as_deref()?;
+        let reported = || {
+            let entry = self.broker.resolver.find(cgroup)?;
+            let mut containers = entry.pod.containers.iter();
+            containers
+                .find(|(_, known)| known.as_deref() == Some(id))
+                .map(|(name, _)| name.clone())
+        };
+        self.record.containers.get(id).or_else(reported)
     }
 
     /// What the caller's own container has done, and no other.

@@ -36,7 +36,7 @@ pub const DAEMONS_AT_ONCE: usize = 64;
 pub struct Reach {
     #[command(flatten)]
     pub output: Output,
-    /// The namespace of a pod or a workload that is named without one
+    /// The namespace, unless the argument names one
     #[arg(short, long, value_name = "NAME")]
     pub namespace: Option<String>,
     #[command(flatten)]

@@ -13,6 +13,7 @@ pub enum Cause {
     RenewalFailing,
     Exempt,
     NoRole,
+    NoRoleByChoice,
     PathBlocked,
     // No call has come.
     NeverCalled,
@@ -72,7 +73,7 @@ impl Cause {
         match self {
             Served | RenewalFailing => Diagnosis::Fine,
             Exempt => Diagnosis::Exempt,
-            NoRole => Diagnosis::NoRole,
+            NoRole | NoRoleByChoice => Diagnosis::NoRole,
             PathBlocked => Diagnosis::Blocked,
             NeverCalled | StaticKeys | Irsa | PodIdentity | MetadataDisabled | HttpProxy => {
                 Diagnosis::NeverCalled
@@ -131,6 +132,7 @@ impl Cause {
             RenewalFailing => "its credentials are valid, and cannot be renewed",
             Exempt => "it uses the node's role",
             NoRole => "it asks for no role",
+            NoRoleByChoice => "iam.amazonaws.com/container-roles gives this container none",
             PathBlocked => "it asked for metadata that it may not read",
             NeverCalled => "it has not asked for credentials",
             StaticKeys => "AWS_ACCESS_KEY_ID is set, and static keys come first",
@@ -143,7 +145,9 @@ impl Cause {
             Audit => "the agent only audits",
             NodeNotReady => "the node's calls are not redirected",
             NoAgent => "no agent runs on its node",
-            WireOff => "only the wire can serve a sandbox, and it is off",
+            WireOff => {
+                "only the wire can serve its sandbox or its nested containers, and it is off"
+            }
             AgentSilent => "its node's agent does not answer",
             NoWire => "its wire cannot be laid",
             PortTaken => "the agent cannot listen in the pod's network",
@@ -161,7 +165,7 @@ impl Cause {
             RefusedByServer => "the server's policy refuses it",
             ContainersOnWire => "the containers of a sandbox cannot have roles of their own",
             ExemptOnWire => "a sandbox or a nested container is never given the node's role",
-            FromOutside => "the call came into the pod from outside",
+            FromOutside => "the call may have come from outside the pod",
             TokenRequired => "it calls without an IMDSv2 token",
             BadToken => "its IMDSv2 token has expired, or is not this pod's",
             BadRequest => "the real service would refuse its request too",

@@ -59,7 +59,7 @@ impl From<Failure> for Finding {
         let finding = Self::new(cause, failure.message);
         match failure.trust_policy {
             Some(policy) => Self { trust_policy: Some(policy.into()), ..finding }
-                .fixed_by("check that the role exists, and give it the trust policy that `interceptor explain` prints"),
+                .fixed_by("check that the role exists, and that its trust policy allows the call; an administrator's `interceptor explain` prints one that does"),
             None => finding,
         }
     }
@@ -84,6 +84,9 @@ impl Cause {
 #[serde(rename_all = "camelCase")]
 pub struct Experience {
     pub cgroup: u64,
+    /// Its name, if that was known at the time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
     pub route: Route,
     pub finding: Finding,
     /// What was blocked.
@@ -103,9 +106,10 @@ pub struct Experience {
 pub struct History {
     /// The UID in its cgroup's name.
     pub uid: String,
-    /// Both are empty while the pod is not known.
+    /// These three are empty while the pod is not known.
     pub namespace: String,
     pub name: String,
+    pub workload: String,
     /// When its cgroup went.
     pub ended: Option<Timestamp>,
     /// It ran while no agent kept this record, so it may have made more calls.

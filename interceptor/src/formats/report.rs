@@ -120,6 +120,12 @@ pub struct Explanation {
 impl Explanation {
     /// With no calls. `pod` is `namespace/name`.
     pub fn new(pod: String, node: String, finding: Finding, steps: Vec<Step>) -> Self {
+        let finding = match finding.cause {
+            Cause::StsDenied if finding.trust_policy.is_some() => {
+                finding.fixed_by("check that the role exists, and give it this trust policy")
+            }
+            _ => finding,
+        };
         Self {
             pod,
             node,

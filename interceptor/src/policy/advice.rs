@@ -45,7 +45,7 @@ impl Refusal {
         Some(match self {
             Self::NoRule { fix, .. } => fix.clone(),
             Self::NotAllowed { role, .. } => format!(
-                "add the role to that annotation (kubectl edit namespace {namespace}), or {}",
+                "add the role to the namespace's annotation (kubectl edit namespace {namespace}), or {}",
                 adding_rule(pod, "allow", role)
             ),
             Self::NoAccessRule { role, .. } => adding_rule(pod, "allow", role),

@@ -60,7 +60,7 @@ pub enum Refusal {
     )]
     ExemptOnWire(RuleName),
     #[error(
-        "the call came into the pod by its interface {0}, and a pod's role is only for what runs inside it"
+        "the call may have come from outside the pod, by its interface {0}, and a pod's role is only for what runs inside it"
     )]
     FromOutside(String),
 }

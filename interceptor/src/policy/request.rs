@@ -175,6 +175,15 @@ impl Policy {
         )
     }
 
+    /// The containers that the pod's owner has given no role on purpose.
+    pub fn containers_given_none(&self, pod: &Pod) -> Vec<String> {
+        let roles = self.container_roles(pod).unwrap_or_default().into_iter();
+        roles
+            .filter(|(_, role)| role.trim() == NONE)
+            .map(|(container, _)| container)
+            .collect()
+    }
+
     fn named(&self, pod: &Pod, of_container: Option<&String>) -> Result<Named, Refusal> {
         match (of_container, pod.annotations.get(&self.role_key)) {
             (Some(role), _) if role.trim() == NONE => Ok(Named::NoRole),

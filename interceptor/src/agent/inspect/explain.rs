@@ -6,13 +6,13 @@ use super::{Inspector, steps::Steps};
 use crate::{
     broker::{
         Entry,
-        diagnosis::{Evidence, prospect},
+        diagnosis::{Evidence, worst_prospect},
     },
     formats::{
         Cause, Finding,
         history::History,
         readiness,
-        report::{Diagnosis, Explanation, Mode},
+        report::{Explanation, Mode},
     },
     model::Pod,
 };
@@ -55,11 +55,7 @@ impl Inspector {
         let history = self.broker.records.history(uid).unwrap_or_else(unwatched);
         let has_ended = pod.finished || cgroup.is_none() && history.ended.is_some();
 
-        let prospects = entry
-            .assignments()
-            .map(|(_, assignment)| prospect(&self.roster().policy, entry, assignment));
-        let worst = prospects
-            .max_by_key(|prospect| (prospect.cause.verdict(), prospect.cause != Cause::Served));
+        let worst = worst_prospect(&self.roster().policy, entry, &history);
         let evidence = Evidence {
             entry: Some(entry),
             prospect: worst.filter(|_| !has_ended),
@@ -81,7 +77,7 @@ impl Inspector {
             not_intercepted.unwrap_or(Cause::NotStarted.into())
         } else {
             not_intercepted
-                .or_else(|| self.why_unreachable(pod, &experienced))
+                .or_else(|| self.why_unreachable(pod, &history, is_silent))
                 .unwrap_or(experienced)
         };
         Explanation {
@@ -108,6 +104,7 @@ impl Inspector {
                 bypass: None,
                 history: &history,
             };
+            let title = format!("{namespace}/{}", history.name);
             steps.deleted();
             steps.calls(&evidence);
             return Ok(Explanation {
@@ -169,21 +166,28 @@ impl Inspector {
     }
 
     /// What keeps this pod's calls, and no other's, from the agent.
-    fn why_unreachable(&self, pod: &Pod, experienced: &Finding) -> Option<Finding> {
+    fn why_unreachable(&self, pod: &Pod, history: &History, is_silent: bool) -> Option<Finding> {
         let uid = pod.cgroup_uid();
         if let Some(why) = self.broker.records.cannot_listen(uid) {
             return Some(Finding::new(Cause::PortTaken, why));
         }
-        // A pod that is served in the usual way may have nothing that needs a wire.
-        if experienced.cause.verdict() == Diagnosis::Fine && pod.sandbox().is_none() {
-            return None;
+        let relies_on_wire = pod.sandbox().is_some() || history.used_wire;
+        let may_rely = relies_on_wire || is_silent && pod.needs_wire();
+        if self.datapath.offers_wire() {
+            let why = self
+                .datapath
+                .wire_faults()
+                .remove(uid)
+                .filter(|_| may_rely)?;
+            return Some(Finding::new(Cause::NoWire, why));
         }
-        if let Some(class) = pod.sandbox().filter(|_| !self.datapath.offers_wire()) {
-            let detail =
-                format!("only the wire can serve the runtime class {class}, and it is off");
-            return Some(Finding::new(Cause::WireOff, detail));
+        if relies_on_wire {
+            return Some(Cause::WireOff.into());
         }
-        let why = self.datapath.wire_faults().remove(uid)?;
-        Some(Finding::new(Cause::NoWire, why))
+        let unheard = "no call has come, and one from a sandbox or a nested container could not, since the wire is off";
+        may_rely.then(|| {
+            Finding::new(Cause::NotKnown, unheard)
+                .fixed_by("if it has those, upgrade with --set wire=true")
+        })
     }
 }

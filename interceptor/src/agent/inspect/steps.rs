@@ -92,6 +92,12 @@ impl<'a> Steps<'a> {
                 "wire",
                 "it is off, so sandboxes and nested containers are blocked",
             );
+        } else if entry.pod.privileged && entry.pod.host_network && entry.exemption().is_none() {
+            self.add(
+                true,
+                "wire",
+                "a pod on the host's network has none, so containers nested in it are blocked",
+            );
         }
         self.rules(entry);
         for (container, assignment) in entry.assignments() {
@@ -121,8 +127,13 @@ impl<'a> Steps<'a> {
             let Finding {
                 cause, detail, fix, ..
             } = &experience.finding;
+            let by = experience
+                .container
+                .as_ref()
+                .map(|name| format!("in {name}, "))
+                .unwrap_or_default();
             let when = format!(
-                "{} time(s), last at {:.0}",
+                "{by}{} time(s), last at {:.0}",
                 experience.count, experience.last
             );
             match cause {
@@ -143,11 +154,11 @@ impl<'a> Steps<'a> {
                         ),
                     );
                 }
-                Cause::Served | Cause::PathBlocked => {}
+                Cause::Served | Cause::PathBlocked | Cause::NoRoleByChoice => {}
                 _ if experience.is_mended => {
-                    self.add(true, "failed before", format!("{when}: {detail}"))
+                    self.add(true, "earlier call", format!("{when}: {detail}"))
                 }
-                _ => self.add(false, "failed", format!("{when}: {detail}")),
+                _ => self.add(false, "call", format!("{when}: {detail}")),
             }
         }
     }

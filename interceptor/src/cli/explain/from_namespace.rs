@@ -14,7 +14,7 @@ use crate::{
         report::{Explanation, Step},
     },
     model::{Pod, Texts, quote},
-    policy::{EXTERNAL_ID, ROLE},
+    policy::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE},
     support::clock,
 };
 
@@ -52,7 +52,7 @@ pub async fn explain(
             cluster::describe(error)
         )),
     }
-    steps.extend(found.environment_steps());
+    steps.extend(found.container_steps());
     let events = our_events(client, pod).await.unwrap_or_else(|error| {
         not_known.push(format!("its Events: {error:#}"));
         Vec::new()
@@ -70,11 +70,19 @@ pub async fn explain(
 }
 
 fn annotation_steps(name: &str, annotations: &Texts) -> Vec<Step> {
-    let ours = annotations
-        .iter()
-        .filter(|(key, _)| key.starts_with(OUR_PREFIX) && *key != EXTERNAL_ID);
-    ours.map(|(key, value)| Step::new(true, name, format!("{key} is {}", quote(value))))
-        .collect()
+    let keys = Keys::new([ROLE, EXTERNAL_ID, ALLOWED_ROLES], Vec::new());
+    let step = |(key, value): (&String, &String)| match keys.misspelling(key) {
+        Some(meant) => Some(Step::new(
+            false,
+            name,
+            format!("{key} looks like a misspelling of {meant}"),
+        )),
+        None if key.starts_with(OUR_PREFIX) && key != EXTERNAL_ID => {
+            Some(Step::new(true, name, format!("{key} is {}", quote(value))))
+        }
+        None => None,
+    };
+    annotations.iter().filter_map(step).collect()
 }
 
 /// Oldest first.

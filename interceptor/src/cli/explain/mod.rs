@@ -30,6 +30,8 @@ pub const EXAMPLES: &str = "Examples:
 pub struct Flags {
     /// NAMESPACE/POD, a pod in the current namespace, or a workload such as deploy/NAME or job/NAME
     pod: String,
+    /// The name, if the first word is a kind alone
+    name: Option<String>,
     /// Exit 1 unless the verdict is `fine`
     #[arg(long)]
     exit_code: bool,
@@ -39,13 +41,19 @@ pub struct Flags {
 
 /// Returns false only if `--exit-code` asks for that.
 pub async fn run(flags: &Flags) -> Result<bool> {
-    let Flags { pod, reach, .. } = flags;
+    let Flags {
+        pod, name, reach, ..
+    } = flags;
     let way = reach.place.way().await?;
     let current = match &way {
         Way::Cluster(client) => client.default_namespace(),
         Way::Socket(_) => "default",
     };
-    let readings = Target::readings(pod, reach.namespace.as_deref().unwrap_or(current))?;
+    let namespace = reach.namespace.as_deref().unwrap_or(current);
+    let typed = name
+        .as_ref()
+        .map_or(pod.clone(), |name| format!("{namespace}/{pod}/{name}"));
+    let readings = Target::readings(&typed, namespace)?;
     let explanation = match (&way, reach.place.node.as_deref()) {
         (Way::Cluster(client), None) => in_cluster(&way, client, &readings).await?,
         // A static pod may have no object.
@@ -118,7 +126,7 @@ async fn of_pod(way: &Way, client: &Client, found: &Found) -> Explanation {
 
 /// Adds what the pod's object says, and the agent does not keep.
 fn with_object(mut explanation: Explanation, found: &Found) -> Explanation {
-    explanation.steps.extend(found.environment_steps());
+    explanation.steps.extend(found.container_steps());
     let is_silent = matches!(
         explanation.code,
         Some(Cause::NeverCalled | Cause::NotKnown | Cause::NotStarted)

@@ -3,7 +3,10 @@
 use std::{cmp::Reverse, sync::Arc};
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::core::v1 as api;
+use k8s_openapi::{
+    api::{batch::v1::Job, core::v1 as api},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use crate::{
@@ -86,10 +89,13 @@ impl Target {
             _ => format!("no pod of the {kind} {name} in the namespace {namespace}"),
         };
         let all: Vec<_> = readings.iter().map(missing).collect();
-        format!(
-            "there is {} (for a static or a deleted pod, give --node)",
-            all.join(", and ")
-        )
+        let is_pod = readings.iter().all(|target| target.kind == "Pod");
+        let hint = if is_pod {
+            " (for a static or a deleted pod, give --node)"
+        } else {
+            ""
+        };
+        format!("there is {}{hint}", all.join(", and "))
     }
 
     /// A pod's name, or `Kind/name`.
@@ -115,7 +121,8 @@ impl Target {
             .into_iter()
             .map(Found::new)
             .collect::<Result<Vec<_>>>()?;
-        pods.retain(|found| self.owns(found));
+        let jobs = self.jobs(client).await;
+        pods.retain(|found| self.owns(found) || jobs.contains(&found.pod.workload()));
         pods.sort_by_key(|found| {
             (
                 found.pod.finished,
@@ -127,9 +134,29 @@ impl Target {
         Ok(pods)
     }
 
+    /// Those that a CronJob owns, as `Job/name`. A pod's own labels show only those that it has scheduled.
+    async fn jobs(&self, client: &Client) -> Vec<String> {
+        if self.kind != "CronJob" {
+            return Vec::new();
+        }
+        let api = Api::<Job>::namespaced(client.clone(), &self.namespace);
+        let jobs = api
+            .list_metadata(&ListParams::default())
+            .await
+            .into_iter()
+            .flatten();
+        let owned = jobs.filter(|job| self.is_among(job.owner_references()));
+        owned.map(|job| format!("Job/{}", job.name_any())).collect()
+    }
+
+    fn is_among(&self, owners: &[OwnerReference]) -> bool {
+        owners
+            .iter()
+            .any(|owner| owner.kind == self.kind && owner.name == self.name)
+    }
+
     fn owns(&self, found: &Found) -> bool {
-        let mut owners = found.object.owner_references().iter();
-        owners.any(|owner| owner.kind == self.kind && owner.name == self.name)
+        self.is_among(found.object.owner_references())
             || found.pod.workload() == self.as_agents_name_it()
     }
 }
@@ -195,8 +222,26 @@ impl Found {
         ))
     }
 
+    /// What only its object says of each container.
+    pub fn container_steps(&self) -> Vec<Step> {
+        let restarted = self
+            .statuses()
+            .filter(|container| container.restart_count > 0);
+        let restarts = restarted.map(|container| {
+            let detail = format!(
+                "{} has restarted {} time(s)",
+                container.name, container.restart_count
+            );
+            Step::new(container.ready, "restarts", detail)
+        });
+        self.environment_steps()
+            .into_iter()
+            .chain(restarts)
+            .collect()
+    }
+
     /// One for each thing in a container's environment that keeps its SDK from asking us.
-    pub fn environment_steps(&self) -> Vec<Step> {
+    fn environment_steps(&self) -> Vec<Step> {
         let spec = self.object.spec.iter();
         let containers = spec.flat_map(|spec| {
             spec.init_containers
@@ -227,14 +272,20 @@ impl Found {
     }
 
     fn waiting(&self) -> Option<String> {
-        let status = self.object.status.as_ref()?;
-        let containers = status
-            .init_container_statuses
-            .iter()
-            .chain(&status.container_statuses);
-        containers
-            .flatten()
+        self.statuses()
             .find_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.clone())
+    }
+
+    fn statuses(&self) -> impl Iterator<Item = &api::ContainerStatus> {
+        let status = self.object.status.iter();
+        status
+            .flat_map(|status| {
+                status
+                    .init_container_statuses
+                    .iter()
+                    .chain(&status.container_statuses)
+            })
+            .flatten()
     }
 }
 

@@ -71,8 +71,8 @@ pub struct Wires {
     laid: Mutex<HashMap<String, Arc<Wire>>>,
     /// The pods whose wire is being laid or mended, and for how long their sandbox is waited for.
     tending: Mutex<HashMap<String, Instant>>,
-    /// Why a pod has no wire, by its UID.
-    faults: Mutex<HashMap<String, String>>,
+    /// Why a pod has no wire, by its UID. The first failure is `None`, since a pod that ends can cause one.
+    faults: Mutex<HashMap<String, Option<String>>>,
     stop: CancellationToken,
     tasks: TaskTracker,
 }
@@ -179,7 +179,8 @@ impl Wires {
 
     /// Why pods have none, by their UIDs.
     pub fn faults(&self) -> HashMap<String, String> {
-        self.faults.lock().clone()
+        let faults = self.faults.lock().clone().into_iter();
+        faults.filter_map(|(uid, why)| Some((uid, why?))).collect()
     }
 
     async fn keep_only(&self, uids: HashSet<String>) -> Result<()> {
@@ -299,13 +300,13 @@ impl Wires {
     }
 
     fn note_outcome(&self, pod: &PodCgroup, outcome: Result<()>) {
-        match outcome {
-            Ok(()) => drop(self.faults.lock().remove(&pod.uid)),
-            Err(error) => {
-                let why = format!("its wire cannot be laid: {error:#}");
-                self.responder.cannot_wire(pod, &why);
-                self.faults.lock().insert(pod.uid.clone(), why);
-            }
+        let mut faults = self.faults.lock();
+        let has_failed_before = faults.remove(&pod.uid).is_some();
+        if let Err(error) = outcome {
+            let why = has_failed_before.then(|| format!("its wire cannot be laid: {error:#}"));
+            why.iter()
+                .for_each(|why| self.responder.cannot_wire(pod, why));
+            faults.insert(pod.uid.clone(), why);
         }
     }
 

@@ -15,7 +15,7 @@ mod pair;
 
 use std::{collections::HashSet, fs::File, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::programs::{Program, SchedClassifier, SockOps};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use socket2::Socket;
@@ -89,6 +89,11 @@ impl WireKit {
     pub fn lay(&mut self, pod: &WiredPod) -> Result<Option<Socket>> {
         let netlink = Netlink::open(NETLINK_ROUTE)?;
         let Some(ends) = Ends::find(&netlink)? else {
+            let is_bare = interfaces::ethernet(&netlink)?.is_empty();
+            ensure!(
+                is_bare,
+                "the pod has no Ethernet interface named {POD_INTERFACE}"
+            );
             return Ok(None);
         };
         // First, so that a call waits instead of failing.
@@ -180,10 +185,16 @@ struct Ends {
 impl Ends {
     fn find(netlink: &Netlink) -> io::Result<Option<Self>> {
         let all = interfaces::ethernet(netlink)?;
-        let named = |name| all.iter().find(|interface| interface.name == name).cloned();
-        Ok(named(POD_INTERFACE).map(|interface| Self {
-            interface,
-            wire: named(pair::NAME),
-        }))
+        let Some(interface) = all
+            .iter()
+            .find(|interface| interface.name == POD_INTERFACE)
+            .cloned()
+        else {
+            return Ok(None);
+        };
+        let wire = all
+            .into_iter()
+            .find(|other| pair::is_end_for(other, &interface));
+        Ok(Some(Self { interface, wire }))
     }
 }

@@ -31,12 +31,17 @@ use crate::kernel::{
 };
 
 /// Of both ends.
-pub const NAME: &str = "interceptor";
+const NAME: &str = "interceptor";
 /// The far end's index. Its namespace has only the loopback besides.
 const FAR_END: u32 = 2;
 /// Linux's default limit.
 const BACKLOG: i32 = 4096;
 const NEW: u16 = NLM_F_CREATE | NLM_F_EXCL;
+
+/// Whether `end` is the pod's end of a pair for that `interface`. A pod can give any name to any other.
+pub fn is_end_for(end: &Interface, interface: &Interface) -> bool {
+    end.index == interface.index + INDEX_OFFSET && end.kind.as_deref() == Some("veth")
+}
 
 /// Makes the pair for the pod's `interface`, and a listener at its far end. The pod's end is left down.
 pub fn make(in_pod: &Netlink, interface: &Interface) -> Result<Socket> {
@@ -52,7 +57,8 @@ fn make_from_far_end(in_pod: &Netlink, interface: &Interface) -> Result<Socket> 
     let netlink = Netlink::open(NETLINK_ROUTE)?;
     let pods_end = interface.index + INDEX_OFFSET;
     let pair = RouteNetlinkMessage::NewLink(pair(interface, pods_end, &far));
-    change(in_pod, pair, NEW).context("making a veth pair")?;
+    change(in_pod, pair, NEW)
+        .with_context(|| format!("making a veth pair named {NAME}, with the index {pods_end}"))?;
     // gVisor and Kata take over each interface that has an address, even a link-local one.
     let has_ipv6 = forbid_ipv6_address(in_pod, pods_end).is_ok();
     set_up(&netlink, FAR_END)?;

@@ -28,6 +28,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("wire", wire::by_default, Always),
     scenario("wire-filters", wire::by_filter, Always),
     scenario("wire-refusals", wire::refusals, Always),
+    scenario("wire-broken", wire::broken_by_pod, Always),
     scenario("bound-socket", wire::bound_socket, Always),
     scenario("tightening", gate::tightening, Always),
     scenario("takeover-proof", gate::takeover_proof, Always),

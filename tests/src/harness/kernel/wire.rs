@@ -190,6 +190,40 @@ pub fn refusals() -> Result<()> {
     vpn.outer.gets("vpn").map(drop)
 }
 
+/// A pod that breaks its own wire is told so, and has it back once it lets it be.
+pub fn broken_by_pod() -> Result<()> {
+    let rig = Rig::start()?;
+    let _agent = launch("").start()?;
+    let app = nest(&rig, builder("app"), 1)?;
+    let breakages = [
+        (
+            "ip link delete interceptor; ip link add interceptor type bridge",
+            "named interceptor",
+            "ip link delete interceptor",
+        ),
+        (
+            "ip link set eth0 down name wan0",
+            "no Ethernet interface named eth0",
+            "ip link set wan0 name eth0; ip link set eth0 up; ip route add default via 169.254.1.1 dev eth0 onlink",
+        ),
+    ];
+    for (breakage, cause, repair) in breakages {
+        eventually(10, || app.inner.gets("app"))?;
+        app.outer.configure(breakage)?;
+        has(
+            &agent::status_becomes(15, "wiresMissing", 1)?["warnings"],
+            &["shop/app", cause],
+        )?;
+        assert_eq!(
+            agent::json(&mut agent::cli("explain shop/app"))?["code"],
+            "no_wire"
+        );
+        app.outer.configure(repair)?;
+        agent::status_becomes(10, "wiresMissing", 0)?;
+    }
+    eventually(10, || app.inner.gets("app")).map(drop)
+}
+
 /// A socket that is bound to the pod's interface needs no wire.
 pub fn bound_socket() -> Result<()> {
     let rig = Rig::start()?;
@@ -244,5 +278,9 @@ pub fn upgrades() -> Result<()> {
     let _off = instance("off", "--wire=off --accept-loss=shop").start()?;
     until(10, || Ok(!has_wire(&app.outer)?))?;
     is_blocked(&app.inner)?;
+    assert_eq!(
+        agent::json(&mut agent::cli("explain shop/app"))?["code"],
+        "wire_off"
+    );
     app.outer.gets("app").map(drop)
 }

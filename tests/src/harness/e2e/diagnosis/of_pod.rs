@@ -15,7 +15,7 @@ use crate::{
     world::{
         agent::LISTENER_PORT,
         api::{items, text},
-        cluster::{Cluster, laptop},
+        cluster::{Cluster, kubectl, laptop},
         pod::{Pod, Spec, pod},
     },
 };
@@ -263,7 +263,10 @@ fn each_container(cluster: &Cluster) -> Result<()> {
         .annotate("session-policy", POLICY);
     let several = cluster.run(spec)?;
     several.gets("app")?;
-    fails(several.container("proxy").running()?.fetch(), &["404"])?;
+    fails(
+        several.container("proxy").running()?.fetch(),
+        &["404", "gives this container none"],
+    )?;
     let explained = explain("shop/several")?;
     assert_eq!(explained["code"], "served", "{explained}");
     let told =
@@ -278,7 +281,17 @@ fn each_container(cluster: &Cluster) -> Result<()> {
         Vec::from_iter(told).join(" "),
         "app app narrowed proxy none worker reader narrowed"
     );
-    Ok(())
+
+    // A sibling that is served must not hide a container that has been forgotten.
+    let spec = pod("shop/forgetful")
+        .container("logs")
+        .annotate("container-roles", "logs: app");
+    let forgetful = cluster.run(spec)?;
+    fails(forgetful.fetch(), &["404"])?;
+    forgetful.container("logs").running()?.gets("app")?;
+    let explained = explain("pod forgetful -n shop")?;
+    assert_eq!(explained["code"], "no_role", "{explained}");
+    has(&explained["cause"], &["in app"])
 }
 
 /// Pods that have ended or not begun, and the names that kubectl's users type.
@@ -290,13 +303,15 @@ pub fn that_does_not_run(clinic: &Clinic) -> Result<()> {
         .with("spec.restartPolicy", "Never")
         .manifest;
     template["metadata"]["name"].take();
-    let job =
-        json!({"metadata": {"name": "report"}, "spec": {"backoffLimit": 0, "template": template}});
-    api.create("/apis/batch/v1/namespaces/shop/jobs", job)?;
+    let job = json!({"spec": {"backoffLimit": 0, "template": template}});
+    let nightly = json!({"metadata": {"name": "nightly"}, "spec": {"schedule": "@daily", "jobTemplate": job}});
+    api.create("/apis/batch/v1/namespaces/shop/cronjobs", nightly)?;
+    kubectl("-n shop create job report --from=cronjob/nightly")?;
     until(90, || {
         Ok(api.get("/apis/batch/v1/namespaces/shop/jobs/report")?["status"]["failed"] == 1)
     })?;
     let ended = clinic.diagnoses("job/report -n shop", "sts_denied", &["trust policy"])?;
+    assert_eq!(explain("shop/cronjob/nightly")?["pod"], ended["pod"]);
     has(&ended["steps"], &["the pod has ended"])?;
     has(&ended["trustPolicy"], &["sts:AssumeRole"])?;
     let title = text(&ended["pod"]);
@@ -306,7 +321,7 @@ pub fn that_does_not_run(clinic: &Clinic) -> Result<()> {
     ))?;
     eventually(20, || {
         has(
-            &clinic.diagnoses(&title, "sts_denied", &[])?["steps"],
+            &clinic.diagnoses("job/report -n shop", "sts_denied", &[])?["steps"],
             &["it has been deleted"],
         )
     })?;

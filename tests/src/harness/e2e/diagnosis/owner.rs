@@ -29,7 +29,7 @@ pub fn without_privilege() -> Result<()> {
     let mixed = pod("shop/mixed").role("app").container("worker");
     let pods = cluster.run_all([
         mixed.annotate("container-roles", "worker: denied-worker"),
-        pod("shop/fine").role("app"),
+        pod("shop/fine").role("app").annotate("rol", "app"),
         pod("other/greedy").role("admin"),
     ])?;
     from_inside(&pods[0])?;
@@ -130,7 +130,12 @@ fn from_namespace(cluster: &Cluster, fine: &Pod) -> Result<()> {
     fine.gets("app")?;
     has(
         process::run(&mut explain("fine"))?,
-        &["It is not known", "NOT KNOWN FROM HERE", EXPLAIN],
+        &[
+            "It is not known",
+            "NOT KNOWN FROM HERE",
+            "misspelling",
+            EXPLAIN,
+        ],
     )?;
     fails(process::run(&mut explain("other/greedy")), &["forbidden"])
 }

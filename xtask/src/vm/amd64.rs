@@ -95,8 +95,8 @@ fn install_kernel(sh: &Shell, root: &Path, series: &str) -> Result<PathBuf> {
 /// Puts a kernel in `folder`, with the modules of its network card named in the order that they load in.
 pub fn stage_guest(sh: &Shell, folder: &Path) -> Result<()> {
     const MODULES: [&str; 8] = [
-        "virtio",
         "virtio_ring",
+        "virtio",
         "virtio_pci_legacy_dev",
         "virtio_pci_modern_dev",
         "virtio_pci",
@@ -106,6 +106,7 @@ pub fn stage_guest(sh: &Shell, folder: &Path) -> Result<()> {
     ];
     tools::ensure(sh, &QEMU)?;
     let (unpacked, release) = fetch_kernel(sh, KERNELS[0])?;
+    sh.remove_path(folder)?;
     sh.create_dir(folder.join("modules"))?;
     sh.copy_file(
         unpacked.join(format!("boot/vmlinuz-{release}")),

@@ -1,5 +1,6 @@
 //! Each cause is made for real. `explain` must name it, and the fix that it prints must work.
 
+mod deeds;
 mod of_node;
 mod of_pod;
 pub mod owner;

@@ -1,30 +1,20 @@
 //! Causes that lie in one pod, its namespace or the rules.
 
-use anyhow::{Context, Result, ensure};
-use interceptor_tests::{
-    client::{Dial, ROLES, TOKEN, request},
-    order::Order,
-};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{Clinic, explain};
+use super::{Clinic, deeds::*, explain};
 use crate::{
     e2e::sandboxes::escaping,
-    process::{attempt, eventually, fails, has, sh, until},
-    seal,
+    process::{attempt, eventually, fails, has, until},
     world::{
-        agent::LISTENER_PORT,
         api::{items, text},
         cluster::{Cluster, kubectl, laptop},
-        pod::{Pod, Spec, pod},
+        pod::{Spec, pod},
     },
 };
 
-const TEAM_TAG: &str = "/latest/meta-data/tags/instance/team";
 const POLICY: &str = r#"{"Statement": {"Effect": "Allow", "Action": "s3:*", "Resource": "*"}}"#;
-
-/// What a pod does. It fails if the pod does not get what it asks for.
-type Deed = fn(&Cluster, &Pod) -> Result<()>;
 
 struct Case {
     code: &'static str,
@@ -367,101 +357,4 @@ pub fn that_does_not_run(clinic: &Clinic) -> Result<()> {
         )
     })
     .map(drop)
-}
-
-fn nothing(_: &Cluster, _: &Pod) -> Result<()> {
-    Ok(())
-}
-
-fn fetch(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.fetch().map(drop)
-}
-
-fn read_tag(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.fetch()?;
-    pod.get_with(&pod.token()?, TEAM_TAG)?.text().map(drop)
-}
-
-fn fetch_without_token(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.get(&format!("{ROLES}app"))?.text().map(drop)
-}
-
-fn present_stale_token(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.fetch()?;
-    pod.get_with("stale", ROLES)?.text().map(drop)
-}
-
-fn forward(_: &Cluster, pod: &Pod) -> Result<()> {
-    let token = pod.token()?;
-    let forwarded = request(
-        "GET",
-        ROLES,
-        &[(TOKEN, &token), ("X-Forwarded-For", "203.0.113.1")],
-    );
-    pod.send(Dial::default(), forwarded)?.text().map(drop)
-}
-
-fn name_other_role(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.get_with(&pod.token()?, &format!("{ROLES}admin"))?
-        .text()
-        .map(drop)
-}
-
-fn flood(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.fetch_times(Dial::default(), 2000)?.ensure_all("app")
-}
-
-fn change_roles(cluster: &Cluster, pod: &Pod) -> Result<()> {
-    (0..40).try_for_each(|index| {
-        let role = format!("role{index}");
-        pod.annotate(&cluster.api, "role", &role)?;
-        eventually(1, || pod.gets(&role)).map(drop)
-    })
-}
-
-/// Runs a script in a real pod's network namespace, with the node's tools.
-fn in_network_of(pod: &Pod, script: &str) -> Result<String> {
-    let cgroup = seal::cgroup_root().join(format!("kubepods/besteffort/pod{}", pod.uid));
-    let process = sh(&format!(
-        "cat {}/*/cgroup.procs | head -n 1",
-        cgroup.display()
-    ))?;
-    sh(&format!(
-        "nsenter --target {process} --net sh -e <<'END'\n{script}\nEND"
-    ))
-}
-
-/// By IPv6, where no listener is opened ahead.
-fn squat(_: &Cluster, pod: &Pod) -> Result<()> {
-    pod.order::<()>(Order::Squat(
-        (std::net::Ipv6Addr::LOCALHOST, LISTENER_PORT).into(),
-    ))?;
-    pod.fetch_by(Dial::to(interceptor_tests::client::METADATA_V6).impatient())
-        .map(drop)
-}
-
-/// The node sends a call to the pod, which sends it out again.
-fn pass_on_call(cluster: &Cluster, pod: &Pod) -> Result<()> {
-    let mac = in_network_of(
-        pod,
-        "echo 1 > /proc/sys/net/ipv4/ip_forward
-        iptables-legacy -w -t nat -A POSTROUTING -o eth0 -j MASQUERADE
-        ip -brief link show eth0 | awk '{print $3}'",
-    )?;
-    let reply = sh(&format!(
-        "link=$(ip route get {} | grep -o 'veth[^ ]*')
-        ip neighbour add 169.254.169.254 lladdr {mac} dev $link
-        curl --silent --max-time 5 --interface $link http://169.254.169.254{ROLES}app",
-        cluster.address_of(pod)?
-    ))?;
-    ensure!(reply.contains("AccessKeyId"), "{reply}");
-    Ok(())
-}
-
-/// Another interface takes the index that the wire must have.
-fn obstruct_wire(_: &Cluster, pod: &Pod) -> Result<()> {
-    let script = "index=$(ip -oneline link show interceptor | cut -d: -f1)
-        ip link delete interceptor
-        ip link add obstacle index $index type bridge";
-    eventually(10, || in_network_of(pod, script)).map(drop)
 }

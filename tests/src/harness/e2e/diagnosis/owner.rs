@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use interceptor_tests::client::{Dial, NODE_SECRET, TOKEN, request};
 use serde_json::{Value, json};
 
+use super::deeds::TEAM_TAG;
 use crate::{
     aws::SESSION_SECRET,
     process::{self, eventually, fails, has},
@@ -19,7 +20,6 @@ use crate::{
 };
 
 const EXPLAIN: &str = "/interceptor/explain";
-const TEAM_TAG: &str = "/latest/meta-data/tags/instance/team";
 
 /// From inside the pod, from its Events, and with the command.
 pub fn without_privilege() -> Result<()> {

@@ -50,7 +50,9 @@ pub fn faults() -> Result<()> {
             record(
                 format!("{name}: {what}"),
                 "count",
-                counts.iter().map(|(&who, it)| (who, it[index] as f64)),
+                counts
+                    .iter()
+                    .map(|(&who, counts)| (who, counts[index] as f64)),
             )?;
         }
     }

@@ -73,7 +73,7 @@ pub fn record_latency(what: &str, micros: &BTreeMap<Contender, Vec<u64>>) -> Res
             "ms",
             micros
                 .iter()
-                .map(|(&who, it)| (who, percentile(it, percent))),
+                .map(|(&who, micros)| (who, percentile(micros, percent))),
         )
     })
 }

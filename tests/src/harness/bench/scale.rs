@@ -76,7 +76,7 @@ pub fn scale() -> Result<()> {
         for percent in [50, 99] {
             let values = micros
                 .iter()
-                .map(|(&who, it)| (who, percentile(it, percent) * 1000.0));
+                .map(|(&who, micros)| (who, percentile(micros, percent) * 1000.0));
             record(format!("{size}: warm p{percent}"), "µs", values)?;
         }
         record_ours(

@@ -137,6 +137,8 @@ pub fn paths() -> Result<()> {
         &[REGION],
     )?;
 
+    // By then the agent has read its own credentials.
+    app.gets("app")?;
     rig.metadata.asked.lock().clear();
     for _ in 0..20 {
         app.get("/latest/meta-data/instance-type")?.text()?;

@@ -54,11 +54,13 @@ fn report(ctx: &SkBuffContext, offset: u32) -> Option<()> {
     // SAFETY: the record is reserved, and no more is copied than it holds.
     unsafe {
         let room = size_of_val(&(*sighting).start) as u64;
-        // The verifier must see both bounds on the very value that the helper gets.
-        let length = core::hint::black_box(u64::from(ctx.len() - offset)).min(room);
+        // The verifier must see both bounds on the very value that the helper gets. Before Linux 6.8
+        // it learns nothing from a test for zero, so the lower bound comes from adding one.
+        let last = core::hint::black_box(u64::from(ctx.len() - offset).wrapping_sub(1));
+        let length = last.min(room - 1) + 1;
         let start = (&raw mut (*sighting).start).cast();
-        let is_copied =
-            length > 0 && bpf_skb_load_bytes(ctx.skb.skb.cast(), offset, start, length as u32) == 0;
+        let is_copied = offset < ctx.len()
+            && bpf_skb_load_bytes(ctx.skb.skb.cast(), offset, start, length as u32) == 0;
         (*sighting).cgroup = cgroup;
         (*sighting).length = if is_copied { length } else { 0 };
     }

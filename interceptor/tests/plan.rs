@@ -47,13 +47,13 @@ fn differences_come_first_and_each_trap_is_flagged() -> Result<()> {
             "the NetworkPolicy no-metadata",
         ),
         ("Deployment/cart", &cart, &cart, "session's name changes"),
-        ("Pod/sandboxed", &cart, &cart, "session's name changes"),
         (
             "Deployment/misplaced",
             "none",
             "none",
             "not on its pod template",
         ),
+        ("Pod/sandboxed", &cart, &cart, "session's name changes"),
         (
             "StatefulSet/misspelt",
             "none",

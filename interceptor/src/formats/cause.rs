@@ -132,7 +132,9 @@ impl Cause {
             RenewalFailing => "its credentials are valid, and cannot be renewed",
             Exempt => "it uses the node's role",
             NoRole => "it asks for no role",
-            NoRoleByChoice => "iam.amazonaws.com/container-roles gives this container none",
+            NoRoleByChoice => {
+                "it has no role: iam.amazonaws.com/container-roles gives this container none"
+            }
             PathBlocked => "it asked for metadata that it may not read",
             NeverCalled => "it has not asked for credentials",
             StaticKeys => "AWS_ACCESS_KEY_ID is set, and static keys come first",

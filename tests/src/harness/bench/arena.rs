@@ -65,8 +65,9 @@ impl Arena {
     /// The agent, confined to its subtree.
     pub fn interceptor(&self) -> Launch {
         let Launch { flags, .. } = quiet_agent();
+        // The uplink is the whole rig's, and its guard would cut kube2iam off. No served call passes it.
         let flags = format!(
-            "{flags} --cgroup-mount={}",
+            "{flags} --uplink-guard=off --cgroup-mount={}",
             seal::cgroup_root().join("hooked").display()
         );
         Launch {

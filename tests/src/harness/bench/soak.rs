@@ -29,7 +29,10 @@ pub fn soak() -> Result<()> {
     )?;
     let alone = arena.interceptor();
     let agent = Launch {
-        flags: format!("{} --rules-config-map=shop/rules", alone.flags),
+        flags: format!(
+            "{} --rules-config-map=shop/rules --uplink-guard=auto",
+            alone.flags
+        ),
         ..alone
     }
     .start()?;

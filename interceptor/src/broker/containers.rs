@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::Roster;
+use super::{Roster, history::remember};
 use crate::identity::{PodCgroup, runtime::Runtime};
 
 /// More than a pod starts before the API server has heard of the first.
@@ -70,11 +70,11 @@ impl ContainerNames {
             return Some(name);
         }
         let name = self.runtime.container_name(&cgroup.uid, id).await.ok()??;
-        let mut known = named.known.lock();
-        if known.len() == REMEMBERED {
-            known.pop_front();
-        }
-        known.push_back((id.into(), name.clone()));
+        remember(
+            &mut named.known.lock(),
+            (id.into(), name.clone()),
+            REMEMBERED,
+        );
         Some(name)
     }
 

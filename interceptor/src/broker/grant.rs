@@ -168,11 +168,7 @@ impl Visit {
         deadline: Instant,
     ) -> Result<(&'a Assignment, &'a Lease), Denial> {
         let resolver = &self.broker.resolver;
-        if let Some(refusal) = entry
-            .refusal_on_wire
-            .as_ref()
-            .filter(|_| self.caller.wire.is_some())
-        {
+        if let Some(refusal) = self.refusal_on_wire(entry) {
             return Err(Denial::refusing(&entry.pod, refusal));
         }
         let Some(assignment) = self.assignment(entry, cgroup).await else {

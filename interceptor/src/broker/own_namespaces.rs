@@ -18,16 +18,10 @@ use super::Roster;
 use crate::{
     cluster::{Api, Change, Resource, Watch},
     model::Namespace,
-    support::backoff::Backoff,
 };
 
 /// A namespace is forgotten once it has had no pod at two sweeps in a row.
 const SWEEP: Duration = Duration::from_secs(60);
-/// As for a watch.
-const RETRY: Backoff = Backoff {
-    first: Duration::from_millis(500),
-    longest: Duration::from_secs(15),
-};
 /// Each takes a connection.
 const READS_AT_ONCE: usize = 4;
 
@@ -136,7 +130,7 @@ impl OwnNamespaces {
                 let _ = changes.changed().await;
             } else {
                 failures += 1;
-                sleep(RETRY.after(failures)).await;
+                sleep(Watch::RETRY.after(failures)).await;
             }
         }
     }

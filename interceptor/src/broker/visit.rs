@@ -75,6 +75,14 @@ impl Visit {
         entry.exemption().filter(|_| self.caller.wire.is_none())
     }
 
+    /// Why this call gets no role, if that is for its coming by the wire.
+    pub fn refusal_on_wire<'a>(&self, entry: &'a Entry) -> Option<&'a Refusal> {
+        entry
+            .refusal_on_wire
+            .as_ref()
+            .filter(|_| self.caller.wire.is_some())
+    }
+
     /// Counts a request against the pod's rate.
     pub fn count_request(&self) -> Result<(), Denial> {
         if self.record.limits.may_request() {

@@ -23,11 +23,6 @@ use super::{
 };
 use crate::{formats::report::WatchHealth, support::backoff::Backoff};
 
-/// At most four tries a minute from each node, once an outage has lasted.
-const RETRY: Backoff = Backoff {
-    first: Duration::from_millis(500),
-    longest: Duration::from_secs(15),
-};
 /// The least time between lists on demand, while the API server works and while it fails.
 const LIST_GAP: Duration = Duration::from_millis(200);
 const LIST_GAP_FAILING: Duration = Duration::from_secs(2);
@@ -55,6 +50,12 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// At most four tries a minute from each node, once an outage has lasted.
+    pub const RETRY: Backoff = Backoff {
+        first: Duration::from_millis(500),
+        longest: Duration::from_secs(15),
+    };
+
     /// The API server is asked to end each watch after `period`. One that outlasts it is dead.
     pub fn start<T: Object>(
         api: &Arc<Api>,
@@ -182,7 +183,7 @@ impl<T: Object> Watcher<T> {
                     failures += 1;
                     self.failed(error);
                     tokio::select! {
-                        () = sleep(RETRY.after(failures)) => {}
+                        () = sleep(Watch::RETRY.after(failures)) => {}
                         () = asked_again(LIST_GAP_FAILING) => self.version = None,
                     }
                 }

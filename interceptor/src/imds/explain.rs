@@ -73,10 +73,7 @@ impl Exchange<'_> {
                 None,
             );
         };
-        let on_wire = entry
-            .refusal_on_wire
-            .as_ref()
-            .filter(|_| caller.wire.is_some());
+        let on_wire = self.visit.refusal_on_wire(entry);
         let assignment = self.visit.assignment(entry, cgroup).await;
         let prospect = match (on_wire, assignment) {
             (Some(refusal), _) => refusal.finding(&entry.pod),

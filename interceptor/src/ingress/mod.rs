@@ -5,6 +5,7 @@
 //!
 //! May use: identity, kernel.
 
+mod accepting;
 pub mod cgroup_watcher;
 mod connection;
 mod socket;

@@ -21,7 +21,10 @@ use tracing::debug;
 use super::Listeners;
 use crate::{
     identity::{Caller, PodCgroup},
-    ingress::connection::{Connection, tune_listener},
+    ingress::{
+        accepting::wait_after,
+        connection::{Connection, tune_listener},
+    },
     kernel::{CgroupId, Diag, Maps, Readable, set_tcp_repair},
 };
 
@@ -215,11 +218,7 @@ impl Listener {
                     // The reply, and other pods' calls, come before this pod's next one.
                     yield_now().await;
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => bound.socket.wait().await?,
-                // Something has destroyed it, as `ss --kill` does.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-                // Out of descriptors, most likely. The call stays queued.
-                Err(_) => sleep(Duration::from_millis(20)).await,
+                Err(error) => wait_after(error, &bound.socket).await?,
             }
         }
     }

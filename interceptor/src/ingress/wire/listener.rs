@@ -1,18 +1,9 @@
 //! One pod's wire: accepts calls, and finds out where each began.
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{self, ErrorKind},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, fs::File, io, sync::Arc, time::Duration};
 
 use socket2::{SockRef, Socket};
-use tokio::{
-    task::yield_now,
-    time::{Instant, sleep},
-};
+use tokio::{task::yield_now, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
@@ -20,6 +11,7 @@ use crate::{
     identity::{Caller, PodCgroup},
     ingress::{
         Responder,
+        accepting::wait_after,
         connection::{Connection, tune_listener},
     },
     kernel::{
@@ -95,11 +87,7 @@ impl Wire {
                     // The reply, and other pods' calls, come before this pod's next one.
                     yield_now().await;
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.listener.wait().await?,
-                // Something has destroyed it.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-                // Out of descriptors, most likely. The call stays queued.
-                Err(_) => sleep(Duration::from_millis(20)).await,
+                Err(error) => wait_after(error, &self.listener).await?,
             }
         }
     }

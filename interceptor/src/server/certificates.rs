@@ -43,13 +43,13 @@ impl Certificates {
 
     /// Each handshake gets the certificate of that moment.
     pub fn config(self: &Arc<Self>) -> Result<Arc<ServerConfig>> {
-        let config = ServerConfig::builder_with_provider(crypto())
-            .with_protocol_versions(&[&rustls::version::TLS13])?;
-        Ok(Arc::new(
-            config
-                .with_no_client_auth()
-                .with_cert_resolver(self.clone()),
-        ))
+        let mut config = ServerConfig::builder_with_provider(crypto())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_no_client_auth()
+            .with_cert_resolver(self.clone());
+        // A fleet's tickets would push each other out of the session cache before they were used.
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config))
     }
 
     /// The current one.
@@ -111,4 +111,48 @@ fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Arc<CertifiedKey>> {
     Ok(Arc::new(
         pair.context("--tls-cert and --tls-key are not a pair")?,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConfig, NamedGroup, RootCertStore, crypto::CryptoProvider};
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+    use super::*;
+
+    async fn key_exchange_with(client: Arc<CryptoProvider>) -> NamedGroup {
+        let certificates = Arc::new(Certificates {
+            files: None,
+            rotate_every: Duration::MAX,
+            serving: Mutex::new((make().unwrap(), Instant::now())),
+            next: Mutex::default(),
+        });
+        let mut roots = RootCertStore::empty();
+        roots.add(certificates.serving().cert[0].clone()).unwrap();
+        let client = ClientConfig::builder_with_provider(client)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let (near, far) = tokio::io::duplex(16 * 1024);
+        let (connected, _accepted) = tokio::try_join!(
+            TlsConnector::from(Arc::new(client)).connect(SERVER_NAME.try_into().unwrap(), near),
+            TlsAcceptor::from(certificates.config().unwrap()).accept(far),
+        )
+        .unwrap();
+        let (_, connection) = connected.get_ref();
+        connection.negotiated_key_exchange_group().unwrap().name()
+    }
+
+    #[tokio::test]
+    async fn an_agent_gets_the_cheap_key_exchange() {
+        assert_eq!(key_exchange_with(crypto()).await, NamedGroup::X25519);
+    }
+
+    #[tokio::test]
+    async fn so_does_a_released_agent_that_prefers_p_384() {
+        #[expect(deprecated, reason = "what version 0.1.0 uses")]
+        let released = Arc::new(rustls::crypto::ring::default_provider());
+        assert_eq!(key_exchange_with(released).await, NamedGroup::X25519);
+    }
 }

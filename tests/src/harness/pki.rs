@@ -1,11 +1,17 @@
 //! A certificate authority for one run.
 
+// Simulated agents must shake hands as real ones do.
+#[path = "../../../interceptor/src/support/tls.rs"]
+mod tls;
+
 use std::sync::Arc;
 
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio_rustls::TlsAcceptor;
+
+pub use self::tls::crypto;
 
 /// Its key lives only in memory.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -59,10 +65,4 @@ impl Pair {
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())?;
         Ok(Arc::new(config.with_no_client_auth().with_single_cert(chain, key)?).into())
     }
-}
-
-/// For every TLS configuration of the harness.
-#[expect(deprecated, reason = "ring is the one provider in this workspace")]
-pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -1,6 +1,10 @@
 //! Requests to the API server. Each has a deadline, and none is retried here.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{
+    fmt::Debug,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::BoxFuture;
@@ -9,6 +13,7 @@ use kube::{
     api::PostParams,
     core::{Request, params::GetParams},
 };
+use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Object, SharedInterest};
@@ -54,6 +59,8 @@ impl Resource {
 /// The API server.
 pub struct Api {
     config: Config,
+    /// The client of the creations that are under way.
+    creating: Mutex<Weak<Client>>,
 }
 
 impl Api {
@@ -62,7 +69,10 @@ impl Api {
         config.connect_timeout = Some(Duration::from_secs(3));
         // kube's own retries can stall one call for minutes, unseen.
         config.default_retry = false;
-        Arc::new(Self { config })
+        Arc::new(Self {
+            config,
+            creating: Mutex::default(),
+        })
     }
 
     /// A client that shares no connection with another, so that none of theirs can stall it.
@@ -104,12 +114,23 @@ impl Api {
     where
         K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        self.call(async move |client| {
-            kube::Api::all(client)
-                .create(&PostParams::default(), &object)
-                .await
-        })
-        .await
+        let client = self.client_for_creating()?;
+        let collection = kube::Api::all(Client::clone(&client));
+        within(TIMEOUT, collection.create(&PostParams::default(), &object))
+            .await
+            .map_err(describe)
+    }
+
+    /// Creations that overlap share connections, so a fleet's reviews do not cost a handshake each.
+    /// The connections close with the last of them, and so have no time to go silent.
+    fn client_for_creating(&self) -> Result<Arc<Client>> {
+        let mut creating = self.creating.lock();
+        if let Some(client) = creating.upgrade() {
+            return Ok(client);
+        }
+        let client = Arc::new(self.fresh_client()?);
+        *creating = Arc::downgrade(&client);
+        Ok(client)
     }
 }
 
@@ -156,5 +177,44 @@ pub fn describe(error: kube::Error) -> anyhow::Error {
             "cannot talk to the API server: {}",
             crate::support::http::causes(&other)
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    use hyper::StatusCode;
+    use k8s_openapi::api::authentication::v1::TokenReview;
+
+    use super::*;
+    use crate::support::http;
+
+    /// It answers every review, and counts its connections.
+    fn api_server() -> (Arc<Api>, Arc<AtomicUsize>) {
+        let listener = http::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let connections = Arc::new(AtomicUsize::new(0));
+        let counted = connections.clone();
+        tokio::spawn(http::accept(listener, move |stream, _| {
+            counted.fetch_add(1, SeqCst);
+            let review = |_| async { http::json(StatusCode::CREATED, &TokenReview::default()) };
+            async move { http::serve(&http::server(TIMEOUT), stream, review).await }
+        }));
+        (Api::new(Config::new(url.parse().unwrap())), connections)
+    }
+
+    #[tokio::test]
+    async fn creations_share_a_connection_only_while_one_is_under_way() {
+        let (api, connections) = api_server();
+        let under_way = api.client_for_creating().unwrap();
+        for _ in 0..3 {
+            api.create(TokenReview::default()).await.unwrap();
+        }
+        assert_eq!(connections.load(SeqCst), 1);
+
+        drop(under_way);
+        api.create(TokenReview::default()).await.unwrap();
+        assert_eq!(connections.load(SeqCst), 2);
     }
 }

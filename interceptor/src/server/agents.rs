@@ -196,14 +196,13 @@ impl Agents {
             token: Some(token.into()),
             audiences: Some(vec![SERVER_NAME.into()]),
         };
-        let review = self
-            .api
-            .create(TokenReview {
-                spec,
-                ..TokenReview::default()
-            })
-            .await?;
-        Ok(review.status.unwrap_or_default())
+        let review = TokenReview {
+            spec,
+            ..TokenReview::default()
+        };
+        // Boxed, or every connection would hold room for this rare, large future.
+        let reviewed = Box::pin(self.api.create(review)).await?;
+        Ok(reviewed.status.unwrap_or_default())
     }
 
     fn node_in(&self, status: TokenReviewStatus) -> Result<String, Failure> {

@@ -59,7 +59,8 @@ impl Grants {
         });
         let entry = match watched {
             Some(entry) => entry,
-            None => self.look_up(node, ask, knows_rules).await?,
+            // Boxed, or every connection would hold room for this rare, large future.
+            None => Box::pin(self.look_up(node, ask, knows_rules)).await?,
         };
         let assignment = entry
             .assignments()

@@ -3,7 +3,7 @@
 //! A replica keeps nothing that it cannot read again. It trusts an agent for one fact, the node in
 //! its token, and decides everything else itself.
 //!
-//! May use: aws, broker, cluster, gate, policy, replicas, settings, startup.
+//! May use: aws, broker, cluster, gate, kernel, policy, replicas, settings, startup.
 
 mod agents;
 mod certificates;
@@ -14,7 +14,7 @@ mod listing;
 mod served;
 mod succession;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
@@ -31,6 +31,7 @@ use crate::{
     cluster::{Api, Directory, Resource, Watch},
     formats::server::SERVER_NAME,
     gate::Gate,
+    kernel,
     model::{Namespace, Pod, ServiceAccount},
     policy::Policy,
     replicas::Trust,
@@ -38,6 +39,8 @@ use crate::{
     startup,
     support::{admin::RunDir, background, http},
 };
+
+const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(10);
 
 /// Serves agents until told to `stop`.
 pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<()> {
@@ -95,6 +98,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     tokio::spawn(http::accept(listener, move |stream, address| {
         endpoint.clone().answer(stream, address)
     }));
+    tokio::spawn(release_memory());
 
     let inspector = Arc::new(Inspector {
         roster,
@@ -115,6 +119,14 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     }
     // Agents try another replica for whatever is cut short.
     listing.withdraw().await
+}
+
+/// When a fleet restarts, its connections take twice the memory of everything else for a while.
+async fn release_memory() {
+    loop {
+        tokio::time::sleep(RELEASE_MEMORY_EVERY).await;
+        kernel::release_free_memory();
+    }
 }
 
 async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     aws, pki,
-    process::{self, RUNTIME, cpu_seconds, eventually, mebibytes, resident},
+    process::{self, RUNTIME, cpu_seconds, eventually, mebibytes, pause, resident},
     world::{self, KUBECONFIG, NODE_IP, agent::cli, api::digest, daemon, pod::pod, rig::Rig},
 };
 
@@ -149,6 +149,12 @@ pub fn fleet() -> Result<()> {
         "Fleet: the server's peak memory",
         "MiB",
         mebibytes(&format!("/proc/{}/status", server.id()), "VmHWM")?,
+    )?;
+    pause(15);
+    record_ours(
+        "Fleet: the server's resident memory, 15 s later",
+        "MiB",
+        resident(server.id())?,
     )
 }
 

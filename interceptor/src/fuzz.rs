@@ -7,7 +7,7 @@ use clap::{Args, FromArgMatches};
 use crate::{
     identity::PodCgroup,
     imds::{Token, Tokens},
-    model::Pod,
+    model::{Few, Pod},
     policy::{AllowList, Decision, Facts, MetadataPath, NamespaceRules, Policy, Ruling},
     settings::PolicyFlags,
 };
@@ -107,8 +107,8 @@ pub fn annotations(text: &str) {
         .map(annotation)
         .collect();
     let pod = Pod {
-        annotations: typed.clone(),
-        containers: [("app".into(), None)].into(),
+        annotations: Few::from_iter(typed.clone()),
+        containers: Few::from_iter([("app".into(), None)]),
         ..Pod::default()
     };
     let rule = |annotations| {

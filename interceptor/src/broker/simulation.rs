@@ -15,7 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Cache, Fetch, Roster, tests::FakeSource};
 use crate::{
     cluster::Change,
-    model::{FailureKind, Namespace, Pod, Session},
+    model::{FailureKind, Few, Namespace, Pod, Session},
     policy::{ALLOWED_ROLES, EXTERNAL_ID, ROLE},
     settings::tests::policy,
     support::clock,
@@ -36,7 +36,8 @@ impl Objects {
         let role = pod.annotations.get(ROLE)?;
         let allowed =
             self.namespaces.get(&pod.namespace)?.annotations[ALLOWED_ROLES].contains(role);
-        allowed.then(|| [role, &pod.annotations[EXTERNAL_ID], &pod.namespace].map(String::clone))
+        let external_id = pod.annotations.get(EXTERNAL_ID)?;
+        allowed.then(|| [role, external_id, &pod.namespace].map(String::clone))
     }
 }
 
@@ -60,7 +61,7 @@ impl Simulation {
 
     fn put_pod(&mut self, uid: String, namespace: String) {
         let mut annotations =
-            BTreeMap::from([(EXTERNAL_ID.into(), self.pick(&["one", "two"]).into())]);
+            Few::from_iter([(EXTERNAL_ID.into(), self.pick(&["one", "two"]).into())]);
         annotations
             .extend((self.random.u8(..5) > 0).then(|| (ROLE.into(), self.pick(&ROLES).into())));
         // Every pod has the same name, which must not matter.

@@ -121,8 +121,11 @@ impl StaticPods {
             }
             Origin::Static(Box::new(Pod {
                 // All of them, since it is read only once and later rules may name any.
-                labels: sandbox.labels,
-                annotations: interest.annotations(sandbox.annotations),
+                labels: sandbox.labels.into_iter().collect(),
+                annotations: interest
+                    .annotations(sandbox.annotations)
+                    .into_iter()
+                    .collect(),
                 host_network: sandbox.host_network,
                 ..self.bare(uid, sandbox.namespace, sandbox.name)
             }))

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::*;
 use crate::{
     cluster::Change,
-    model::{AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source},
+    model::{AssumeRole, Failure, FailureKind, Few, Narrowing, Request, RoleArn, Session, Source},
     model::{Namespace, Pod},
     policy::{ALLOWED_ROLES, Policy, ROLE},
     settings::tests::policy,
@@ -270,7 +270,7 @@ async fn a_delegated_session_goes_only_when_its_pod_may_no_longer_have_it() {
         }));
     };
     let is_served = || roster.get("uid").unwrap().is_served();
-    let annotations = [(ROLE.into(), "app".into())].into();
+    let annotations = Few::from_iter([(ROLE.into(), "app".into())]);
     allow("app");
     roster.on_pods(Change::Put(Pod {
         uid: "uid".into(),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::model::{Bypass, MIRROR, Namespace, Pod, ServiceAccount, Texts, is_object_name};
+use crate::model::{Bypass, Few, MIRROR, Namespace, Pod, ServiceAccount, Texts, is_object_name};
 
 /// Chooses what is kept of an object, whose size is its owner's choice.
 pub trait Interest: Send + Sync {
@@ -236,8 +236,8 @@ impl Object for Pod {
                 .annotations
                 .as_mut()
                 .and_then(|all| all.remove(MIRROR)),
-            annotations: metadata.kept(interest),
-            labels: interest.pod_labels(metadata.labels.unwrap_or_default()),
+            annotations: Few::from_iter(metadata.kept(interest)),
+            labels: Few::from_iter(interest.pod_labels(metadata.labels.unwrap_or_default())),
             uid: metadata.uid,
             namespace: metadata.namespace,
             name: metadata.name,
@@ -245,7 +245,7 @@ impl Object for Pod {
             service_account: spec.service_account_name.unwrap_or("default".into()),
             host_network: spec.host_network,
             finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
-            containers,
+            containers: Few::from_iter(containers),
         }
     }
 }

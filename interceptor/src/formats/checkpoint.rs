@@ -108,8 +108,8 @@ pub struct Pod {
 
 same_fields!(
     Pod, model::Pod;
-    uid, namespace, name, node, service_account, labels, annotations, host_network, finished, containers, mirror_of, has_runtime_class, privileged, controller, app_label;
-    sets: bypasses
+    uid, namespace, name, node, service_account, host_network, finished, mirror_of, has_runtime_class, privileged, controller, app_label;
+    sets: labels, annotations, containers, bypasses
 );
 
 #[derive(Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use crate::{
     broker::{Cache, Fetch, Roster, tests::FakeSource},
     cluster::{Api, Change, Events},
     formats::serving::Serving,
-    model::{FailureKind, Namespace, Pod},
+    model::{FailureKind, Few, Namespace, Pod},
     policy::Policy,
     settings::tests::{agent, policy},
 };
@@ -24,7 +24,7 @@ fn pod(annotations: &[(&str, &str)]) -> Pod {
         namespace: "shop".into(),
         name: "app".into(),
         annotations: annotations.iter().map(annotation).collect(),
-        containers: [("app".into(), None), ("proxy".into(), None)].into(),
+        containers: Few::from_iter([("app".into(), None), ("proxy".into(), None)]),
         ..Pod::default()
     }
 }

@@ -11,7 +11,7 @@ mod text;
 
 pub use self::{
     arn::{Base, InvalidArn, RoleArn},
-    pod::{Bypass, MIRROR, Namespace, Pod, ServiceAccount, Texts},
+    pod::{Bypass, Few, MIRROR, Namespace, Pod, ServiceAccount, Texts},
     request::{AssumeRole, Delegation, Narrowing, Request, WebIdentity},
     secret::Secret,
     session::{Failure, FailureKind, Session, Source},

@@ -2,8 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use litemap::LiteMap;
+
 /// Labels or annotations.
 pub type Texts = BTreeMap<String, String>;
+
+/// A pod's map of one or two entries, for which a `BTreeMap` would take half a kilobyte.
+/// Fill it from sorted entries, since any others take quadratic time.
+pub type Few<V> = LiteMap<String, V>;
 
 /// The annotation by which a pod claims to stand for a static pod.
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -16,13 +22,13 @@ pub struct Pod {
     pub name: String,
     pub node: String,
     pub service_account: String,
-    pub labels: Texts,
-    pub annotations: Texts,
+    pub labels: Few<String>,
+    pub annotations: Few<String>,
     pub host_network: bool,
     /// It has succeeded or failed. A terminating pod has not.
     pub finished: bool,
     /// Each container's name and, once the kubelet has reported it, its runtime's ID.
-    pub containers: BTreeMap<String, Option<String>>,
+    pub containers: Few<Option<String>>,
     /// The UID of the static pod that this object claims to mirror. In the roster, the node has proven it.
     pub mirror_of: Option<String>,
     pub bypasses: BTreeSet<Bypass>,

@@ -8,7 +8,10 @@ use parking_lot::RwLock;
 use rapidfuzz::distance::osa::BatchComparator;
 
 use super::{AccessRules, annotation::LONGEST_VALUE};
-use crate::{cluster::Interest, model::Texts};
+use crate::{
+    cluster::Interest,
+    model::{Pod, Texts},
+};
 
 /// On a pod: the role that it asks for. A flag can rename it.
 pub const ROLE: &str = "iam.amazonaws.com/role";
@@ -110,9 +113,10 @@ impl Keys {
             .map(|(_, known)| known)
     }
 
-    /// The first of these annotations that was meant to narrow the role, and what it should be.
-    pub fn misspelt_narrowing<'a>(&'a self, annotations: &'a Texts) -> Option<(&'a str, &'a str)> {
-        let mut misspelt = annotations
+    /// The first of the pod's annotations that was meant to narrow the role, and what it should be.
+    pub fn misspelt_narrowing<'a>(&'a self, pod: &'a Pod) -> Option<(&'a str, &'a str)> {
+        let mut misspelt = pod
+            .annotations
             .keys()
             .filter_map(|key| Some((key.as_str(), self.misspelling(key)?)));
         misspelt.find(|(_, meant)| NARROWING.contains(meant))

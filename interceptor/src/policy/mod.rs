@@ -229,7 +229,7 @@ impl Policy {
 
     /// What refuses the whole pod, whoever would decide about its role.
     fn check_form(&self, pod: &Pod) -> Result<(), Refusal> {
-        if let Some((key, meant)) = self.keys.misspelt_narrowing(&pod.annotations) {
+        if let Some((key, meant)) = self.keys.misspelt_narrowing(pod) {
             return Err(Refusal::Misspelt {
                 key: key.into(),
                 meant: meant.into(),

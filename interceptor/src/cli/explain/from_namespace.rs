@@ -13,7 +13,7 @@ use crate::{
         Cause, Finding,
         report::{Explanation, Step},
     },
-    model::{Pod, Texts, quote},
+    model::{Pod, quote},
     policy::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE},
     support::clock,
 };
@@ -69,7 +69,10 @@ pub async fn explain(
     }
 }
 
-fn annotation_steps(name: &str, annotations: &Texts) -> Vec<Step> {
+fn annotation_steps<'a>(
+    name: &str,
+    annotations: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> Vec<Step> {
     let keys = Keys::new([ROLE, EXTERNAL_ID, ALLOWED_ROLES], Vec::new());
     let step = |(key, value): (&String, &String)| match keys.misspelling(key) {
         Some(meant) => Some(Step::new(
@@ -82,7 +85,7 @@ fn annotation_steps(name: &str, annotations: &Texts) -> Vec<Step> {
         }
         None => None,
     };
-    annotations.iter().filter_map(step).collect()
+    annotations.into_iter().filter_map(step).collect()
 }
 
 /// Oldest first.

@@ -46,7 +46,8 @@ fn limits_egress_of(policy: &NetworkPolicy, pod: &Pod) -> bool {
         None => spec.egress.is_some(),
     };
     let selector = Selector::try_from(spec.pod_selector.clone().unwrap_or_default());
-    let selects = selector.is_ok_and(|selector| selector.matches(&pod.labels));
+    let labels = pod.labels.clone().into_iter().collect();
+    let selects = selector.is_ok_and(|selector| selector.matches(&labels));
     limits_egress && selects && namespace == pod.namespace && !pod.host_network
 }
 

@@ -68,7 +68,7 @@ impl Selector {
         };
         fits(&self.namespace, &pod.namespace)
             && fits(&self.service_account, &pod.service_account)
-            && has_labels(&pod.labels, &self.pod_labels)
+            && has_labels(&self.pod_labels, |key| pod.labels.get(key))
             && (!self.static_pods || pod.mirror_of.is_some())
             && (!self.host_network || pod.host_network)
             && !(self.names_no_role && names_a_role())
@@ -79,12 +79,15 @@ impl Selector {
         if self.namespace_labels.is_empty() {
             return Some(true);
         }
-        Some(has_labels(labels?, &self.namespace_labels))
+        labels.map(|labels| has_labels(&self.namespace_labels, |key| labels.get(key)))
     }
 }
 
-fn has_labels(labels: &Texts, wanted: &[(String, TextPattern)]) -> bool {
+fn has_labels<'a>(
+    wanted: &[(String, TextPattern)],
+    label: impl Fn(&str) -> Option<&'a String>,
+) -> bool {
     wanted
         .iter()
-        .all(|(key, pattern)| labels.get(key).is_some_and(|value| pattern.matches(value)))
+        .all(|(key, pattern)| label(key).is_some_and(|value| pattern.matches(value)))
 }

@@ -35,8 +35,9 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
             ("iam.amazonaws.com/container-role", CONTAINER_ROLES),
         ] {
             let mut pod = pod(&[("role", "app")]);
-            pod.annotations.insert(key.into(), "anything".into());
-            pod.annotations = policy.interest().annotations(pod.annotations);
+            let mut typed = Texts::from_iter(pod.annotations);
+            typed.insert(key.into(), "anything".into());
+            pod.annotations = Few::from_iter(policy.interest().annotations(typed));
             let refusal = Refusal::Misspelt {
                 key: key.into(),
                 meant: meant.into(),

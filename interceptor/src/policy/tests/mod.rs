@@ -8,7 +8,7 @@ use super::{
     *,
 };
 use crate::{
-    model::{AssumeRole, Pod, Request, Texts},
+    model::{AssumeRole, Few, Pod, Request, Texts},
     settings::tests::{BASE, policy},
 };
 
@@ -25,14 +25,14 @@ fn annotations(short: Annotations) -> BTreeMap<String, String> {
 fn pod(short: Annotations) -> Pod {
     let [uid, namespace, name, service_account] =
         ["u-1", "shop", "cart-1", "cart"].map(String::from);
-    let containers = [("app".into(), None), ("proxy".into(), None)].into();
+    let containers = Few::from_iter([("app".into(), None), ("proxy".into(), None)]);
     Pod {
         uid,
         namespace,
         name,
         service_account,
         containers,
-        annotations: annotations(short),
+        annotations: Few::from_iter(annotations(short)),
         ..Pod::default()
     }
 }
@@ -282,7 +282,7 @@ fn each_container_can_have_a_role_or_none() {
 fn only_an_administrators_rule_exempts() {
     let exempt = |flags, pod: &Pod| is_exempt(&policy(flags), pod);
     let labelled = Pod {
-        labels: [("app".into(), "cni".into())].into(),
+        labels: Few::from_iter([("app".into(), "cni".into())]),
         ..pod(&[("exempt", "true")])
     };
     assert!(exempt(

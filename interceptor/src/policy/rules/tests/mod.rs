@@ -22,7 +22,7 @@ rules:
 "#;
 const POLICY: &str = r#"{"Statement":{"Action":"*"}}"#;
 
-fn texts(pairs: &str) -> Texts {
+fn texts<Map: FromIterator<(String, String)>>(pairs: &str) -> Map {
     let pairs = pairs
         .split_whitespace()
         .filter_map(|pair| pair.split_once('='));

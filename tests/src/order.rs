@@ -1,7 +1,7 @@
 //! What the harness can have a probe do. Each order is one line of JSON on a Unix socket, so it
 //! needs neither the pod's network nor the API server.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -40,7 +40,7 @@ pub enum Order {
     },
     Run(Vec<String>),
     /// Times traffic that has nothing to do with metadata.
-    Traffic(Traffic),
+    Traffic(Traffic, Peer),
 }
 
 /// A hand-made Ethernet frame with a datagram for the metadata address.
@@ -71,6 +71,14 @@ pub enum Traffic {
     Connects,
     SmallRequests,
     Bulk,
+}
+
+/// Where the other end of that load is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peer {
+    /// The file of its network namespace.
+    pub netns: PathBuf,
+    pub address: std::net::Ipv4Addr,
 }
 
 /// What many fetches brought.

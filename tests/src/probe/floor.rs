@@ -61,6 +61,8 @@ pub fn serve(address: SocketAddr, replies: HashMap<String, Reply>) -> Result<()>
                 tokio::spawn(
                     http1::Builder::new()
                         .keep_alive(false)
+                        // Otherwise hyper reads again to see a hang-up, and the socket is registered.
+                        .half_close(true)
                         .serve_connection(stream, service_fn(respond)),
                 );
             }

@@ -148,7 +148,7 @@ impl Probe {
                 ensure!(output.status.success(), "{}: {out}{errors}", output.status);
                 json!(out.trim_end())
             }
-            Order::Traffic(kind) => json!(traffic::time(kind)?),
+            Order::Traffic(kind, peer) => json!(traffic::time(kind, &peer)?),
         })
     }
 }

@@ -1,18 +1,21 @@
-//! Traffic on the pod's loopback, where the hooks' share of the cost is largest. One thread plays
-//! both ends, so that the scheduler adds no noise.
+//! Traffic that has nothing to do with metadata. One thread plays both ends, so that the scheduler
+//! adds no noise, and both ends' sockets belong to this pod's cgroup.
 
 use std::{
+    fs::File,
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use interceptor_tests::order::Traffic;
+use interceptor_tests::order::{Peer, Traffic};
+use rustix::thread::move_into_link_name_space;
 
 /// How long a fixed amount of it takes.
-pub fn time(kind: Traffic) -> Result<Duration> {
-    let listener = TcpListener::bind("127.0.0.1:0")?;
+pub fn time(kind: Traffic, peer: &Peer) -> Result<Duration> {
+    let listener = listen_as(peer)?;
     let connect = || {
         anyhow::Ok((
             TcpStream::connect(listener.local_addr()?)?,
@@ -37,4 +40,12 @@ pub fn time(kind: Traffic) -> Result<Duration> {
         Traffic::Bulk => (0..400).try_for_each(|_| pass(&mut buffer))?,
     }
     Ok(began.elapsed())
+}
+
+fn listen_as(peer: &Peer) -> Result<TcpListener> {
+    let home = File::open("/proc/self/ns/net")?;
+    move_into_link_name_space(File::open(&peer.netns)?.as_fd(), None)?;
+    let listener = TcpListener::bind((peer.address, 0));
+    move_into_link_name_space(home.as_fd(), None)?;
+    Ok(listener?)
 }

@@ -54,11 +54,17 @@ pub struct Arena(pub Rig);
 impl Arena {
     /// With no contender running yet.
     pub fn start() -> Result<Self> {
+        let arena = Self::without_kube2iam()?;
+        old_agent::dnat(true)?;
+        Ok(arena)
+    }
+
+    /// kube2iam's rule would make the node track every connection that it forwards.
+    pub fn without_kube2iam() -> Result<Self> {
         let mut rig = Rig::start()?;
         rig.kubepods = "hooked/kubepods";
         fs::create_dir_all(seal::cgroup_root().join(rig.kubepods))?;
         rig.sts.controls.lock().delay = STS_DELAY;
-        old_agent::dnat(true)?;
         Ok(Self(rig))
     }
 
@@ -77,13 +83,18 @@ impl Arena {
         }
     }
 
+    /// The same with more flags.
+    pub fn interceptor_with(&self, flags: &str) -> Launch {
+        let plain = self.interceptor();
+        Launch {
+            flags: format!("{} {flags}", plain.flags),
+            ..plain
+        }
+    }
+
     /// The same under its supervisor, as the chart runs it.
     pub fn supervised(&self) -> Launch {
-        let alone = self.interceptor();
-        Launch {
-            flags: format!("{} --supervise", alone.flags),
-            ..alone
-        }
+        self.interceptor_with("--supervise")
     }
 
     /// Starts one, and waits until it serves.

@@ -1,4 +1,4 @@
-//! The cost of calls, and of the hooks, on the rig.
+//! The cost of calls, on the rig.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, ensure};
 use interceptor_tests::{
     client::Dial,
-    order::{Order, Repeat, Tally, Traffic},
+    order::{Order, Repeat, Tally},
 };
 use rustix::process::Signal;
 
@@ -64,7 +64,8 @@ pub fn burst() -> Result<()> {
         .map(|pod| arena::floor(pod, &replies))
         .collect::<Result<_>>()?;
 
-    let mut micros = BTreeMap::new();
+    let mut first = BTreeMap::<_, Vec<_>>::new();
+    let mut second = BTreeMap::<_, Vec<_>>::new();
     let mut failed = BTreeMap::new();
     let mut memory = BTreeMap::new();
     for _round in 0..5 {
@@ -78,10 +79,11 @@ pub fn burst() -> Result<()> {
             };
             for tally in all_at_once(pods, dial(who).impatient())? {
                 *failed.entry(who).or_insert(0.0) += tally.failed() as f64;
-                micros
-                    .entry(who)
-                    .or_insert_with(Vec::new)
-                    .extend(tally.micros);
+                first.entry(who).or_default().extend(tally.micros);
+            }
+            // These find their listeners open, as a starting pod's first call does.
+            for tally in all_at_once(pods, dial(who))? {
+                second.entry(who).or_default().extend(tally.micros);
             }
             if let Some(agent) = agent {
                 pause(3);
@@ -89,7 +91,8 @@ pub fn burst() -> Result<()> {
             }
         }
     }
-    record_latency("250 first calls at once", &micros)?;
+    record_latency("250 first calls at once", &first)?;
+    record_latency("250 later calls at once", &second)?;
     record(
         "250 first calls at once, failures in 1,250",
         "count",
@@ -144,41 +147,6 @@ pub fn warm() -> Result<()> {
         "per CPU-second",
         contenders.iter().map(rate).collect::<Result<Vec<_>>>()?,
     )
-}
-
-/// What the hooks cost traffic that is not for them.
-pub fn traffic() -> Result<()> {
-    let arena = Arena::start()?;
-    let _agent = arena.agent(Interceptor)?;
-    let mut pairs = Vec::new();
-    // Where a process's memory lands can outweigh the hooks, so there are several of each.
-    for number in 0..8 {
-        pairs.push([arena.pod(Interceptor, number)?, arena.pod(Floor, number)?]);
-    }
-    for (kind, name) in [
-        (Traffic::Connects, "connects"),
-        (Traffic::SmallRequests, "small requests"),
-        (Traffic::Bulk, "bulk"),
-    ] {
-        let mut ratios = Vec::new();
-        for round in 0..800 {
-            let pair = &pairs[round / 2 % pairs.len()];
-            let mut took = [0.0; 2];
-            for side in [round % 2, 1 - round % 2] {
-                took[side] = pair[side]
-                    .order::<Duration>(Order::Traffic(kind))?
-                    .as_secs_f64();
-            }
-            ratios.push(took[1] / took[0]);
-        }
-        ratios.sort_by(f64::total_cmp);
-        record_ours(
-            format!("Unrelated traffic: {name}"),
-            "of an unhooked pod's rate",
-            ratios[ratios.len() / 2],
-        )?;
-    }
-    Ok(())
 }
 
 /// The longest that a pod waits while one agent replaces another.

@@ -11,6 +11,7 @@ mod rules;
 mod scale;
 mod soak;
 mod tenants;
+mod traffic;
 mod wire;
 
 use std::{fs, path::Path, sync::atomic::Ordering::Relaxed};
@@ -29,7 +30,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("burst", calls::burst, Alone),
     scenario("warm", calls::warm, Alone),
     scenario("wire", wire::wire, Alone),
-    scenario("traffic", calls::traffic, Alone),
+    scenario("traffic", traffic::traffic, Alone),
     scenario("hand-over", calls::hand_over, Alone),
     scenario("crash", calls::crash, Alone),
     scenario("tenants", tenants::tenants, Alone),

@@ -8,10 +8,7 @@ use serde_json::json;
 use super::{arena::Arena, report::record_ours};
 use crate::{
     process::{descriptors, eventually, mebibytes, pause, resident, sh},
-    world::{
-        agent::{Launch, PINS},
-        pod::pod,
-    },
+    world::{agent::PINS, pod::pod},
 };
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/shop/configmaps";
@@ -21,21 +18,15 @@ const RULES_EVERY: u32 = 20;
 
 /// What the agent and the kernel hold must not grow.
 pub fn soak() -> Result<()> {
-    let arena = Arena::start()?;
+    let arena = Arena::without_kube2iam()?;
     let rig = &arena.0;
     rig.api.create(
         CONFIG_MAPS,
         json!({"metadata": {"name": "rules"}, "data": {"rules.yaml": "[]"}}),
     )?;
-    let alone = arena.interceptor();
-    let agent = Launch {
-        flags: format!(
-            "{} --rules-config-map=shop/rules --uplink-guard=auto",
-            alone.flags
-        ),
-        ..alone
-    }
-    .start()?;
+    let agent = arena
+        .interceptor_with("--rules-config-map=shop/rules --uplink-guard=auto")
+        .start()?;
     let began = Instant::now();
     let mut rounds = 0..100_000;
     for minutes in [5, 15, 30] {
@@ -65,6 +56,12 @@ pub fn soak() -> Result<()> {
             "the node's interfaces",
             "count",
             sh("ip -oneline link")?.lines().count() as f64,
+        )?;
+        // The kernel's own count has those too that only a socket keeps alive.
+        record(
+            "the machine's network namespaces",
+            "count",
+            sh("sed -n 's/^net_namespace *\\([0-9]*\\).*/\\1/p' /proc/slabinfo")?.parse()?,
         )?;
         record(
             "pinned links",

@@ -204,7 +204,8 @@ impl RuleKeeper {
             refresh(namespaces, lacks_namespace_labels)
         );
 
-        let served = roster.served_here();
+        let mut served = roster.running_here();
+        served.retain(|entry| entry.is_served() || entry.exemption().is_some());
         let count = rules.names().len();
         let before = roster.set_rules(Arc::new(rules));
         info!(count, "the access rules are in force");
@@ -214,11 +215,33 @@ impl RuleKeeper {
                 *losses.entry(rule).or_default() += 1;
             }
         }
+        for entry in roster.running_here() {
+            self.report_lifted_denial(&entry, before.as_deref());
+        }
         self.losses.lock().extend(
             losses
                 .into_iter()
                 .map(|(rule, pods)| (Instant::now(), rule, pods)),
         );
+    }
+
+    /// An upgrade that forgets its values lifts every denial, and nothing else would show it.
+    fn report_lifted_denial(&self, entry: &Entry, before: Option<&AccessRules>) {
+        let RuleKeeperParts { roster, events, .. } = &self.parts;
+        let lifted = roster.with_facts(&entry.pod, |facts| {
+            let earlier = Facts {
+                rules: before,
+                ..facts
+            };
+            let rule = roster.policy.matched(earlier).denial()?;
+            let is_still_denied = roster.policy.matched(facts).denial().is_some();
+            (!is_still_denied).then(|| rule.to_string())
+        });
+        if let Some(rule) = lifted {
+            let message = format!("the rules have changed, and {rule} no longer denies the pod");
+            warn!(pod = entry.pod.title(), "{message}");
+            events.warn(&entry.pod, "DenialLifted", &message);
+        }
     }
 
     /// Returns the rule to blame, if the pod has lost a role that it had under the rules `before`.

@@ -102,12 +102,9 @@ impl Roster {
             .collect()
     }
 
-    /// The pods that this daemon gives a session or the node's role. A server has none of its own.
-    pub(super) fn served_here(&self) -> Vec<Arc<Entry>> {
-        let mut entries =
-            self.select(|pod| matches!(self.fetch, Fetch::Ahead { .. }) && !pod.finished);
-        entries.retain(|entry| entry.is_served() || entry.exemption().is_some());
-        entries
+    /// The pods that run on this daemon's node. A server has none of its own.
+    pub(super) fn running_here(&self) -> Vec<Arc<Entry>> {
+        self.select(|pod| matches!(self.fetch, Fetch::Ahead { .. }) && !pod.finished)
     }
 
     /// The access rules in force.

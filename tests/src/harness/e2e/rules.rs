@@ -127,6 +127,7 @@ impl<'a> Trial<'a> {
         self.rules_take_effect()?;
         self.sessions_follow_the_rules()?;
         self.an_incident()?;
+        self.a_lifted_denial_is_reported()?;
         self.bad_rules_change_nothing()?;
         assert_eq!(agent::id()?, serving, "nothing was restarted");
         self.bystander.tally()?.ensure_all("bystander")?;
@@ -273,6 +274,20 @@ impl<'a> Trial<'a> {
             process::run(&mut laptop("revoke shop/cart"))?,
             &["role/cart", "*:shop@cart", "aws:TokenIssueTime"],
         )
+    }
+
+    fn a_lifted_denial_is_reported(&self) -> Result<()> {
+        let in_force = self.cluster.api.get(CONFIG_MAP)?;
+        let set = |data: &Value| self.cluster.api.patch(CONFIG_MAP, json!({"data": data}));
+        set(&json!({"rules.yaml": json!(rules()).to_string()}))?;
+        eventually(10, || {
+            has(
+                kubectl("-n shop describe pod cart")?,
+                &["DenialLifted", "revoke.shop.cart no longer denies"],
+            )
+        })?;
+        set(&in_force["data"])?;
+        eventually(10, || fails(self.cart.fetch(), &["403"]))
     }
 
     fn bad_rules_change_nothing(&self) -> Result<()> {

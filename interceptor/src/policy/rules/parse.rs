@@ -87,11 +87,7 @@ fn all(text: &str) -> Result<Vec<AccessRule>> {
     );
     let written = match yaml::documents(text, DuplicateKeyPolicy::Error)?.as_mut_slice() {
         [Value::Array(list)] => std::mem::take(list),
-        [Value::Object(values)] => match values.remove("rules") {
-            Some(Value::Array(list)) => list,
-            Some(Value::Null) => Vec::new(),
-            _ => bail!("there is no list under `rules`"),
-        },
+        [values @ Value::Object(_)] => of_chart_values(values)?,
         _ => bail!("there must be one list of rules; for none, write `rules: []`"),
     };
     ensure!(
@@ -113,6 +109,20 @@ fn all(text: &str) -> Result<Vec<AccessRule>> {
         Ok(rule)
     };
     written.into_iter().enumerate().map(read).collect()
+}
+
+/// In the chart's order: the administrator's own, and then those that the inventory suggested.
+fn of_chart_values(values: &mut Value) -> Result<Vec<Value>> {
+    let mut list_at = |place| match values.pointer_mut(place).map(Value::take) {
+        None => Ok(None),
+        Some(Value::Null) => Ok(Some(Vec::new())),
+        Some(Value::Array(list)) => Ok(Some(list)),
+        Some(_) => bail!("there is no list under `rules`"),
+    };
+    match [list_at("/rules")?, list_at("/suggested/rules")?] {
+        [None, None] => bail!("there is no list under `rules`"),
+        lists => Ok(lists.into_iter().flatten().flatten().collect()),
+    }
 }
 
 fn rule(value: &Value) -> Result<AccessRule> {

@@ -25,8 +25,10 @@ const PASSING: [&str; 4] = [
     "IDPCommunicationError",
 ];
 const ACCESS_DENIED: [&str; 2] = ["AccessDenied", "AccessDeniedException"];
+const TOKEN_REJECTED: &str = "InvalidIdentityToken";
 
 const PACKED_LIMIT: &str = " (the session's policies and tags are packed together, and pass STS's limit on that: shorten or drop some)";
+const NO_PROVIDER: &str = " (the role's account needs an IAM OIDC provider for the cluster's issuer, with this audience, and STS must be able to fetch the issuer's keys)";
 
 /// A failure, with what only STS's own answer tells.
 pub struct StsError {
@@ -68,10 +70,10 @@ impl StsError {
         };
         let said = error.message().unwrap_or_default();
         let id = error.request_id().unwrap_or("unknown");
-        let meaning = if code == "PackedPolicyTooLarge" {
-            PACKED_LIMIT
-        } else {
-            ""
+        let meaning = match code {
+            "PackedPolicyTooLarge" => PACKED_LIMIT,
+            TOKEN_REJECTED => NO_PROVIDER,
+            _ => "",
         };
         Self {
             failure: Failure::new(
@@ -79,7 +81,7 @@ impl StsError {
                 format!("{call} failed with {code} (request ID {id}): {said}{meaning}"),
             ),
             is_access_denied: ACCESS_DENIED.contains(&code),
-            is_token_rejected: code == "InvalidIdentityToken",
+            is_token_rejected: code == TOKEN_REJECTED,
         }
     }
 

@@ -278,7 +278,7 @@ impl Sts {
             )
             .await;
         let answer = answer.map_err(|mut error| {
-            if error.failure.kind == FailureKind::Denied {
+            if error.is_access_denied {
                 error.failure.trust_policy = trust::for_web_identity(&token, request);
             }
             error

@@ -18,7 +18,7 @@ use kube::{
 };
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{output::Output, progress::Progress};
+use super::{output::Output, pod_state::PodState, progress::Progress};
 use crate::{
     cluster::describe,
     formats::{
@@ -112,15 +112,6 @@ pub enum Daemon {
         node: String,
         state: PodState,
     },
-}
-
-/// What Kubernetes says of a daemon's pod.
-pub enum PodState {
-    Ready,
-    /// It is to run, and this is why it is not ready.
-    Unready(String),
-    /// It is being deleted, or was evicted.
-    Leaving,
 }
 
 impl Place {
@@ -270,40 +261,14 @@ fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
             .and_then(|spec| spec.node_name.clone())
             .unwrap_or_default()
     };
-    pods.sort_by_key(|pod| (node_of(pod), !matches!(state_of(pod), PodState::Ready)));
+    pods.sort_by_key(|pod| (node_of(pod), !matches!(PodState::of(pod), PodState::Ready)));
     let daemon = |pod: Pod| Daemon::Remote {
         node: node_of(&pod),
         pods: Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()).into(),
         pod: pod.name_any(),
-        state: state_of(&pod),
+        state: PodState::of(&pod),
     };
     pods.into_iter().map(daemon).collect()
-}
-
-fn state_of(pod: &Pod) -> PodState {
-    let phase = pod
-        .status
-        .as_ref()
-        .and_then(|status| status.phase.as_deref());
-    if pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Failed" | "Succeeded")) {
-        return PodState::Leaving;
-    }
-    why_unready(pod).map_or(PodState::Ready, PodState::Unready)
-}
-
-/// In the words of the kubelet, or of the scheduler.
-fn why_unready(pod: &Pod) -> Option<String> {
-    let status = pod.status.clone().unwrap_or_default();
-    let Some(container) = status.container_statuses.into_iter().flatten().next() else {
-        let message = status
-            .conditions
-            .into_iter()
-            .flatten()
-            .find_map(|condition| condition.message);
-        return Some(message.unwrap_or("it has not started".into()));
-    };
-    let waiting = container.state.and_then(|state| state.waiting?.reason);
-    (!container.ready).then(|| waiting.unwrap_or("it is not ready".into()))
 }
 
 /// Each one's first answer, in order.

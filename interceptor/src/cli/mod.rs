@@ -11,6 +11,7 @@ mod inventory;
 mod node;
 mod output;
 mod plan;
+mod pod_state;
 mod progress;
 mod revoke;
 mod rule_books;

@@ -46,6 +46,8 @@ pub struct Status {
     pub uplinks: Vec<String>,
     /// It only watches, and is not to take the node over.
     pub audit: bool,
+    /// It gets its sessions from the server.
+    pub uses_server: bool,
     /// The cgroups outside any pod whose calls the guard drops, or on a node in standby would drop.
     pub blocked_host_cgroups: Vec<String>,
     /// Version 0.1.0 has none, and ignores rules.

@@ -11,6 +11,10 @@ const SHOWN_PODS: usize = 5;
 /// Past this many namespaces, the hint accepts the loss for all.
 const HINTED_NAMESPACES: usize = 8;
 
+const OPENING: &str = "this node is active, and with audit or without its takeover label \
+    every pod there would have the node's role, and no other. \
+    If that is not meant, set audit to false, or label the node";
+
 /// A change would take credentials from running pods.
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -26,10 +30,10 @@ impl Blocked {
     /// For an agent that would put an active node into standby.
     pub(super) fn opening(spent: &[String]) -> Self {
         Self {
-losses: "this node is active, and with audit or without its takeover label every pod there would have the node's role, and no other".into(),
-hint: unspent(AcceptedLoss::ALL, spent).unwrap_or_default(),
-remark: String::new(),
-}
+            losses: OPENING.into(),
+            hint: unspent(AcceptedLoss::ALL, spent).unwrap_or_default(),
+            remark: String::new(),
+        }
     }
 
     /// The hint keeps what is `in_force` and names a namespace that `exists`. It repeats nothing that is `spent`.

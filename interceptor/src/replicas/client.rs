@@ -95,7 +95,9 @@ impl ServerClient {
         };
         let mut unasked = self.in_order(&connections.replicas).into_iter();
         let mut asked = FuturesUnordered::new();
-        let mut outcome = Err(anyhow!("no server is listed in the directory"));
+        let mut outcome = Err(anyhow!(
+            "no server is listed as ready: see the pods of its Deployment"
+        ));
         loop {
             asked.extend(unasked.next().map(&ask_one));
             let Ok(answered) = timeout(HEAD_START, asked.next()).await else {

@@ -78,6 +78,7 @@ impl Inspector {
             uplinks: self.datapath.guarded_uplinks(),
             rules: Some(self.rules.health()),
             audit: self.flags.audit,
+            uses_server: self.roster().policy.delegate,
             blocked_host_cgroups: self.observer.blocked_host_cgroups().into_iter().collect(),
             crashes: supervisor::crashes().unwrap_or_default(),
             warnings,

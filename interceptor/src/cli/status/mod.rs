@@ -40,6 +40,9 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     add_held_up(&mut nodes, &way, reach.place.node.as_deref()).await?;
     add_rule_faults(&mut nodes, &way, reach.place.node.is_none()).await?;
+    if reach.place.node.is_none() {
+        add_missing_server(&mut nodes, &way).await?;
+    }
     reach.output.show(&nodes, |nodes| text::of(nodes));
     // Windows and Fargate nodes never have one, so this is no failure.
     if reach.place.node.is_none() {
@@ -64,6 +67,20 @@ async fn add_held_up(nodes: &mut [Status], way: &Way, only: Option<&str>) -> Res
         if let Some(obstacle) = obstacle {
             fail(nodes, daemon.node(), daemon.name(), obstacle);
         }
+    }
+    Ok(())
+}
+
+/// Agents stay ready through an outage of the servers, though no new pod gets its role.
+async fn add_missing_server(nodes: &mut [Status], way: &Way) -> Result<()> {
+    let can_see_servers = matches!(way, Way::Cluster(_));
+    let user = nodes.iter().find(|status| status.uses_server);
+    if let Some(node) = user.map(|status| status.node.clone())
+        && can_see_servers
+        && !way.servers().await?.iter().any(Daemon::is_ready)
+    {
+        let why = "none is ready, so no pod gets a new session";
+        fail(nodes, &node, "a server".into(), why.into());
     }
     Ok(())
 }

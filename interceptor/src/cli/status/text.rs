@@ -138,11 +138,16 @@ fn details(nodes: &[&Status]) -> String {
             .session_errors
             .iter()
             .map(|error| (BAD, "cannot fetch".into(), error.clone()));
+        // In standby, others have it too, and `inventory` names them.
+        let exempt = match status.mode {
+            Mode::Standby => "will keep the node's role",
+            _ => "use the node's role",
+        };
         let lists = [
             ("refused", &status.refused_pods),
             ("blocked host cgroups", &status.blocked_host_cgroups),
             ("use IMDSv1", &status.imdsv1_pods),
-            ("use the node's role", &status.node_role_pods),
+            (exempt, &status.node_role_pods),
         ];
         let lists = lists
             .into_iter()

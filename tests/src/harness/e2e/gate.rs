@@ -72,6 +72,11 @@ pub fn stuck_agents() -> Result<()> {
     eventually(60, || {
         has(attempt(&mut laptop("status"))?.out, &["ErrImageNeverPull"])
     })?;
+    // One that exits is quoted.
+    upgrade("image.tag=test,session.duration=5m")?;
+    eventually(60, || {
+        has(attempt(&mut laptop("status"))?.out, &["--session-duration"])
+    })?;
     app.tally()?.ensure_all("app")
 }
 

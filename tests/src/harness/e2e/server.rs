@@ -146,6 +146,9 @@ pub fn server() -> Result<()> {
         attempt(&mut agent::cli("status"))?.out,
         &["cannot fetch", "no server is listed"],
     )?;
+    let status = attempt(&mut laptop("status"))?;
+    assert_eq!(status.code, 1);
+    has(status.out, &["waiting for a server", "none is ready"])?;
     assert!(
         cluster
             .sts
@@ -343,6 +346,9 @@ pub fn web_identity() -> Result<()> {
         cluster.run(pod(&format!("irsa/{role}")).account(role).fetching_first())
     };
     fails(account("unverified")?.first(), &["InvalidIdentityToken"])?;
+    let explained = process::run(&mut laptop("explain irsa/unverified"))?;
+    has(&explained, &["IAM OIDC provider"])?;
+    assert!(!explained.contains("trust policy"), "{explained}");
     cluster.sts.controls.lock().cluster_keys = cluster.api.get("/openid/v1/jwks")?;
 
     cluster.sts.controls.lock().token_hiccups = 2;

@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Agents and servers watch it. Whoever may write it can give any pod any role.
 apiVersion: v1
@@ -19,7 +19,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/component: rules
 data:
   rules.yaml: |
@@ -32,7 +32,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
@@ -45,7 +45,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: interceptor}
 subjects:
   - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
@@ -58,7 +58,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [interceptor-rules], verbs: [list, watch]}
 ---
@@ -70,7 +70,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: interceptor-rules}
 subjects:
   - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
@@ -84,7 +84,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -128,7 +128,7 @@ spec:
                 - auto
       containers:
         - name: agent
-          image: "interceptor:0.1.0"
+          image: "interceptor:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent

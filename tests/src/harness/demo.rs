@@ -92,7 +92,7 @@ fn give_role(cluster: &Cluster, cart: &Pod) -> Result<()> {
 }
 
 fn explain_denial(cluster: &Cluster) -> Result<()> {
-    heading("3. Another pod asks for the role admin, which nothing allows");
+    heading("3. Another pod asks for the role admin, but its namespace allows only billing");
     fails(
         cluster.run(pod("shop/greedy").role("admin"))?.fetch(),
         &["403"],
@@ -104,6 +104,7 @@ fn survive_crash(cart: &Pod) -> Result<()> {
     heading("4. The agent is killed");
     let before = cart.gets("cart")?.key;
     let killed = agent::id()?;
+    println!("   $ kill -9 {killed}");
     process::signal(killed, Signal::KILL)?;
     let began = Instant::now();
     process::until(5, || {
@@ -115,7 +116,7 @@ fn survive_crash(cart: &Pod) -> Result<()> {
         "the session did not survive"
     );
     println!(
-        "   The pod's next call waited for a new one, and had {GOOD}the same credentials after {} ms{GOOD:#}.",
+        "   The pod's next call waited for a new agent, and had {GOOD}the same credentials after {} ms{GOOD:#}.",
         began.elapsed().as_millis()
     );
     Ok(())

@@ -36,6 +36,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("tenants", tenants::tenants, Alone),
     scenario("rules", rules::rules, Alone),
     scenario("scale", scale::scale, Alone),
+    scenario("namespaces", scale::namespaces, Alone),
     scenario("load", scale::load, Alone),
     scenario("faults", faults::faults, Alone),
     scenario("fleet", fleet::fleet, Alone),

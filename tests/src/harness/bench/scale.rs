@@ -110,6 +110,34 @@ pub fn scale() -> Result<()> {
     )
 }
 
+/// What namespaces that have no pod on the node cost. Each sample is a new agent that has done the
+/// same work, since one that runs on also fills its history of calls.
+pub fn namespaces() -> Result<()> {
+    const AGENTS: u8 = 3;
+    let arena = Arena::without_kube2iam()?;
+    let pods: Vec<_> = (0..250)
+        .map(|number| arena.pod(Interceptor, number))
+        .collect::<Result<_>>()?;
+    let mean_memory = || {
+        let mut total = 0.0;
+        for _ in 0..AGENTS {
+            let _ = std::fs::remove_file("/run/interceptor/checkpoint.json");
+            let agent = arena.agent(Interceptor)?;
+            pods.iter().try_for_each(|pod| pod.fetch().map(drop))?;
+            pause(5);
+            total += resident(agent.id())?;
+        }
+        anyhow::Ok(total / f64::from(AGENTS))
+    };
+    let without = mean_memory()?;
+    add_namespaces(&arena.0.api, 10_000)?;
+    record_ours(
+        "10,000 namespaces: more resident memory",
+        "MiB",
+        mean_memory()? - without,
+    )
+}
+
 /// How much of them the API server has sent, other than in watches.
 fn bytes_of_namespaces(api: &Api) -> Result<f64> {
     let is_meant = |line: &&str| {

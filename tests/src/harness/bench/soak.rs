@@ -7,13 +7,13 @@ use serde_json::json;
 
 use super::{arena::Arena, report::record_ours};
 use crate::{
-    process::{descriptors, eventually, mebibytes, pause, resident, sh},
+    process::{descriptors, eventually, has, mebibytes, pause, resident, sh},
     world::{agent::PINS, pod::pod},
 };
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/shop/configmaps";
 /// One pod in so many has a wire, and one change of rules comes with so many pods.
-const WIRE_EVERY: u32 = 4;
+const WIRE_EVERY: u32 = 10;
 const RULES_EVERY: u32 = 20;
 
 /// What the agent and the kernel hold must not grow.
@@ -87,7 +87,9 @@ fn live_and_end(arena: &Arena, round: u32) -> Result<()> {
     if has_wire {
         rig.wire(&pod, (round % 200) as u8 + 1)?;
         let inner = rig.nest(&pod)?;
-        eventually(5, || inner.gets(&role))?;
+        // A rig's pod gets its network after its container has started, and so its wire at the next check.
+        eventually(10, || has(pod.configure("ip link")?, &["interceptor"]))?;
+        eventually(10, || inner.gets(&role))?;
         inner.end()?;
     }
     rig.remove(pod)

@@ -150,6 +150,9 @@ fn chart(figures: &[Figure], file: &Path) -> Result<()> {
     let compared =
         |figure: &&Figure| figure.values.len() > 1 && ["ms", "MiB"].contains(&figure.unit.as_str());
     let rows: Vec<_> = figures.iter().filter(compared).rev().collect();
+    if rows.is_empty() {
+        return Ok(());
+    }
     let area = SVGBackend::new(file, (900, 90 + 34 * rows.len() as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area);

@@ -206,7 +206,11 @@ pub fn audit() -> Result<()> {
     eventually(60, || {
         has(
             attempt(&mut laptop("status"))?.out,
-            &["this node is active", "acceptLoss={*}"],
+            &[
+                "this node is active",
+                "set audit to false",
+                "acceptLoss={*}",
+            ],
         )
     })?;
     assert!(!curious.leaks());

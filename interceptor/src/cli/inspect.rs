@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use futures::{StreamExt, stream};
 
 use super::{
-    daemons::{Reach, ask_all},
+    daemons::{Daemon, Reach, ask_all},
     output::{self, BAD, GOOD, NOTE, PLAIN, paint, table},
 };
 use crate::{
@@ -98,26 +98,43 @@ pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
     let way = reach.place.way().await?;
     let command = Command::Flush { role: role.clone() };
     // Servers first, or agents would fetch the old session again.
-    let mut answers = ask_all::<Flushed>(&way.servers().await?, &command).await;
-    answers.extend(ask_all(&way.agents(reach.place.node.as_deref()).await?, &command).await);
+    let mut answers = flush_each(&way.servers().await?, &command).await;
+    let agents = way.agents(reach.place.node.as_deref()).await?;
+    answers.extend(flush_each(&agents, &command).await);
     let complete = answers.iter().all(Result::is_ok);
-    let flushed: Vec<_> = answers
+    let (names, flushed): (Vec<_>, Vec<_>) = answers
         .into_iter()
         .filter_map(|answer| answer.inspect_err(output::error).ok())
-        .collect();
-    let row = |flushed: &Flushed| [paint(PLAIN, &flushed.place), flushed.sessions.to_string()];
+        .unzip();
+    let row = |(name, flushed): (_, &Flushed)| {
+        [
+            paint(PLAIN, &flushed.place),
+            flushed.sessions.to_string(),
+            paint(PLAIN, name),
+        ]
+    };
     reach.output.show(&flushed, |all| {
-        table(Some(["WHERE", "SESSIONS DROPPED"]), all.iter().map(row))
+        table(
+            Some(["WHERE", "SESSIONS DROPPED", "ANSWERED BY"]),
+            names.iter().zip(all).map(row),
+        )
     });
     if flushed.iter().all(|flushed| flushed.sessions == 0) {
         output::warning(&format!("no session of {role} was cached"));
     }
-    for Flushed { place, failure, .. } in &flushed {
+    for (name, Flushed { place, failure, .. }) in names.iter().zip(&flushed) {
         if let Some(failure) = failure {
             output::warning(&format!(
-                "{place} has no new session yet, so its pods get none: {failure}"
+                "{place} has no new session yet, so its pods get none: {failure} ({name})"
             ));
         }
     }
     Ok(complete)
+}
+
+/// With each one's name, since every server gives its place as `server`.
+async fn flush_each(daemons: &[Daemon], command: &Command) -> Vec<Result<(String, Flushed)>> {
+    let answers = ask_all(daemons, command).await;
+    let named = |(daemon, answer): (&Daemon, Result<Flushed>)| Ok((daemon.name(), answer?));
+    daemons.iter().zip(answers).map(named).collect()
 }

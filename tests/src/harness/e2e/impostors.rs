@@ -158,6 +158,10 @@ fn commands_ignore_impostors(cluster: &Cluster) -> Result<()> {
         3,
         "two servers and an agent"
     );
+    let table = process::run(&mut laptop("flush edited"))?;
+    for server in cluster.pods_of("server")? {
+        has(&table, &[&text(&server["metadata"]["name"])])?;
+    }
     Ok(())
 }
 

@@ -70,6 +70,11 @@ impl Keys {
         }
     }
 
+    /// For a reader who does not know the agent's flags.
+    pub fn by_default() -> Self {
+        Self::new([ROLE, EXTERNAL_ID, ALLOWED_ROLES], Vec::new())
+    }
+
     /// Keeps the labels that these rules read from here on. Returns the kinds whose known objects lack some.
     pub fn learn(&self, rules: &AccessRules) -> Stale {
         let add = |known: &RwLock<BTreeSet<String>>, keys: &mut dyn Iterator<Item = &str>| {

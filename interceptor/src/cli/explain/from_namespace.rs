@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Event, Namespace};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
-use super::target::Found;
+use super::found::Found;
 use crate::{
     cluster::{self, BEFORE_FIX, EVENT_SOURCE},
     formats::{
@@ -14,7 +14,7 @@ use crate::{
         report::{Explanation, Step},
     },
     model::{Pod, quote},
-    policy::{ALLOWED_ROLES, EXTERNAL_ID, Keys, ROLE},
+    policy::{EXTERNAL_ID, Keys, ROLE},
     support::clock,
 };
 
@@ -52,7 +52,7 @@ pub async fn explain(
             cluster::describe(error)
         )),
     }
-    steps.extend(found.container_steps());
+    steps.extend(found.steps());
     let events = our_events(client, pod).await.unwrap_or_else(|error| {
         not_known.push(format!("its Events: {error:#}"));
         Vec::new()
@@ -73,7 +73,7 @@ fn annotation_steps<'a>(
     name: &str,
     annotations: impl IntoIterator<Item = (&'a String, &'a String)>,
 ) -> Vec<Step> {
-    let keys = Keys::new([ROLE, EXTERNAL_ID, ALLOWED_ROLES], Vec::new());
+    let keys = Keys::by_default();
     let step = |(key, value): (&String, &String)| match keys.misspelling(key) {
         Some(meant) => Some(Step::new(
             false,

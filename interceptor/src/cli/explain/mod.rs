@@ -1,6 +1,7 @@
 //! `explain`: finds the pods that are meant, and asks their agents. What cannot be asked is explained
 //! from the pod's own namespace.
 
+mod found;
 mod from_namespace;
 mod target;
 mod text;
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream};
 use kube::Client;
 
-use self::target::{Found, Target};
+use self::{found::Found, target::Target};
 use super::daemons::{DAEMONS_AT_ONCE, NoAgent, Reach, Way, ask_all};
 use crate::formats::{
     Cause, Finding,
@@ -126,7 +127,7 @@ async fn of_pod(way: &Way, client: &Client, found: &Found) -> Explanation {
 
 /// Adds what the pod's object says, and the agent does not keep.
 fn with_object(mut explanation: Explanation, found: &Found) -> Explanation {
-    explanation.steps.extend(found.container_steps());
+    explanation.steps.extend(found.steps());
     let is_silent = matches!(
         explanation.code,
         Some(Cause::NeverCalled | Cause::NotKnown | Cause::NotStarted)

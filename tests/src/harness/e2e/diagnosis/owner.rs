@@ -34,6 +34,7 @@ pub fn without_privilege() -> Result<()> {
     ])?;
     from_inside(&pods[0])?;
     from_namespace(&cluster, &pods[1])?;
+    role_as_label(&cluster)?;
     events_of_crawlers(&cluster, &pods[2])?;
     tail_of_namespace(&pods[1], &pods[2])?;
 
@@ -138,6 +139,18 @@ fn from_namespace(cluster: &Cluster, fine: &Pod) -> Result<()> {
         ],
     )?;
     fails(process::run(&mut explain("other/greedy")), &["forbidden"])
+}
+
+/// The agent keeps no such label, so only the pod's object shows the slip.
+fn role_as_label(cluster: &Cluster) -> Result<()> {
+    const SLIP: &str = "iam.amazonaws.com/role is a label";
+    let labels = json!({"iam.amazonaws.com/role": "app"});
+    let labelled = |name| pod(name).with("metadata.labels", labels.clone());
+    cluster.run_all([labelled("shop/labelled"), labelled("shop/both").role("app")])?;
+    has(process::run(&mut laptop("explain shop/labelled"))?, &[SLIP])?;
+    let of_both = process::run(&mut laptop("explain shop/both"))?;
+    ensure!(!of_both.contains(SLIP), "{of_both}");
+    Ok(())
 }
 
 /// Many pods that read blocked paths take no Event from another namespace.

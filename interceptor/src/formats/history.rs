@@ -100,6 +100,13 @@ pub struct Experience {
     pub relapses: u32,
 }
 
+impl Experience {
+    /// Whether both are of one container. One that restarts keeps its name, but not its cgroup.
+    pub fn shares_container(&self, other: &Self) -> bool {
+        self.cgroup == other.cgroup || self.container.is_some() && self.container == other.container
+    }
+}
+
 /// One pod's.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -7,7 +7,7 @@ use interceptor_tests::{
 };
 
 use crate::{
-    process::{eventually, sh},
+    process::{eventually, fails, sh, until},
     seal,
     world::{agent::LISTENER_PORT, cluster::Cluster, pod::Pod},
 };
@@ -68,12 +68,21 @@ pub fn flood(_: &Cluster, pod: &Pod) -> Result<()> {
     pod.fetch_times(Dial::default(), 2000)?.ensure_all("app")
 }
 
-/// More often than a pod may.
+/// More often than a pod may. Each change comes in the middle of a fetch, which then names the old role.
 pub fn change_roles(cluster: &Cluster, pod: &Pod) -> Result<()> {
+    let token = pod.token()?;
+    let listed = || pod.get_with(&token, ROLES)?.text();
     (0..40).try_for_each(|index| {
-        let role = format!("role{index}");
-        pod.annotate(&cluster.api, "role", &role)?;
-        eventually(1, || pod.gets(&role)).map(drop)
+        let (old, new) = (listed()?, format!("role{index}"));
+        pod.annotate(&cluster.api, "role", &new)?;
+        until(20, || Ok(!listed().is_ok_and(|role| role == old)))?;
+        // Past the limit, this is refused.
+        listed()?;
+        fails(
+            pod.get_with(&token, &format!("{ROLES}{old}"))?.text(),
+            &[&new],
+        )?;
+        pod.gets(&new).map(drop)
     })
 }
 

@@ -1,6 +1,7 @@
 //! Finds the one cause, from what a pod has experienced and from what it would get now.
 //!
-//! What would fail now comes before what has failed, unless the fault lies in the calls themselves.
+//! What would fail now comes before what has failed, unless the fault lies in the calls themselves
+//! and no later call has got past it.
 //! Silence is a cause only if the pod was watched from its start.
 
 use std::time::Duration;
@@ -130,9 +131,10 @@ fn of_lease(entry: &Entry, assignment: &Assignment, lease: &Lease) -> Finding {
 impl Evidence<'_> {
     /// The cause that most needs attention.
     pub fn conclude(&self) -> Finding {
-        if let Some(failure) =
-            self.last(|failure| failure.finding.cause.lies_in_call() && stands(failure))
-        {
+        let faulty_call = self.last(|failure| {
+            failure.finding.cause.lies_in_call() && stands(failure) && !self.is_overtaken(failure)
+        });
+        if let Some(failure) = faulty_call {
             return failure.finding.clone();
         }
         let has_asked = self
@@ -177,11 +179,22 @@ impl Evidence<'_> {
             .max_by_key(|experience| experience.last)
     }
 
+    /// Whether its container has since made a sound call, which still got no role.
+    fn is_overtaken(&self, failure: &Experience) -> bool {
+        let got_no_role = |call: &Experience| match call.finding.cause {
+            Cause::Served | Cause::PathBlocked => false,
+            cause => !cause.lies_in_call() && !call.is_mended,
+        };
+        self.history.experiences.iter().any(|call| {
+            call.last > failure.last && call.shares_container(failure) && got_no_role(call)
+        })
+    }
+
     /// A fetch that failed, and was not tried again.
     fn lasting_failure(&self) -> Option<Finding> {
         let failure = self.last(|experience| match experience.finding.cause {
             Cause::Served | Cause::PathBlocked | Cause::NoRoleByChoice => false,
-            _ => !experience.is_mended,
+            _ => !experience.is_mended && !self.is_overtaken(experience),
         })?;
         let finding = failure.finding.clone();
         if self.prospect.is_none() {
@@ -244,77 +257,4 @@ fn stands(failure: &Experience) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{
-        broker::Mishap,
-        formats::{Call, Outcome},
-    };
-
-    /// The cause, after these calls of a pod whose session is ready. A cause of `Served` is a success.
-    fn cause_after(calls: &[(Route, Cause)]) -> Cause {
-        let mut history = History::default();
-        for (index, &(route, cause)) in calls.iter().enumerate() {
-            let is_served = cause == Cause::Served;
-            let call = Call {
-                time: clock::now() + Duration::from_millis(index as u64),
-                cgroup: 1,
-                route,
-                outcome: if is_served {
-                    Outcome::Served
-                } else {
-                    Outcome::Refused
-                },
-                status: 0,
-                imdsv2: true,
-                reason: None,
-            };
-            let path =
-                (cause == Cause::PathBlocked).then(|| format!("/latest/meta-data/tags/{index}"));
-            history.record(
-                call,
-                (!is_served).then(|| Mishap {
-                    finding: cause.into(),
-                    path,
-                }),
-                &|| None,
-            );
-        }
-        Evidence {
-            entry: None,
-            prospect: Some(Cause::Served.into()),
-            bypass: None,
-            history: &history,
-        }
-        .conclude()
-        .cause
-    }
-
-    const FETCH: (Route, Cause) = (Route::Credentials, Cause::Served);
-    const STALE: (Route, Cause) = (Route::RoleName, Cause::BadToken);
-
-    #[test]
-    fn a_failure_stands_until_a_fetch_works() {
-        assert_eq!(cause_after(&[FETCH, STALE]), Cause::BadToken);
-        assert_eq!(
-            cause_after(&[STALE, (Route::Token, Cause::Served)]),
-            Cause::BadToken
-        );
-        assert_eq!(cause_after(&[STALE, FETCH]), Cause::Served);
-    }
-
-    #[test]
-    fn a_second_client_that_keeps_failing_is_not_hidden_by_the_first() {
-        assert_eq!(
-            cause_after(&[STALE, FETCH, STALE, FETCH, STALE, FETCH]),
-            Cause::BadToken
-        );
-    }
-
-    #[test]
-    fn a_crawler_does_not_push_out_a_failure() {
-        let mut calls = vec![(Route::Credentials, Cause::StsDenied)];
-        calls.extend([(Route::Metadata, Cause::PathBlocked); 100]);
-        assert_eq!(cause_after(&calls), Cause::StsDenied);
-    }
-}
+mod tests;

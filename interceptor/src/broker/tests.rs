@@ -247,6 +247,18 @@ async fn a_newer_session_from_the_checkpoint_replaces_an_older_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_session_from_the_checkpoint_replaces_one_of_the_same_second() {
+    let (_source, cache, lease) = leased();
+    let flushed = lease.wait(PATIENCE).await.unwrap();
+    let replacement = Session {
+        access_key_id: "REPLACEMENT".into(),
+        ..Session::clone(&flushed)
+    };
+    cache.restore(&request("a"), replacement);
+    assert_eq!(lease.session().unwrap().access_key_id, "REPLACEMENT");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_delegated_session_goes_only_when_its_pod_may_no_longer_have_it() {
     let server = FakeSource::new();
     let policy = Policy {

@@ -85,7 +85,11 @@ impl Cache {
             Some(Held::new(session.clone(), &*self.source)),
             Duration::ZERO,
         );
-        if lease.expiry() < Some(session.expires) {
+        let is_held = lease
+            .session()
+            .is_some_and(|held| held.access_key_id == session.access_key_id);
+        // STS counts whole seconds, so a flushed session can expire together with its replacement.
+        if !is_held && lease.expiry() <= Some(session.expires) {
             lease.0.shared.state.send_modify(|state| {
                 state.succeeded(Held::new(session, &*self.source));
             });

@@ -280,10 +280,19 @@ impl Roster {
 
     fn put(&self, pod: Pod, arrival: Arrival) {
         let _turn = self.turn.lock();
-        let before = self.get(pod.cgroup_uid());
-        if before.as_ref().is_none_or(|before| before.pod != pod) {
-            self.decide(pod, before.as_deref(), arrival);
+        let mut before = self.get(pod.cgroup_uid());
+        if let Some(known) = &before {
+            if known.pod == pod {
+                return;
+            }
+            // An edit of its namespace or the rules may not have reached it yet, and the server's
+            // session is carried over such an edit only for a pod that has not changed.
+            if self.policy.delegate {
+                self.decide(known.pod.clone(), Some(known), arrival);
+                before = self.get(pod.cgroup_uid());
+            }
         }
+        self.decide(pod, before.as_deref(), arrival);
     }
 
     /// Decides anew about these pods, one turn each, so that other pods' changes get in between.

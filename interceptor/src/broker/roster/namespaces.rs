@@ -129,3 +129,61 @@ impl Roster {
         Some(name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{
+        broker::{Cache, Fetch, tests::FakeSource},
+        model::{Few, Pod},
+        policy::{ALLOWED_ROLES, Policy, ROLE},
+        settings::tests::policy,
+    };
+
+    fn shop(allowed: &str) -> Namespace {
+        Namespace {
+            name: "shop".into(),
+            annotations: [(ALLOWED_ROLES.into(), allowed.into())].into(),
+            ..Namespace::default()
+        }
+    }
+
+    fn pod(role: &str, container_id: Option<&str>) -> Pod {
+        Pod {
+            uid: "uid".into(),
+            namespace: "shop".into(),
+            annotations: Few::from_iter([(ROLE.into(), role.into())]),
+            containers: Few::from_iter([("app".into(), container_id.map(Into::into))]),
+            ..Pod::default()
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pod_that_changes_in_the_midst_of_an_edit_keeps_a_session_that_it_may_have() {
+        for (allowed, role, keeps_it) in [
+            ("app, other", "app", true),
+            ("app, other", "other", false),
+            ("other", "app", false),
+        ] {
+            let server = FakeSource::new();
+            let policy = Policy {
+                delegate: true,
+                ..policy(&[])
+            };
+            let spread = Duration::ZERO;
+            let roster = Roster::new(policy, Cache::new(server.clone()), Fetch::Ahead { spread });
+            roster.on_namespaces(Change::Put(shop("app")));
+            roster.on_pods(Change::Put(pod("app", None)));
+            tokio::time::sleep(Duration::from_secs(1)).await;
+
+            server.set_down(true);
+            // The edit is known, and the namespace's pods have yet to be decided about anew.
+            roster.put_namespace(shop(allowed));
+            roster.on_pods(Change::Put(pod(role, Some("started"))));
+            let is_served = roster.get("uid").unwrap().is_served();
+            assert_eq!(is_served, keeps_it, "{role} among {allowed}");
+        }
+    }
+}

@@ -8,6 +8,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use super::{Gate, digest};
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
     policy::{Decision, Refusal},
 };
 
-/// For a session that is being fetched.
+/// For a session that is being fetched, or a namespace that is being read.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Few enough that each is fetched within its patience, and enough for a whole node at once.
 const PODS_AT_ONCE: usize = 256;
@@ -36,7 +37,8 @@ impl Loss {
     pub(super) fn still_applies(&self, roster: &Roster) -> bool {
         roster.get(&self.served.uid).is_some_and(|now| {
             let is_same = decisions(&now).eq(decisions(&self.entry));
-            is_same && !now.pod.finished
+            // That its namespace has been read since is no change in the pod, and proves nothing.
+            (is_same || self.entry.awaits_namespace()) && !now.pod.finished
         })
     }
 }
@@ -113,8 +115,21 @@ impl Gate {
             .collect()
     }
 
+    /// A new pod's namespace is read just after the pod, so it is waited for.
+    async fn entry(&self, uid: &str) -> Option<Arc<Entry>> {
+        let mut changes = self.roster.changes();
+        let awaits_namespace = |entry: Arc<Entry>| entry.awaits_namespace();
+        let read = async {
+            while self.roster.get(uid).is_some_and(awaits_namespace) {
+                let _ = changes.changed().await;
+            }
+        };
+        let _ = timeout(PATIENCE, read).await;
+        self.roster.get(uid)
+    }
+
     async fn loss(&self, served: &Served, source: &SourceIs) -> Option<Loss> {
-        let entry = self.roster.get(&served.uid)?;
+        let entry = self.entry(&served.uid).await?;
         let is_meant = |container: Option<&str>| {
             served.container.is_none() || served.container.as_deref() == container
         };

@@ -220,6 +220,33 @@ async fn a_tenant_stops_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_namespace_that_is_read_during_the_proof_hides_no_loss_and_makes_none() {
+    let pod = pod(&[("role", "app")]);
+    let served = daemon("", AHEAD, &pod).serving().await;
+    for (delay, fault, cause) in [
+        (1, None, None),
+        (1, Some(FailureKind::Denied), Some("a fault")),
+        (60, Some(FailureKind::Denied), Some("namespace")),
+    ] {
+        let Daemon { gate, source } = daemon("", AHEAD, &pod);
+        let shop = gate.roster.namespace("shop").unwrap();
+        gate.roster.on_namespaces(Change::Gone(shop.clone()));
+        *source.fault.lock() = fault;
+        let read = async {
+            tokio::time::sleep(Duration::from_secs(delay)).await;
+            gate.roster.on_namespaces(Change::Put(shop));
+        };
+        let (losses, ()) = tokio::join!(gate.losses(&served), read);
+        match (gate.judge(losses, &[]), cause) {
+            (Ok(_), None) => {}
+            (Err(blocked), Some(cause)) => assert!(blocked.losses.contains(cause), "{blocked}"),
+            (Ok(_), Some(cause)) => panic!("after {delay} s, {cause:?} stopped nothing"),
+            (Err(blocked), None) => panic!("after {delay} s: {blocked}"),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_cached_session_does_not_vouch_for_its_source() {
     let pod = pod(&[("role", "app")]);
     let new = daemon("", AHEAD, &pod);

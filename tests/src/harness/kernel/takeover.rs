@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::{
-    process::{eventually, has, throughout},
+    process::{eventually, has, run, throughout},
     seal,
     world::{
         NODE,
@@ -72,6 +72,8 @@ pub fn label() -> Result<()> {
     old_agent::start_stand_in(&rig)?;
     let denied = rig.run(pod("shop/denied").role("denied"))?;
     rig.wire(&denied, 2)?;
+    // A proof covers the pods that the agent has heard of.
+    eventually(10, || run(&mut agent::cli("explain shop/denied")))?;
     set("true")?;
     eventually(10, || {
         has(&agent::status()?["waitingFor"], &["shop/denied"])

@@ -84,7 +84,7 @@ pub fn cli_and_rust() -> Result<()> {
         &[arn],
     )?;
 
-    let once = "echo $(aws configure list | grep -o eu-west-1) $(aws configure export-credentials | grep -o \"ASIA[A-Z]*\")";
+    let once = "echo $(aws configure list | grep -o eu-west-1) $(aws configure export-credentials | grep AccessKeyId | grep -o \"ASIA[A-Z]*\")";
     get_and_renew(
         &cluster,
         &[

@@ -122,13 +122,8 @@ impl PodResolver {
         cgroup: &PodCgroup,
         wanted: impl Fn(&Arc<Entry>) -> bool,
     ) -> Arc<Entry> {
-        let mut changes = self.roster.changes();
-        loop {
-            if let Some(entry) = self.find(cgroup).filter(&wanted) {
-                return entry;
-            }
-            let _ = changes.changed().await;
-        }
+        let look = || self.find(cgroup).filter(&wanted);
+        self.roster.until(look).await
     }
 
     /// Reads a namespace that refuses a pod, in case it is not known yet or the watch has missed a new permission.

@@ -117,13 +117,10 @@ impl Gate {
 
     /// A new pod's namespace is read just after the pod, so it is waited for.
     async fn entry(&self, uid: &str) -> Option<Arc<Entry>> {
-        let mut changes = self.roster.changes();
-        let awaits_namespace = |entry: Arc<Entry>| entry.awaits_namespace();
-        let read = async {
-            while self.roster.get(uid).is_some_and(awaits_namespace) {
-                let _ = changes.changed().await;
-            }
-        };
+        let read = self.roster.until(|| match self.roster.get(uid) {
+            Some(entry) if entry.awaits_namespace() => None,
+            _ => Some(()),
+        });
         let _ = timeout(PATIENCE, read).await;
         self.roster.get(uid)
     }

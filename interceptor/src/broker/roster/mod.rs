@@ -174,6 +174,17 @@ impl Roster {
         self.changed.subscribe()
     }
 
+    /// Looks now, and after each change, until something is found.
+    pub async fn until<T>(&self, look: impl Fn() -> Option<T>) -> T {
+        let mut changes = self.changes();
+        loop {
+            if let Some(found) = look() {
+                return found;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
     /// Takes what the API server, or the checkpoint, says of pods.
     pub fn on_pods(&self, change: Change<Pod>) {
         match change {
@@ -280,18 +291,16 @@ impl Roster {
 
     fn put(&self, pod: Pod, arrival: Arrival) {
         let _turn = self.turn.lock();
-        let mut before = self.get(pod.cgroup_uid());
-        if let Some(known) = &before {
-            if known.pod == pod {
-                return;
-            }
+        match self.get(pod.cgroup_uid()) {
+            Some(known) if known.pod == pod => return,
             // An edit of its namespace or the rules may not have reached it yet, and the server's
             // session is carried over such an edit only for a pod that has not changed.
-            if self.policy.delegate {
-                self.decide(known.pod.clone(), Some(known), arrival);
-                before = self.get(pod.cgroup_uid());
+            Some(known) if self.policy.delegate => {
+                self.decide(known.pod.clone(), Some(&known), arrival);
             }
+            _ => {}
         }
+        let before = self.get(pod.cgroup_uid());
         self.decide(pod, before.as_deref(), arrival);
     }
 

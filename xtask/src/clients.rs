@@ -23,12 +23,13 @@ const TOOLS: &[Tool] = &[
         Source::Conda("nodejs", &["nodejs"]),
         "Node.js 20 or later",
     ),
-    tool(
-        "python3",
-        Source::Debian(&["python3-venv"]),
-        "Python 3.10 or later",
-    ),
+    PYTHON,
 ];
+const PYTHON: Tool = tool(
+    "python3",
+    Source::Debian(&["python3-venv"]),
+    "Python 3.10 or later",
+);
 
 const RUBOCOP: Tool = tool("rubocop", Source::Debian(&["rubocop"]), "RuboCop");
 /// AWS's own mock of the metadata service.
@@ -74,6 +75,12 @@ pub fn build(sh: &Shell, into: &Path) -> Result<()> {
             .context("install Ruby and the gem aws-sdk-core")?;
     }
     maven(sh, &into.join("java"), "dependency:copy-dependencies")
+}
+
+/// Puts a Python that has AWS's C runtime in `into/crt`.
+pub fn c_runtime(sh: &Shell, into: &Path) -> Result<()> {
+    tools::ensure(sh, &PYTHON)?;
+    python(sh, &into.join("crt"), "crt-requirements.txt").map(drop)
 }
 
 /// Puts AWS's mock of the metadata service in `into`.

@@ -144,6 +144,7 @@ impl Selection {
 
     fn e2e(&self, sh: &Shell) -> Result<()> {
         let stage = Stage::for_scenarios(sh, self.full)?;
+        clients::c_runtime(sh, &stage.folder.join("clients"))?;
         if self.includes(&["sdks", "moto"]) {
             clients::build(sh, &stage.folder.join("clients"))?;
         }

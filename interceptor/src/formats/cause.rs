@@ -23,6 +23,10 @@ pub enum Cause {
     MetadataDisabled,
     HttpProxy,
     NotStarted,
+
+    // It began to call, and stopped.
+    TokenUnused,
+
     // Its calls do not reach the agent.
     Standby,
     Audit,
@@ -78,6 +82,7 @@ impl Cause {
             NeverCalled | StaticKeys | Irsa | PodIdentity | MetadataDisabled | HttpProxy => {
                 Diagnosis::NeverCalled
             }
+            TokenUnused => Diagnosis::GaveUp,
             NotStarted | NotKnown => Diagnosis::NotKnown,
             Standby | Audit | NodeNotReady | NoAgent | WireOff => Diagnosis::NotIntercepted,
             AgentSilent | NoWire | PortTaken | NoSession | MetadataDown | PodUnknown
@@ -143,6 +148,7 @@ impl Cause {
             MetadataDisabled => "AWS_EC2_METADATA_DISABLED is set",
             HttpProxy => "HTTP_PROXY sends its calls to a proxy",
             NotStarted => "it has not started",
+            TokenUnused => "it takes IMDSv2 tokens, and uses none",
             Standby => "the node is in standby",
             Audit => "the agent only audits",
             NodeNotReady => "the node's calls are not redirected",
@@ -197,6 +203,9 @@ impl Cause {
             MetadataDisabled => "remove that variable",
             HttpProxy => "add 169.254.169.254 to NO_PROXY",
             NotStarted => "see `kubectl describe pod`",
+            TokenUnused => {
+                "its client gives up on the token or on waiting for it: read the client's debug log"
+            }
             Audit => "read `interceptor inventory`, and then upgrade with --set audit=false",
             NodeNotReady => "run `interceptor preflight` in the agent's pod",
             NoAgent => "see the DaemonSet's nodeSelector and tolerations",
@@ -221,7 +230,9 @@ impl Cause {
             RateLimited => {
                 "have it keep its credentials and its SDK client, instead of asking for each use"
             }
-            StsDenied => "correct what STS names",
+            StsDenied => {
+                "correct what STS names, which an administrator's `interceptor explain` shows"
+            }
             NoSession => "it is retried; restore what the cause names",
             MetadataDown => "restore it, and have the pod try again",
             ContainerUnknown => "set --runtime-socket, if `interceptor status` warns of it",

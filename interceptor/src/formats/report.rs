@@ -225,6 +225,7 @@ pub enum Diagnosis {
     Fine,
     Exempt,
     NeverCalled,
+    GaveUp,
     Blocked,
     NotIntercepted,
     Refused,

@@ -10,6 +10,10 @@ use crate::{
 /// For a pod that has no role. Istio knows that it is on AWS by an ARN in `iam/info`.
 const NO_ROLE: &str = "interceptor-no-role";
 
+/// What follows the four letters that begin an ID in IAM.
+const ID_ALPHABET: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
+const ID_LETTERS: usize = 17;
+
 /// Exactly `2026-01-02T03:04:05Z`: botocore treats any other form differently.
 fn time(time: Timestamp) -> String {
     format!("{time:.0}")
@@ -50,10 +54,14 @@ pub fn credentials(session: &Session) -> Vec<u8> {
 
 /// As if the pod's role had an instance profile of the same name.
 pub fn iam_info(role: &RoleArn) -> Vec<u8> {
-    let id = hex::encode_upper(ring::digest::digest(
-        &ring::digest::SHA256,
-        role.as_str().as_bytes(),
-    ));
+    let digest = ring::digest::digest(&ring::digest::SHA256, role.as_str().as_bytes());
+    let letter = |byte: &u8| char::from(ID_ALPHABET[usize::from(*byte) % ID_ALPHABET.len()]);
+    let id: String = digest
+        .as_ref()
+        .iter()
+        .take(ID_LETTERS)
+        .map(letter)
+        .collect();
     document(&[
         ("Code", "Success"),
         ("LastUpdated", &time(clock::now())),
@@ -61,7 +69,7 @@ pub fn iam_info(role: &RoleArn) -> Vec<u8> {
             "InstanceProfileArn",
             &role.as_str().replacen(":role/", ":instance-profile/", 1),
         ),
-        ("InstanceProfileId", &format!("AIPA{}", &id[..17])),
+        ("InstanceProfileId", &format!("AIPA{id}")),
     ])
 }
 

@@ -107,6 +107,29 @@ async fn a_token_is_for_one_pod_one_key_and_its_time() {
     assert_eq!(tokens.check(token.as_bytes(), "a"), Token::Invalid);
 }
 
+#[test]
+fn a_token_is_as_long_as_ec2s_and_no_shorter_one_passes() {
+    let tokens = Tokens::new(b"node");
+    let token = tokens.issue("a", 60);
+    assert_eq!(token.len(), 56);
+    for length in "interceptor1-".len()..token.len() {
+        assert_eq!(
+            tokens.check(&token.as_bytes()[..length], "a"),
+            Token::Invalid
+        );
+    }
+}
+
+#[test]
+fn a_token_with_its_whole_mac_passes() {
+    // For the pod `a`, under the key `node`, until the year 2100.
+    let token = "interceptor1-AAADuyzD2ABD5J4g0b0ydtM8kWtqZXgqa09J9dRlf1yJEhOgWVZh5Q";
+    assert_eq!(
+        Tokens::new(b"node").check(token.as_bytes(), "a"),
+        Token::Valid
+    );
+}
+
 fn spliced(pieces: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
     prop::collection::vec(prop::sample::select(pieces), 0..most).prop_map(|pieces| pieces.concat())
 }

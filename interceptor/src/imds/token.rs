@@ -5,10 +5,13 @@
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use ring::hmac;
+use subtle::ConstantTimeEq;
 
 use crate::support::clock;
 
 const PREFIX: &str = "interceptor1-";
+/// With the prefix and the expiry, these make EC2's 56 characters. AWS's C runtime holds only 64.
+const MAC_BYTES: usize = 24;
 
 /// Issues and checks tokens with the node's key.
 pub struct Tokens(hmac::Key);
@@ -32,8 +35,8 @@ impl Tokens {
     /// `pod` is the UID in the caller's cgroup.
     pub fn issue(&self, pod: &str, seconds: u32) -> String {
         let expiry = (clock::now().as_millisecond() + i64::from(seconds) * 1000).to_be_bytes();
-        let mac = hmac::sign(&self.0, &[&expiry, pod.as_bytes()].concat());
-        PREFIX.to_owned() + &URL_SAFE_NO_PAD.encode([&expiry, mac.as_ref()].concat())
+        let mac = self.mac(expiry, pod);
+        PREFIX.to_owned() + &URL_SAFE_NO_PAD.encode([&expiry, &mac.as_ref()[..MAC_BYTES]].concat())
     }
 
     /// Only the pod that it was issued to passes.
@@ -42,10 +45,20 @@ impl Tokens {
             return Token::Foreign;
         };
         let decoded = URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default();
-        let valid = decoded.split_first_chunk().is_some_and(|(expiry, mac)| {
-            i64::from_be_bytes(*expiry) > clock::now().as_millisecond()
-                && hmac::verify(&self.0, &[expiry, pod.as_bytes()].concat(), mac).is_ok()
+        let valid = decoded.split_first_chunk().is_some_and(|(&expiry, shown)| {
+            let mac = self.mac(expiry, pod);
+            let begins_mac = mac
+                .as_ref()
+                .get(..shown.len())
+                .is_some_and(|start| start.ct_eq(shown).into());
+            i64::from_be_bytes(expiry) > clock::now().as_millisecond()
+                && shown.len() >= MAC_BYTES
+                && begins_mac
         });
         if valid { Token::Valid } else { Token::Invalid }
+    }
+
+    fn mac(&self, expiry: [u8; 8], pod: &str) -> hmac::Tag {
+        hmac::sign(&self.0, &[&expiry, pod.as_bytes()].concat())
     }
 }

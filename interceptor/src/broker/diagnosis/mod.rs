@@ -156,6 +156,7 @@ impl Evidence<'_> {
                 .lasting_failure()
                 .or_else(|| self.service())
                 .or(blocked)
+                .or_else(|| self.unused_tokens())
                 .or(bypass)
                 .unwrap_or_else(|| self.silence()),
         }
@@ -230,6 +231,19 @@ impl Evidence<'_> {
             )
         };
         Some(blocked.or(self.prospect.clone()).unwrap_or_else(ended))
+    }
+
+    /// If it takes tokens, and has lately presented none.
+    fn unused_tokens(&self) -> Option<Finding> {
+        let mut by_imdsv2 = self.history.calls.iter().filter(|call| call.imdsv2);
+        let last = by_imdsv2.clone().next_back()?;
+        by_imdsv2.all(|call| call.route == Route::Token).then(|| {
+            let detail = format!(
+                "it took an IMDSv2 token, last at {:.0}, and has not used one",
+                last.time
+            );
+            Finding::new(Cause::TokenUnused, detail)
+        })
     }
 
     fn silence(&self) -> Finding {

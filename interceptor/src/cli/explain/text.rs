@@ -20,6 +20,7 @@ pub fn of(explanation: &Explanation) -> String {
         Diagnosis::NotKnown => (NOTE, "It is not known"),
         Diagnosis::Blocked => (NOTE, "Metadata was blocked"),
         Diagnosis::NeverCalled => (NOTE, "The pod never called us"),
+        Diagnosis::GaveUp => (BAD, "The pod's client gave up"),
         Diagnosis::NotIntercepted => (NOTE, "The pod is not intercepted"),
         Diagnosis::Refused => (BAD, "We refused"),
         Diagnosis::StsRefused => (BAD, "STS refused"),

@@ -16,6 +16,9 @@ use crate::{
     },
 };
 
+/// These clients do not look for a region.
+const WITHOUT_REGION: [&str; 2] = ["minio-go", "c-runtime"];
+
 /// Runs a program of this machine inside a pod that has its files.
 fn on_host(pod: &Pod, line: &str) -> Result<String> {
     let aws = std::path::PathBuf::from(std::env::var("INTERCEPTOR_AWS_CLI")?).with_file_name("");
@@ -43,7 +46,7 @@ fn get_and_renew(cluster: &Cluster, clients: &[(&str, String)]) -> Result<()> {
             .filter_map(|line| line.split_once(' '))
             .collect();
         let right = |(region, key): &(&str, &str)| {
-            (*region == REGION || *name == "minio-go")
+            (*region == REGION || WITHOUT_REGION.contains(name))
                 && cluster.sts.role_of(key).as_deref() == Some(name)
         };
         ensure!(
@@ -68,7 +71,7 @@ fn quoted(path: std::path::PathBuf) -> String {
 }
 
 /// Each gets credentials and the region, and then renews.
-pub fn cli_and_rust() -> Result<()> {
+pub fn first_sdks() -> Result<()> {
     let cluster = Cluster::start(&[])?;
     let cli = cluster.run(pod("shop/identity").role("identity").with_host_files())?;
     let arn = "arn:aws:sts::123456789012:assumed-role/identity/shop@default";
@@ -90,6 +93,14 @@ pub fn cli_and_rust() -> Result<()> {
         &[
             ("aws-cli", format!("sh -c '{once}; sleep 12; {once}'")),
             ("rust", quoted(stage::built("rust-sdk"))),
+            (
+                "c-runtime",
+                format!(
+                    "{} {}",
+                    quoted(stage::built("clients/crt/bin/python")),
+                    quoted(stage::checkout("tests/clients/python/crt.py"))
+                ),
+            ),
         ],
     )
 }

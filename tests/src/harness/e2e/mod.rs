@@ -68,7 +68,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("uninstall", leaving::uninstall, Always),
     scenario("reboot", restarts::reboot, Always),
     scenario("crash", restarts::crash, Always),
-    scenario("clients", clients::cli_and_rust, Always),
+    scenario("clients", clients::first_sdks, Always),
     scenario("takeover", migration::takeover, Always),
     scenario("failed-takeover", migration::failed_takeover, Always),
     scenario("broken-install", leaving::broken_install, Always),

@@ -39,6 +39,11 @@ pub fn fetch_without_token(_: &Cluster, pod: &Pod) -> Result<()> {
     pod.get(&format!("{ROLES}app"))?.text().map(drop)
 }
 
+/// As a client does that cannot hold the token.
+pub fn take_token(_: &Cluster, pod: &Pod) -> Result<()> {
+    pod.token().map(drop)
+}
+
 /// After a fetch that works.
 pub fn present_stale_token(_: &Cluster, pod: &Pod) -> Result<()> {
     pod.fetch()?;

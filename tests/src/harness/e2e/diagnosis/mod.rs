@@ -95,6 +95,6 @@ pub fn every_cause() -> Result<()> {
     of_node::in_outages(&clinic)?;
     of_node::across_restarts(&clinic)?;
     let diagnosed = clinic.diagnosed.take();
-    ensure!(diagnosed.len() >= 38, "only these were made: {diagnosed:?}");
+    ensure!(diagnosed.len() >= 39, "only these were made: {diagnosed:?}");
     Ok(())
 }

@@ -68,6 +68,12 @@ fn cases() -> Vec<Case> {
         curable("path_blocked", app("tagged"), read_tag, TEAM_TAG),
         case("never_called", app("idle"), nothing, "never asked"),
         case(
+            "token_unused",
+            app("cramped"),
+            take_token,
+            "has not used one",
+        ),
+        case(
             "static_keys",
             app("keys").env("AWS_ACCESS_KEY_ID", "AKIA"),
             nothing,

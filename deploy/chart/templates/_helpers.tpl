@@ -99,6 +99,10 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- concat (.Values.rules | default list) ((.Values.suggested).rules | default list) | default list | toJson }}
 {{- end -}}
 
+{{- define "interceptor.rulesFile" -}}
+{{- dict "rules" (include "interceptor.rules" . | fromJsonArray) | toYaml }}
+{{- end -}}
+
 {{/* Whoever makes the roles themselves may not have let the daemons read rules, so there they wait for a first rule. */}}
 {{- define "interceptor.hasRuleBook" -}}
 {{- if or .Values.rbac.create (include "interceptor.rules" . | fromJsonArray) }}true{{ end }}
@@ -154,4 +158,21 @@ livenessProbe:
   periodSeconds: 30
   timeoutSeconds: 15
   initialDelaySeconds: 30
+{{- end -}}
+
+{{/* A hook's pod may run on any node that is up. */}}
+{{- define "interceptor.hookTolerations" -}}
+- {operator: Exists, effect: NoSchedule}
+# These match no taint. They keep out the default ones, which would allow a node that is down.
+- {key: node.kubernetes.io/unreachable, value: never, effect: NoExecute}
+- {key: node.kubernetes.io/not-ready, value: never, effect: NoExecute}
+{{- end -}}
+
+{{- define "interceptor.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 65532
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
 {{- end -}}

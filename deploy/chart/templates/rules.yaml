@@ -12,7 +12,7 @@ metadata:
     app.kubernetes.io/component: rules
 data:
   rules.yaml: |
-    {{- dict "rules" (include "interceptor.rules" . | fromJsonArray) | toYaml | nindent 4 }}
+    {{- include "interceptor.rulesFile" . | nindent 4 }}
 {{- if .Values.rbac.create }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -22,11 +22,5 @@ spec:
     - name: test
       {{- include "interceptor.image" . | nindent 6 }}
       args: [self-test]
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        readOnlyRootFilesystem: true
-        allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL]}
-        seccompProfile: {type: RuntimeDefault}
+      securityContext: {{- include "interceptor.unprivileged" . | nindent 8 }}
 {{- end }}

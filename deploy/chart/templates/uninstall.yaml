@@ -123,10 +123,7 @@ spec:
       dnsPolicy: Default
       enableServiceLinks: false
       tolerations:
-        - {operator: Exists, effect: NoSchedule}
-        # These match no taint. They keep out the default ones, which would allow a node that is down.
-        - {key: node.kubernetes.io/unreachable, value: never, effect: NoExecute}
-        - {key: node.kubernetes.io/not-ready, value: never, effect: NoExecute}
+        {{- include "interceptor.hookTolerations" . | nindent 8 }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       affinity: {{- include "interceptor.affinity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
@@ -141,11 +138,5 @@ spec:
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - name: INTERCEPTOR_DAEMON_SET
               value: {{ include "interceptor.detachSet" . | fromYaml | toJson | quote }}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{- include "interceptor.unprivileged" . | nindent 12 }}
 {{- end }}

@@ -8,7 +8,7 @@ mod probes;
 mod self_test;
 mod uninstall;
 
-use std::time::Duration;
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,6 +20,7 @@ use super::{
 use crate::{
     agent::{self, supervisor},
     kernel::rules,
+    policy::AccessRules,
     server,
     settings::{AgentFlags, CommonFlags, NodeFlags, ServerFlags, arguments},
     startup,
@@ -69,6 +70,9 @@ pub enum Command {
     /// Calls the metadata address from this pod, as the chart's test
     #[command(hide = true)]
     SelfTest,
+    /// Fails if the agents would refuse the rules in this file, as the chart's hook
+    #[command(hide = true)]
+    CheckRules { file: PathBuf },
     /// Detaches every node, as the chart's hook for onUninstall=detach
     #[command(hide = true)]
     Uninstall(Box<uninstall::Flags>),
@@ -118,6 +122,10 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
         }
         Command::Detach(flags) => detach::run(&flags, termination()?).await?,
         Command::SelfTest => self_test::run().await?,
+        Command::CheckRules { file } => {
+            AccessRules::parse(&fs::read_to_string(file)?)
+                .context("the agents would refuse these rules")?;
+        }
         Command::Uninstall(flags) => uninstall::run(&flags).await,
         Command::Ready { on_node, wait } => return probes::ready(&on_node, wait).await,
         Command::Alive(on_node) => probes::alive(&on_node).await?,

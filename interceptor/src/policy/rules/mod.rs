@@ -3,7 +3,9 @@
 //! Those with a name come from a ConfigMap, by way of `parse`. Flags such as `--exempt` and
 //! `--default-role` become rules too. `matched` says what the rules that fit one pod add up to.
 
+mod clashes;
 mod matched;
+mod overlap;
 mod parse;
 mod selector;
 mod template;
@@ -142,12 +144,8 @@ impl AccessRules {
             ..Self::default()
         };
         for (place, rule) in rules.into_iter().enumerate() {
-            match &rule.selector.namespace {
-                Some(TextPattern::Exact(name)) => all
-                    .by_namespace
-                    .entry(name.clone())
-                    .or_default()
-                    .push(place),
+            match rule.selector.one_namespace() {
+                Some(name) => all.by_namespace.entry(name.into()).or_default().push(place),
                 _ => all.for_many.push(place),
             }
             all.rules.push(Arc::new(rule));

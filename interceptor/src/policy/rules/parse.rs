@@ -10,7 +10,9 @@ use clap::ValueEnum;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{AccessRule, AccessRules, RuleName, RuleTemplate, Selector, SessionRule, TextPattern};
+use super::{
+    AccessRule, AccessRules, RuleName, RuleTemplate, Selector, SessionRule, TextPattern, clashes,
+};
 use crate::{
     model::{Base, Narrowing, RoleArn, Texts, is_label_key, is_object_name, quote},
     policy::{AllowList, NodeSecret, Sessions, Tag, annotation},
@@ -108,7 +110,13 @@ fn all(text: &str) -> Result<Vec<AccessRule>> {
         );
         Ok(rule)
     };
-    written.into_iter().enumerate().map(read).collect()
+    let rules: Vec<_> = written
+        .into_iter()
+        .enumerate()
+        .map(read)
+        .collect::<Result<_>>()?;
+    clashes::check(&rules)?;
+    Ok(rules)
 }
 
 /// In the chart's order: the administrator's own, and then those that the inventory suggested.
@@ -224,10 +232,15 @@ fn selector(written: &WrittenMatch) -> Result<Selector> {
 fn role_template(typed: &str, selector: &Selector) -> Result<RuleTemplate> {
     let typed = typed.trim();
     let template = RuleTemplate::parse(typed).with_context(|| quote(typed))?;
-    let is_for_one_namespace = matches!(selector.namespace, Some(TextPattern::Exact(_)));
     ensure!(
-        is_for_one_namespace || template.names_tenant() || !template.names_account(),
+        selector.one_namespace().is_some() || template.names_tenant() || !template.names_account(),
         "{}: any tenant can make an account of another's name, so add {{namespace}}",
+        quote(typed)
+    );
+    let is_for_one_account = matches!(selector.service_account, Some(TextPattern::Exact(_)));
+    ensure!(
+        is_for_one_account || !template.is_tenants_choice(),
+        "{}: a tenant could have any role, such as admin, by making an account of that name, so put {{namespace}}/ before it",
         quote(typed)
     );
     // A field or a `*` may stand for the account, so only the other ARNs can be checked here.
@@ -377,25 +390,30 @@ fn check_binding(rule: &AccessRule, written: &WrittenMatch) -> Result<()> {
         "match needs a namespace or namespaceLabels, since any tenant can choose an account's name and a pod's labels"
     );
 
-    let fits_all =
-        |(key, pattern): &(String, TextPattern)| key == NAME_LABEL && pattern.matches_anything();
-    let is_everywhere = rule
-        .selector
+    let selector = &rule.selector;
+    let has_any_name = selector
         .namespace
         .as_ref()
-        .is_none_or(TextPattern::matches_anything)
-        && rule.selector.namespace_labels.iter().all(fits_all);
+        .is_none_or(TextPattern::matches_anything);
+    let mut labels = selector.namespace_labels.iter();
+    // A label with any value is one that every team's namespace may have.
+    let is_for_every_tenant =
+        has_any_name && labels.clone().all(|(_, value)| value.matches_anything());
+    let is_everywhere = is_for_every_tenant && labels.all(|(key, _)| key == NAME_LABEL);
     let is_shared =
         rule.metadata.is_some() || rule.templates().any(|template| !template.names_tenant());
     ensure!(
-        !(is_everywhere && (rule.deny || rule.exempt)),
+        !(is_everywhere && rule.deny),
         "match: name the namespaces, since * is all of them"
     );
     ensure!(
-        !(is_everywhere && is_shared && rule.selector.is_steerable()),
-        "match: under the namespace *, any tenant could choose that account or label, so name the namespaces"
+        !(is_for_every_tenant && rule.exempt),
+        "match: any tenant, such as one with an account of that name, would have the node's role, so name the namespaces or a label's value"
     );
-
+    ensure!(
+        !(is_for_every_tenant && is_shared && selector.is_steerable()),
+        "match: under *, any tenant could choose that account or label, so name the namespaces or a label's value"
+    );
     let gives_role = rule.role.is_some() || !rule.allow.is_empty();
     ensure!(
         rule.session.narrowing.is_none() || gives_role || !rule.selector.is_steerable(),

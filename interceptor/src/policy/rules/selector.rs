@@ -29,6 +29,14 @@ impl TextPattern {
         matches!(self, Self::Glob(glob) if glob.matches(""))
     }
 
+    /// As it was typed.
+    pub(super) fn text(&self) -> String {
+        match self {
+            Self::Exact(text) => text.clone(),
+            Self::Glob(glob) => glob.to_string(),
+        }
+    }
+
     fn matches(&self, text: &str) -> bool {
         match self {
             Self::Exact(wanted) => wanted == text,
@@ -54,6 +62,14 @@ impl Selector {
     /// The keys of the pod labels that it reads.
     pub fn pod_label_keys(&self) -> impl Iterator<Item = &str> {
         self.pod_labels.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// The one namespace that it is for, if there is just one.
+    pub(super) fn one_namespace(&self) -> Option<&str> {
+        match &self.namespace {
+            Some(TextPattern::Exact(name)) => Some(name),
+            _ => None,
+        }
     }
 
     /// Whether it rests on something that a tenant chooses.

@@ -4,13 +4,16 @@
 //! stands for, are that tenant's own choice. A template is safe if its result shows the former,
 //! whatever the latter are.
 
+use std::fmt;
+
 use crate::{
     model::{is_label_key, quote},
     policy::Facts,
 };
 
+/// One part of a template.
 #[derive(Clone, Debug, PartialEq)]
-enum Piece {
+pub(super) enum Piece {
     Text(String),
     Star,
     Namespace,
@@ -19,12 +22,13 @@ enum Piece {
 }
 
 impl Piece {
-    fn names_tenant(&self) -> bool {
+    /// Whether its value says whose pod it is.
+    pub(super) fn names_tenant(&self) -> bool {
         matches!(self, Self::Namespace | Self::NamespaceLabel(_))
     }
 
     /// Whether a value of this field can hold the character. To IAM, case makes no difference.
-    fn can_hold(&self, character: char) -> bool {
+    pub(super) fn can_hold(&self, character: char) -> bool {
         let marks = match self {
             Self::Text(_) | Self::Star => return true,
             Self::Namespace => "-",
@@ -116,6 +120,41 @@ impl RuleTemplate {
         self.0.contains(&Piece::ServiceAccount)
     }
 
+    /// In order.
+    pub(super) fn pieces(&self) -> &[Piece] {
+        &self.0
+    }
+
+    /// Whether a tenant, by naming an account, would choose a role's whole name and path.
+    pub fn is_tenants_choice(&self) -> bool {
+        let bounds_it = |piece: &Piece| match piece {
+            Piece::Text(text) => !text.trim_matches('/').is_empty(),
+            field => field.names_tenant(),
+        };
+        self.names_account() && !self.without_account().iter().any(bounds_it)
+    }
+
+    /// Its pieces after `arn:...:role/`, or all of them if it is no ARN.
+    pub(super) fn without_account(&self) -> Vec<Piece> {
+        let after_account = |(place, piece): (usize, &Piece)| {
+            let Piece::Text(text) = piece else {
+                return None;
+            };
+            let (_, name) = text.split_once(":role/")?;
+            Some([&[Piece::Text(name.into())], &self.0[place + 1..]].concat())
+        };
+        let mut pieces = self
+            .0
+            .iter()
+            .enumerate()
+            .find_map(after_account)
+            .unwrap_or_else(|| self.0.clone());
+        if let Some(Piece::Text(first)) = pieces.first_mut() {
+            *first = first.trim_start_matches('/').into();
+        }
+        pieces
+    }
+
     /// Whether it is just `*`.
     pub fn is_only_wildcard(&self) -> bool {
         self.0 == [Piece::Star]
@@ -166,6 +205,24 @@ impl RuleTemplate {
             Ok(value.clone())
         };
         self.0.iter().map(value).collect()
+    }
+}
+
+impl fmt::Display for Piece {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => f.write_str(text),
+            Self::Star => f.write_str("*"),
+            Self::Namespace => f.write_str("{namespace}"),
+            Self::ServiceAccount => f.write_str("{service-account}"),
+            Self::NamespaceLabel(key) => write!(f, "{{namespace-label:{key}}}"),
+        }
+    }
+}
+
+impl fmt::Display for RuleTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|piece| piece.fmt(f))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Rules as an administrator writes them, against pods as a tenant makes them.
 
+mod clashes;
 mod steering;
 
 use super::{AccessRules, RuleBook};

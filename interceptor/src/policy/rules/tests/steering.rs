@@ -78,6 +78,22 @@ fn a_bad_rule_is_refused_by_name() {
             "match: {namespace: 'a*'}, allow: ['*{namespace}']",
             "one tenant could reach",
         ),
+        (
+            "match: {namespace: a}, role: '{service-account}'",
+            "any role, such as admin",
+        ),
+        (
+            "match: {namespace: a}, allow: ['arn:aws:iam::123456789012:role/*/{service-account}']",
+            "any role, such as admin",
+        ),
+        (
+            "match: {namespaceLabels: {team: '*'}, serviceAccount: cni}, exempt: true",
+            "would have the node's role",
+        ),
+        (
+            "match: {namespaceLabels: {team: '*'}, serviceAccount: ci}, role: admin",
+            "any tenant could choose",
+        ),
         ("match: {namespace: a}, role: '{pod}'", "is none of"),
         ("match: {namespace: a}, role: 'a*'", "holds no *"),
         ("match: {namespace: a}, role: 'a b'", "is not a role name"),

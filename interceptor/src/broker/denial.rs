@@ -8,7 +8,7 @@ use crate::{
 
 /// Each way in has its own words for the outcome.
 pub struct Denial {
-    /// For the reply, so it holds no secret.
+    /// For the reply, so it names nothing but what is the pod's own.
     pub reason: String,
     pub finding: Box<Finding>,
 }
@@ -47,7 +47,7 @@ impl Denial {
 impl From<Finding> for Denial {
     fn from(finding: Finding) -> Self {
         Self {
-            reason: finding.detail.clone(),
+            reason: finding.discreet_detail().into(),
             finding: finding.into(),
         }
     }

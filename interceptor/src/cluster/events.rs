@@ -60,7 +60,8 @@ impl Events {
         let room = MESSAGE_BYTES
             .saturating_sub(fix.len())
             .max(MESSAGE_BYTES / 4);
-        let fault = &finding.detail[..finding.detail.floor_char_boundary(room)];
+        let fault = finding.discreet_detail();
+        let fault = &fault[..fault.floor_char_boundary(room)];
         if self.allowance.check().is_ok() {
             tokio::spawn(self.create(pod, reason, &format!("{fault}{fix}"), Some(finding.cause)));
         }

@@ -131,7 +131,7 @@ impl Imds {
             began.elapsed(),
         );
         let status = reply.status().as_u16();
-        let reason = denial.as_ref().map(|denial| denial.reason.clone());
+        let reason = denial.as_ref().map(|denial| denial.finding.detail.clone());
         debug!(pod_uid = visit.caller.uid(), %route, %outcome, status, reason, "answered");
         // Asking why must not change the answer.
         if route == Route::Explain {

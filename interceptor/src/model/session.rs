@@ -63,7 +63,7 @@ pub enum FailureKind {
 }
 
 impl Failure {
-    /// The message is shown to the pod, so it holds no secret.
+    /// The message is logged, so it holds no secret.
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self {
             kind,

@@ -1,6 +1,6 @@
 //! The narrowest chart values under which every call that was seen would still be answered.
 //!
-//! Any pod can make any call, so a call alone earns nothing that exposes the node or another role.
+//! Any pod can make any call, so a call alone earns nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -84,26 +84,17 @@ pub fn values(inventory: &Inventory, trusted: &[String]) -> String {
             .iter()
             .filter(|item| item.starts_with("meta-data/") || item.starts_with("dynamic/"));
         let wanted = [
-            ("metadata", true, Vec::from_iter(metadata)),
-            (
-                "nodeSecrets",
-                is_trusted(workload),
-                Vec::from_iter(&workload.node_secrets),
-            ),
-            (
-                "allow",
-                is_trusted(workload),
-                Vec::from_iter(&workload.lacks_role),
-            ),
+            ("metadata", Vec::from_iter(metadata)),
+            ("nodeSecrets", Vec::from_iter(&workload.node_secrets)),
+            ("allow", Vec::from_iter(&workload.lacks_role)),
         ];
-        for (field, is_trusted, items) in wanted.into_iter().filter(|(.., items)| !items.is_empty())
-        {
+        for (field, items) in wanted.into_iter().filter(|(_, items)| !items.is_empty()) {
             let key = (
                 &workload.namespace,
                 &workload.service_account,
                 label(workload),
                 field,
-                is_trusted,
+                is_trusted(workload),
             );
             let needs = needs.entry(key).or_default();
             needs.items.extend(items.into_iter().cloned());

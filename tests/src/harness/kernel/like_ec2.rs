@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use interceptor_tests::client::{Dial, NODE_ROLE, ROLES, request, token_request};
+use regex_lite::Regex;
 use serde_json::{Value, json};
 
 use crate::{
@@ -55,6 +56,81 @@ fn keys_of(document: &str) -> Result<Vec<&str>> {
         .map(key)
         .collect::<Option<_>>()
         .context("it is not a key on each line")
+}
+
+/// Each reply's parts are no longer than EC2's, and of its alphabet. Clients keep some in fixed buffers.
+pub fn lengths_and_alphabets() -> Result<()> {
+    const TIME: &str = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ";
+    let rig = Rig::start()?;
+    let app = rig.run(pod("shop/app").role("team/app"))?;
+    let denied = rig.run(pod("shop/denied").role("denied"))?;
+    let _agent = launch("").start()?;
+    let fits = |text: &str, form: &str| {
+        ensure!(
+            Regex::new(&format!("^(?:{form})$"))?.is_match(text),
+            "{text:?} is not {form}"
+        );
+        Ok(())
+    };
+
+    let token = app.send(Dial::default(), token_request())?;
+    fits(&token.body, r"[\w=-]{56}")?;
+    let [name, credentials, info] =
+        [ROLES, &format!("{ROLES}app"), INFO].map(|path| app.get_with(&token.body, path));
+    let (name, credentials, info) = (name?, credentials?, info?);
+    fits(&name.body, r"[\w+=,.@-]{1,64}")?;
+    for (document, field, form) in [
+        (&credentials, "LastUpdated", TIME),
+        (&credentials, "Expiration", TIME),
+        (&info, "LastUpdated", TIME),
+        (
+            &info,
+            "InstanceProfileArn",
+            r"arn:aws:iam::\d{12}:instance-profile/[\w+=,.@/-]+",
+        ),
+        (&info, "InstanceProfileId", "AIPA[A-Z2-7]{17}"),
+    ] {
+        fits(
+            &text(&serde_json::from_str::<Value>(&document.body)?[field]),
+            form,
+        )?;
+    }
+    for (header, value) in [&token, &name, &credentials, &info]
+        .iter()
+        .flat_map(|reply| &reply.headers)
+    {
+        let form = match header.as_str() {
+            "connection" => "close",
+            "content-length" | "x-aws-ec2-metadata-token-ttl-seconds" => r"\d{1,5}",
+            "content-type" => "text/plain",
+            "date" => r"\w{3}, \d\d \w{3} \d{4} \d\d:\d\d:\d\d GMT",
+            "server" => "EC2ws",
+            _ => anyhow::bail!("EC2 sends no {header}"),
+        };
+        fits(value, form)?;
+    }
+
+    // STS's own message names the node's role and its instance.
+    let refusal = denied.get(&format!("{ROLES}denied"))?;
+    assert_eq!(
+        (refusal.status, refusal.body.as_str()),
+        (403, "STS refuses its role\n")
+    );
+    assert_eq!(
+        refusal.headers["x-interceptor-reason"],
+        "STS refuses its role"
+    );
+    let event = eventually(10, || {
+        rig.api
+            .list("/api/v1/namespaces/shop/events")?
+            .pop()
+            .context("there is no Event")
+    })?;
+    ensure!(!event.to_string().contains("assumed-role"), "{event}");
+    has(
+        process::attempt(&mut agent::cli("explain shop/denied"))?.out,
+        &["assumed-role/node"],
+    )
 }
 
 /// Scripts, Fluent Bit, Istio and whatever walks the tree.

@@ -58,6 +58,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("pod-firewalls", redirect::pod_firewalls, Always),
     scenario("protocol", protocol::replies, Always),
     scenario("other-clients", like_ec2::other_clients, Always),
+    scenario("alphabets", like_ec2::lengths_and_alphabets, Always),
     scenario("plan-of-cluster", like_ec2::plan_of_cluster, Always),
     scenario("aws-mock", like_ec2::aws_mock, Full),
     scenario("paths", protocol::paths, Always),

@@ -11,3 +11,5 @@ COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /interceptor /bin/interceptor
 ENV PATH=/bin
 ENTRYPOINT ["/bin/interceptor"]
+# For Bottlerocket, whose bootstrap containers take no arguments.
+CMD ["guard"]

@@ -37,6 +37,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # For takeoverLabel. The agents that are being replaced need it after that is removed.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -13,7 +13,7 @@ commonLabels: {}
 
 # Only record who calls the real service. Start here, and read `interceptor inventory`.
 audit: false
-# eks or kops: its add-ons keep the node's role.
+# eks or kops: its add-ons keep the node's role, if they have no other credentials.
 platform: ""
 
 # default, kube2iam or kiam
@@ -21,7 +21,8 @@ profile: default
 baseRoleArn: ""
 defaultRole: ""
 clusterName: ""
-requireImdsv2: false
+# true or false. Without either, pods need a token where the instance requires one.
+requireImdsv2: null
 # Serve sandboxes and nested containers. See docs/sandboxes.md.
 wire: true
 # Let a container ask why it has no credentials, at 169.254.169.254/interceptor/explain.

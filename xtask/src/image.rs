@@ -38,6 +38,8 @@ impl Image {
     pub fn interceptor(sh: &Shell, binary: &Path) -> Result<Self> {
         let mut image = Self {
             entrypoint: vec!["/bin/interceptor"],
+            // For Bottlerocket, whose bootstrap containers take no arguments.
+            command: vec!["guard"],
             ..Self::default()
         };
         image.program(sh, binary, "/bin/interceptor")?;

@@ -62,7 +62,7 @@ enum Task {
     E2e(Selection),
     /// Run the kernel tests on Debian's kernels under QEMU, on a systemd host
     Vm {
-        /// Only the kernel test with this name, or `systemd`
+        /// Only the kernel test with this name, or `systemd` or `reboot`
         name: Option<String>,
         /// Only this kernel
         #[arg(long, value_parser = vm::amd64::KERNELS)]
@@ -151,7 +151,7 @@ impl Selection {
         if self.includes(&["virtual-machine"]) {
             vm::amd64::stage_guest(sh, &stage.folder.join("guest"))?;
         }
-        if self.includes(&["released-agents", "released-servers"]) {
+        if self.includes(&["released-agents", "released-defaults", "released-servers"]) {
             released::build(sh, &stage.folder)?;
         }
         stage.run(sh, self.args("e2e"))

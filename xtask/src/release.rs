@@ -74,7 +74,7 @@ pub fn archive(sh: &Shell) -> Result<PathBuf> {
         .run()?;
     cmd!(
         sh,
-        "cp -r README.md LICENSE-APACHE LICENSE-MIT deploy docs {root}"
+        "cp -r README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT deploy docs {root}"
     )
     .quiet()
     .run()?;

@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::{image::Image, step, target};
 
 /// The commit of the latest release.
-const COMMIT: &str = "030f721";
+const COMMIT: &str = "b05771a";
 
 /// Puts its binary and its chart in `stage/released`, and its image beside the others.
 pub fn build(sh: &Shell, stage: &Path) -> Result<()> {

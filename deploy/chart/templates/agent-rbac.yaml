@@ -21,8 +21,11 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  {{- if .Values.takeoverLabel }}
+  # For takeoverLabel. The agents that are being replaced need it after that is removed.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  {{- if .Values.server.enabled }}
+  # For platform, which passes over an add-on whose service account names a role.
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.startupTaint }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}

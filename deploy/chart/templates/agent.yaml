@@ -55,7 +55,7 @@ spec:
             {{- $flags := include "interceptor.flags" (dict
               "listener-port" .Values.listenerPort
               "metrics-address" (printf ":%v" .Values.metrics.port)
-              "require-imdsv2" .Values.requireImdsv2
+              "require-imdsv2" (ternary (toString .Values.requireImdsv2) "" (kindIs "bool" .Values.requireImdsv2))
               "audit" .Values.audit
               "wire" (ternary "off" "" (eq (toString .Values.wire) "false"))
               "takeover-label" .Values.takeoverLabel
@@ -80,6 +80,9 @@ spec:
             - {name: INTERCEPTOR_RELEASE, value: $(POD_NAMESPACE)/$(SERVICE_ACCOUNT)}
             {{- with .Values.takeFrom }}
             - {name: INTERCEPTOR_TAKE_FROM, value: {{ quote . }}}
+            {{- end }}
+            {{- if .Values.server.webIdentity }}
+            - {name: INTERCEPTOR_WEB_IDENTITY, value: "true"}
             {{- end }}
             {{- with include "interceptor.sharedEnv" . }}{{ trim . | nindent 12 }}{{ end }}
             - {name: INTERCEPTOR_CGROUP_MOUNT, value: /host/cgroup}

@@ -21,6 +21,8 @@ spec:
       automountServiceAccountToken: false
       priorityClassName: {{ .Values.priorityClassName | quote }}
       hostNetwork: true
+      # To reach the boot guard, among the host's files.
+      hostPID: true
       enableServiceLinks: false
       terminationGracePeriodSeconds: 5
       tolerations: {{ toJson .Values.tolerations }}

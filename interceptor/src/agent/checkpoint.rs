@@ -17,12 +17,12 @@ use tracing::{error, info, warn};
 
 use super::run_folder;
 use crate::{
-    aws::MetadataService,
+    aws::{InstanceOptions, MetadataService},
     broker::{Broker, Lease, PodResolver, Roster},
     cluster::Change,
     formats::{
         checkpoint::{self as stored, Checkpoint, VERSION},
-        history::Histories,
+        history::{Histories, History},
         inventory::Remembered,
         server,
     },
@@ -55,15 +55,18 @@ pub struct Checkpoints {
     run_dir: RunDir,
     broker: Arc<Broker>,
     metadata: Arc<MetadataService>,
+    instance: Arc<InstanceOptions>,
     replicas: KnownReplicas,
     token_key: TokenKey,
 }
+
 impl Checkpoints {
     /// Writes nothing yet.
     pub fn new(
         run_dir: RunDir,
         broker: Arc<Broker>,
         metadata: Arc<MetadataService>,
+        instance: Arc<InstanceOptions>,
         replicas: KnownReplicas,
         token_key: TokenKey,
     ) -> Self {
@@ -71,6 +74,7 @@ impl Checkpoints {
             run_dir,
             broker,
             metadata,
+            instance,
             replicas,
             token_key,
         }
@@ -111,6 +115,7 @@ impl Checkpoints {
         let mut pods = roster.changes();
         let mut sessions = roster.cache.changes();
         let mut replicas = self.replicas.subscribe();
+        let mut options = self.instance.changes();
         let mut usage = self.broker.usage.changes();
         let mut histories = self.broker.records.changes();
         let write_after_changes = async {
@@ -119,6 +124,7 @@ impl Checkpoints {
                 pods.mark_unchanged();
                 sessions.mark_unchanged();
                 replicas.mark_unchanged();
+                options.mark_unchanged();
                 usage.mark_unchanged();
                 histories.mark_unchanged();
                 let checkpoints = self.clone();
@@ -128,6 +134,7 @@ impl Checkpoints {
                         _ = pods.changed() => {}
                         _ = sessions.changed() => {}
                         _ = replicas.changed() => {}
+                        _ = options.changed() => {}
                         _ = usage.changed() => {}
                         _ = histories.changed() => {}
                         () = self.deleted() => {}
@@ -180,6 +187,7 @@ impl Checkpoints {
                 pods: self.broker.records.all(),
             },
             facts: self.metadata.known(),
+            metadata_options: self.instance.known(),
             replicas: self.replicas.borrow().clone(),
             ..snapshot(&self.broker.resolver.roster)
         };
@@ -216,6 +224,14 @@ pub fn pod(run_dir: &RunDir, uid: &str) -> Option<Pod> {
         .into_iter()
         .map(Pod::from)
         .find(|pod| pod.uid == uid)
+}
+
+/// The checkpoint's histories, or none. This changes nothing either.
+pub fn histories(run_dir: &RunDir) -> Vec<History> {
+    parse(&run_dir.0.join(FILE))
+        .unwrap_or_default()
+        .histories
+        .pods
 }
 
 /// Today's policy decides anew. A session survives only if it is still granted.

@@ -1,15 +1,19 @@
 //! `interceptor agent`: builds the parts of the daemon on each node, and joins them.
 //!
-//! It loads and warms everything first, beside whichever agent is there already. Only then does
-//! [`duty`] take the node's lock.
+//! Building waits for nothing outside the node, so that [`duty`] can guard an open node at once. Beside
+//! another agent, it first reads and warms everything, and only then asks for the node's lock.
 //!
 //! May use: aws, broker, cluster, compat, gate, identity, imds, ingress, kernel, policy, replicas, settings,
 //! startup.
 
 mod checkpoint;
 mod datapath;
+mod discovery;
 mod duty;
+mod early_pods;
+mod first_reading;
 mod inspect;
+mod ledger;
 mod observer;
 mod run_folder;
 pub mod supervisor;
@@ -24,34 +28,38 @@ use anyhow::Result;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-pub use self::datapath::{detach, owner};
 use self::{
     checkpoint::Checkpoints,
     datapath::{Datapath, Kernel},
-    duty::{Driver, DutyCell, Event, Proofs},
+    duty::{Chores, Driver, DutyCell, Event, Proofs},
+    first_reading::FirstReading,
     inspect::Inspector,
+    ledger::Ledger,
     observer::Observer,
 };
+pub use self::{
+    datapath::{boot_guard, detach, owner},
+    discovery::Discovery,
+};
 use crate::{
-    aws::MetadataService,
+    aws::{InstanceOptions, MetadataService},
     broker::{
         Broker, Cache, ContainerNames, Fetch, Lease, Notices, PodResolver, Records, Roster,
         RuleKeeper, RuleKeeperParts, StaticPods, usage::Usage,
     },
-    cluster::{Api, Directory, Events, Watch},
+    cluster::{Api, Directory, Events},
     gate::Gate,
-    identity::runtime::Runtime,
-    imds::{Imds, Tokens},
-    model::Source,
-    policy::{AccessRule, Policy},
-    replicas::{KnownReplicas, ServerClient},
-    settings::AgentFlags,
+    identity::{Kubelet, runtime::Runtime},
+    imds::{Admission, Imds, Tokens},
+    policy::Platform,
+    replicas::KnownReplicas,
+    settings::{AgentFlags, NodeFlags, on_node},
     startup,
 };
 
 /// For the last calls to be answered. It is longer than any waits.
 const LAST_CALLS: Duration = Duration::from_secs(5);
-/// Between two tries at something that the agent cannot start without.
+/// Between two looks at a node that this agent must leave alone.
 const RETRY: Duration = Duration::from_secs(1);
 
 /// The parts that `run` itself needs once all are built.
@@ -92,12 +100,12 @@ pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()
 async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let node = flags.node()?;
     info!(version = env!("CARGO_PKG_VERSION"), node, "starting");
-    let may_load =
-        async || detach::check(&flags.on_node).and_then(|()| Ok(owner::check(&flags.on_node)?));
-    until_it_works(duty, may_load).await;
+    until_allowed(&flags.on_node, duty).await;
 
     let api = startup::connect(&flags.common.api).await?;
     let (kernel, mut hooks) = Kernel::open(&flags)?;
+    let ledger = Ledger::open(flags.clone());
+    early_pods::note_first(&flags, &ledger, &kernel.callers)?;
     let run_dir = flags.on_node.run_dir();
     let mut checkpoint = checkpoint::read(&run_dir);
     let usage = Arc::new(Usage::default());
@@ -106,14 +114,17 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
     let histories = std::mem::take(&mut checkpoint.histories);
     let replicas = KnownReplicas::new(checkpoint.replicas.clone());
-    let (policy, source) = until_it_works(duty, async || {
-        policy_and_source(&flags, &metadata, &api, &replicas).await
-    })
-    .await;
+    let instance = InstanceOptions::new(checkpoint.metadata_options);
+    let discovery = Discovery::new(flags.clone(), metadata.clone(), api.clone(), &replicas)?;
+    let discovery = Arc::new(discovery);
+    let mut policy = discovery.policy.clone();
+    if let Some(spared) = ledger.read(|entries| early_pods::spared(&flags, entries)) {
+        policy.spare_add_ons(spared);
+    }
 
     let roster = Roster::new(
         policy,
-        Cache::new(source),
+        Cache::new(discovery.source.clone()),
         Fetch::Ahead {
             spread: flags.startup_spread,
         },
@@ -132,7 +143,10 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     });
     let static_pods = StaticPods::new(
         runtime.clone(),
-        flags.pod_logs.clone(),
+        Kubelet {
+            folder: on_node(&flags.kubelet_dir),
+            log_folders: flags.pod_logs.clone(),
+        },
         node.into(),
         kernel.callers.clone(),
         roster.clone(),
@@ -144,7 +158,6 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         flags.common.api.watch_period,
         static_pods,
     )?;
-    resolver.survey_static_pods().await;
     let rules = RuleKeeperParts {
         roster: resolver.roster.clone(),
         pods: resolver.pods.clone(),
@@ -153,12 +166,6 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         instance: flags.on_node.instance.clone(),
     };
     let rules = RuleKeeper::start(rules, &api, flags.common.api.watch_period)?;
-    // A checkpoint of version 0.1.0 has no rules, and until they are read its sessions have no pods.
-    let awaiting_rules = resolver
-        .roster
-        .rules()
-        .is_none()
-        .then_some(restored_sessions);
 
     let gate = Gate::new(
         resolver.roster.clone(),
@@ -175,16 +182,35 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     );
     let token_key = checkpoint::token_key(&run_dir)?;
     let tokens = Tokens::new(&token_key);
-    let imds = Imds::new(&flags, broker.clone(), metadata.clone(), tokens);
+    let admission = Admission::new(&flags.imds, instance.clone());
+    let imds = Imds::new(
+        &flags,
+        broker.clone(),
+        metadata.clone(),
+        tokens,
+        admission.clone(),
+    );
 
     let mut watches = vec![resolver.pods.clone(), resolver.namespaces.clone()];
     watches.extend(duty::follow_label(&flags, node, &api, duty));
     watches.extend(rules.watch());
-    let listed = report_when_listed(watches.clone(), rules.clone(), duty.clone());
-    tokio::spawn(async move {
-        listed.await;
-        drop(awaiting_rules);
-    });
+    let add_on_namespaces = flags.platform_with_web_identity().map(Platform::namespaces);
+    watches.extend(add_on_namespaces.into_iter().flatten().map(|namespace| {
+        let period = flags.common.api.watch_period;
+        resolver
+            .roster
+            .follow_service_accounts(&api, Some(namespace), period)
+    }));
+    let first_reading = FirstReading {
+        resolver,
+        watches: watches.clone(),
+        rules: rules.clone(),
+        discovery: discovery.clone(),
+        instance: instance.clone(),
+        metadata: metadata.clone(),
+        restored_sessions,
+    };
+    tokio::spawn(first_reading.report_to(duty.clone()));
     if let Some(key) = &flags.startup_taint {
         tokio::spawn(taint::remove_when_ready(
             api,
@@ -219,24 +245,23 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         datapath: datapath.clone(),
         gate: gate.clone(),
         rules,
+        discovery,
+        instance: instance.clone(),
+        admission: admission.clone(),
+        ledger: ledger.clone(),
     });
     inspector.serve_pages()?;
-    let proofs = Proofs::new(
-        flags.on_node.clone(),
-        gate,
-        broker.clone(),
-        metadata.clone(),
-        &datapath,
-    );
-    let checkpoints = Checkpoints::new(run_dir, broker, metadata, replicas, token_key);
-    checkpoints.resume_histories(histories, &kernel.callers);
-    let driver = Driver::new(
-        flags.on_node.clone(),
-        duty.clone(),
+    let chores = Chores {
+        flags: flags.clone(),
+        duty: duty.clone(),
         datapath,
-        checkpoints,
-        proofs,
-    )?;
+        ledger,
+        instance: instance.clone(),
+    };
+    let proofs = Proofs::new(&chores, gate, &broker, metadata.clone(), admission);
+    let checkpoints = Checkpoints::new(run_dir, broker, metadata, instance, replicas, token_key);
+    checkpoints.resume_histories(histories, &kernel.callers);
+    let driver = Driver::new(chores, checkpoints, proofs)?;
     Ok(Loaded {
         driver,
         inspector,
@@ -244,21 +269,12 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     })
 }
 
-/// Tries again and again, while the probe says why the agent has not started.
-async fn until_it_works<T>(duty: &DutyCell, attempt: impl AsyncFn() -> Result<T>) -> T {
-    loop {
-        match attempt().await {
-            Ok(outcome) => return outcome,
-            Err(error) => duty.report(Event::CannotLoad(format!("{error:#}"))),
-        }
+/// Waits while the node is detached or another release's, and has the probe say so.
+async fn until_allowed(flags: &NodeFlags, duty: &DutyCell) {
+    while let Err(error) = detach::check(flags).and_then(|()| Ok(owner::check(flags)?)) {
+        duty.report(Event::CannotLoad(format!("{error:#}")));
         sleep(RETRY).await;
     }
-}
-
-async fn report_when_listed(watches: Vec<Arc<Watch>>, rules: Arc<RuleKeeper>, duty: DutyCell) {
-    Watch::all_listed(&watches).await;
-    rules.settled().await;
-    duty.report(Event::Listed);
 }
 
 fn directory(flags: &AgentFlags, api: &Arc<Api>) -> Option<Directory> {
@@ -288,28 +304,4 @@ fn follow_servers(
                 .for_each(Lease::confirm);
         }
     });
-}
-
-/// The agent's policy, and where its sessions come from: the server if there is one, and else STS.
-pub async fn policy_and_source(
-    flags: &AgentFlags,
-    metadata: &MetadataService,
-    api: &Arc<Api>,
-    replicas: &KnownReplicas,
-) -> Result<(Policy, Arc<dyn Source>)> {
-    let mut policy = startup::policy(&flags.common, metadata).await?;
-    policy
-        .flag_rules
-        .push(AccessRule::metadata_for_all(flags.allow_list()));
-    let source: Arc<dyn Source> = match directory(flags, api) {
-        Some(directory) => ServerClient::new(directory, replicas.clone(), flags)?,
-        None => startup::sts(&flags.common.aws, &policy, metadata, api.clone()).await?,
-    };
-    Ok((
-        Policy {
-            delegate: flags.server_directory.is_some(),
-            ..policy
-        },
-        source,
-    ))
 }

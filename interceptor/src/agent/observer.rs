@@ -137,6 +137,9 @@ impl Observer {
             real_service,
         };
         self.broker.usage.note(entry, path, called);
+        if called.imdsv1 {
+            self.broker.records.saw_imdsv1(entry.pod.cgroup_uid());
+        }
     }
 
     fn note_host_process(&self, cgroup: CgroupId) {

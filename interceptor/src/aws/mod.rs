@@ -5,6 +5,7 @@
 mod error;
 mod http_client;
 mod metadata;
+mod options;
 mod own_credentials;
 mod pod_token;
 mod sdk_types;
@@ -13,5 +14,6 @@ mod trust;
 
 pub use self::{
     metadata::{LONGEST_TOKEN_LIFE, MetadataService, Reading, TOKEN_HEADER, TTL_HEADER},
+    options::InstanceOptions,
     sts::{Sts, StsSettings},
 };

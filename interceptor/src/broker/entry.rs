@@ -210,6 +210,15 @@ impl Entry {
         })
     }
 
+    /// What the agent has yet to read, if the decision waits for its start.
+    pub fn awaited(&self) -> Option<&Refusal> {
+        self.assignments()
+            .find_map(|(_, assignment)| match &assignment.decision {
+                Decision::Refused(refusal) if refusal.awaits_start() => Some(refusal),
+                _ => None,
+            })
+    }
+
     /// Why it gets nothing at all, if a rule denies it.
     pub fn denial(&self) -> Option<&Refusal> {
         self.assignments()

@@ -12,7 +12,6 @@ use crate::{
     formats::{Cause, Finding, report::SessionName},
     identity::PodCgroup,
     model::{Base, RoleArn, Session},
-    policy::Refusal,
 };
 
 /// The role that a caller has been granted.
@@ -85,10 +84,12 @@ impl Visit {
                 .health()
                 .error
                 .unwrap_or("the API server does not list it on this node".into());
-            return Err(Denial::new(
-                Cause::PodUnknown,
-                format!("the pod is not known: {trouble}"),
-            ));
+            let detail = format!("the pod is not known: {trouble}");
+            return Err(Denial {
+                // The API server's words are not for a pod.
+                reason: "the pod is not known".into(),
+                finding: Finding::new(Cause::PodUnknown, detail).into(),
+            });
         };
         loop {
             let changed =
@@ -135,7 +136,7 @@ impl Visit {
             .map(|role| role.trim());
         let description = describe(Role {
             arn,
-            base: policy.base.as_ref(),
+            base: policy.base(),
             annotation,
         })?;
         if wanted == Wanted::Session && session.is_none() {
@@ -191,10 +192,6 @@ impl Visit {
                 Err(Finding::new(Cause::NoRole, reason)
                     .fixed_by(asking_for_role(policy, &entry.pod))
                     .into())
-            }
-            Err(refusal @ Refusal::RulesUnread) => {
-                sleep_until(deadline).await;
-                Err(Denial::refusing(&entry.pod, &refusal))
             }
             Err(refusal) => {
                 if refusal.rests_on_namespace() {

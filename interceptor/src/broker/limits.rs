@@ -6,9 +6,13 @@ use std::{
 };
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::support::fair_share::{FairShare, Place};
+use crate::support::{
+    clock,
+    fair_share::{FairShare, Place},
+};
 
 /// For all pods together. A slow one costs about 20 KiB.
 const CONNECTIONS: usize = 1024;
@@ -38,9 +42,18 @@ pub struct PodLimits {
     /// Tells it from every other pod.
     serial: u64,
     requests: DefaultDirectRateLimiter,
+    pace: Mutex<Pace>,
     uncached: DefaultDirectRateLimiter,
     relayed: DefaultDirectRateLimiter,
     assured: DefaultDirectRateLimiter,
+}
+
+/// How many of a pod's requests were let through, second by second.
+#[derive(Default)]
+struct Pace {
+    second: i64,
+    count: u32,
+    highest: u32,
 }
 
 impl PodLimits {
@@ -53,6 +66,7 @@ impl PodLimits {
             requests: RateLimiter::direct(
                 Quota::per_second(requests_per_second).allow_burst(burst),
             ),
+            pace: Mutex::default(),
             uncached: RateLimiter::direct(UNCACHED),
             relayed: RateLimiter::direct(RELAYED),
             assured: RateLimiter::direct(ASSURED_UPSTREAM),
@@ -61,7 +75,27 @@ impl PodLimits {
 
     /// Counts a request, and tells whether it may be answered.
     pub fn may_request(&self) -> bool {
-        self.requests.check().is_ok()
+        if self.requests.check().is_err() {
+            return false;
+        }
+        let second = clock::now().as_second();
+        let mut pace = self.pace.lock();
+        let count = if pace.second == second {
+            pace.count + 1
+        } else {
+            1
+        };
+        *pace = Pace {
+            second,
+            count,
+            highest: pace.highest.max(count),
+        };
+        true
+    }
+
+    /// The most requests that were let through in one second.
+    pub fn highest_rate(&self) -> u32 {
+        self.pace.lock().highest
     }
 }
 

@@ -1,7 +1,7 @@
 //! What is kept about each pod: while its cgroup exists, and for a while after.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     num::NonZeroU32,
     sync::Arc,
     time::Duration,
@@ -144,6 +144,28 @@ impl Records {
         all.extend(running.iter().map(|record| record.history.lock().clone()));
         all.retain(|history| !history.uid.is_empty());
         all
+    }
+
+    /// The rate that each pod which has called needs, by its UID. None needs more than it may have.
+    pub fn rates(&self) -> BTreeMap<String, u32> {
+        let needed = |record: &PodRecord| {
+            record
+                .limits
+                .highest_rate()
+                .min(self.requests_per_second.get())
+        };
+        let running = self.running.lock();
+        let rates = running
+            .iter()
+            .map(|(uid, record)| (uid.clone(), needed(record)));
+        rates.filter(|&(_, rate)| rate > 0).collect()
+    }
+
+    /// Notes a call without a token that went past the agent.
+    pub fn saw_imdsv1(&self, uid: &str) {
+        if !std::mem::replace(&mut self.of(uid).history.lock().used_imdsv1, true) {
+            self.changed.send_replace(());
+        }
     }
 
     /// Signals each change that a later agent should know of.

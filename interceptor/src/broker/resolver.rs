@@ -68,7 +68,7 @@ impl PodResolver {
             OwnNamespaces::start(roster.clone(), &api, period, pods.clone())
         };
         let static_pods = Arc::new(static_pods);
-        pods_thread.spawn(static_pods.clone().follow());
+        pods_thread.spawn(static_pods.clone().follow(pods.clone()));
         Ok(Arc::new(Self {
             roster,
             pods,
@@ -87,10 +87,10 @@ impl PodResolver {
 
     /// Returns once the roster has every static pod that runs now.
     pub async fn survey_static_pods(&self) {
-        let static_pods = self.static_pods.clone();
+        let (static_pods, listing) = (self.static_pods.clone(), self.pods.clone());
         let _ = self
             .pods_thread
-            .spawn(async move { static_pods.survey().await })
+            .spawn(async move { static_pods.survey(&listing).await })
             .await;
     }
 

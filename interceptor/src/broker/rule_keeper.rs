@@ -2,13 +2,17 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 use tracing::{info, warn};
 
 use super::{Entry, Roster};
 use crate::{
-    cluster::{Api, Events, Watch, config_map},
+    cluster::{
+        Api, Events, Watch,
+        config_map::{self, ConfigMap},
+    },
     formats::{readiness::Outstanding, report::RulesHealth},
     model::Texts,
     policy::{AccessRules, Facts, Holding, RuleBook, Stale, Standing},
@@ -36,6 +40,7 @@ pub struct RuleKeeper {
     has_settled: watch::Sender<bool>,
     /// Why the ConfigMap's rules are not the ones in force.
     fault: Mutex<Option<String>>,
+    installed: Mutex<Option<Timestamp>>,
     /// When a change took roles away, by which rule, and from how many pods.
     losses: Mutex<Vec<(Instant, String, u64)>>,
 }
@@ -53,13 +58,14 @@ impl RuleKeeper {
             watch: std::sync::OnceLock::new(),
             has_settled: watch::Sender::new(book.is_none()),
             fault: Mutex::default(),
+            installed: Mutex::default(),
             losses: Mutex::default(),
         });
         if let Some(book) = book {
             let thread = background::thread("rules")?;
             let _there = thread.enter();
             let (report, latest) = watch::channel(None);
-            let report = move |data| drop(report.send_replace(data));
+            let report = move |object| drop(report.send_replace(object));
             keeper.watch.get_or_init(|| {
                 config_map::follow(api, &book.namespace, &book.name, period, report)
             });
@@ -95,6 +101,11 @@ impl RuleKeeper {
             .collect()
     }
 
+    /// When the release was installed, as the ConfigMap's age shows.
+    pub fn installed(&self) -> Option<Timestamp> {
+        *self.installed.lock()
+    }
+
     /// For `status`.
     pub fn health(&self) -> RulesHealth {
         let in_force = self.parts.roster.rules();
@@ -127,10 +138,15 @@ impl RuleKeeper {
         );
     }
 
-    async fn follow(self: Arc<Self>, book: RuleBook, mut latest: watch::Receiver<Option<Texts>>) {
+    async fn follow(
+        self: Arc<Self>,
+        book: RuleBook,
+        mut latest: watch::Receiver<Option<ConfigMap>>,
+    ) {
         while latest.changed().await.is_ok() {
-            let data = latest.borrow_and_update().clone();
-            let fault = match self.read(data) {
+            let object = latest.borrow_and_update().clone();
+            *self.installed.lock() = object.as_ref().and_then(|object| object.created);
+            let fault = match self.read(object.map(|object| object.data)) {
                 Ok(Some(rules)) => {
                     self.apply(rules).await;
                     None

@@ -2,8 +2,18 @@
 //!
 //! A mirror pod is anyone's to write, and does not exist while the API server is down. So the
 //! container runtime says which pods are static, and what their annotations are.
+//!
+//! Until pods have been listed, its word also lets in those that are exempt: the way to the API server
+//! may lead through a CNI that needs the node's role.
 
-use std::{collections::HashMap, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::Result;
 use tokio::{sync::Mutex, time::timeout};
@@ -11,49 +21,51 @@ use tracing::warn;
 
 use super::Roster;
 use crate::{
-    identity::{Callers, PodCgroup, runtime::Runtime},
+    cluster::{Change, Watch},
+    identity::{Callers, Kubelet, PodCgroup, runtime::Runtime},
     model::Pod,
 };
 
 /// A static pod that never calls is listed, and one that has gone is forgotten, within this time.
 const SURVEY_PERIOD: Duration = Duration::from_secs(2);
 
-/// What the runtime said of a pod. It never changes.
-enum Origin {
-    ApiServer,
-    Static(Box<Pod>),
-}
-
 /// The node's knowledge of its static pods.
 pub struct StaticPods {
     runtime: Arc<Runtime>,
-    log_folders: PathBuf,
+    kubelet: Kubelet,
     node: String,
     callers: Arc<Callers>,
     roster: Arc<Roster>,
-    /// By UID, for the pods that have a cgroup and no object.
-    origins: Mutex<HashMap<String, Origin>>,
+    /// What the runtime said of the pods that have a cgroup and no object, by UID. It never changes.
+    described: Mutex<HashMap<String, Pod>>,
+    has_surveyed: AtomicBool,
     warning: parking_lot::Mutex<Option<String>>,
 }
 
 impl StaticPods {
-    /// `log_folders` is the kubelet's, which is read only when the runtime cannot be asked.
+    /// Asks nobody yet.
     pub fn new(
         runtime: Arc<Runtime>,
-        log_folders: PathBuf,
+        kubelet: Kubelet,
         node: String,
         callers: Arc<Callers>,
         roster: Arc<Roster>,
     ) -> Self {
         Self {
             runtime,
-            log_folders,
+            kubelet,
             node,
             callers,
             roster,
-            origins: Mutex::default(),
+            described: Mutex::default(),
+            has_surveyed: AtomicBool::new(false),
             warning: None.into(),
         }
+    }
+
+    /// Whether the roster has been told of static pods at least once.
+    pub fn are_known(&self) -> bool {
+        self.has_surveyed.load(Ordering::Acquire)
     }
 
     /// Why a static pod is not fully known.
@@ -62,16 +74,17 @@ impl StaticPods {
     }
 
     /// Surveys now and then, and whenever a mirror changes.
-    pub(super) async fn follow(self: Arc<Self>) {
+    pub(super) async fn follow(self: Arc<Self>, listing: Arc<Watch>) {
         loop {
             let _ = timeout(SURVEY_PERIOD, self.roster.mirrors_changed()).await;
-            self.survey().await;
+            self.survey(&listing).await;
         }
     }
 
     /// Asks about each pod that runs here without an object, and gives the roster those that are static.
-    pub(super) async fn survey(&self) {
-        let mut origins = self.origins.lock().await;
+    /// It must run on the thread of the pods' `listing`.
+    pub(super) async fn survey(&self, listing: &Watch) {
+        let mut described = self.described.lock().await;
         let has_object = |uid: &str| {
             self.roster
                 .get(uid)
@@ -86,20 +99,22 @@ impl StaticPods {
         cgroups.retain(|cgroup| !has_object(&cgroup.uid));
         // Those that look static come first, in case the runtime stops answering.
         cgroups.sort_by_key(|cgroup| !cgroup.is_static());
-        origins.retain(|uid, _| cgroups.iter().any(|cgroup| cgroup.uid == *uid));
+        described.retain(|uid, _| cgroups.iter().any(|cgroup| cgroup.uid == *uid));
 
         let mut asking = Ok(());
         let mut warning = None;
         let mut pods = Vec::new();
         for cgroup in &cgroups {
-            if asking.is_ok() && !origins.contains_key(&cgroup.uid) {
-                let origin = self.ask_runtime(&cgroup.uid).await;
-                asking = origin.map(|origin| {
-                    origins.extend(origin.map(|origin| (cgroup.uid.clone(), origin)))
-                });
+            if asking.is_ok() && !described.contains_key(&cgroup.uid) {
+                let answer = self.ask_runtime(&cgroup.uid).await;
+                asking =
+                    answer.map(|pod| described.extend(pod.map(|pod| (cgroup.uid.clone(), pod))));
             }
-            match (origins.get(&cgroup.uid), &asking) {
-                (Some(Origin::Static(pod)), _) => pods.push(self.with_mirror(Pod::clone(pod))),
+            match (described.get(&cgroup.uid), &asking) {
+                (Some(pod), _) if pod.mirror_of.is_some() => {
+                    pods.push(self.with_mirror(pod.clone()))
+                }
+                (Some(pod), _) if !listing.health().listed => self.admit_if_exempt(pod),
                 (None, Err(error)) if cgroup.is_static() => {
                     pods.extend(self.without_runtime(cgroup));
                     warning = Some(format!(
@@ -110,26 +125,46 @@ impl StaticPods {
             }
         }
         self.roster.on_static_pods(pods);
+        self.has_surveyed.store(true, Ordering::Release);
         self.report(warning);
     }
 
-    async fn ask_runtime(&self, uid: &str) -> Result<Option<Origin>> {
-        let interest = self.roster.policy.interest();
-        Ok(self.runtime.sandbox(uid).await?.map(|sandbox| {
-            if !sandbox.is_static {
-                return Origin::ApiServer;
-            }
-            Origin::Static(Box::new(Pod {
-                // All of them, since it is read only once and later rules may name any.
-                labels: sandbox.labels.into_iter().collect(),
-                annotations: interest
-                    .annotations(sandbox.annotations)
-                    .into_iter()
-                    .collect(),
-                host_network: sandbox.host_network,
-                ..self.bare(uid, sandbox.namespace, sandbox.name)
-            }))
+    async fn ask_runtime(&self, uid: &str) -> Result<Option<Pod>> {
+        let Some(sandbox) = self.runtime.sandbox(uid).await? else {
+            return Ok(None);
+        };
+        let annotations = self
+            .roster
+            .policy
+            .interest()
+            .annotations(sandbox.annotations);
+        let pod = Pod {
+            // All of them, since it is read only once and later rules may name any.
+            labels: sandbox.labels.into_iter().collect(),
+            annotations: annotations.into_iter().collect(),
+            host_network: sandbox.host_network,
+            ..self.bare(uid, sandbox.namespace, sandbox.name)
+        };
+        if sandbox.is_static {
+            return Ok(Some(pod));
+        }
+        Ok(Some(Pod {
+            mirror_of: None,
+            service_account: self.kubelet.service_account(uid).unwrap_or_default(),
+            ..pod
         }))
+    }
+
+    /// The runtime does not say whether a pod brings credentials, so only the node's network gets a preset.
+    fn admit_if_exempt(&self, pod: &Pod) {
+        let roster = &self.roster;
+        let is_exempt = roster.with_facts(pod, |facts| {
+            let matched = roster.policy.matched(facts);
+            matched.exemption().is_some() && (pod.host_network || matched.is_exempt_in_any_case())
+        });
+        if is_exempt && roster.get(&pod.uid).is_none() {
+            roster.on_pods(Change::Put(pod.clone()));
+        }
     }
 
     /// The mirror adds what grants nothing: the UID that Events need, the containers' IDs, and whether it needs a wire.
@@ -156,7 +191,7 @@ impl StaticPods {
 
     /// The UID's form shows that the pod is static, and the kubelet's log folder gives its name.
     fn without_runtime(&self, cgroup: &PodCgroup) -> Option<Pod> {
-        let (namespace, name) = self.logged_name(&cgroup.uid)?;
+        let (namespace, name) = self.kubelet.logged_name(&cgroup.uid)?;
         let host_network = self.callers.is_on_host_network(cgroup);
         let pod = Pod {
             host_network,
@@ -176,21 +211,6 @@ impl StaticPods {
                 is_exempt.then_some(pod)
             }
         }
-    }
-
-    /// The kubelet keeps each pod's logs in `NAMESPACE_NAME_UID`, which no ordinary pod can write to.
-    fn logged_name(&self, uid: &str) -> Option<(String, String)> {
-        fs::read_dir(&self.log_folders)
-            .ok()?
-            .flatten()
-            .find_map(|folder| {
-                let folder = folder.file_name().into_string().ok()?;
-                let (namespace, name) = folder
-                    .strip_suffix(uid)?
-                    .strip_suffix('_')?
-                    .split_once('_')?;
-                Some((namespace.into(), name.into()))
-            })
     }
 
     fn bare(&self, uid: &str, namespace: String, name: String) -> Pod {

@@ -35,13 +35,13 @@ pub struct Usage {
 }
 
 /// What tells one workload from another.
+pub fn key(namespace: &str, service_account: &str, workload: &str) -> String {
+    format!("{namespace}/{service_account}/{workload}")
+}
+
+/// The [`key`] of a pod's workload.
 pub fn key_of(pod: &Pod) -> String {
-    format!(
-        "{}/{}/{}",
-        pod.namespace,
-        pod.service_account,
-        pod.workload()
-    )
+    key(&pod.namespace, &pod.service_account, &pod.workload())
 }
 
 impl Usage {
@@ -109,6 +109,15 @@ pub fn fetch_node_role(calls: &Calls, nodes_role: &str) -> bool {
     calls
         .get(&format!("{ROLES}/{nodes_role}"))
         .is_some_and(|called| called.real_service)
+}
+
+/// A path that a remembered item stands for, unless it is one of tokens or of the role.
+pub fn metadata_path(item: &str) -> Option<MetadataPath> {
+    if item == "api/token" || item.starts_with("meta-data/iam") {
+        return None;
+    }
+    // A `*` stands for the rest of a long path.
+    MetadataPath::parse(&format!("/latest/{}", item.replace('*', "x")))
 }
 
 fn collapsed(item: &str) -> Option<String> {

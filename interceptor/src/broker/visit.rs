@@ -111,19 +111,24 @@ impl Visit {
         ))
     }
 
-    /// The caller's pod. One that is not known yet is waited for, up to `patience`.
+    /// The caller's pod. One that is not known or decided about yet is waited for, up to `patience`.
     pub async fn entry(&self, patience: Duration) -> Option<Arc<Entry>> {
         let resolver = &self.broker.resolver;
         let cgroup = self.caller.pod.as_ref()?;
         if let Some(entry) = resolver
             .find(cgroup)
-            .filter(|entry| !entry.awaits_namespace())
+            .filter(|entry| !entry.awaits_namespace() && entry.awaited().is_none())
         {
             return Some(entry);
         }
         let search = async {
-            let entry = resolver.search(cgroup, &self.record.search).await;
-            if let Some(entry) = entry.filter(|entry| entry.awaits_namespace()) {
+            if resolver.search(cgroup, &self.record.search).await.is_none() {
+                return;
+            }
+            let entry = resolver
+                .until(cgroup, |entry| entry.awaited().is_none())
+                .await;
+            if entry.awaits_namespace() {
                 let namespace = &entry.pod.namespace;
                 tokio::select! {
                     biased;

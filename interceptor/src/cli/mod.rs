@@ -2,6 +2,7 @@
 //!
 //! May use: cluster, compat, policy, settings.
 
+mod acknowledge;
 mod daemons;
 mod explain;
 mod files;
@@ -37,7 +38,7 @@ enum Cli {
     /// Why a pod did or did not get its role, and the fix
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::Flags),
-    /// Every node's mode, hooks, watch and sessions; fails if an agent or a server is not ready
+    /// Every node's mode, hooks, watch and sessions; fails if an agent or a server is not ready, or a pod ran unguarded
     #[command(
         after_help = "Examples:\n  interceptor status\n  interceptor status -o json | jq '.[].imdsv1Pods'"
     )]
@@ -66,6 +67,11 @@ enum Cli {
         #[command(flatten)]
         reach: Reach,
     },
+    /// Stop `status` from failing for the pods that ran before their node was guarded
+    #[command(
+        after_help = "Examples:\n  interceptor acknowledge\n  interceptor acknowledge --node worker-3"
+    )]
+    Acknowledge(Reach),
     /// Print the rule that cuts a workload off, and the IAM policy that voids its keys; it changes nothing
     #[command(
         after_help = "Examples:\n  interceptor revoke shop/cart-7d9f8-x2x4b\n  interceptor revoke shop -o json"
@@ -203,6 +209,7 @@ async fn run() -> Result<bool> {
         Cli::Status(reach) => return status::run(&reach).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
         Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,
+        Cli::Acknowledge(reach) => return acknowledge::run(&reach).await,
         Cli::Revoke { target, reach } => return revoke::run(&reach, &target).await,
         Cli::Plan(flags) => {
             invocation

@@ -49,10 +49,10 @@ impl Directory {
             &self.namespace,
             &self.name,
             period,
-            move |data| {
+            move |object| {
                 // If it has been deleted, its servers may still be running.
-                if data.is_some() {
-                    report(understood(data));
+                if let Some(object) = object {
+                    report(understood(Some(object.data)));
                 }
             },
         );

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use jiff::Timestamp;
 use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::model::{Bypass, Few, MIRROR, Namespace, Pod, ServiceAccount, Texts, is_object_name};
@@ -53,6 +54,7 @@ pub struct Metadata {
     namespace: String,
     uid: String,
     pub resource_version: String,
+    pub creation_timestamp: Option<Timestamp>,
     pub labels: Option<Texts>,
     annotations: Option<Texts>,
     owner_references: Vec<Owner>,

@@ -45,6 +45,8 @@ pub enum Command {
         #[serde(default)]
         reads_any_verdict: bool,
     },
+    /// A `Status`, from before the agent forgets its unguarded pods.
+    Acknowledge,
     /// A `Tailed` for each call.
     Tail,
     /// A `Flushed`.

@@ -10,6 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    boot::MetadataOptions,
     history::Histories,
     inventory::Remembered,
     server::{Arn, Delegation, Replicas, Session},
@@ -25,6 +26,13 @@ pub struct Checkpoint {
     pub version: u32,
     /// Answers of the real metadata service that never change, by path.
     pub facts: BTreeMap<String, String>,
+    /// As they were last measured.
+    #[serde(
+        default,
+        rename = "metadataOptions",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub metadata_options: Option<MetadataOptions>,
     pub namespaces: Vec<Namespace>,
     pub pods: Vec<Pod>,
     pub sessions: Vec<(Request, Session)>,

@@ -32,14 +32,12 @@ impl Finding {
         }
     }
 
-    /// What the pod and its owner may be told. The words of STS, of the API server and of the
-    /// metadata service can name the node's role, its instance or other pods.
+    /// What the pod and its owner may be told. The words of STS and of the metadata service
+    /// can name the node's role, its instance or other pods.
     pub fn discreet_detail(&self) -> &str {
         use Cause::*;
         match self.cause {
-            StsDenied | NoSession | RenewalFailing | MetadataDown | PodUnknown => {
-                self.cause.summary()
-            }
+            StsDenied | NoSession | RenewalFailing | MetadataDown => self.cause.summary(),
             _ => &self.detail,
         }
     }

@@ -9,11 +9,13 @@
 mod convert;
 
 pub mod admin;
+pub mod boot;
 mod call;
 mod cause;
 pub mod checkpoint;
 pub mod history;
 pub mod inventory;
+pub mod ledger;
 pub mod readiness;
 pub mod report;
 pub mod server;

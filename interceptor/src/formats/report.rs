@@ -7,7 +7,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Cause, Finding, readiness::Outstanding};
+use super::{
+    Call, Cause, Finding,
+    boot::{BootGap, MetadataOptions},
+    readiness::Outstanding,
+};
 use crate::model::Session;
 
 /// One agent's state.
@@ -34,6 +38,14 @@ pub struct Status {
     pub refused_pods: Vec<String>,
     pub imdsv1_pods: Vec<String>,
     pub node_role_pods: Vec<String>,
+    /// Whether it refuses calls without a token now.
+    pub refuses_imdsv1: Option<bool>,
+    pub metadata_options: Option<MetadataOptions>,
+    pub boot_gap: BootGap,
+    /// Why an enforcing agent has left no boot guard, where there is a gap.
+    pub boot_guard_fault: Option<String>,
+    /// Pods that could reach the node's role before the guard was up, unless that is acknowledged.
+    pub unguarded_pods: Vec<String>,
     pub listeners: usize,
     /// The pods that have a wire.
     pub wires: usize,
@@ -293,6 +305,8 @@ pub struct Removed {
     pub links: usize,
     pub rules: usize,
     pub uplinks: usize,
+    #[serde(rename = "bootGuard")]
+    pub boot_guard: bool,
 }
 
 /// One thing that `preflight` tried.

@@ -1,16 +1,21 @@
 //! What an agent or a server tells its successor: whom it serves now.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// A successor goes ahead only if it would serve all of these too.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Serving {
     pub pods: Vec<Served>,
     /// Whom it asks for sessions as, if that is known.
     pub principal: Option<String>,
-    /// Its `--accept-loss`. Those were for the change that brought it, and are spent.
+    /// Its `--accept-loss`, and its predecessors'. Those were for earlier changes, and are spent.
     pub accepted: Vec<String>,
+    /// The most requests that were answered in one second, by the UID of each pod that has called.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rates: BTreeMap<String, u32>,
 }
 
 /// A pod, or one container of it, that has credentials.

@@ -11,29 +11,34 @@ const SHOWN_PODS: usize = 5;
 /// Past this many namespaces, the hint accepts the loss for all.
 const HINTED_NAMESPACES: usize = 8;
 
-const OPENING: &str = "this node is active, and with audit or without its takeover label \
-    every pod there would have the node's role, and no other. \
-    If that is not meant, set audit to false, or label the node";
-
 /// A change would take credentials from running pods.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "{losses}. To go ahead all the same, repeat the upgrade with --set 'acceptLoss={{{hint}}}'{remark}"
-)]
+#[error("{losses}{advice}")]
 pub struct Blocked {
     pub(super) losses: String,
-    hint: String,
-    remark: String,
+    advice: String,
+}
+
+fn accepting(entries: &[String]) -> String {
+    format!(
+        ". To go ahead all the same, repeat the upgrade with --set 'acceptLoss={{{}}}'",
+        entries.join(",")
+    )
 }
 
 impl Blocked {
-    /// For an agent that would put an active node into standby.
-    pub(super) fn opening(spent: &[String]) -> Self {
+    /// For a proof that could not be made. It is tried again.
+    pub fn unproven() -> Self {
         Self {
-            losses: OPENING.into(),
-            hint: unspent(AcceptedLoss::ALL, spent).unwrap_or_default(),
-            remark: String::new(),
+            losses: "the record of pods' calls could not be read".into(),
+            advice: String::new(),
         }
+    }
+
+    /// For losses that are no one namespace's.
+    pub(super) fn of_all(losses: String, spent: &[String]) -> Self {
+        let advice = accepting(unspent(AcceptedLoss::ALL, spent).as_slice());
+        Self { losses, advice }
     }
 
     /// The hint keeps what is `in_force` and names a namespace that `exists`. It repeats nothing that is `spent`.
@@ -67,8 +72,7 @@ impl Blocked {
         let hint: Vec<_> = kept.iter().map(ToString::to_string).chain(added).collect();
         Self {
             losses: describe(losses),
-            hint: hint.join(","),
-            remark,
+            advice: accepting(&hint) + &remark,
         }
     }
 }
@@ -90,7 +94,7 @@ pub fn describe(losses: &[Loss]) -> String {
             .insert(loss.entry.pod.title());
     }
     let count = by_cause.values().flatten().collect::<BTreeSet<_>>().len();
-    let mut parts = vec![format!("{count} pod(s) would get no credentials")];
+    let mut parts = vec![format!("{count} pod(s) would be refused")];
     let mut groups = by_cause.iter();
     for (cause, pods) in groups.by_ref().take(SHOWN_CAUSES) {
         parts.push(format!("for {}: {cause}", some_of(pods.iter())));

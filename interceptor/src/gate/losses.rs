@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Few enough that each is fetched within its patience, and enough for a whole node at once.
 const PODS_AT_ONCE: usize = 256;
 
-/// A pod, or a container, that the change would take credentials from.
+/// A pod, or a container, that the change would take something from.
 pub struct Loss {
     pub served: Served,
     pub entry: Arc<Entry>,
@@ -33,6 +33,19 @@ pub struct Loss {
 }
 
 impl Loss {
+    /// Of a whole pod, by the settings.
+    pub fn of_pod(entry: Arc<Entry>, cause: impl Into<String>) -> Self {
+        Self {
+            served: Served {
+                uid: entry.pod.cgroup_uid().into(),
+                ..Served::default()
+            },
+            entry,
+            cause: cause.into(),
+            is_tolerated: false,
+        }
+    }
+
     /// Whether the pod is still there, and is decided about as it was.
     pub(super) fn still_applies(&self, roster: &Roster) -> bool {
         roster.get(&self.served.uid).is_some_and(|now| {
@@ -99,19 +112,10 @@ impl Gate {
 
     /// Those of the predecessor's pods that a daemon with no wire would not reach.
     pub fn losses_without_wire(&self, predecessor: &Serving) -> Vec<Loss> {
-        let loss = |served: &Served| {
-            Some(Loss {
-                served: served.clone(),
-                entry: self.roster.get(&served.uid)?,
-                cause: "it is served by the wire, which would be off".into(),
-                is_tolerated: false,
-            })
-        };
-        predecessor
-            .pods
-            .iter()
-            .filter(|served| served.wired)
-            .filter_map(loss)
+        let wired = predecessor.pods.iter().filter(|served| served.wired);
+        wired
+            .filter_map(|served| self.roster.get(&served.uid))
+            .map(|entry| Loss::of_pod(entry, "it is served by the wire, which would be off"))
             .collect()
     }
 

@@ -12,6 +12,7 @@ mod tests;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
@@ -35,10 +36,16 @@ const EVENT_GAP: Duration = Duration::from_secs(60);
 /// A successor waits for our answer, and can do without the principal.
 const PRINCIPAL_PATIENCE: Duration = Duration::from_secs(2);
 
+const OPENING: &str = "this node is active, and with audit or without its takeover label \
+    every pod there would have the node's role, and no other. \
+    If that is not meant, set audit to false, or label the node";
+
 /// One daemon's side of the rule, as a successor and as a predecessor.
 pub struct Gate {
     roster: Arc<Roster>,
     accepted: Vec<AcceptedLoss>,
+    /// Those of earlier changes.
+    inherited: Mutex<BTreeSet<String>>,
     trials: Trials,
     events: Events,
     /// The UID of this daemon's own pod, which gets the Events.
@@ -60,6 +67,7 @@ impl Gate {
         Arc::new(Self {
             roster,
             accepted,
+            inherited: Mutex::default(),
             trials,
             events,
             instance,
@@ -99,10 +107,13 @@ impl Gate {
                 .assignments()
                 .filter_map(|(container, assignment)| served(entry, container, assignment))
         });
+        let mut accepted = self.inherited.lock().clone();
+        accepted.extend(self.accepted.iter().map(ToString::to_string));
         Serving {
             pods: pods.collect(),
             principal: principal.ok().and_then(Result::ok),
-            accepted: self.accepted.iter().map(ToString::to_string).collect(),
+            accepted: accepted.into_iter().collect(),
+            ..Serving::default()
         }
     }
 
@@ -146,15 +157,41 @@ impl Gate {
 
     /// Lets an active node go into standby only if every loss is accepted, since that opens it to later pods too.
     pub fn judge_opening(&self, spent: &[String]) -> Result<(), Blocked> {
+        self.unless_all_is_accepted(OPENING.into(), spent)
+    }
+
+    /// The same for cutting the host's own cgroups off, which belong to no namespace.
+    pub fn judge_host(
+        &self,
+        cut_off: Result<Vec<String>>,
+        spent: &[String],
+    ) -> Result<(), Blocked> {
+        let losses = match cut_off {
+            Ok(cgroups) if cgroups.is_empty() => return Ok(()),
+            Ok(cgroups) => format!(
+                "the host's processes in {} would lose the real service, unless --host-cgroup names them",
+                cgroups.join(", ")
+            ),
+            Err(error) => format!("it is not known what the host would lose: {error:#}"),
+        };
+        self.unless_all_is_accepted(losses, spent)
+    }
+
+    fn unless_all_is_accepted(&self, losses: String, spent: &[String]) -> Result<(), Blocked> {
         let accepts_all = |accepted: &AcceptedLoss| {
             accepted.covers(AcceptedLoss::ALL) && !spent.contains(&accepted.to_string())
         };
         if self.accepted.iter().any(accepts_all) {
             return Ok(());
         }
-        let blocked = Blocked::opening(spent);
+        let blocked = Blocked::of_all(losses, spent);
         self.report_blocked(&blocked);
         Err(blocked)
+    }
+
+    /// Has successors told of these acceptances too, so that a rollback cannot bring one back.
+    pub fn inherit(&self, spent: Vec<String>) {
+        self.inherited.lock().extend(spent);
     }
 
     /// Ends the proof, and says who loses by the change. With no predecessor left, that needs no verdict.

@@ -146,7 +146,7 @@ async fn settings_that_take_a_role_or_an_exemption_away_are_stopped() {
     let pod = pod(&[("role", "app")]);
     let without_base = daemon_with(
         Policy {
-            base: None,
+            given_base: None,
             ..policy(&[])
         },
         &[],
@@ -182,6 +182,17 @@ async fn an_accepted_loss_is_for_one_change() {
             "{new}: {objection}"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_revives_no_acceptance() {
+    let pod = pod(&[("role", "other")]);
+    let first = daemon("--accept-loss=shop", AHEAD, &pod).serving().await;
+    let second = daemon("--profile=kube2iam", AHEAD, &pod);
+    second.gate.inherit(first.accepted);
+    let rolled_back = daemon("--accept-loss=shop", AHEAD, &pod);
+    let objection = rolled_back.objection(&second.serving().await).await;
+    assert!(objection.contains("{shop@2}"), "{objection}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,6 +3,7 @@
 //! May use: kernel, settings.
 
 mod cri;
+mod kubelet;
 mod layout;
 mod network;
 mod node_daemons;
@@ -11,14 +12,22 @@ pub mod runtime;
 use std::{
     path::{Path, PathBuf},
     sync::OnceLock,
+    time::Duration,
 };
 
+use jiff::Timestamp;
+use rustix::time::{ClockId, clock_gettime};
+
 pub use self::{
+    kubelet::Kubelet,
     layout::{PodCgroup, is_qos_class},
     network::PodNetworks,
     node_daemons::NodeDaemons,
 };
-use crate::kernel::{CgroupId, Cgroups, namespaces::on_host_network, wire::Origin};
+use crate::{
+    kernel::{CgroupId, Cgroups, namespaces::on_host_network, wire::Origin},
+    support::clock,
+};
 
 /// Who made a connection.
 #[derive(Debug, Default)]
@@ -95,6 +104,14 @@ impl Callers {
     pub fn is_on_host_network(&self, pod: &PodCgroup) -> bool {
         let threads = self.threads_of(pod);
         !threads.is_empty() && threads.into_iter().all(on_host_network)
+    }
+
+    /// When its oldest process started, if it has one.
+    pub fn start_of(&self, pod: &PodCgroup) -> Option<Timestamp> {
+        let threads = self.threads_of(pod).into_iter();
+        let since_boot = threads.filter_map(network::start_time).min()?;
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
+        Some(clock::now() - uptime.saturating_sub(since_boot))
     }
 
     /// In a PID namespace of its own, the agent would find no thread to follow into a pod's network.

@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     io,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -43,16 +44,16 @@ impl PodNetworks {
     }
 }
 
-/// In ticks since boot.
-fn start_time(thread: u32) -> Option<u64> {
+/// How long after boot it started.
+pub(super) fn start_time(thread: u32) -> Option<Duration> {
     /// Counted from after the command's name, which may hold anything. See `proc_pid_stat(5)`.
     const FIELD: usize = 19;
+    /// Its unit, whatever the kernel's own clock is.
+    const TICK_MILLIS: u64 = 10;
     let stat = fs::read(format!("/proc/{thread}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
-    stat.rsplit_once(')')?
-        .1
-        .split_whitespace()
-        .nth(FIELD)?
-        .parse()
-        .ok()
+    let ticks = stat.rsplit_once(')')?.1.split_whitespace().nth(FIELD)?;
+    Some(Duration::from_millis(
+        ticks.parse::<u64>().ok()? * TICK_MILLIS,
+    ))
 }

@@ -136,7 +136,7 @@ impl<'a> Exchange<'a> {
         let path = self.check_form()?;
         let is_metadata = self.route == Route::Metadata;
         let is_open_to_all = self.route == Route::Token
-            || is_metadata && self.imds.allow_list.upstream_path(path).is_some();
+            || is_metadata && self.imds.admission.upstream_path(None, path).is_some();
         let entry = self
             .visit
             .entry(if is_open_to_all {
@@ -156,7 +156,7 @@ impl<'a> Exchange<'a> {
         if self.route == Route::Token {
             return Ok(self.token().await?);
         }
-        self.check_token(self.imds.foreign_tokens).await?;
+        self.check_token().await?;
         if self.visit.caller.pod.is_none() {
             return Err(Denial::new(Cause::PodUnknown, "the caller is not in a pod").into());
         }
@@ -165,10 +165,8 @@ impl<'a> Exchange<'a> {
         {
             return Err(Denial::refusing(&entry.pod, denial).into());
         }
-        let upstream_path = |path: &MetadataPath| match &entry {
-            Some(entry) => entry.metadata.upstream_path(path),
-            None => self.imds.allow_list.upstream_path(path),
-        };
+        let upstream_path =
+            |path: &MetadataPath| self.imds.admission.upstream_path(entry.as_deref(), path);
         match (
             self.route,
             is_metadata.then(|| upstream_path(path)).flatten(),
@@ -183,6 +181,11 @@ impl<'a> Exchange<'a> {
             }
             (Route::IamInfo, _) => Ok(Box::pin(self.iam_info(entry)).await?),
             (Route::Metadata, None) => {
+                if let Some(entry) = &entry
+                    && let Some(awaited) = entry.awaited()
+                {
+                    return Err(Denial::refusing(&entry.pod, awaited).into());
+                }
                 let pod = entry.as_ref().map(|entry| &entry.pod);
                 Err(Denial::from(path.blocked_for(pod)).into())
             }

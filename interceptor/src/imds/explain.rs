@@ -36,11 +36,7 @@ impl Exchange<'_> {
             ));
         }
         let entry = self.visit.entry(SHORT_PATIENCE).await;
-        let is_relayed = entry
-            .as_ref()
-            .is_some_and(|entry| self.visit.exemption(entry).is_some());
-        self.check_token(is_relayed || self.imds.foreign_tokens)
-            .await?;
+        self.check_token().await?;
 
         let explanation = self.diagnose(entry.as_deref()).await;
         let accepted = headers

@@ -1,7 +1,7 @@
 //! Hands out tokens, and checks the one that a request presents.
 
 use hyper::header::HeaderValue;
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
 use super::{
     Token,
@@ -68,27 +68,29 @@ impl Exchange<'_> {
         ))
     }
 
-    /// With no word from the real service, it passes: identity never rests on a token.
+    /// A pod may hold one from before the guard, or from the previous tool. Identity never rests on it.
     async fn is_real_token(&self, token: &HeaderValue) -> bool {
         let verdict = self
             .imds
             .metadata
             .accepts(token, || self.visit.may_read_upstream());
-        !token.is_empty() && Box::pin(timeout(SHORT_PATIENCE, verdict)).await != Ok(Some(false))
+        if token.is_empty() {
+            return false;
+        }
+        let verdict = Box::pin(timeout(SHORT_PATIENCE, verdict)).await;
+        verdict.ok().flatten().unwrap_or(self.imds.foreign_tokens)
     }
 
-    /// The real service's tokens pass too if `accepts_real`.
-    pub async fn check_token(&self, accepts_real: bool) -> Result<(), Denial> {
+    /// Refuses a token that is not good, and a request without one if those are required.
+    pub async fn check_token(&self) -> Result<(), Denial> {
+        let admission = &self.imds.admission;
         match self.presented_token() {
             Some((_, Token::Valid)) => Ok(()),
-            Some((token, Token::Foreign)) if accepts_real && self.is_real_token(token).await => {
-                Ok(())
+            Some((token, Token::Foreign)) if self.is_real_token(token).await => Ok(()),
+            None => {
+                let _ = Box::pin(timeout_at(self.deadline, admission.until_decided())).await;
+                admission.check_tokenless()
             }
-            None if !self.imds.require_imdsv2 => Ok(()),
-            None => Err(Denial::new(
-                Cause::TokenRequired,
-                "IMDSv2 is required: PUT /latest/api/token first",
-            )),
             Some(_) => Err(Denial::new(
                 Cause::BadToken,
                 "the IMDSv2 token has expired, or was not issued to this pod",

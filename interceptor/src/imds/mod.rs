@@ -2,6 +2,7 @@
 //!
 //! May use: aws, broker, compat, identity, ingress, policy, settings.
 
+mod admission;
 mod documents;
 mod exchange;
 mod explain;
@@ -24,7 +25,10 @@ use tokio_util::{io::InspectReader, task::TaskTracker};
 use tracing::debug;
 
 use self::exchange::Exchange;
-pub use self::token::{Token, Tokens};
+pub use self::{
+    admission::{Admission, Habits},
+    token::{Token, Tokens},
+};
 use crate::{
     aws::MetadataService,
     broker::{Broker, Visit},
@@ -32,7 +36,7 @@ use crate::{
     formats::{Call, Route},
     identity::{Caller, PodCgroup},
     ingress::{Connection, Responder, WireNeed},
-    policy::{AllowList, MetadataPath},
+    policy::MetadataPath,
     settings::{AgentFlags, RoleListing},
     support::{
         clock,
@@ -51,11 +55,9 @@ pub struct Imds {
     broker: Arc<Broker>,
     metadata: Arc<MetadataService>,
     tokens: Tokens,
-    /// What flags open to every pod, and so to one that is not known yet.
-    allow_list: AllowList,
-    require_imdsv2: bool,
+    admission: Arc<Admission>,
     pod_explain: bool,
-    /// Accept the real service's tokens too, which the previous tool handed out.
+    /// Accept the real service's tokens, which the previous tool handed out, on trust if need be.
     foreign_tokens: bool,
     /// Hand out the real service's tokens, which still work if the node returns to the previous tool.
     relay_tokens: bool,
@@ -72,6 +74,7 @@ impl Imds {
         broker: Arc<Broker>,
         metadata: Arc<MetadataService>,
         tokens: Tokens,
+        admission: Arc<Admission>,
     ) -> Arc<Self> {
         let mut server = http::server(SLOW_REQUEST);
         // One request a connection, like the real service. No client then holds a connection that a
@@ -85,8 +88,7 @@ impl Imds {
             broker,
             metadata,
             tokens,
-            allow_list: flags.allow_list(),
-            require_imdsv2: flags.imds.require_imdsv2,
+            admission,
             pod_explain: flags.imds.pod_explain,
             foreign_tokens: flags.imds.foreign_tokens || is_migrating,
             relay_tokens: is_migrating,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use clap::ValueEnum;
+
 use super::{
     documents,
     exchange::{Answer, Exchange},
@@ -35,7 +37,7 @@ impl Exchange<'_> {
                     Outcome::NoRole | Outcome::Refused | Outcome::StsDenied
                 ) =>
             {
-                let base = self.imds.broker.resolver.roster.policy.base.as_ref();
+                let base = self.imds.broker.resolver.roster.policy.base();
                 Ok(Answer::served(documents::iam_info_without_role(base)))
             }
             info => info.map(Answer::served),
@@ -49,7 +51,7 @@ impl Exchange<'_> {
         path: &MetadataPath,
     ) -> Result<Answer, Denial> {
         if self.route != Route::Credentials {
-            let describe = |role: Role| self.listed_name(&role).to_owned();
+            let describe = |role: Role| spelling(&role, self.imds.role_listing).to_owned();
             return Ok(Answer::served(
                 self.visit.role(entry, self.deadline, describe).await?,
             ));
@@ -64,27 +66,30 @@ impl Exchange<'_> {
 
     /// The name is only compared. It never chooses a role.
     fn check_name(&self, role: &Role, asked: &str) -> Result<(), Denial> {
-        let listed = self.listed_name(role);
-        // An SDK may have had the name from the previous tool, in that tool's spelling.
-        if role.arn.is_called(asked) || asked == listed.trim_start_matches('/') {
+        // An SDK may have had the name from the previous tool or an earlier agent, in their spelling.
+        let is_spelling = |&form| asked == spelling(role, form).trim_start_matches('/');
+        if role.arn.is_called(asked) || RoleListing::value_variants().iter().any(is_spelling) {
             return Ok(());
         }
         Err(Denial::new(
             Cause::OtherRole,
-            format!("the pod's role is {listed}"),
+            format!(
+                "the pod's role is {}",
+                spelling(role, self.imds.role_listing)
+            ),
         ))
     }
+}
 
-    fn listed_name<'a>(&self, role: &Role<'a>) -> &'a str {
-        let names_it = |annotation: &&str| {
-            role.arn
-                .as_str()
-                .ends_with(annotation.trim_start_matches('/'))
-        };
-        match self.imds.role_listing {
-            RoleListing::Name => role.arn.name(),
-            RoleListing::Relative => role.arn.relative_to(role.base),
-            RoleListing::Annotation => role.annotation.filter(names_it).unwrap_or(role.arn.name()),
-        }
+fn spelling<'a>(role: &Role<'a>, form: RoleListing) -> &'a str {
+    let names_it = |annotation: &&str| {
+        role.arn
+            .as_str()
+            .ends_with(annotation.trim_start_matches('/'))
+    };
+    match form {
+        RoleListing::Name => role.arn.name(),
+        RoleListing::Relative => role.arn.relative_to(role.base),
+        RoleListing::Annotation => role.annotation.filter(names_it).unwrap_or(role.arn.name()),
     }
 }

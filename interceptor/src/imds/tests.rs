@@ -10,6 +10,7 @@ use crate::{fuzz, policy::MetadataPath, settings::tests::agent};
 
 fn upstream(flags: &[&str], raw: &str) -> Option<String> {
     agent(flags)
+        .imds
         .allow_list()
         .upstream_path(&MetadataPath::parse(raw)?)
 }

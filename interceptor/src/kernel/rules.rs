@@ -13,7 +13,7 @@ use std::{io, net::IpAddr};
 
 use anyhow::{Context, Result};
 use interceptor_ebpf::{METADATA_V4, METADATA_V6};
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage,
     route::RouteProtocol,
@@ -21,12 +21,17 @@ use netlink_packet_route::{
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::{Netlink, Unparsed};
+use super::netlink::{self, Netlink, Unparsed};
 
 /// Priorities. These come before any CNI's, and after the kernel's own rule at 0.
 const SKIP: u32 = 5;
 const PROHIBIT: u32 = 6;
 const RESUME: u32 = 7;
+
+/// The layout of a rule, from `linux/fib_rules.h`.
+const HEADER_BYTES: usize = 12;
+const FRA_DST: u16 = 1;
+const FRA_PRIORITY: u16 = 6;
 
 /// Adds the rules that are missing, and counts them.
 pub fn install() -> Result<usize> {
@@ -37,6 +42,31 @@ pub fn install() -> Result<usize> {
         io::ErrorKind::AlreadyExists,
     )
     .context("adding routing rules (they need CONFIG_IP_MULTIPLE_TABLES and CAP_NET_ADMIN)")
+}
+
+/// Whether forwarded packets to the IPv4 address are refused.
+pub fn are_installed() -> Result<bool> {
+    let mut request = RuleMessage::default();
+    request.header.family = AddressFamily::Inet;
+    let netlink = Netlink::open(NETLINK_ROUTE)?;
+    let all: Vec<Unparsed> = netlink.ask(RouteNetlinkMessage::GetRule(request), NLM_F_DUMP)?;
+    let is_ours = |Unparsed(rule): &Unparsed| {
+        let attributes = rule.get(HEADER_BYTES..).unwrap_or_default();
+        netlink::number(attributes, FRA_PRIORITY) == Some(PROHIBIT)
+            && netlink::attribute(attributes, FRA_DST) == Some(METADATA_V4.octets().into())
+    };
+    Ok(all.iter().any(is_ours))
+}
+
+/// The same rules as arguments of `ip`, in the order to add them in.
+pub fn as_commands(to: IpAddr) -> [String; 3] {
+    let family = if to.is_ipv4() { 4 } else { 6 };
+    [
+        format!("priority {RESUME} to {to} nop"),
+        format!("priority {SKIP} to {to} iif lo goto {RESUME}"),
+        format!("priority {PROHIBIT} to {to} prohibit"),
+    ]
+    .map(|rule| format!("-{family} rule add {rule} protocol kernel"))
 }
 
 /// Removes the rules that are there, and counts them.

@@ -52,6 +52,14 @@ impl Pod {
         (self.has_runtime_class || self.privileged) && !self.host_network && !self.finished
     }
 
+    /// Whether its environment gives an SDK credentials, which it then prefers to ours.
+    pub fn brings_credentials(&self) -> bool {
+        use Bypass::{ContainerCredentials, StaticKeys, WebIdentity};
+        [StaticKeys, WebIdentity, ContainerCredentials]
+            .iter()
+            .any(|source| self.bypasses.contains(source))
+    }
+
     /// Its runtime class, if that is known to have a network stack of its own.
     pub fn sandbox(&self) -> Option<&str> {
         self.bypasses.iter().find_map(|bypass| match bypass {

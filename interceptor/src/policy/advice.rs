@@ -31,6 +31,8 @@ impl Refusal {
             Self::TooManySessions(_) => Cause::TooManySessions,
             Self::Denied(_) => Cause::DeniedByRule,
             Self::RulesUnread => Cause::RulesUnread,
+            Self::Undiscovered => Cause::MetadataDown,
+            Self::AccountUnread => Cause::NoSession,
             Self::Unfilled { .. } | Self::BadRole { .. } => Cause::RuleFails,
             Self::TwoPolicies { .. } | Self::OwnPolicy { .. } => Cause::TwoPolicies,
             Self::ContainersOnWire => Cause::ContainersOnWire,

@@ -89,6 +89,11 @@ impl Keys {
         }
     }
 
+    /// Keeps these labels too, of the pods that arrive from here on.
+    pub fn keep_pod_labels<'a>(&self, keys: impl Iterator<Item = &'a str>) {
+        self.pod_labels.write().extend(keys.map(String::from));
+    }
+
     /// Whether a decision reads this very annotation.
     pub fn is_read(&self, key: &str) -> bool {
         self.annotations.iter().any(|(known, _)| known == key)

@@ -27,7 +27,10 @@ mod standing;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
@@ -59,7 +62,10 @@ pub struct Policy {
     pub keys: Arc<Keys>,
     pub role_key: String,
     pub external_id_key: String,
-    pub base: Option<Base>,
+    /// What flags put before a role's name. [`Self::base`] is the one in force.
+    pub given_base: Option<Base>,
+    /// Empty until the real metadata service has answered. No role is given before that.
+    pub discovered: Arc<OnceLock<Discovered>>,
     /// The exemptions, the default role and the metadata that flags give.
     pub flag_rules: Vec<Arc<AccessRule>>,
     /// Where the named rules are, if there are to be any.
@@ -74,6 +80,13 @@ pub struct Policy {
     pub token_audience: &'static str,
     /// Decide only denials and exemptions, and leave roles to `interceptor server`.
     pub delegate: bool,
+}
+
+/// What the settings leave to the real metadata service.
+#[derive(Default)]
+pub struct Discovered {
+    pub base: Option<Base>,
+    pub default_role: Option<Arc<AccessRule>>,
 }
 
 /// The objects that a decision rests on.
@@ -149,10 +162,16 @@ impl From<Result<Option<Request>, Refusal>> for Decision {
 }
 
 impl Policy {
+    /// What goes before a role's name.
+    pub fn base(&self) -> Option<&Base> {
+        let discovered = self.discovered.get().and_then(|found| found.base.as_ref());
+        discovered.or(self.given_base.as_ref())
+    }
+
     /// Decides what a pod gets. The work is linear in the size of its objects.
     ///
     /// The order is: a denial, an exemption, the pod's annotation, web identity, the first rule with a
-    /// role, the default role. `request` has the last four.
+    /// role, a platform's preset, the default role. `request` has those that give a role.
     pub fn rule(&self, facts: Facts) -> Ruling {
         let matched = self.matched(facts);
         if let Some(decision) = self.without_a_role(facts.pod, &matched) {

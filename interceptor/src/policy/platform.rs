@@ -1,10 +1,10 @@
 //! The add-ons of each platform that use the node's role, by their projects' own manifests.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use clap::ValueEnum;
 
-use super::{AccessRule, Selector, rules::TextPattern};
+use super::{AccessRule, Policy, RuleName, Selector, rules::TextPattern};
 
 /// Who made the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -23,7 +23,7 @@ pub enum AddOn {
     Static,
 }
 
-const SYSTEM: &str = "kube-system";
+const SYSTEM: &str = Platform::SYSTEM;
 const EKS: &[AddOn] = &[
     AddOn::Account(SYSTEM, "aws-node"),
     AddOn::Label("app.kubernetes.io/name", "eks-pod-identity-agent"),
@@ -45,7 +45,38 @@ const KOPS: &[AddOn] = &[
     AddOn::Account(SYSTEM, "cilium-operator"),
 ];
 
+/// Those of kOps's static pods that call AWS. Every other installer's static pods look alike.
+const KOPS_ETCD: &[AddOn] = &[
+    AddOn::Label("k8s-app", "etcd-manager-main"),
+    AddOn::Label("k8s-app", "etcd-manager-events"),
+];
+
+impl Policy {
+    /// The name of the rules that [`Self::spare_add_ons`] adds.
+    pub fn sparing() -> RuleName {
+        RuleName::Flag("the wait for --platform".into())
+    }
+
+    /// Exempts the add-ons of any platform, if their cgroups have these UIDs.
+    pub fn spare_add_ons(&mut self, cgroup_uids: BTreeSet<String>) {
+        let cgroup_uids = Some(Arc::new(cgroup_uids));
+        let add_ons = EKS.iter().chain(KOPS).chain(KOPS_ETCD);
+        for add_on in add_ons.filter(|add_on| !matches!(add_on, AddOn::Static)) {
+            let selector = Selector {
+                cgroup_uids: cgroup_uids.clone(),
+                ..add_on.selector()
+            };
+            self.keys.keep_pod_labels(selector.pod_label_keys());
+            self.flag_rules
+                .push(AccessRule::last_resort(Self::sparing(), selector));
+        }
+    }
+}
+
 impl Platform {
+    /// Where most add-ons run. Only administrators run pods there.
+    pub const SYSTEM: &str = "kube-system";
+
     /// The audience that its OIDC provider in IAM expects, or EKS's if there is no platform.
     pub fn token_audience(platform: Option<Self>) -> &'static str {
         match platform {
@@ -65,15 +96,24 @@ impl Platform {
         })
     }
 
-    /// They exempt each add-on, unless it names a role of its own.
+    /// They exempt each add-on that has no other source of credentials.
     pub fn rules(self) -> impl Iterator<Item = Arc<AccessRule>> {
         let name = self
             .to_possible_value()
             .map(|value| format!("--platform={}", value.get_name()))
             .unwrap_or_default();
-        self.add_ons()
-            .iter()
-            .map(move |add_on| AccessRule::exempting(name.clone(), add_on.selector()))
+        self.add_ons().iter().map(move |add_on| {
+            AccessRule::last_resort(RuleName::Flag(name.clone()), add_on.selector())
+        })
+    }
+
+    /// Those that its add-ons run in.
+    pub fn namespaces(self) -> BTreeSet<&'static str> {
+        let namespace = |add_on: &AddOn| match *add_on {
+            AddOn::Account(namespace, _) => namespace,
+            AddOn::Label(..) | AddOn::Static => SYSTEM,
+        };
+        self.add_ons().iter().map(namespace).collect()
     }
 
     /// Whether a workload is an add-on of any platform.
@@ -106,7 +146,6 @@ impl AddOn {
         let exact = |text: &str| TextPattern::Exact(text.into());
         let in_system = Selector {
             namespace: Some(exact(SYSTEM)),
-            names_no_role: true,
             ..Selector::default()
         };
         match self {

@@ -39,6 +39,10 @@ pub enum Refusal {
     Denied(RuleName),
     #[error("the access rules have not been read yet")]
     RulesUnread,
+    #[error("the real metadata service has not named the node's account and region yet")]
+    Undiscovered,
+    #[error("the pod's service account has not been read yet")]
+    AccountUnread,
     #[error("no rule allows the role {role}: {why}")]
     NoAccessRule { role: String, why: String },
     #[error("{rule} cannot be applied: {why}")]
@@ -103,6 +107,14 @@ impl Refusal {
             Self::Misspelt { .. } | Self::TooManySessions(_) => true,
             _ => false,
         }
+    }
+
+    /// Whether it lasts only until the agent has read what it starts with.
+    pub fn awaits_start(&self) -> bool {
+        matches!(
+            self,
+            Self::RulesUnread | Self::Undiscovered | Self::AccountUnread
+        )
     }
 
     /// Whether a newer version of the namespace could lift it.

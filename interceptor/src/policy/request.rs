@@ -209,12 +209,9 @@ impl Policy {
             Err(shortfalls) => shortfalls,
         };
         shortfalls.truncate(SHOWN_SHORTFALLS);
-        let by_namespace = self.permissions.check(
-            &facts.pod.namespace,
-            facts.namespace,
-            role,
-            self.base.as_ref(),
-        );
+        let by_namespace =
+            self.permissions
+                .check(&facts.pod.namespace, facts.namespace, role, self.base());
         by_namespace.map_err(|refusal| match refusal {
             refusal if shortfalls.is_empty() => refusal,
             Refusal::NoRule { .. } | Refusal::NoAccessRule { .. } => Refusal::NoAccessRule {
@@ -287,7 +284,7 @@ impl Policy {
     }
 
     fn resolve(&self, key: &str, role: &str) -> Result<RoleArn, Refusal> {
-        RoleArn::resolve(role, self.base.as_ref()).map_err(|why| Refusal::bad(key, why))
+        RoleArn::resolve(role, self.base()).map_err(|why| Refusal::bad(key, why))
     }
 }
 

@@ -32,7 +32,7 @@ use crate::{
     formats::server::SERVER_NAME,
     gate::Gate,
     kernel,
-    model::{Namespace, Pod, ServiceAccount},
+    model::{Namespace, Pod},
     policy::Policy,
     replicas::Trust,
     settings::ServerFlags,
@@ -132,11 +132,13 @@ async fn release_memory() {
 async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
     let common = &flags.common;
     let metadata = MetadataService::new(common.aws.metadata_endpoint.clone(), [].into());
+    let discovered = startup::discover(&common.policy, &metadata).await?;
     let policy = Policy {
         web_identity: flags.web_identity,
-        ..startup::policy(common, &metadata).await?
+        discovered: Arc::new(discovered.into()),
+        ..startup::policy(common)?
     };
-    let sts = startup::sts(&common.aws, &policy, &metadata, api.clone()).await?;
+    let sts = startup::sts(&common.aws, policy.base(), &metadata, api.clone()).await?;
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.
     Ok(Roster::new(policy, Cache::new(sts), Fetch::OnDemand))
 }
@@ -169,12 +171,7 @@ fn watch(
     let rules = RuleKeeper::start(parts, api, period)?;
     watches.extend(rules.watch());
     if flags.web_identity {
-        watches.push(roster.follow(
-            api,
-            Resource::all::<ServiceAccount>(),
-            period,
-            Roster::on_service_accounts,
-        ));
+        watches.push(roster.follow_service_accounts(api, None, period));
     }
     Ok((watches, rules))
 }

@@ -42,6 +42,7 @@ impl Succession {
         }
         let connections = Connections::new(others, &self.trust)?;
         let mut inherited = Vec::new();
+        let mut spent = Vec::new();
         let mut has_heard = false;
         for replica in connections.replicas.values() {
             let ask = async || {
@@ -54,6 +55,7 @@ impl Succession {
                 Ok(serving) => {
                     withdrawn.extend(self.prove_against(&serving, ask).await?);
                     inherited.extend(serving.pods);
+                    spent.extend(serving.accepted);
                     has_heard = true;
                 }
                 Err(error) => info!(
@@ -73,6 +75,7 @@ impl Succession {
                 .await
                 .context("no new pod would be served")?;
         }
+        self.gate.inherit(spent);
         // Their agents will not ask before the next renewal, and the next change may come sooner.
         inherited
             .iter()

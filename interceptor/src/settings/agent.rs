@@ -13,7 +13,7 @@ use super::{
 use crate::{
     formats::server::SERVER_NAME,
     model::is_label_key,
-    policy::{AllowList, NodeSecret},
+    policy::{AllowList, NodeSecret, Platform},
     support::admin::RunDir,
 };
 
@@ -77,7 +77,7 @@ pub struct AgentFlags {
     /// The container runtime's socket on the node, which proves static pods and names containers [default: the usual places]
     #[arg(long, value_name = "FILE", value_parser = not_empty)]
     pub runtime_socket: Option<String>,
-    /// The kubelet's own folder on the node, by whose sockets it is known
+    /// The kubelet's own folder on the node, for its sockets and its pods' service accounts
     #[arg(long, value_name = "FOLDER", default_value = "/var/lib/kubelet", value_parser = not_empty)]
     pub kubelet_dir: String,
     /// How the guard is attached to the interfaces that lead out of the node
@@ -113,6 +113,9 @@ pub struct AgentFlags {
     /// Get sessions from the servers in this ConfigMap, as NAMESPACE/NAME, and never from STS
     #[arg(long, value_name = "CONFIGMAP")]
     pub server_directory: Option<Namespaced>,
+    /// The servers have --web-identity, so --platform passes over an add-on whose service account names a role
+    #[arg(long, env = "INTERCEPTOR_WEB_IDENTITY")]
+    pub web_identity: bool,
     /// The projected token that proves this node to the server
     #[arg(
         long,
@@ -196,13 +199,21 @@ pub struct NodeFlags {
 
 #[derive(Args, Clone)]
 pub struct ImdsFlags {
-    /// Refuse requests without a token
-    #[arg(long)]
-    pub require_imdsv2: bool,
+    /// Refuse requests without a token [default: as the instance does]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        hide_possible_values = true,
+        value_parser = clap::builder::BoolishValueParser::new()
+    )]
+    pub require_imdsv2: Option<bool>,
     /// Answer /interceptor/explain, where a container can ask why it has no credentials
     #[arg(long, default_value = "true")]
     pub pod_explain: bool,
-    /// Accept tokens that the real service issued; --takeover-label implies it
+    /// Accept the real service's tokens even while it cannot confirm them; --takeover-label implies it
     #[arg(long)]
     pub foreign_tokens: bool,
     /// What security-credentials/ calls the role
@@ -273,7 +284,7 @@ impl AgentFlags {
     /// Where the kubelet listens.
     pub fn kubelet_sockets(&self) -> Vec<PathBuf> {
         ["pod-resources", "device-plugins"]
-            .map(|folder| format!("{NODE_ROOT}/{}/{folder}/kubelet.sock", self.kubelet_dir).into())
+            .map(|folder| on_node(&self.kubelet_dir).join(folder).join("kubelet.sock"))
             .into()
     }
 
@@ -282,15 +293,25 @@ impl AgentFlags {
         self.audit || self.takeover_label.is_some()
     }
 
+    /// The label that says whether the node is to be taken over. An audit reads none.
+    pub fn label(&self) -> Option<&str> {
+        self.takeover_label.as_deref().filter(|_| !self.audit)
+    }
+
+    /// The platform, if its add-ons can have roles by their service accounts.
+    pub fn platform_with_web_identity(&self) -> Option<Platform> {
+        let has_web_identity = self.web_identity && self.server_directory.is_some();
+        self.common.policy.platform.filter(|_| has_web_identity)
+    }
+}
+
+impl ImdsFlags {
     /// Which of the node's metadata pods may read.
     pub fn allow_list(&self) -> AllowList {
         AllowList {
-            built_in: self.imds.harmless_metadata,
-            expression: self.imds.allow_metadata_regexp.clone(),
-            ..AllowList::of(
-                &self.imds.allow_metadata,
-                self.imds.allow_node_secret.clone(),
-            )
+            built_in: self.harmless_metadata,
+            expression: self.allow_metadata_regexp.clone(),
+            ..AllowList::of(&self.allow_metadata, self.allow_node_secret.clone())
         }
     }
 }

@@ -164,7 +164,8 @@ fn only_of_agent<'a>(
 ) -> Option<Translation<'a>> {
     let (name, flag) = known(agent, argument.strip_prefix("--")?)
         .filter(|(name, _)| known(command, name).is_none())?;
-    if flag.get_action().takes_values() && !argument.contains('=') {
+    if flag.get_action().takes_values() && !flag.is_require_equals_set() && !argument.contains('=')
+    {
         rest.next();
     }
     Some(Translation::Ours {

@@ -15,7 +15,7 @@ pub mod tests;
 
 pub use self::{
     accepted_loss::AcceptedLoss,
-    agent::{AgentFlags, Attachment, NodeFlags, RoleListing, on_node},
+    agent::{AgentFlags, Attachment, ImdsFlags, NodeFlags, RoleListing, on_node},
     server::{Namespaced, ServerFlags},
     shared::{ApiFlags, AwsFlags, CommonFlags, PolicyFlags},
 };

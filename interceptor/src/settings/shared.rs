@@ -10,8 +10,8 @@ use crate::{
     compat::{Dialect, Profile},
     model::{Base, RoleArn},
     policy::{
-        self, AccessRule, AllowedRoles, Exemption, Keys, Permissions, Permitted, Platform, Policy,
-        Selector, Sessions, Tag, Template,
+        self, AccessRule, AllowedRoles, Discovered, Exemption, Keys, Permissions, Permitted,
+        Platform, Policy, Selector, Sessions, Tag, Template,
     },
     support::logs,
 };
@@ -105,7 +105,7 @@ pub struct PolicyFlags {
     /// Let pods use the node's role: namespace=NAME[,service-account=NAME][,label:KEY=VALUE], or static
     #[arg(long, value_name = "RULE")]
     pub exempt: Vec<Exemption>,
-    /// Exempt this platform's add-ons, and use its audience for web identity
+    /// Exempt this platform's add-ons if they have no other credentials, and use its audience for web identity
     #[arg(long, value_enum)]
     pub platform: Option<Platform>,
     /// Let hostNetwork pods that name no role use the node's
@@ -192,7 +192,7 @@ impl CommonFlags {
     pub fn check(&self) -> Result<()> {
         let mut policy = self.policy.as_given()?;
         if self.policy.discover_base_role_arn || self.policy.discover_default_role {
-            policy.base = policy.base.or(Some(Base::unknown_account()));
+            policy.given_base.get_or_insert_with(Base::unknown_account);
         }
         for (flag, role) in [
             ("--default-role", &self.policy.default_role),
@@ -200,7 +200,7 @@ impl CommonFlags {
         ] {
             let resolved = role
                 .as_ref()
-                .map(|role| RoleArn::resolve(role, policy.base.as_ref()))
+                .map(|role| RoleArn::resolve(role, policy.base()))
                 .transpose();
             resolved.with_context(|| format!("{flag} is not valid"))?;
         }
@@ -268,7 +268,8 @@ impl PolicyFlags {
             )),
             role_key: self.role_key.clone(),
             external_id_key: self.external_id_key.clone(),
-            base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
+            given_base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
+            discovered: Arc::new(Discovered::default().into()),
             flag_rules: flag_rules.collect(),
             rule_book: None,
             permissions: Permissions {

@@ -77,7 +77,7 @@ fn every_flag_of_kube2iam_keeps_its_meaning() {
     let policy = flags.common.policy.as_given().unwrap();
     assert_eq!(policy.sessions.duration, Duration::from_secs(40 * 60));
     assert_eq!(
-        policy.base.unwrap().as_str(),
+        policy.base().unwrap().as_str(),
         "arn:aws:iam::123456789012:role/team/"
     );
     assert_eq!(
@@ -158,7 +158,7 @@ fn every_flag_of_kiam_keeps_its_meaning() {
     );
     assert_eq!(policy.permissions.permitted, Permitted::KiamV4Unanchored);
     assert_eq!(
-        policy.base.unwrap().as_str(),
+        policy.base().unwrap().as_str(),
         "arn:aws:iam::123456789012:role/k8s-"
     );
     assert!(

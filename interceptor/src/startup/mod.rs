@@ -13,8 +13,8 @@ use crate::{
     aws::{MetadataService, Sts, StsSettings},
     cluster::Api,
     model::{Base, RoleArn},
-    policy::{AccessRule, Policy, RuleBook},
-    settings::{ApiFlags, AwsFlags, CommonFlags, Namespaced},
+    policy::{AccessRule, Discovered, Policy, RuleBook},
+    settings::{ApiFlags, AwsFlags, CommonFlags, Namespaced, PolicyFlags},
     support::{logs, metrics},
 };
 
@@ -53,34 +53,40 @@ pub async fn connect(flags: &ApiFlags) -> Result<Arc<Api>> {
     Ok(Api::new(config))
 }
 
-/// The policy, with the base and the default role that are to be discovered.
-pub async fn policy(common: &CommonFlags, metadata: &MetadataService) -> Result<Policy> {
-    let flags = &common.policy;
-    let mut policy = flags.as_given()?;
-    policy.rule_book = common
-        .rules_config_map
-        .clone()
-        .map(|Namespaced { namespace, name }| RuleBook { namespace, name });
-    if flags.discover_default_role || flags.discover_base_role_arn && policy.base.is_none() {
+/// The policy, which gives no role until it has what [`discover`] finds.
+pub fn policy(common: &CommonFlags) -> Result<Policy> {
+    let rule_book = common.rules_config_map.clone();
+    Ok(Policy {
+        rule_book: rule_book.map(|Namespaced { namespace, name }| RuleBook { namespace, name }),
+        discovered: Arc::default(),
+        ..common.policy.as_given()?
+    })
+}
+
+/// The base and the default role, if the settings leave them to the real metadata service.
+pub async fn discover(flags: &PolicyFlags, metadata: &MetadataService) -> Result<Discovered> {
+    let mut discovered = Discovered::default();
+    let is_base_given = flags.base_role_arn.is_some() || flags.role_arn_prefix.is_some();
+    if flags.discover_default_role || flags.discover_base_role_arn && !is_base_given {
         let info = metadata
             .rediscover("meta-data/iam/info")
             .await
             .context("finding the base ARN (or set --base-role-arn)")?;
         let info: serde_json::Value = serde_json::from_str(&info).context("reading iam/info")?;
         let profile = info["InstanceProfileArn"].as_str().unwrap_or_default();
-        policy.base = Some(Base::of_account(profile).context("reading iam/info")?);
+        discovered.base = Some(Base::of_account(profile).context("reading iam/info")?);
     }
     if flags.discover_default_role {
         let role = metadata.nodes_role().await?;
-        policy.flag_rules.push(AccessRule::default_role(&role));
+        discovered.default_role = Some(AccessRule::default_role(&role));
     }
-    Ok(policy)
+    Ok(discovered)
 }
 
 /// A client of STS, in the node's region unless another is set.
 pub async fn sts(
     flags: &AwsFlags,
-    policy: &Policy,
+    base: Option<&Base>,
     metadata: &MetadataService,
     api: Arc<Api>,
 ) -> Result<Arc<Sts>> {
@@ -98,7 +104,7 @@ pub async fn sts(
     let principal = flags
         .assume_role_arn
         .as_ref()
-        .map(|role| RoleArn::resolve(role, policy.base.as_ref()));
+        .map(|role| RoleArn::resolve(role, base));
     let settings = StsSettings {
         region,
         endpoint: flags.sts_endpoint.clone(),

@@ -188,6 +188,7 @@ pub fn step() -> Result<Step> {
                 "the cgroups are not sealed"
             );
             mount_scratch("/run /var/lib")?;
+            hide_units()?;
             Ok(Step::Inside)
         }
         "vm" if in_vm() => mount_scratch("/var/lib").map(|()| Step::Inside),
@@ -262,6 +263,15 @@ fn mount_scratch(folders: &str) -> Result<()> {
         "the harness hides {folders}: build it somewhere else"
     );
     Ok(())
+}
+
+/// The agent leaves its boot guard among systemd's units, and only on a file system that lasts.
+fn hide_units() -> Result<()> {
+    fs::create_dir_all(logs().join("systemd/system"))?;
+    sh(&format!(
+        r#"[ ! -d /etc/systemd ] || mount --bind "${LOGS}/systemd" /etc/systemd"#
+    ))
+    .map(drop)
 }
 
 struct Hierarchy {

@@ -35,7 +35,8 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 systemd.show_status=false systemd.ru
 /// Runs the test `name`, or all, on one `kernel`, or on each.
 pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
     tools::ensure(sh, &QEMU)?;
-    let stage = Stage::for_node(sh, true)?;
+    // The reboot times nothing, so it need not wait for a release build.
+    let stage = Stage::for_node(sh, name != Some("reboot"))?;
     let root = debian(
         sh,
         "vm-root",
@@ -53,12 +54,19 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
         .into_iter()
         .filter(|series| kernel.is_none_or(|wanted| wanted == *series))
     {
-        let jobs = match name {
+        let named = name
+            .map(|name| format!("kernel {name}"))
+            .unwrap_or_default();
+        let boots: &[&[&str]] = match name {
             // Emulation makes a whole node slow, and its cgroup driver does not depend on the kernel.
-            None if series == KERNELS[0] => vec!["kernel missing-module".into(), "kernel".into()],
-            None => vec!["e2e systemd".into(), "kernel".into()],
-            Some("systemd") => vec!["e2e systemd".into()],
-            Some(name) => vec![format!("kernel {name}")],
+            None if series == KERNELS[0] => &[
+                &["kernel missing-module", "kernel", "kernel before-reboot"],
+                &["kernel after-reboot"],
+            ],
+            None => &[&["e2e systemd", "kernel"]],
+            Some("systemd") => &[&["e2e systemd"]],
+            Some("reboot") => &[&["kernel before-reboot"], &["kernel after-reboot"]],
+            Some(_) => &[&[&named]],
         };
         let machine = Machine {
             name: series.into(),
@@ -68,7 +76,7 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
             kernel_options: KERNEL_OPTIONS,
             payload: payload.clone(),
         };
-        if !machine.passes(sh, &jobs)? {
+        if !machine.passes(sh, boots)? {
             failed.push(series);
         }
     }

@@ -63,7 +63,7 @@ pub fn run(sh: &Shell, name: Option<&str>) -> Result<()> {
         payload,
     };
     let job = format!("kernel {}", name.unwrap_or_default());
-    ensure!(machine.passes(sh, &[job])?, "tests failed on arm64");
+    ensure!(machine.passes(sh, &[&[&job]])?, "tests failed on arm64");
     Ok(())
 }
 

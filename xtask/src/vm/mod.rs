@@ -70,16 +70,25 @@ fn debian(sh: &Shell, name: &str, options: &str, finish: &str) -> Result<PathBuf
 }
 
 impl Machine {
-    /// Shows its console while the harness runs the `jobs`, and tells whether all passed.
-    fn passes(&self, sh: &Shell, jobs: &[String]) -> Result<bool> {
-        let disk = self.disk(sh, jobs)?;
+    /// Boots one disk once for each list of jobs, with no clean shutdown between, and tells whether all passed.
+    fn passes(&self, sh: &Shell, boots: &[&[&str]]) -> Result<bool> {
+        let disk = self.disk(sh, boots)?;
+        let mut passed = true;
+        for number in 0..boots.len() {
+            passed &= self.boot(sh, &disk, number)?;
+        }
+        Ok(passed)
+    }
+
+    /// Shows its console while the harness runs.
+    fn boot(&self, sh: &Shell, disk: &Path, number: usize) -> Result<bool> {
         let kernel = &self.kernel;
         step(format_args!(
             "Booting {}",
             kernel.file_name().unwrap_or_default().display()
         ));
         let options = format!(
-            "root=/dev/nvme0n1 rootwait rw quiet loglevel=1 panic=-1 mitigations=off interceptor.throwaway {}",
+            "root=/dev/nvme0n1 rootwait rw quiet loglevel=1 panic=-1 mitigations=off interceptor.throwaway={number} {}",
             self.kernel_options
         );
         let emulator = self.emulator.split(' ');
@@ -102,13 +111,17 @@ impl Machine {
         Ok(qemu.wait()?.success() && passed)
     }
 
-    fn disk(&self, sh: &Shell, jobs: &[String]) -> Result<PathBuf> {
+    fn disk(&self, sh: &Shell, boots: &[&[&str]]) -> Result<PathBuf> {
         let scratch = sh.create_temp_dir()?;
         let run = scratch.path().join("run");
-        let jobs: String = jobs
-            .iter()
-            .map(|job| format!("/payload/harness {job} || ok=false\n"))
-            .collect();
+        let mut jobs = String::new();
+        for (number, of_boot) in boots.iter().enumerate() {
+            for job in *of_boot {
+                jobs += &format!(
+                    "! grep -q throwaway={number} /proc/cmdline || /payload/harness {job} || ok=false\n"
+                );
+            }
+        }
         let script = format!(
             "export PATH=/payload:/usr/lib/cni:$PATH INTERCEPTOR_CHECKOUT=/payload/checkout INTERCEPTOR_PATIENCE=10\n\
              uname -srm; ok=true\n{jobs}$ok && echo {PASSED}\n"

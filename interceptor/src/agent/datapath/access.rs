@@ -28,23 +28,9 @@ impl AccessList {
         pods: &[(PodCgroup, CgroupId)],
         kubepods: Option<&Path>,
     ) -> Result<()> {
+        let mut wanted = self.hosts();
         let maps = &self.kernel.maps;
         let present = maps.access()?;
-        let mut wanted: HashMap<_, _> = self
-            .host_cgroups
-            .iter()
-            .filter_map(|rule| self.host_entry(rule))
-            .collect();
-        // Just those cgroups: with some drivers, containers land below their runtime's.
-        let callers = &self.kernel.callers;
-        for id in self
-            .node_daemons
-            .cgroups(callers)
-            .iter()
-            .filter_map(|cgroup| callers.cgroups.id(cgroup))
-        {
-            wanted.entry(id).or_insert(access::HOST);
-        }
         wanted.extend(
             kubepods
                 .and_then(|path| self.kernel.callers.cgroups.id(path))
@@ -73,6 +59,40 @@ impl AccessList {
             maps.set_access(id, None)?;
         }
         Ok(())
+    }
+
+    /// The paths of the host's cgroups that the kernel's list lets through, and ours would not.
+    pub fn host_losses(&mut self) -> Result<Vec<String>> {
+        let wanted = self.hosts();
+        let cgroups = &self.kernel.callers.cgroups;
+        let is_in_tree = |path: &Path| {
+            let mut above = path.ancestors().filter_map(|above| cgroups.id(above));
+            above.any(|id| wanted.get(&id) == Some(&access::HOST_TREE))
+        };
+        let is_lost = |(id, kind): &(CgroupId, u32)| {
+            [access::HOST, access::HOST_TREE].contains(kind) && wanted.get(id) != Some(kind)
+        };
+        let lost = self.kernel.maps.access()?.into_iter().filter(is_lost);
+        let paths = lost.filter_map(|(id, _)| cgroups.path(id).ok());
+        let paths = paths.filter(|path| !is_in_tree(path));
+        Ok(paths.map(|path| path.display().to_string()).collect())
+    }
+
+    fn hosts(&mut self) -> HashMap<CgroupId, u32> {
+        let of_settings = self.host_cgroups.iter();
+        let mut hosts: HashMap<_, _> = of_settings
+            .filter_map(|rule| self.host_entry(rule))
+            .collect();
+        // Just those cgroups: with some drivers, containers land below their runtime's.
+        let callers = &self.kernel.callers;
+        let of_daemons = self.node_daemons.cgroups(callers);
+        for id in of_daemons
+            .iter()
+            .filter_map(|cgroup| callers.cgroups.id(cgroup))
+        {
+            hosts.entry(id).or_insert(access::HOST);
+        }
+        hosts
     }
 
     fn exists(&self, cgroup: CgroupId) -> bool {
@@ -104,9 +124,10 @@ impl AccessList {
 
     /// `None` until it can be known. Other exempt pods are relayed, since their packets would be forwarded.
     fn is_exempt_on_host(&self, cgroup: &PodCgroup) -> Option<bool> {
+        let knows_all = self.resolver.pods.health().listed && self.resolver.static_pods.are_known();
         match self.resolver.find(cgroup) {
             Some(entry) => Some(entry.exemption().is_some() && entry.pod.host_network),
-            None => self.resolver.pods.health().listed.then_some(false),
+            None => knows_all.then_some(false),
         }
     }
 }

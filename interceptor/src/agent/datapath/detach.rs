@@ -4,9 +4,9 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{LockFile, owner};
+use super::{LockFile, boot_guard, owner};
 use crate::{
-    agent::checkpoint,
+    agent::{checkpoint, ledger},
     formats::report::Removed,
     kernel::{Pins, rules, uplinks},
     settings::NodeFlags,
@@ -76,13 +76,16 @@ fn clear(flags: &NodeFlags) -> Result<Removed> {
     let pins = Pins::at(&flags.bpf_mount).ok();
     // Whatever cannot be removed must not keep the rest in place.
     let uplinks = uplinks::remove_all(pins.as_ref());
+    let boot_guard = boot_guard::remove();
     let links = pins.map_or(Ok(0), |pins| pins.remove_all())?;
     let rules = rules::remove()?;
     checkpoint::remove(&flags.run_dir());
+    ledger::remove(&flags.run_dir());
     Ok(Removed {
         links,
         rules,
         uplinks: uplinks?,
+        boot_guard: boot_guard?,
     })
 }
 

@@ -3,6 +3,7 @@
 //! Only the holder of the node's [`Lock`] may change any of it.
 
 mod access;
+pub mod boot_guard;
 pub mod detach;
 mod lock;
 pub mod owner;
@@ -102,6 +103,7 @@ pub struct Datapath {
     /// False in standby, when no pod is touched.
     intercepts: AtomicBool,
     guarded_uplinks: Mutex<Vec<String>>,
+    boot_guard_fault: Mutex<Option<String>>,
 }
 
 impl Datapath {
@@ -130,6 +132,7 @@ impl Datapath {
             ways_in: Mutex::default(),
             intercepts: AtomicBool::new(false),
             guarded_uplinks: Mutex::default(),
+            boot_guard_fault: Mutex::default(),
         }))
     }
 
@@ -218,10 +221,36 @@ impl Datapath {
         outcome
     }
 
+    /// Leaves a boot guard on the host, or takes it away. A failure is kept for `status`.
+    pub async fn mend_boot_guard(&self, is_wanted: bool) {
+        let mend = move |reconciler: &mut Reconciler| reconciler.mend_boot_guard(is_wanted);
+        let fault = self
+            .with_reconciler(mend)
+            .await
+            .err()
+            .map(|error| format!("{error:#}"));
+        let before = std::mem::replace(&mut *self.boot_guard_fault.lock(), fault.clone());
+        if let Some(why) = fault.filter(|_| before.is_none()) {
+            warn!(why, "the boot guard is not as it should be");
+        }
+    }
+
+    /// Why the last [`Self::mend_boot_guard`] failed.
+    pub fn boot_guard_fault(&self) -> Option<String> {
+        self.boot_guard_fault.lock().clone()
+    }
+
+    /// The host's cgroups that reach the real service now, and would not under this agent.
+    pub async fn host_losses(&self) -> Result<Vec<String>> {
+        self.with_reconciler(Reconciler::host_losses).await
+    }
+
     /// Changes the node's mode. If this fails, the mode is as it was.
     pub async fn enter(&self, mode: Mode) -> Result<()> {
-        if mode != Mode::Standby {
-            self.lay_wires_ahead().await;
+        // So that a sandbox which the previous tool serves is served here from the first moment.
+        if mode != Mode::Standby && self.broker.resolver.pods.health().listed {
+            self.intercepts.store(true, Ordering::Relaxed);
+            self.settle_wires().await;
         }
         let was_standing_by = self.kernel.maps.mode()? == Mode::Standby;
         self.with_reconciler(move |reconciler| reconciler.enter(mode))
@@ -292,9 +321,8 @@ impl Datapath {
         self.guarded_uplinks.lock().clone()
     }
 
-    /// So that a sandbox which the previous tool serves is served here from the first moment.
-    async fn lay_wires_ahead(&self) {
-        self.intercepts.store(true, Ordering::Relaxed);
+    /// Lays the wires that are missing, and waits a little for them.
+    pub async fn settle_wires(&self) {
         // The next check reports a failure, which must not keep the node open.
         let _ = self.mend_wires().await;
         if let Some(ways_in) = self.ways_in() {

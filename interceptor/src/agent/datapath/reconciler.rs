@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::{Kernel, access::AccessList};
+use super::{Kernel, access::AccessList, boot_guard};
 use crate::{
     broker::PodResolver,
     formats::report::Mode,
@@ -114,6 +114,23 @@ impl Reconciler {
         let repaired = self.uplinks.attach(self.hooks.uplink_program()?)?;
         self.count("uplink", repaired);
         Ok(())
+    }
+
+    /// Mends the unit on the host.
+    pub fn mend_boot_guard(&mut self, is_wanted: bool) -> Result<()> {
+        if is_wanted {
+            return boot_guard::leave();
+        }
+        // It may have run at this boot, and only its file says that those rules are ours to remove.
+        if self.mode == Mode::Standby && boot_guard::is_in_place() {
+            rules::remove()?;
+        }
+        boot_guard::remove().map(drop)
+    }
+
+    /// See [`AccessList::host_losses`].
+    pub fn host_losses(&mut self) -> Result<Vec<String>> {
+        self.access.host_losses()
     }
 
     /// The programs that wires are made with.

@@ -6,14 +6,17 @@ use anyhow::Result;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::{DutyCell, Event, machine::HookCheck};
+use super::{DutyCell, Event, TakeoverIntent, machine::HookCheck};
 use crate::{
     agent::{
         datapath::{Datapath, LockFile, detach, owner},
+        ledger::Ledger,
         run_folder,
     },
+    aws::InstanceOptions,
+    formats::{boot::MetadataOptions, report::Mode},
     kernel::uplinks::NetworkChanges,
-    settings::NodeFlags,
+    settings::AgentFlags,
     support::admin,
 };
 
@@ -23,19 +26,18 @@ pub const CHECK_PERIOD: Duration = Duration::from_secs(2);
 /// What they share.
 #[derive(Clone)]
 pub struct Chores {
-    pub flags: NodeFlags,
+    pub flags: Arc<AgentFlags>,
     pub duty: DutyCell,
     pub datapath: Arc<Datapath>,
+    pub ledger: Arc<Ledger>,
+    pub instance: Arc<InstanceOptions>,
 }
 
 impl Chores {
     /// Repairs the hooks and tests them, again and again.
     pub async fn mend_hooks(self, changed_port: bool) {
-        let Self {
-            flags,
-            duty,
-            datapath,
-        } = &self;
+        let Self { duty, datapath, .. } = &self;
+        let flags = &self.flags.on_node;
         let is_another_agent =
             |socket: &PathBuf| *socket != flags.own_socket() && admin::is_listening(socket);
         loop {
@@ -62,6 +64,47 @@ impl Chores {
         }
     }
 
+    /// A node is guarded before its pods are known, so its sandboxes get their wires afterwards.
+    pub async fn lay_first_wires(self) {
+        self.duty.until(|duty| duty.listed).await;
+        self.datapath.settle_wires().await;
+        self.duty.report(Event::WiresLaid);
+    }
+
+    /// Keeps a boot guard on the host for as long as the node is guarded, unless the instance needs none.
+    pub async fn mend_boot_guard(self) {
+        loop {
+            let before = self.duty.now();
+            let is_wanted = match (before.mode(), &before.intent) {
+                (Some(Mode::Standby), Some(TakeoverIntent::StandBy)) => Some(false),
+                // After a reboot, it is all that guards the node until the takeover.
+                (Some(Mode::Standby) | None, _) => None,
+                _ => self
+                    .instance
+                    .known()
+                    .map(MetadataOptions::leave_gap)
+                    .or(before.listed.then_some(true)),
+            };
+            if let Some(is_wanted) = is_wanted {
+                self.datapath.mend_boot_guard(is_wanted).await;
+            }
+            let _ = timeout(CHECK_PERIOD, self.duty.until(|now| *now != before)).await;
+        }
+    }
+
+    /// Stores whether the label holds the node, since only then may taking it off open the node.
+    pub async fn note_label(self) {
+        use TakeoverIntent::{Always, AtOnce, OnceProven};
+        loop {
+            let intent = self.duty.now().intent;
+            if matches!(intent, Some(Always | AtOnce | OnceProven)) {
+                let label = self.flags.label().map(String::from);
+                self.ledger.edit(|entries| entries.held_by_label = label);
+            }
+            self.duty.until(|now| now.intent != intent).await;
+        }
+    }
+
     /// Guards each interface as soon as it appears, without waiting for the next check.
     pub async fn follow_uplinks(self) {
         /// Pods come and go in bursts, and each is several changes.
@@ -84,14 +127,14 @@ impl Chores {
         self.duty.report(Event::UplinksChecked { fault });
     }
 
-    /// Puts back the lock and the link to this agent's socket, if they are deleted.
+    /// Puts back the lock, the ledger and the link to this agent's socket, if they are deleted.
     pub async fn hold_place(self, lock_file: LockFile) {
         loop {
             sleep(run_folder::CHECK_PERIOD).await;
             if self.finds_node_detached() {
                 return;
             }
-            let run_dir = self.flags.run_dir();
+            let run_dir = self.flags.on_node.run_dir();
             let outcome = match lock_file.lock_in_place() {
                 // An agent that started after the deletion has made a lock of its own.
                 Ok(false) => {
@@ -100,18 +143,19 @@ impl Chores {
                     });
                 }
                 Ok(true) if run_dir.instance_on_duty().is_none() => {
-                    run_dir.point_socket_at(&self.flags.instance)
+                    run_dir.point_socket_at(&self.flags.on_node.instance)
                 }
                 outcome => outcome.map(drop),
             };
             if let Some(error) = fault(outcome) {
                 warn!(error, "cannot restore the run folder");
             }
+            self.ledger.restore();
         }
     }
 
     fn finds_node_detached(&self) -> bool {
-        let why = fault(detach::check(&self.flags));
+        let why = fault(detach::check(&self.flags.on_node));
         why.map(|why| self.duty.report(Event::Detached(why)))
             .is_some()
     }

@@ -21,6 +21,7 @@ use crate::{
     agent::{
         checkpoint::Checkpoints,
         datapath::{Datapath, Lock, LockFile, detach, owner},
+        early_pods,
     },
     formats::report::Mode,
     gate::Blocked,
@@ -49,28 +50,25 @@ pub struct Driver {
     proofs: Proofs,
     lock_file: LockFile,
     lock: Option<Lock>,
-    chores: TaskTracker,
+    chores: Chores,
+    running_chores: TaskTracker,
     shift_over: CancellationToken,
 }
 
 impl Driver {
     /// Does nothing until it is run.
-    pub fn new(
-        flags: NodeFlags,
-        duty: DutyCell,
-        datapath: Arc<Datapath>,
-        checkpoints: Checkpoints,
-        proofs: Proofs,
-    ) -> Result<Self> {
+    pub fn new(chores: Chores, checkpoints: Checkpoints, proofs: Proofs) -> Result<Self> {
+        let flags = chores.flags.on_node.clone();
         Ok(Self {
             lock_file: LockFile::open(flags.run_dir())?,
             flags,
-            duty,
-            datapath,
+            duty: chores.duty.clone(),
+            datapath: chores.datapath.clone(),
             checkpoints,
             proofs,
             lock: None,
-            chores: TaskTracker::new(),
+            chores,
+            running_chores: TaskTracker::new(),
             shift_over: CancellationToken::new(),
         })
     }
@@ -131,6 +129,10 @@ impl Driver {
                 sleep(length_of(rest)).await;
                 verdict(self.proofs.of_takeover().await)
             }
+            Task::ProveOpening(rest) => {
+                sleep(length_of(rest)).await;
+                verdict(self.proofs.of_opening())
+            }
             Task::Drain => {
                 sleep(DRAIN).await;
                 Event::Cleared
@@ -160,13 +162,13 @@ impl Driver {
             verdict(self.proofs.of_succession(self.duty.now().intent).await)
         };
         tokio::select! {
-                    biased;
-        lock = self.abandoned_lock() => {
-        self.proofs.waive();
-        Ok(self.hold(lock?))
+            biased;
+            lock = self.abandoned_lock() => {
+                self.proofs.waive();
+                Ok(self.hold(lock?))
+            }
+            event = prove => Ok(event),
         }
-                    event = prove => Ok(event),
-                }
     }
 
     /// Any agent is better than none, so this needs no proof.
@@ -203,32 +205,30 @@ impl Driver {
         }
         let changed_port = self.datapath.changes_port()?;
         let mode = self.datapath.open().await?;
+        let Chores { flags, ledger, .. } = &self.chores;
+        ledger.sign(mode != Mode::Standby);
+        early_pods::note_decision(flags, ledger);
         self.flags.run_dir().point_socket_at(&self.flags.instance)?;
         info!("on duty");
 
         // They run on this thread, so none of them reports before `Began` is in.
         self.shift_over = CancellationToken::new();
-        self.chores.spawn(
+        self.running_chores.spawn(
             self.checkpoints
                 .clone()
                 .write_until(self.shift_over.clone()),
         );
-        self.start_chore(self.chores().mend_hooks(changed_port));
-        self.start_chore(self.chores().follow_uplinks());
-        self.start_chore(self.chores().hold_place(self.lock_file.clone()));
+        self.start_chore(self.chores.clone().mend_hooks(changed_port));
+        self.start_chore(self.chores.clone().follow_uplinks());
+        self.start_chore(self.chores.clone().mend_boot_guard());
+        self.start_chore(self.chores.clone().note_label());
+        self.start_chore(self.chores.clone().lay_first_wires());
+        self.start_chore(self.chores.clone().hold_place(self.lock_file.clone()));
         Ok(Event::Began(mode))
     }
 
-    fn chores(&self) -> Chores {
-        Chores {
-            flags: self.flags.clone(),
-            duty: self.duty.clone(),
-            datapath: self.datapath.clone(),
-        }
-    }
-
     fn start_chore(&self, chore: impl Future<Output = ()> + Send + 'static) {
-        self.chores
+        self.running_chores
             .spawn(self.shift_over.clone().run_until_cancelled_owned(chore));
     }
 
@@ -239,14 +239,17 @@ impl Driver {
             sleep(CHECK_PERIOD).await;
             return objection;
         }
-        self.chores().check_uplinks().await;
+        if mode == Mode::Active {
+            early_pods::note_last(&self.chores.ledger, &self.datapath.kernel.callers);
+        }
+        self.chores.check_uplinks().await;
         Event::ModeIs(mode)
     }
 
     async fn leave(&mut self, remove_filters: bool) -> Event {
         self.shift_over.cancel();
-        self.chores.close();
-        self.chores.wait().await;
+        self.running_chores.close();
+        self.running_chores.wait().await;
         self.datapath.close(remove_filters).await;
         if let Err(error) = detach::clear_if_missed(&self.flags) {
             warn!(

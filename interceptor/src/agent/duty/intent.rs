@@ -7,7 +7,7 @@ use tracing::warn;
 use super::{DutyCell, Event};
 use crate::{
     cluster::{Api, Change, Everything, Resource, Watch, node::Node},
-    settings::{AcceptedLoss, AgentFlags},
+    settings::AgentFlags,
 };
 
 /// Whether, and how, the node is to be taken over.
@@ -15,9 +15,8 @@ use crate::{
 pub enum TakeoverIntent {
     /// There is no takeover label, and so no previous tool to wait for.
     Always,
+    /// The label is off, or this is an audit. A node that is active opens only for a stored cause.
     StandBy,
-    /// Stay in standby. A node that is active stays so, since nobody has accepted that it is opened.
-    Audit,
     OnceProven,
     AtOnce,
     /// The label has a value that is none of ours. This is the warning about it.
@@ -53,21 +52,12 @@ pub fn follow_label(
     api: &Arc<Api>,
     duty: &DutyCell,
 ) -> Option<Arc<Watch>> {
-    if flags.audit {
-        let may_open = flags
-            .common
-            .accept_loss
-            .iter()
-            .any(|accepted| accepted.covers(AcceptedLoss::ALL));
-        duty.report(Event::IntentIs(if may_open {
+    let Some(key) = flags.label().map(String::from) else {
+        duty.report(Event::IntentIs(if flags.audit {
             TakeoverIntent::StandBy
         } else {
-            TakeoverIntent::Audit
+            TakeoverIntent::Always
         }));
-        return None;
-    }
-    let Some(key) = flags.takeover_label.clone() else {
-        duty.report(Event::IntentIs(TakeoverIntent::Always));
         return None;
     };
     let duty = duty.clone();

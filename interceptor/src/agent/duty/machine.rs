@@ -17,7 +17,7 @@ pub struct Duty {
     pub phase: Phase,
     /// What the operator wants of this node. It is unknown until the Node has been read.
     pub intent: Option<TakeoverIntent>,
-    /// Every watch has been listed once.
+    /// All that a decision rests on has been read once.
     pub listed: bool,
     /// This agent's hooks have worked here. From then on, it never gives the node back.
     has_worked: bool,
@@ -95,6 +95,7 @@ pub enum Event {
     UplinksChecked {
         fault: Option<String>,
     },
+    WiresLaid,
     ModeIs(Mode),
     AskedToYield {
         keeps_filters: bool,
@@ -146,6 +147,8 @@ pub enum Task {
     Begin,
     /// Prove that the node can be taken over from the previous tool.
     ProveTakeover(Rest),
+    /// Prove that an administrator has decided to open the node.
+    ProveOpening(Rest),
     Drain,
     Enter(Mode),
     Leave {
@@ -279,6 +282,14 @@ impl Duty {
                     },
             },
             Phase::Detached { .. } | Phase::Stopped => Task::Exit,
+        }
+    }
+
+    /// The node's, while this agent is on duty.
+    pub fn mode(&self) -> Option<Mode> {
+        match &self.phase {
+            Phase::OnDuty(shift) => Some(shift.mode),
+            _ => None,
         }
     }
 

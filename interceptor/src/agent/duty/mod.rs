@@ -14,6 +14,7 @@ mod predecessor;
 mod previous_tool;
 mod proof;
 mod readiness;
+mod replay;
 mod shift;
 #[cfg(test)]
 mod simulation;
@@ -22,6 +23,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 pub use self::{
+    chores::Chores,
     driver::Driver,
     intent::{TakeoverIntent, follow_label},
     machine::{Duty, Event},

@@ -1,16 +1,19 @@
 //! The agent that is on duty, or was last, as one that wants its place sees it.
 
-use std::{collections::HashSet, path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    broker::Roster,
     formats::{
         admin::Command,
+        inventory::Inventory,
         readiness::{DUTY, Outstanding, START, TAKEOVER},
         report::{Mode, Status},
-        serving::{Served, Serving},
+        serving::Serving,
     },
     settings::NodeFlags,
     support::admin,
@@ -26,14 +29,36 @@ pub struct Predecessor {
     socket: PathBuf,
 }
 
-/// What a predecessor does for the node's pods.
-pub enum Service {
-    Nothing,
-    /// It leaves them to the previous tool, on purpose.
-    StandsBy {
-        has_audited: bool,
-    },
-    Serves(Serving),
+/// What an agent says of its work.
+pub struct Account {
+    pub status: Status,
+    pub serving: Serving,
+    pub inventory: Inventory,
+}
+
+impl Account {
+    /// `None` if the agent at that socket does not answer.
+    pub async fn of(socket: &Path) -> Option<Self> {
+        let (status, serving, inventory) = tokio::try_join!(
+            admin::ask(socket, &Command::Status),
+            admin::ask(socket, &Command::Serving),
+            admin::ask(socket, &Command::Inventory),
+        )
+        .ok()?;
+        Some(Self {
+            status,
+            serving,
+            inventory,
+        })
+    }
+
+    /// Whether it leaves the node's pods to the previous tool on purpose, and not since it is broken.
+    pub fn stands_by(&self) -> bool {
+        let Status {
+            mode, waiting_for, ..
+        } = &self.status;
+        *mode == Mode::Standby && waiting_for.keys().all(|key| key == TAKEOVER)
+    }
 }
 
 impl Predecessor {
@@ -56,61 +81,19 @@ impl Predecessor {
         }
     }
 
-    /// Waits for one that is coming back, since its crash must not let a worse agent in.
-    pub async fn service(&self, roster: &Roster) -> Service {
+    /// `None` if it has gone. One that is coming back is waited for, since its crash must not let a worse agent in.
+    pub async fn account(&self) -> Option<Account> {
         let mut deadline = None;
         loop {
-            let service = self.ask(roster).await;
-            if !self.is_coming_back().await
-                && let Some(service) = service
-            {
-                return service;
+            let account = Account::of(&self.socket).await;
+            if !self.is_coming_back().await && account.is_some() {
+                return account;
             }
             let deadline = *deadline.get_or_insert(Instant::now() + COMEBACK);
             if !self.socket.exists() || Instant::now() > deadline {
-                return Service::Nothing;
+                return None;
             }
             sleep(ASK_AGAIN).await;
         }
-    }
-
-    async fn ask(&self, roster: &Roster) -> Option<Service> {
-        let status: Status = admin::ask(&self.socket, &Command::Status).await.ok()?;
-        if status.mode == Mode::Standby {
-            let works = status.waiting_for.keys().all(|key| key == TAKEOVER);
-            return Some(if works {
-                Service::StandsBy {
-                    has_audited: status.audit,
-                }
-            } else {
-                Service::Nothing
-            });
-        }
-        match admin::ask(&self.socket, &Command::Serving).await {
-            Ok(serving) => Some(Service::Serves(serving)),
-            Err(_) => self
-                .ask_as_version_0_1(&status, roster)
-                .await
-                .map(Service::Serves),
-        }
-    }
-
-    /// That names served pods by their objects' UIDs, and exempt ones by their titles.
-    async fn ask_as_version_0_1(&self, status: &Status, roster: &Roster) -> Option<Serving> {
-        let uids: HashSet<String> = admin::ask(&self.socket, &Command::Served).await.ok()?;
-        let entries = roster.select(|pod| !pod.finished);
-        let served = entries.iter().filter_map(|entry| {
-            let exempt = status.node_role_pods.contains(&entry.pod.title());
-            let served = Served {
-                uid: entry.pod.cgroup_uid().into(),
-                exempt,
-                ..Served::default()
-            };
-            (exempt || uids.contains(&entry.pod.uid)).then_some(served)
-        });
-        Some(Serving {
-            pods: served.collect(),
-            ..Serving::default()
-        })
     }
 }

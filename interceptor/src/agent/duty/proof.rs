@@ -6,99 +6,162 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use parking_lot::Mutex;
 
 use super::{
-    TakeoverIntent,
-    predecessor::{Predecessor, Service},
+    Chores, TakeoverIntent,
+    predecessor::{Account, Predecessor},
     previous_tool::PreviousTool,
+    replay::PastCalls,
 };
 use crate::{
-    agent::datapath::Datapath,
-    aws::MetadataService,
+    agent::{datapath::Datapath, ledger::Ledger},
+    aws::{InstanceOptions, MetadataService},
     broker::{
         Broker, Entry, Roster,
         usage::{self, Usage},
     },
     compat,
-    formats::serving::{Served, Serving},
+    formats::{
+        report::Mode,
+        serving::{Served, Serving},
+    },
     gate::{Blocked, Gate, Loss},
     identity::PodCgroup,
-    settings::NodeFlags,
+    imds::Admission,
+    policy::Platform,
+    settings::AgentFlags,
 };
 
 /// So that a proof is no burst for the previous tool.
 const QUESTIONS_AT_ONCE: usize = 32;
-/// Only administrators run pods there, so a use of the node's role is no tenant's trick.
-const SYSTEM: &str = "kube-system";
 
 /// This agent as the one that wants the node.
 pub struct Proofs {
-    flags: NodeFlags,
+    flags: Arc<AgentFlags>,
+    datapath: Arc<Datapath>,
+    ledger: Arc<Ledger>,
+    instance: Arc<InstanceOptions>,
     gate: Arc<Gate>,
     roster: Arc<Roster>,
     usage: Arc<Usage>,
     metadata: Arc<MetadataService>,
+    admission: Arc<Admission>,
     previous_tool: PreviousTool,
-    has_wire: bool,
-    /// The losses that were accepted for the predecessor.
-    spent: Mutex<Vec<String>>,
 }
 
 impl Proofs {
     /// Asks nobody yet.
     pub fn new(
-        flags: NodeFlags,
+        chores: &Chores,
         gate: Arc<Gate>,
-        broker: Arc<Broker>,
+        broker: &Broker,
         metadata: Arc<MetadataService>,
-        datapath: &Datapath,
+        admission: Arc<Admission>,
     ) -> Self {
+        let Chores {
+            flags,
+            datapath,
+            ledger,
+            instance,
+            ..
+        } = chores.clone();
         let previous_tool = PreviousTool {
             callers: datapath.kernel.callers.clone(),
             netns_thread: datapath.netns_thread.clone(),
         };
         Self {
             flags,
+            datapath,
+            ledger,
+            instance,
             gate,
             roster: broker.resolver.roster.clone(),
             usage: broker.usage.clone(),
             metadata,
+            admission,
             previous_tool,
-            has_wire: datapath.offers_wire(),
-            spent: Mutex::default(),
         }
     }
 
-    /// This agent, with its `intent`, would serve every pod that the one on duty does.
+    /// This agent, with its `intent`, would answer every call that the one on duty does.
     pub async fn of_succession(&self, intent: Option<TakeoverIntent>) -> Result<(), Blocked> {
-        let Some(predecessor) = Predecessor::of(&self.flags) else {
+        let Some(predecessor) = Predecessor::of(&self.flags.on_node) else {
             return Ok(());
         };
-        let mut serving = match predecessor.service(&self.roster).await {
-            Service::Serves(serving) => serving,
-            Service::StandsBy { has_audited } if intent == Some(TakeoverIntent::Always) => {
-                return self.takeover(has_audited).await;
-            }
-            Service::StandsBy { .. } | Service::Nothing => return Ok(()),
+        let Some(account) = predecessor.account().await else {
+            return Ok(());
         };
-        serving.pods.retain(|pod| !self.is_an_agent(&pod.uid));
-        self.spent.lock().clone_from(&serving.accepted);
-        if matches!(
-            intent,
-            Some(TakeoverIntent::StandBy | TakeoverIntent::Audit)
-        ) {
-            return self.gate.judge_opening(&serving.accepted);
+        self.ledger.hear(&account.serving.accepted);
+        match (account.status.mode, intent) {
+            (Mode::Standby, Some(TakeoverIntent::Always)) if account.stands_by() => {
+                self.takeover(&account).await
+            }
+            (Mode::Standby, _) => Ok(()),
+            (_, Some(TakeoverIntent::StandBy)) => self.of_opening(),
+            _ => self.succession(&predecessor, account).await,
         }
-        let mut losses = self.losses(&serving).await;
-        // Meanwhile a pod may have lost its role to something else than this change.
+    }
+
+    /// The node may go into standby: the label that held it is off, or every loss is accepted anew.
+    pub fn of_opening(&self) -> Result<(), Blocked> {
+        let held_by = self.ledger.read(|entries| entries.held_by_label.clone());
+        if held_by.is_some() && held_by.as_deref() == self.flags.label() {
+            return Ok(());
+        }
+        self.gate.judge_opening(&self.ledger.spent())
+    }
+
+    async fn succession(&self, predecessor: &Predecessor, account: Account) -> Result<(), Blocked> {
+        let spent = self.ledger.spent();
+        let cut_off = self.datapath.host_losses().await;
+        self.gate.judge_host(cut_off, &spent)?;
+
+        let mut losses = self.losses_against(&account).await;
+        // Meanwhile a pod may have lost something to another cause than this change.
         if !losses.is_empty()
-            && let Service::Serves(now) = predecessor.service(&self.roster).await
+            && let Some(now) = predecessor.account().await
         {
-            let still: HashSet<_> = now.pods.iter().map(|pod| &pod.uid).collect();
+            let replayed = self.past_calls(&now).losses(&self.roster, &self.admission);
+            let served = now.serving.pods.iter();
+            let still: HashSet<_> = served
+                .chain(replayed.iter().map(|loss| &loss.served))
+                .map(|pod| &pod.uid)
+                .collect();
             losses.retain(|loss| still.contains(&loss.served.uid));
         }
-        self.gate.judge(losses, &serving.accepted).map(drop)
+        self.gate.judge(losses, &spent).map(drop)
+    }
+
+    async fn losses_against(&self, account: &Account) -> Vec<Loss> {
+        let past = self.past_calls(account);
+        // An add-on that has credentials of its own has not been using its exemption.
+        let needs_nothing = |pod: &Served| {
+            let is_idle =
+                |entry: Arc<Entry>| entry.pod.brings_credentials() && !past.used_node_role(&entry);
+            pod.exempt && self.roster.get(&pod.uid).is_some_and(is_idle)
+        };
+        let mut serving = account.serving.clone();
+        serving
+            .pods
+            .retain(|pod| !self.is_an_agent(&pod.uid) && !needs_nothing(pod));
+        let mut losses = self.losses(&serving).await;
+        self.add_replayed(&mut losses, &past);
+        losses
+    }
+
+    fn past_calls<'a>(&self, account: &'a Account) -> PastCalls<'a> {
+        let requires_tokens = self
+            .instance
+            .known()
+            .is_some_and(|options| options.requires_tokens);
+        PastCalls::new(account, &self.flags, requires_tokens)
+    }
+
+    /// One cause is enough for each pod.
+    fn add_replayed(&self, losses: &mut Vec<Loss>, past: &PastCalls) {
+        let mut replayed = past.losses(&self.roster, &self.admission);
+        replayed.retain(|new| losses.iter().all(|loss| loss.served.uid != new.served.uid));
+        losses.append(&mut replayed);
     }
 
     /// The predecessor has gone, so the node is taken whatever the proof has found.
@@ -108,15 +171,19 @@ impl Proofs {
 
     /// This agent would serve every pod that the previous tool does.
     pub async fn of_takeover(&self) -> Result<(), Blocked> {
-        self.takeover(false).await
+        let own = Account::of(&self.flags.on_node.own_socket()).await;
+        self.takeover(&own.ok_or_else(Blocked::unproven)?).await
     }
 
-    async fn takeover(&self, has_audited: bool) -> Result<(), Blocked> {
+    /// `account` is that of the agent which has stood by.
+    async fn takeover(&self, account: &Account) -> Result<(), Blocked> {
+        let has_audited = account.status.audit;
         let nodes_role = self.metadata.nodes_role().await.unwrap_or_default();
         let needs_node_role = |entry: &Entry| {
             let pod = &entry.pod;
+            // There a use of the node's role is no tenant's trick.
             let is_trusted = pod.host_network
-                || pod.namespace == SYSTEM
+                || pod.namespace == Platform::SYSTEM
                 || compat::is_kiam_server(&pod.service_account);
             let was_seen = is_trusted && usage::fetch_node_role(&self.usage.of(entry), &nodes_role);
             // Neither tool sees a hostNetwork pod's calls, so without an audit it may be using that role.
@@ -160,13 +227,14 @@ impl Proofs {
         let losses = stream::iter(possible)
             .map(confirm)
             .buffer_unordered(QUESTIONS_AT_ONCE);
-        let losses = losses.filter_map(std::future::ready).collect().await;
-        self.gate.judge(losses, &self.spent.lock()).map(drop)
+        let mut losses = losses.filter_map(std::future::ready).collect().await;
+        self.add_replayed(&mut losses, &self.past_calls(account));
+        self.gate.judge(losses, &self.ledger.spent()).map(drop)
     }
 
     async fn losses(&self, serving: &Serving) -> Vec<Loss> {
         let mut losses = self.gate.losses(serving).await;
-        if !self.has_wire {
+        if !self.datapath.offers_wire() {
             losses.extend(self.gate.losses_without_wire(serving));
         }
         losses
@@ -196,6 +264,6 @@ impl Proofs {
 
     /// An agent lets itself past the guard, whatever the policy says of its pod.
     fn is_an_agent(&self, uid: &str) -> bool {
-        self.flags.run_dir().socket_of(uid).exists()
+        self.flags.on_node.run_dir().socket_of(uid).exists()
     }
 }

@@ -62,19 +62,17 @@ impl Duty {
 
     /// Why the node is not in the mode that is wanted.
     fn takeover_obstacle<'a>(&self, shift: &'a Shift) -> Option<&'a str> {
-        use TakeoverIntent::{Audit, NotUnderstood, StandBy};
+        use TakeoverIntent::{NotUnderstood, StandBy};
         Some(match (shift.mode, &self.intent, &shift.next_step) {
             (_, _, NextStep::Objected(why)) => why,
             (Mode::Draining | Mode::Active, Some(StandBy), _) => "the node is being given back",
-            (Mode::Active, Some(Audit), _) => {
-                "the node is active, and audit would open it: that needs acceptLoss={*}"
-            }
+            (Mode::Active, ..) if self.listed && !shift.has_wires => "wires are being laid",
             (Mode::Active, ..) => return None,
             _ if shift.hooks != Hooks::Working => "the hooks come first",
             (Mode::Draining, ..) => "calls to the previous tool are finishing",
             _ if !self.listed => "the first lists come first",
             (_, None, _) => "the API server has no Node of this node's name",
-            (_, Some(StandBy | Audit | NotUnderstood(_)), _) => return None,
+            (_, Some(StandBy | NotUnderstood(_)), _) => return None,
             _ => "the node is being taken over",
         })
     }

@@ -13,6 +13,8 @@ pub struct Shift {
     pub hooks: Hooks,
     pub host_listener_fault: Option<String>,
     pub uplink_fault: Option<String>,
+    /// The pods that were running have had their time to get wires.
+    pub has_wires: bool,
     /// How the step from this mode to the next is going.
     pub next_step: NextStep,
 }
@@ -41,6 +43,7 @@ impl Shift {
             hooks: Hooks::Unchecked,
             host_listener_fault: None,
             uplink_fault: None,
+            has_wires: false,
             next_step: NextStep::Untried,
         }
     }
@@ -59,6 +62,7 @@ impl Shift {
                 self.host_listener_fault = check.host_listener_fault;
             }
             Event::UplinksChecked { fault } => self.uplink_fault = fault,
+            Event::WiresLaid => self.has_wires = true,
             Event::Cleared => self.next_step = NextStep::Cleared,
             Event::Objection(why) => self.next_step = NextStep::Objected(why),
             Event::ModeIs(mode) => {
@@ -73,26 +77,33 @@ impl Shift {
     /// The next step towards the mode that is wanted.
     pub fn task(&self, intent: Option<&TakeoverIntent>, listed: bool) -> Task {
         use TakeoverIntent::*;
-        let is_cleared = self.next_step == NextStep::Cleared;
-        match (self.mode, intent) {
+        match (self.mode, intent, &self.next_step) {
             // Giving a node back needs nothing to work.
-            (Mode::Draining | Mode::Active, Some(StandBy)) => Task::Enter(Mode::Standby),
+            (Mode::Standby, Some(StandBy), _) => Task::Wait,
+            (_, Some(StandBy), NextStep::Untried) => Task::ProveOpening(Rest::None),
+            (_, Some(StandBy), NextStep::Cleared) => Task::Enter(Mode::Standby),
+            (Mode::Draining, Some(StandBy), NextStep::Objected(_)) => Task::Enter(Mode::Active),
+            (_, Some(StandBy), NextStep::Objected(_)) => Task::ProveOpening(Rest::AfterObjection),
             // An active node stays so, whatever this agent knows yet.
-            (Mode::Active, _) => Task::Wait,
-            _ if self.hooks != Hooks::Working => Task::Wait,
+            (Mode::Active, ..) => Task::Wait,
 
-            (Mode::Standby, _) if !listed => Task::Wait,
-            (Mode::Standby, None | Some(StandBy | Audit | NotUnderstood(_))) => Task::Wait,
-            (_, Some(Always)) => Task::Enter(Mode::Active),
-            (Mode::Standby, Some(AtOnce)) => Task::Enter(Mode::Draining),
-            (Mode::Standby, Some(OnceProven)) => match self.next_step {
+            // The guard needs only the flags. One look at the hooks lets a broken agent give the node back first.
+            _ if self.hooks == Hooks::Unchecked => Task::Wait,
+            (_, Some(Always), _) => Task::Enter(Mode::Active),
+
+            // The previous tool serves the node until this agent can.
+            _ if self.hooks != Hooks::Working => Task::Wait,
+            (Mode::Standby, ..) if !listed => Task::Wait,
+            (Mode::Standby, None | Some(NotUnderstood(_)), _) => Task::Wait,
+            (Mode::Standby, Some(AtOnce), _) => Task::Enter(Mode::Draining),
+            (Mode::Standby, Some(OnceProven), next_step) => match next_step {
                 NextStep::Untried => Task::ProveTakeover(Rest::None),
                 NextStep::Objected(_) => Task::ProveTakeover(Rest::AfterObjection),
                 NextStep::Cleared => Task::Enter(Mode::Draining),
             },
 
-            (Mode::Draining, _) if is_cleared => Task::Enter(Mode::Active),
-            (Mode::Draining, _) => Task::Drain,
+            (Mode::Draining, _, NextStep::Cleared) => Task::Enter(Mode::Active),
+            (Mode::Draining, ..) => Task::Drain,
         }
     }
 }

@@ -23,6 +23,8 @@ struct Agent {
     is_stalled: bool,
     /// It would refuse a pod that is served, so its proofs fail.
     is_worse: bool,
+    /// It reads no label, and nobody has accepted that it opens the node.
+    is_audit: bool,
     /// `detach` has left it a tombstone.
     is_detached: bool,
     /// A request to yield waits in its socket.
@@ -86,7 +88,10 @@ impl Node {
             }
             Task::Begin => Some(Event::Began(self.mode)),
             Task::ProveTakeover(_) => Some(self.proof(who)),
-            Task::Drain => Some(Event::Cleared),
+            Task::ProveOpening(_) if agent.is_audit => {
+                Some(Event::Objection("not accepted".into()))
+            }
+            Task::ProveOpening(_) | Task::Drain => Some(Event::Cleared),
             Task::Enter(_) if agent.is_detached => Some(Event::Objection("detached".into())),
             Task::Enter(mode) => Some(self.enter(who, mode)),
             Task::Leave { .. } => {
@@ -101,11 +106,15 @@ impl Node {
 
     fn enter(&mut self, who: usize, mode: Mode) -> Event {
         assert_eq!(self.lock, Some(who), "the mode is changed without the lock");
-        let Agent { duty, is_worse, .. } = &self.agents[who];
+        let Agent {
+            duty,
+            is_worse,
+            is_audit,
+            ..
+        } = &self.agents[who];
         match (self.mode, mode) {
-            (_, Mode::Standby) => assert_eq!(
-                duty.intent,
-                Some(TakeoverIntent::StandBy),
+            (_, Mode::Standby) => assert!(
+                duty.intent == Some(TakeoverIntent::StandBy) && !is_audit,
                 "the guard is dropped unasked"
             ),
             (Mode::Standby, _) => assert!(
@@ -123,6 +132,7 @@ impl Node {
         let agent = &mut self.agents[who];
         let event = match source {
             0 => Event::Listed,
+            1 if agent.is_audit => Event::IntentIs(TakeoverIntent::StandBy),
             1 => Event::IntentIs(self.label.clone()),
             2 if std::mem::take(&mut agent.is_asked) => Event::AskedToYield {
                 keeps_filters: true,
@@ -141,11 +151,13 @@ impl Node {
         self.lock = self.lock.filter(|&holder| holder != who);
         let Agent {
             is_worse,
+            is_audit,
             is_detached,
             ..
         } = self.agents[who];
         self.agents[who] = Agent {
             is_worse,
+            is_audit,
             is_detached,
             ..Agent::default()
         };
@@ -170,6 +182,7 @@ impl Node {
                 // A new pod has no tombstone, and may have other settings.
                 self.agents[who] = Agent {
                     is_worse: random.bool(),
+                    is_audit: random.u8(..4) == 0,
                     ..Agent::default()
                 };
                 self.restart(who);
@@ -228,6 +241,7 @@ impl Node {
             "{self:#?}"
         );
         match self.label {
+            _ if on_duty.is_audit => {}
             TakeoverIntent::StandBy => assert_eq!(self.mode, Mode::Standby),
             TakeoverIntent::NotUnderstood(_) => {}
             TakeoverIntent::OnceProven if on_duty.is_worse => {}
@@ -258,4 +272,23 @@ fn one_agent_serves_and_the_node_settles_whatever_happens() {
         ended_active += u64::from(node.mode == Mode::Active);
     }
     assert!(ended_active > SEEDS / 5, "too few runs get anywhere");
+}
+
+#[test]
+fn an_enforcing_agent_guards_whatever_it_cannot_read_or_mend() {
+    for fault in [None, Some("kubepods is not there".into())] {
+        let events = [
+            Event::IntentIs(TakeoverIntent::Always),
+            Event::Loaded,
+            Event::GotLock,
+            Event::Began(Mode::Standby),
+            Event::HooksChecked(HookCheck {
+                fault,
+                ..HookCheck::default()
+            }),
+        ];
+        let duty = events.into_iter().fold(Duty::default(), Duty::after);
+        assert_eq!(duty.task(), Task::Enter(Mode::Active));
+        assert!(!duty.after(Event::ModeIs(Mode::Active)).can_take_new_pods());
+    }
 }

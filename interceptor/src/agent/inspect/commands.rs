@@ -7,12 +7,16 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::Inspector;
 use crate::{
-    agent::duty::{DutyCell, Event},
+    agent::{
+        duty::{DutyCell, Event},
+        early_pods,
+    },
     broker::{Entry, Lease},
     formats::{
         admin::Command,
         readiness,
         report::{Holder, SessionName, Status, Tailed},
+        serving::Serving,
     },
     support::admin::{Answers, answer, answer_later, refuse},
 };
@@ -59,6 +63,8 @@ impl Inspector {
             Command::Serving => {
                 let gate = self.gate.clone();
                 let wired = self.wired_pods();
+                let rates = self.broker.records.rates();
+                gate.inherit(self.ledger.spent());
                 answer_later(async move {
                     let mut serving = gate
                         .serving(|_, assignment| {
@@ -68,10 +74,16 @@ impl Inspector {
                     for pod in &mut serving.pods {
                         pod.wired = wired.contains(&pod.uid);
                     }
-                    serving
+                    Serving { rates, ..serving }
                 })
             }
             Command::Status => answer(Ok(self.status())),
+            Command::Acknowledge if self.duty.now().is_on_duty() => {
+                let before = self.status();
+                early_pods::acknowledge(&self.ledger);
+                answer(Ok(before))
+            }
+            Command::Acknowledge => refuse("this agent is not on duty"),
             Command::Inventory => {
                 let inspector = self.clone();
                 answer_later(async move { inspector.inventory().await })

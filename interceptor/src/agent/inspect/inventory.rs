@@ -12,7 +12,7 @@ use crate::{
         report::Mode,
     },
     model::Pod,
-    policy::{self, Holding, MetadataPath, ROLES, Standing},
+    policy::{self, Holding, ROLES, Standing},
 };
 
 impl Inspector {
@@ -88,7 +88,7 @@ impl Inspector {
                 .filter(|role| {
                     !has_session && !is_exempt && fetched.iter().any(|name| role.is_called(name))
                 })
-                .map(|role| role.relative_to(policy.base.as_ref()).into()),
+                .map(|role| role.relative_to(policy.base()).into()),
             last_call: calls.values().map(|called| called.last).max(),
             uses_node_role,
             is_exempt,
@@ -100,28 +100,24 @@ impl Inspector {
             Mode::Standby => fetched.iter().map(|&name| name.into()).collect(),
             _ => [would_get.clone()].into(),
         };
-        let for_all = self.flags.allow_list();
-        for item in calls.keys().filter(|item| *item != "api/token") {
-            // A `*` stands for the rest of a long path.
-            let Some(path) = MetadataPath::parse(&format!("/latest/{}", item.replace('*', "x")))
-            else {
-                continue;
-            };
-            let is_about_role = item.starts_with("meta-data/iam");
-            let is_answered = if is_about_role {
-                has_session || !item.starts_with(ROLES)
-            } else {
-                metadata.upstream_path(&path).is_some()
+        let for_all = self.flags.imds.allow_list();
+        for item in calls.keys() {
+            let path = usage::metadata_path(item);
+            let is_answered = match &path {
+                Some(path) => metadata.upstream_path(path).is_some(),
+                None => has_session || !item.starts_with(ROLES),
             };
             if !is_answered && !is_exempt {
                 workload.would_fail.insert(item.clone());
             }
+            if path.is_none_or(|path| for_all.upstream_path(&path).is_some()) {
+                continue;
+            }
             match policy::secret(&item.to_lowercase()).and_then(|secret| secret.to_possible_value())
             {
-                _ if is_about_role || for_all.upstream_path(&path).is_some() => {}
-                Some(secret) => drop(workload.node_secrets.insert(secret.get_name().into())),
-                None => drop(workload.metadata.insert(item.clone())),
-            }
+                Some(secret) => workload.node_secrets.insert(secret.get_name().into()),
+                None => workload.metadata.insert(item.clone()),
+            };
         }
         Workload {
             would_get,

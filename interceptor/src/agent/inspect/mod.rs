@@ -1,6 +1,7 @@
 //! Reports on the agent: to its probes, to Prometheus and to the commands.
 
 mod commands;
+mod early_pods;
 mod explain;
 mod inventory;
 mod pages;
@@ -10,9 +11,11 @@ mod steps;
 use std::sync::Arc;
 
 pub use self::commands::handler;
-use super::{datapath::Datapath, duty::DutyCell, observer::Observer};
+use super::{
+    datapath::Datapath, discovery::Discovery, duty::DutyCell, ledger::Ledger, observer::Observer,
+};
 use crate::{
-    aws::MetadataService,
+    aws::{InstanceOptions, MetadataService},
     broker::{Broker, Roster, RuleKeeper},
     cluster::Watch,
     formats::{
@@ -20,10 +23,11 @@ use crate::{
         report::{Mode, WatchHealth},
     },
     gate::Gate,
+    imds::Admission,
     settings::AgentFlags,
 };
 
-/// Reads the agent's parts, and changes nothing but by a flush.
+/// Reads the agent's parts, and changes nothing but by a flush or an acknowledgement.
 pub struct Inspector {
     pub flags: Arc<AgentFlags>,
     pub node: String,
@@ -35,6 +39,10 @@ pub struct Inspector {
     pub gate: Arc<Gate>,
     pub observer: Arc<Observer>,
     pub rules: Arc<RuleKeeper>,
+    pub discovery: Arc<Discovery>,
+    pub instance: Arc<InstanceOptions>,
+    pub admission: Arc<Admission>,
+    pub ledger: Arc<Ledger>,
 }
 
 impl Inspector {
@@ -52,9 +60,15 @@ impl Inspector {
     }
 
     fn outstanding(&self) -> Outstanding {
-        let mut outstanding = self.duty.now().outstanding();
+        let duty = self.duty.now();
+        let mut outstanding = duty.outstanding();
         outstanding.extend(readiness::unlisted(&self.watch_health()));
         outstanding.extend(self.rules.outstanding());
+        outstanding.extend(self.discovery.outstanding());
+        outstanding.extend(self.spared_add_ons());
+        if !duty.listed && !readiness::is_blocking(&outstanding) {
+            outstanding.insert("lists".into(), "they are being taken in".into());
+        }
         outstanding
     }
 }

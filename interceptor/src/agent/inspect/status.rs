@@ -6,7 +6,7 @@ use super::Inspector;
 use crate::{
     agent::supervisor,
     broker::{Assignment, Entry, Lease},
-    formats::report::Status,
+    formats::report::{Mode, Status},
     model::Pod,
     policy::Decision,
     support::clock,
@@ -37,6 +37,8 @@ impl Inspector {
             .map(String::from);
         let mut warnings = self.flags.warnings();
         warnings.extend(label_warning);
+        warnings.extend(self.early_host_network_warning());
+        warnings.extend(self.imdsv1_warning());
         if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {
             warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
         }
@@ -68,6 +70,13 @@ impl Inspector {
             }),
             imdsv1_pods: titles(&entries, uses_imdsv1),
             node_role_pods: titles(&entries, |entry| entry.exemption().is_some()),
+            refuses_imdsv1: Some(
+                self.mode() != Mode::Standby && self.admission.requires_tokens() != Some(false),
+            ),
+            metadata_options: self.instance.known(),
+            boot_gap: self.boot_gap(),
+            boot_guard_fault: self.datapath.boot_guard_fault(),
+            unguarded_pods: self.unguarded_pods(),
             listeners: ways_in
                 .as_ref()
                 .map_or(0, |ways_in| ways_in.listeners.count()),
@@ -83,6 +92,14 @@ impl Inspector {
             crashes: supervisor::crashes().unwrap_or_default(),
             warnings,
         }
+    }
+
+    fn imdsv1_warning(&self) -> Option<String> {
+        let serves_more =
+            self.instance.known()?.requires_tokens && !self.admission.requires_tokens()?;
+        serves_more.then(|| {
+            "the instance requires IMDSv2, and with requireImdsv2=false pods are served without it".into()
+        })
     }
 
     /// The UIDs of the pods that get their role by the wire.

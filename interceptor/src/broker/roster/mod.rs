@@ -4,6 +4,7 @@
 //! for a granted request, so nothing is fetched or read from the cache before it is authorised.
 
 mod namespaces;
+mod service_accounts;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -19,7 +20,7 @@ use super::{Cache, Entry};
 use crate::{
     cluster::{Api, Change, Object, Resource, Watch},
     model::{Pod, ServiceAccount},
-    policy::{AccessRules, Facts, NamespaceRules, Policy},
+    policy::{AccessRules, Discovered, Facts, NamespaceRules, Policy},
 };
 
 /// When sessions are fetched.
@@ -130,6 +131,14 @@ impl Roster {
         before
     }
 
+    /// Completes the policy, and decides anew about every pod.
+    pub fn on_discovery(&self, discovered: Discovered) {
+        let turn = self.turn.lock();
+        self.policy.discovered.get_or_init(|| discovered);
+        drop(turn);
+        self.reconsider(|_| true, Arrival::Listed);
+    }
+
     /// Calls `read` with the pod's namespace and account as they are known now.
     pub fn with_facts<T>(&self, pod: &Pod, read: impl FnOnce(Facts) -> T) -> T {
         let known = self.known.read();
@@ -157,7 +166,7 @@ impl Roster {
         api: &Arc<Api>,
         resource: Resource,
         period: Duration,
-        take: fn(&Self, Change<T>),
+        take: impl Fn(&Self, Change<T>) + Send + Sync + 'static,
     ) -> Arc<Watch> {
         let roster = self.clone();
         Watch::start(
@@ -230,45 +239,6 @@ impl Roster {
     /// Ends when a mirror pod has come or changed.
     pub(super) async fn mirrors_changed(&self) {
         self.mirrors_changed.notified().await;
-    }
-
-    /// Takes what the API server says of service accounts.
-    pub fn on_service_accounts(&self, change: Change<ServiceAccount>) {
-        let key = |account: &ServiceAccount| (account.namespace.clone(), account.name.clone());
-        let turn = self.turn.lock();
-        let changed = match change {
-            Change::All(all) => {
-                let accounts = all
-                    .into_iter()
-                    .map(|account| (key(&account), Arc::new(account)))
-                    .collect();
-                self.known.write().service_accounts = accounts;
-                None
-            }
-            Change::Put(new) => {
-                let old = self
-                    .known
-                    .write()
-                    .service_accounts
-                    .insert(key(&new), Arc::new(new.clone()));
-                if old.unwrap_or_default().annotations == new.annotations {
-                    return;
-                }
-                Some(new)
-            }
-            Change::Gone(old) => {
-                self.known.write().service_accounts.remove(&key(&old));
-                Some(old)
-            }
-        };
-        drop(turn);
-        let uses = |pod: &Pod, account: &ServiceAccount| {
-            pod.namespace == account.namespace && pod.service_account == account.name
-        };
-        self.reconsider(
-            |pod| changed.as_ref().is_none_or(|account| uses(pod, account)),
-            Arrival::Alone,
-        );
     }
 
     /// Makes `pods` the only ones of their kind.

@@ -49,8 +49,9 @@ pub async fn run(flags: &Flags, stop: impl Future<Output = ()>) -> Result<()> {
 
 async fn clear(flags: &Flags) -> Result<()> {
     let removed = detach::run(&flags.on_node).await?;
-    flags.output.show(&removed, |Removed { links, rules, uplinks }| {
-        format!("Removed {links} links and {rules} rules, the guard on {uplinks} uplink(s), the pins and the checkpoint.")
+    flags.output.show(&removed, |Removed { links, rules, uplinks, boot_guard }| {
+        let boot_guard = if *boot_guard { "the boot guard, " } else { "" };
+        format!("Removed {links} links and {rules} rules, the guard on {uplinks} uplink(s), {boot_guard}the pins and the checkpoint.")
     });
     if let Some((taint, node)) = flags.startup_taint.as_ref().zip(flags.node.as_ref()) {
         node::remove_taint(&*startup::connect(&flags.api).await?, node, taint).await?;

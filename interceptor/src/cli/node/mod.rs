@@ -54,7 +54,7 @@ pub enum Command {
         after_help = "Example, from a unit that runs before the kubelet:\n  interceptor guard"
     )]
     Guard,
-    /// Remove the hooks, pins, rules and checkpoint from this node; pods then reach the node's role
+    /// Remove the hooks, pins, rules, boot guard and checkpoint from this node; pods then reach the node's role
     #[command(after_help = "Example, as root on the node:\n  interceptor detach")]
     Detach(Box<detach::Flags>),
     /// Succeed if the daemon in this container is ready, and else say what it waits for

@@ -13,11 +13,11 @@ use k8s_openapi::api::authorization::v1::{
 };
 
 use crate::{
-    agent,
+    agent::{Discovery, boot_guard},
     aws::MetadataService,
     cli::output::{Output, PLAIN, mark, paint, table},
     cluster::Api,
-    formats::report::Check,
+    formats::{boot::CLOSING_THE_GAP, report::Check},
     identity::Callers,
     kernel::{Cgroups, Pins, features},
     replicas::KnownReplicas,
@@ -117,7 +117,8 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
         async { rights(flags, connected()?).await }.await,
         "apply the chart's RBAC, or set --api-server",
     );
-    let upstream = MetadataService::new(flags.common.aws.metadata_endpoint.clone(), [].into());
+    let endpoint = flags.common.aws.metadata_endpoint.clone();
+    let upstream = Arc::new(MetadataService::new(endpoint, [].into()));
     check(
         "metadata",
         upstream
@@ -125,6 +126,11 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
             .await
             .map(|id| format!("the real service knows this node as {id}")),
         "enable the instance's metadata endpoint, and run this on the host's network",
+    );
+    check(
+        "boot-gap",
+        boot_gap(&upstream).await,
+        "mend the check of the metadata service first",
     );
     let source = if flags.server_directory.is_some() {
         "server"
@@ -181,6 +187,12 @@ async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
             .iter()
             .flat_map(|_| [("get", "nodes"), ("patch", "nodes")]),
     );
+    needed.extend(
+        flags
+            .platform_with_web_identity()
+            .iter()
+            .flat_map(|_| [("list", "serviceaccounts"), ("watch", "serviceaccounts")]),
+    );
     let mut missing = Vec::new();
     for (verb, resource) in needed {
         let attributes = ResourceAttributes {
@@ -210,13 +222,35 @@ async fn rights(flags: &AgentFlags, api: &Api) -> Result<String> {
     Ok("the agent has the rights that it needs".into())
 }
 
+/// The agent works with a gap too, so one is told of and fails nothing.
+async fn boot_gap(upstream: &MetadataService) -> Result<String> {
+    let options = upstream.measure_options().await?;
+    if !options.leave_gap() {
+        return Ok(format!("there is none: {options}"));
+    }
+    let at_reboots = match boot_guard::check_host() {
+        Ok(_) => "an enforcing agent's boot guard closes it at reboots".into(),
+        Err(error) => format!("no boot guard can be left, since {error:#}"),
+    };
+    Ok(format!(
+        "there is one: {options}; {at_reboots}; to close it on new nodes too, {CLOSING_THE_GAP}"
+    ))
+}
+
 async fn credential_source(
     flags: &AgentFlags,
-    upstream: &MetadataService,
+    upstream: &Arc<MetadataService>,
     api: &Arc<Api>,
 ) -> Result<String> {
-    let (policy, source) =
-        agent::policy_and_source(flags, upstream, api, &KnownReplicas::default()).await?;
+    let replicas = KnownReplicas::default();
+    let discovery = Discovery::new(
+        flags.clone().into(),
+        upstream.clone(),
+        api.clone(),
+        &replicas,
+    )?;
+    discovery.attempt().await?;
+    let Discovery { policy, source, .. } = discovery;
     let principal = source.principal().await?;
     Ok(if policy.delegate {
         "a server answers, and accepts this node's token".into()

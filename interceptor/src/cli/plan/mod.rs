@@ -95,7 +95,7 @@ impl Flags {
             .discover_base_role_arn
             .then(Base::unknown_account);
         Ok(Policy {
-            base: policy.base.or(discovered),
+            given_base: policy.given_base.or(discovered),
             web_identity: self.web_identity,
             ..policy
         })
@@ -185,7 +185,7 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
         .iter()
         .for_each(|warning| super::output::warning(warning));
     let planned = flags.policy()?;
-    if planned.base == Some(Base::unknown_account()) {
+    if planned.base() == Some(&Base::unknown_account()) {
         super::output::warning(
             "with no --base-role-arn, the nodes' account is shown and compared as 000000000000",
         );
@@ -225,7 +225,7 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
             // The account is the same under any profile.
             let other = parsed(typed, profile, profile)?.policy()?;
             let other = Policy {
-                base: other.base.or(policy.base.clone()),
+                given_base: other.given_base.or(policy.given_base.clone()),
                 rule_book: policy.rule_book.clone(),
                 ..other
             };

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::formats::{
     admin::Command,
+    boot::CLOSING_THE_GAP,
     report::{RulesHealth, Status},
 };
 
@@ -38,6 +39,7 @@ pub async fn run(reach: &Reach) -> Result<bool> {
         }
     };
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
+    add_unguarded(&mut nodes);
     add_held_up(&mut nodes, &way, reach.place.node.as_deref()).await?;
     add_rule_faults(&mut nodes, &way, reach.place.node.is_none()).await?;
     if reach.place.node.is_none() {
@@ -55,6 +57,22 @@ pub async fn run(reach: &Reach) -> Result<bool> {
         }
     }
     Ok(nodes.iter().all(|node| node.ready))
+}
+
+/// Such a pod may hold the node's credentials for hours, and no probe should wait for that.
+fn add_unguarded(nodes: &mut [Status]) {
+    for status in nodes
+        .iter_mut()
+        .filter(|status| !status.unguarded_pods.is_empty())
+    {
+        let why = format!(
+            "these pods ran before the guard, and may hold the node's credentials: {}. \
+             Replace them, or run `interceptor acknowledge`. To prevent it, {CLOSING_THE_GAP}",
+            status.unguarded_pods.join(", ")
+        );
+        status.waiting_for.insert("unguarded pods".into(), why);
+        status.ready = false;
+    }
 }
 
 /// The agent on duty is well while its successor, or a new server, is held up.

@@ -5,7 +5,10 @@ use std::time::Duration;
 use super::NO_ANSWER;
 use crate::{
     cli::output::{BAD, GOOD, NOTE, PLAIN, mark, paint, table},
-    formats::report::{Mode, Status},
+    formats::{
+        boot::{BootGap, CLOSING_THE_GAP},
+        report::{Mode, Status},
+    },
     support::clock::spoken,
 };
 
@@ -77,6 +80,14 @@ fn summary(nodes: &[Status]) -> String {
     summary
 }
 
+/// Why it is open on a node that is meant to be guarded.
+fn boot_gap(status: &Status) -> Option<String> {
+    let options = status.metadata_options?;
+    let fault = status.boot_guard_fault.as_ref()?;
+    (status.boot_gap == BootGap::Open)
+        .then(|| format!("{options}, and there is no boot guard, since {fault}: {CLOSING_THE_GAP}"))
+}
+
 fn details(nodes: &[&Status]) -> String {
     let seconds = |seconds: Option<u64>| {
         seconds.map_or("-".into(), |seconds| spoken(Duration::from_secs(seconds)))
@@ -103,6 +114,14 @@ fn details(nodes: &[&Status]) -> String {
             mark(status.ready),
             mark(status.hooks),
             paint(
+                if status.boot_gap == BootGap::Open {
+                    NOTE
+                } else {
+                    PLAIN
+                },
+                status.boot_gap,
+            ),
+            paint(
                 if watches_work { PLAIN } else { BAD },
                 seconds(status.watches.iter().map(|watch| watch.age_seconds).max()),
             ),
@@ -116,6 +135,7 @@ fn details(nodes: &[&Status]) -> String {
         "MODE",
         "READY",
         "HOOKS",
+        "BOOT GAP",
         "WATCH AGE",
         "PODS SERVED",
         "LOWEST LIFETIME",
@@ -168,6 +188,7 @@ fn details(nodes: &[&Status]) -> String {
             .chain(crashes)
             .chain(failing)
             .chain(errors)
+            .chain(boot_gap(status).map(|why| (NOTE, "boot gap".into(), why)))
             .chain(warnings)
             .chain(lists);
         notes.map(|(style, what, detail)| {

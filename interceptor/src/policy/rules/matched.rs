@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use super::{AccessRule, RuleName, Unfilled, selector::Glob};
 use crate::{
     model::{Base, Narrowing, RoleArn, Texts, arn, quote},
-    policy::{AllowList, Facts, MetadataPath, Policy, Refusal, digest},
+    policy::{AllowList, Facts, MetadataPath, Policy, Refusal, digest, keys::IRSA_ROLE},
 };
 
 /// The named rules in their order, and then those of flags.
@@ -13,7 +13,7 @@ pub struct Matched<'a> {
     facts: Facts<'a>,
     base: Option<&'a Base>,
     rules: Vec<&'a Arc<AccessRule>>,
-    /// Why it is not known which named rules match. Then only those of flags count.
+    /// What is not known yet. Until it is, the pod can be denied or exempt, and has no role.
     pub undecided: Option<Refusal>,
 }
 
@@ -68,19 +68,43 @@ impl Policy {
             let judged: Option<Vec<_>> = judged.collect();
             judged.ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))
         });
-        let of_flags = self.flag_rules.iter().filter(fits_pod);
+        let discovered = self.discovered.get();
+        let default_role = discovered.and_then(|found| found.default_role.as_ref());
+        let of_flags = self.flag_rules.iter().chain(default_role).filter(fits_pod);
+        let mut rules: Vec<_> = named.iter().flatten().flatten().copied().collect();
+        let rule_gives_role = rules.iter().any(|rule| rule.role.is_some());
+        rules.extend(of_flags);
+
+        let mut undecided = named.err();
+        if rules.iter().any(|rule| rule.is_last_resort) {
+            let has_other_source = rule_gives_role || self.has_own_source(facts);
+            if !has_other_source && self.awaits_account(facts) {
+                undecided.get_or_insert(Refusal::AccountUnread);
+            }
+            // The node's network, and with it the way to the API server, may rest on a hostNetwork add-on.
+            let can_wait = undecided.is_some() && !pod.host_network;
+            if has_other_source || can_wait {
+                rules.retain(|rule| !rule.is_last_resort);
+            }
+        }
         Matched {
             facts,
-            base: self.base.as_ref(),
-            rules: named
-                .iter()
-                .flatten()
-                .flatten()
-                .copied()
-                .chain(of_flags)
-                .collect(),
-            undecided: named.err(),
+            base: self.base(),
+            rules,
+            undecided: undecided.or(discovered.is_none().then_some(Refusal::Undiscovered)),
         }
+    }
+
+    /// Whether the pod has credentials by its annotations, its environment or its service account.
+    fn has_own_source(&self, facts: Facts) -> bool {
+        let account = facts.service_account.filter(|_| self.web_identity);
+        self.names_a_role(facts.pod)
+            || facts.pod.brings_credentials()
+            || account.is_some_and(|account| account.annotations.contains_key(IRSA_ROLE))
+    }
+
+    fn awaits_account(&self, facts: Facts) -> bool {
+        self.web_identity && facts.pod.mirror_of.is_none() && facts.service_account.is_none()
     }
 }
 
@@ -112,7 +136,7 @@ impl<'a> Matched<'a> {
 
     /// Whether the pod is exempt whatever its annotations are.
     pub fn is_exempt_in_any_case(&self) -> bool {
-        self.first(|rule| rule.exempt && !rule.selector.names_no_role)
+        self.first(|rule| rule.exempt && !rule.is_last_resort && !rule.selector.names_no_role)
             .is_some()
     }
 

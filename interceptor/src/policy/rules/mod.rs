@@ -35,6 +35,8 @@ pub struct AccessRule {
     selector: Selector,
     deny: bool,
     exempt: bool,
+    /// It is for an add-on, and yields to every other source of credentials.
+    is_last_resort: bool,
     /// For a pod that names none.
     role: Option<RuleTemplate>,
     /// What a pod may name.
@@ -91,6 +93,17 @@ impl AccessRule {
             name: RuleName::Flag(flag),
             selector,
             exempt: true,
+            ..Self::default()
+        })
+    }
+
+    /// For a preset, which exempts those of these pods that would otherwise have no credentials.
+    pub fn last_resort(name: RuleName, selector: Selector) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            selector,
+            exempt: true,
+            is_last_resort: true,
             ..Self::default()
         })
     }

@@ -159,6 +159,7 @@ fn rule(value: &Value) -> Result<AccessRule> {
         .iter()
         .map(|pattern| role_template(pattern, &selector));
     let rule = AccessRule {
+        is_last_resort: false,
         name: RuleName::Named(written.name.clone()),
         deny: written.deny,
         exempt: written.exempt,

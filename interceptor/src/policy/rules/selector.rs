@@ -1,5 +1,7 @@
 //! Which pods a rule is for.
 
+use std::{collections::BTreeSet, sync::Arc};
+
 use wildmatch::WildMatchPattern;
 
 use crate::model::{Pod, Texts};
@@ -52,7 +54,8 @@ pub struct Selector {
     pub namespace_labels: Vec<(String, TextPattern)>,
     pub service_account: Option<TextPattern>,
     pub pod_labels: Vec<(String, TextPattern)>,
-    /// These three come only from flags.
+    /// These four come only from flags.
+    pub cgroup_uids: Option<Arc<BTreeSet<String>>>,
     pub static_pods: bool,
     pub host_network: bool,
     pub names_no_role: bool,
@@ -85,6 +88,7 @@ impl Selector {
         fits(&self.namespace, &pod.namespace)
             && fits(&self.service_account, &pod.service_account)
             && has_labels(&self.pod_labels, |key| pod.labels.get(key))
+            && (self.cgroup_uids.as_ref()).is_none_or(|uids| uids.contains(pod.cgroup_uid()))
             && (!self.static_pods || pod.mirror_of.is_some())
             && (!self.host_network || pod.host_network)
             && !(self.names_no_role && names_a_role())

@@ -3,9 +3,9 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
 };
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeSet, net::IpAddr, os::fd::AsFd};
 
 use bytes::Bytes;
 use hyper::{Method, Request};
@@ -17,7 +17,10 @@ use tokio::net::TcpStream;
 use super::{ACCOUNT, Instance, REGION, Sts};
 use crate::http::{self, Reply, header, reply};
 
-const REAL_TOKEN: &str = "token-of-the-real-service";
+/// As long as EC2's.
+const REAL_TOKEN: &str = "token-of-the-real-service-000000000000000000000000000000";
+/// Far enough for every pod.
+const USUAL_HOP_LIMIT: u32 = 64;
 const SECRETS: [&str; 6] = [
     "user-data",
     "identity-credentials",
@@ -31,6 +34,8 @@ const SECRETS: [&str; 6] = [
 pub struct Metadata {
     sts: Arc<Sts>,
     pub down: AtomicBool,
+    requires_tokens: AtomicBool,
+    hop_limit: AtomicU32,
     /// The target of each request, as it arrived.
     pub asked: Mutex<Vec<String>>,
 }
@@ -41,19 +46,30 @@ impl Metadata {
         Self {
             sts,
             down: false.into(),
+            requires_tokens: false.into(),
+            hop_limit: USUAL_HOP_LIMIT.into(),
             asked: Mutex::default(),
         }
     }
 
+    /// As `HttpTokens=required` does, with this `HttpPutResponseHopLimit`.
+    pub fn require_tokens(&self, hop_limit: u32) {
+        self.requires_tokens.store(true, Relaxed);
+        self.hop_limit.store(hop_limit, Relaxed);
+    }
+
     /// Answers one connection.
-    pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) {
-        let Ok(from) = stream.peer_addr() else { return };
+    pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) -> std::io::Result<()> {
+        let from = stream.peer_addr()?.ip();
+        let socket = std::net::TcpStream::from(stream.as_fd().try_clone_to_owned()?);
         http::serve(stream, |request| {
-            std::future::ready(
-                (!self.down.load(Relaxed)).then(|| self.respond(from.ip(), &request)),
-            )
+            if request.method() == Method::PUT {
+                let _not_for_ipv6 = socket.set_ttl(self.hop_limit.load(Relaxed));
+            }
+            std::future::ready((!self.down.load(Relaxed)).then(|| self.respond(from, &request)))
         })
         .await;
+        Ok(())
     }
 
     /// Even while it is down, for the old agent's stand-in.
@@ -69,7 +85,11 @@ impl Metadata {
                 .insert("x-aws-ec2-metadata-token-ttl-seconds", ttl.clone());
             return reply;
         }
-        if header(request, TOKEN).is_some_and(|token| token != REAL_TOKEN) {
+        let is_refused = match header(request, TOKEN) {
+            Some(token) => token != REAL_TOKEN,
+            None => self.requires_tokens.load(Relaxed),
+        };
+        if is_refused {
             return reply(401, "");
         }
         let decoded = |text: &str| {

@@ -30,7 +30,10 @@ pub fn broken_install() -> Result<()> {
             "extraArgs={--cgroup-mount=/proc}",
             "cgroup v2 is not mounted",
         ),
-        ("rbac.create=false", "403 Forbidden"),
+        (
+            "rbac.create=false,takeoverLabel=interceptor",
+            "403 Forbidden",
+        ),
     ]
     .into_iter()
     .enumerate()
@@ -72,7 +75,7 @@ pub fn uninstall() -> Result<()> {
     delete_agents()?;
     until(60, || Ok(cluster.agent_restarts()? > 0))?;
     assert!(
-        !app.leaks() && installed == 8 && agent::traces()?.len() == installed,
+        !app.leaks() && installed == 9 && agent::traces()?.len() == installed,
         "{:?}",
         agent::traces()?
     );

@@ -9,7 +9,7 @@ use crate::{
     process::{eventually, fails, has, pause, throughout},
     world::{
         agent::{self, METRICS_PORT, status_becomes},
-        cluster::Cluster,
+        cluster::{Cluster, kubectl},
         old_agent::{self, SESSION},
         pod::{Pod, annotation, pod},
     },
@@ -83,7 +83,16 @@ pub fn takeover() -> Result<()> {
         assert_eq!(tally.sessions.len(), 2, "both agents served it");
         tally.ensure_all(role)?;
     }
-    on_host.tally()?.ensure_all(NODE_ROLE)
+    on_host.tally()?.ensure_all(NODE_ROLE)?;
+
+    // While an upgrade that drops the label is held up, the agent that serves can still hear of it.
+    cluster.helm(&["image.tag=missing"])?;
+    let as_agent = "--as system:serviceaccount:kube-system:interceptor";
+    assert_eq!(
+        kubectl(&format!("auth can-i watch nodes {as_agent}"))?.trim(),
+        "yes"
+    );
+    Ok(())
 }
 
 /// A role that STS denies keeps the node with the previous tool.

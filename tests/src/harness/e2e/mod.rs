@@ -6,6 +6,7 @@ pub mod clients;
 mod commands;
 mod containers;
 mod diagnosis;
+mod fresh_node;
 mod gate;
 mod impostors;
 mod kiam;
@@ -37,6 +38,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("virtual-machine", sandboxes::virtual_machine, Full),
     scenario("sdks", clients::other_sdks, Full),
     scenario("released-agents", released::agents, Full),
+    scenario("released-defaults", released::stricter_defaults, Full),
     scenario("released-servers", released::servers, Full),
     scenario("diagnosis", diagnosis::every_cause, Always),
     scenario("two-nodes", two_nodes::two_nodes, Always),
@@ -44,6 +46,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("gvisor", sandboxes::gvisor, Always),
     scenario("nested", sandboxes::nested, Always),
     scenario("audit", audit::audit, Always),
+    scenario("fresh-node", fresh_node::fresh_node, Always),
     scenario("stuck-agents", gate::stuck_agents, Always),
     scenario("rules", rules::in_agents, Always),
     scenario("rules-with-server", rules::in_server, Always),

@@ -164,7 +164,7 @@ pub fn sts_outage() -> Result<()> {
     bystander.keep_fetching(Dial::default(), 200)?;
 
     let denied = run("denied")?;
-    fails(denied.fetch(), &["403", "AccessDenied"])?;
+    fails(denied.fetch(), &["403", "STS refuses"])?;
     assert_eq!(status()?["ready"], true);
     cluster.sts.trust(|_| true);
     eventually(30, || denied.gets("denied"))?;

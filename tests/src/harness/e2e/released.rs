@@ -3,17 +3,17 @@
 use std::process::Command;
 
 use anyhow::Result;
-use interceptor_tests::client::{Dial, ROLES};
+use interceptor_tests::client::{Dial, NODE_ROLE, ROLES};
 
 use serde_json::json;
 
 use super::{sandboxes::escaping, server};
 use crate::{
-    process::{self, attempt, eventually, has, sh},
+    process::{self, attempt, eventually, fails, has},
     stage,
     world::{
         KUBECONFIG, agent,
-        cluster::{Cluster, helm, kubectl, laptop, tool},
+        cluster::{Cluster, helm, kubectl, laptop},
         pod::{Pod, pod},
     },
 };
@@ -107,56 +107,75 @@ pub fn agents() -> Result<()> {
     install_released(&cluster, &[])?;
     let load = Load::start(&cluster)?;
     let keys = load.keys()?;
+    let nested = cluster.run(escaping("nested", "nested"))?;
 
     upgrade_reusing_values(",extraArgs.role-key=example.com/role")?;
-    eventually(60, || {
-        has(
-            attempt(&mut laptop("status"))?.out,
-            &["10 pod(s) would get no credentials"],
-        )
-    })?;
+    is_stuck(&["11 pod(s) would be refused"])?;
     roll_back(&cluster)?;
+    upgrade_reusing_values("")?;
+    eventually(120, || cluster.rolled_out())?;
+    load.never_failed()?;
 
-    let nested = cluster.run(escaping("nested", "nested"))?;
-    for attachment in ["", ",extraArgs.uplink-guard=filter,extraArgs.wire=filter"] {
-        upgrade_reusing_values(attachment)?;
-        eventually(120, || cluster.rolled_out())?;
+    for _ in ["after the upgrade", "after going back"] {
         nested.gets("nested")?;
-        assert_eq!(agent::status()?["uplinks"], json!(["eth0"]));
         assert_eq!(load.keys()?, keys);
         both_commands_work()?;
         roll_back(&cluster)?;
-        process::fails(nested.fetch_by(Dial::default().impatient()), &["dialling"])?;
-        assert_eq!(nested.open_routes(), [""; 0]);
-        assert!(!nested.sh("ip link")?.contains("interceptor"));
-        assert_eq!(load.keys()?, keys);
-        both_commands_work()?;
     }
-    upgrade_reusing_values(&format!(",{OLD_IMAGE}"))?;
-    eventually(120, || cluster.rolled_out())?;
-    rules_are_ignored()?;
-    load.never_failed()?;
-
-    process::run(&mut released_command("detach"))?;
-    assert_eq!(agent::traces()?, [""; 0]);
-    assert_eq!(sh("tc filter show dev eth0 egress")?, "");
-    assert!(load.pods[0].leaks());
     Ok(())
 }
 
-/// `status` fails while the ConfigMap has a rule, and a daemon of the release does not know of rules.
-fn rules_are_ignored() -> Result<()> {
-    let set = |rules: &str| {
-        let mut patch = tool(
-            "kubectl -n kube-system patch configmap/interceptor-rules --field-manager=helm --patch",
-        );
-        process::run(patch.arg(json!({"data": {"rules.yaml": rules}}).to_string()))
+/// What the release let pass, and today's defaults do not, stops the upgrade.
+pub fn stricter_defaults() -> Result<()> {
+    const EBS: &str = "platform=eks,rules[0].name=ebs,rules[0].role=narrow,\
+        rules[0].match.namespace=kube-system,rules[0].match.serviceAccount=ebs-csi-controller-sa";
+    const ANY_ROLE: &str =
+        r"rules[1].name=any,rules[1].match.namespace=shop,rules[1].role=\{service-account\}";
+    let cluster = Cluster::bare()?;
+    cluster.import("released")?;
+    cluster.metadata.require_tokens(2);
+    for account in ["ebs-csi-controller-sa", "aws-node"] {
+        cluster.api.account("kube-system", account, json!({}))?;
+    }
+    install_released(&cluster, &[EBS, ANY_ROLE])?;
+    let legacy = cluster.run(pod("shop/legacy").role("legacy"))?;
+    let ebs = cluster.run(pod("kube-system/ebs").account("ebs-csi-controller-sa"))?;
+    let cni = pod("kube-system/cni").account("aws-node").on_host_network();
+    let cni = cluster.run(cni.env("AWS_WEB_IDENTITY_TOKEN_FILE", "/token"))?;
+    let cnis_token = cni.token()?;
+    let all_is_as_it_was = || {
+        legacy.get(ROLES)?.text()?;
+        cni.get_with(&cnis_token, "/latest/meta-data/local-ipv4")?
+            .text()?;
+        ebs.gets(NODE_ROLE).map(drop)
     };
-    set("[{name: a, match: {namespace: none}, deny: true}]")?;
-    let status = attempt(&mut laptop("status"))?;
-    assert_eq!(status.code, 1);
-    has(status.out, &["older release, which ignores them"])?;
-    set("rules: []\n").map(drop)
+    all_is_as_it_was()?;
+
+    fails(cluster.helm(&[EBS, ANY_ROLE]), &["would refuse", "any"])?;
+    let chart = stage::checkout("deploy/chart");
+    helm(&format!(
+        "upgrade interceptor {} --reuse-values --no-hooks --set image.tag=test",
+        chart.display()
+    ))?;
+    is_stuck(&["cannot be used", "any"])?;
+    cluster.helm(&[EBS])?;
+    is_stuck(&[
+        "2 pod(s)",
+        "shop/legacy: it uses IMDSv1",
+        "kube-system/ebs: it has the node's role",
+    ])?;
+    all_is_as_it_was()?;
+
+    cluster.upgrade(&[EBS, "acceptLoss={shop,kube-system}"])?;
+    assert_eq!(legacy.get(ROLES)?.status, 401);
+    ebs.gets("narrow")?;
+    cni.get_with(&cnis_token, "/latest/meta-data/local-ipv4")?
+        .text()?;
+    fails(cni.fetch(), &["404"])
+}
+
+fn is_stuck(says: &[&str]) -> Result<()> {
+    eventually(90, || has(attempt(&mut laptop("status"))?.out, says))
 }
 
 /// Each release's agents with each release's servers.
@@ -181,9 +200,7 @@ pub fn servers() -> Result<()> {
     };
 
     upgrade_reusing_values(",server.assumeRoleArn=denied-server")?;
-    eventually(90, || {
-        has(attempt(&mut laptop("status"))?.out, &["role/denied-server"])
-    })?;
+    is_stuck(&["role/denied-server"])?;
     roll_back(&cluster)?;
     serves("old-with-old")?;
     upgrade_reusing_values("")?;
@@ -191,9 +208,8 @@ pub fn servers() -> Result<()> {
     serves("new-with-new")?;
     set_servers("released")?;
     serves("new-with-old")?;
-    rules_are_ignored()?;
+    load.never_failed()?;
     roll_back(&cluster)?;
     set_servers("test")?;
-    serves("old-with-new")?;
-    load.never_failed()
+    serves("old-with-new")
 }

@@ -333,6 +333,7 @@ pub fn web_identity() -> Result<()> {
         &[
             "server.webIdentity=true",
             "profile=kiam",
+            "platform=eks",
             "server.assumeRoleArn=kiam-server",
         ],
     )?;
@@ -345,9 +346,9 @@ pub fn web_identity() -> Result<()> {
         )?;
         cluster.run(pod(&format!("irsa/{role}")).account(role).fetching_first())
     };
-    fails(account("unverified")?.first(), &["InvalidIdentityToken"])?;
+    fails(account("unverified")?.first(), &["STS"])?;
     let explained = process::run(&mut laptop("explain irsa/unverified"))?;
-    has(&explained, &["IAM OIDC provider"])?;
+    has(&explained, &["InvalidIdentityToken", "IAM OIDC provider"])?;
     assert!(!explained.contains("trust policy"), "{explained}");
     cluster.sts.controls.lock().cluster_keys = cluster.api.get("/openid/v1/jwks")?;
 
@@ -371,11 +372,22 @@ pub fn web_identity() -> Result<()> {
         !reader.sh("env")?.contains("AWS_"),
         "the pod is not mutated"
     );
-    fails(account("denied")?.first(), &["AccessDenied"])?;
+    fails(account("denied")?.first(), &["STS"])?;
     has(
         agent::json(&mut agent::cli("explain irsa/denied"))?,
         &["oidc-provider/cluster.example", "irsa:denied"],
     )?;
+
+    // A preset is for the add-ons whose accounts name no role.
+    let narrow = json!({"eks.amazonaws.com/role-arn": format!("{}narrow", crate::aws::BASE)});
+    for (add_on, annotations, role) in [
+        ("ebs-csi-controller-sa", narrow, "narrow"),
+        ("efs-csi-node-sa", json!({}), NODE_ROLE),
+    ] {
+        cluster.api.account("kube-system", add_on, annotations)?;
+        let spec = pod(&format!("kube-system/{add_on}")).account(add_on);
+        assert_eq!(cluster.run(spec.fetching_first())?.first()?.role, role);
+    }
 
     for (account, may) in [("interceptor", "no"), ("interceptor-server", "yes")] {
         let mut ask =

@@ -30,9 +30,10 @@ pub fn waiting_for(instance: &str) -> Result<String> {
 /// A hostNetwork pod takes the listener's port while the agent restarts.
 pub fn taken_port() -> Result<()> {
     let rig = Rig::start()?;
+    let first = launch("").start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
     let on_host = rig.run(pod("shop/host").role("host").on_host_network())?;
-    drop(launch("").start()?);
+    drop(first);
     let squatter = TcpListener::bind(("127.0.0.1", LISTENER_PORT))?;
     let _agent = launch("").spawn()?;
     eventually(10, || app.gets("app"))?;
@@ -57,10 +58,7 @@ pub fn worse_upgrade() -> Result<()> {
     eventually(15, || {
         has(
             waiting_for("next")?,
-            &[
-                "1 pod(s) would get no credentials; for shop/app",
-                "AccessDenied",
-            ],
+            &["1 pod(s) would be refused; for shop/app", "AccessDenied"],
         )
     })?;
     throughout(3, || app.gets("app").map(drop))?;

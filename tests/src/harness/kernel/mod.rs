@@ -1,5 +1,7 @@
 //! Tests of the agent on the real kernel, with the rig for a node.
 
+mod boot_guard;
+mod fresh_node;
 mod gate;
 mod guard;
 mod hand_over;
@@ -7,6 +9,7 @@ mod identity;
 mod like_ec2;
 mod limits;
 mod namespaces;
+mod opening;
 mod platforms;
 mod protocol;
 mod recovery;
@@ -35,12 +38,16 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("add-ons", platforms::add_ons, Always),
     scenario("node-daemons", platforms::node_daemons, Always),
     scenario("standby-records", platforms::standby_records, Always),
-    scenario(
-        "audit-opens-nothing",
-        platforms::audit_opens_nothing,
-        Always,
-    ),
-    scenario("kops-boot-guard", platforms::kops_boot_guard, Always),
+    scenario("last-resort", platforms::last_resort, Always),
+    scenario("opening", opening::only_for_a_cause, Always),
+    scenario("other-settings", gate::other_settings, Always),
+    scenario("instance-tokens", gate::following_the_instance, Always),
+    scenario("fresh-node", fresh_node::closed_while_starting, Always),
+    scenario("late-metadata", fresh_node::late_metadata, Always),
+    scenario("unguarded-pods", fresh_node::unguarded_pods, Always),
+    scenario("first-install", fresh_node::first_install, Always),
+    scenario("boot-guard", boot_guard::left_by_the_agent, Always),
+    scenario("kops-boot-guard", boot_guard::of_kops, Always),
     scenario("supervisor", recovery::supervisor, Always),
     scenario("frozen-detach", recovery::frozen_detach, Always),
     scenario("listeners", recovery::listeners, Always),
@@ -80,5 +87,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("check-config", start::check_config, Always),
     scenario("pinned-v1", start::pinned_v1, Always),
     scenario("installed", start::installed, Full),
+    scenario("before-reboot", boot_guard::before_reboot, WholeVm),
+    scenario("after-reboot", boot_guard::after_reboot, WholeVm),
     scenario("missing-module", start::missing_module, WholeVm),
 ];

@@ -1,6 +1,6 @@
-//! What real clusters have: add-ons, daemons in odd cgroups, a previous tool, and a boot guard.
+//! What real clusters have: add-ons, daemons in odd cgroups, and a previous tool.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use anyhow::{Result, ensure};
 use interceptor_tests::client::{NODE_ROLE, ROLES};
@@ -9,11 +9,11 @@ use serde_json::json;
 use super::hand_over::waiting_for;
 use crate::{
     e2e::audit::row,
-    process::{self, Daemon, eventually, fails, has, throughout},
+    process::{self, Daemon, eventually, has},
     seal, stage,
     world::{
         FILES, NODE, NODE_IP,
-        agent::{self, Launch, launch},
+        agent::{self, launch},
         cluster::NODE_PATH,
         daemon, old_agent,
         pod::pod,
@@ -199,46 +199,34 @@ pub fn standby_records() -> Result<()> {
     Ok(())
 }
 
-/// An auditing agent that comes to an active node by default does not open it.
-pub fn audit_opens_nothing() -> Result<()> {
+/// A preset never applies to an add-on that has another source of credentials.
+pub fn last_resort() -> Result<()> {
     let rig = Rig::start()?;
-    let app = rig.run(pod("shop/app").role("app"))?;
-    rig.wire(&app, 2)?;
-    launch("").start()?.terminate()?;
-    let unasked = Launch {
-        instance: "next",
-        ..launch("--audit --profile=kube2iam")
-    }
-    .spawn()?;
-    eventually(15, || has(waiting_for("next")?, &["audit would open it"]))?;
-    throughout(2, || {
-        ensure!(!app.leaks());
-        Ok(())
-    })?;
-    fails(agent::page(old_agent::PORT, "/healthz"), &["refused"])?;
-    let _asked = launch("--audit --accept-loss=*").start()?;
-    drop(unasked);
-    assert!(app.leaks());
-    Ok(())
-}
-
-/// The steps that kOps runs before the kubelet add our rules, also a second time, and fail if they cannot.
-pub fn kops_boot_guard() -> Result<()> {
-    let rig = Rig::start()?;
-    let early = rig.run(pod("shop/early"))?;
-    rig.wire(&early, 2)?;
-    let recipe = fs::read_to_string(stage::checkout("deploy/boot-guard/kops.yaml"))?;
-    let steps: Vec<_> = recipe
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("ExecStartPre="))
-        .collect();
-    let script = steps.join("\n");
-    fails(
-        process::run(Command::new("setpriv").args(["--reuid=65534", "sh", "-ec", &script])),
-        &["not permitted"],
+    let narrow = json!([{"name": "ebs", "role": "ebs", "match": {"namespace": "kube-system", "serviceAccount": "ebs-csi-controller-sa"}}]);
+    rig.api.create(
+        "/api/v1/namespaces/kube-system/configmaps",
+        json!({"metadata": {"name": "rules"}, "data": {"rules.yaml": narrow.to_string()}}),
     )?;
-    assert!(early.leaks());
-    process::sh(&format!("{script}\n{script}"))?;
-    assert!(!early.leaks());
-    has(process::run(&mut agent::cli("guard"))?, &["0 rules added"])
+    let flags = "--platform=eks --default-role=low --rules-config-map=kube-system/rules";
+    let _agent = launch(flags).start()?;
+    let ebs = rig.run(pod("kube-system/ebs").account("ebs-csi-controller-sa"))?;
+    ebs.gets("ebs")?;
+    assert!(!ebs.leaks());
+
+    let cni = |name: &str| {
+        pod(&format!("kube-system/{name}"))
+            .account("aws-node")
+            .on_host_network()
+    };
+    rig.run(cni("bare"))?.gets(NODE_ROLE)?;
+    for (name, variable) in [
+        ("irsa", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+        ("pod-identity", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
+        ("keys", "AWS_ACCESS_KEY_ID"),
+    ] {
+        let add_on = rig.run(cni(name).env(variable, "set"))?;
+        assert!(!add_on.leaks(), "{name}");
+        add_on.get("/latest/meta-data/local-ipv4")?.text()?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use interceptor_tests::client::NODE_ROLE;
 
 use crate::{
     aws::{self, BASE},
-    process::{fails, sh, until},
+    process::{fails, has, sh, until},
     world::{
         self, CA,
         agent::{self, Launch, RUN_DIR, launch},
@@ -83,7 +83,11 @@ pub fn endpoints() -> Result<()> {
     fetch_with(format!("--sts-ca-bundle={CA} --sts-proxy={}", aws::PROXY))?;
     resolve_sts()?;
     fetch_with(format!("--sts-ca-bundle={CA}"))?;
-    fails(fetch_with(String::new()), &["503", "UnknownIssuer"])
+    fails(fetch_with(String::new()), &["503"])?;
+    has(
+        fs::read_to_string(world::log_of("agent"))?,
+        &["UnknownIssuer"],
+    )
 }
 
 /// A pod that names no role gets a session of the node's role, and never the node's own keys.

@@ -21,6 +21,9 @@ use crate::{
 pub const RUN_DIR: &str = "/run/interceptor";
 /// On the node's eBPF file system.
 pub const PINS: &str = "/sys/fs/bpf/interceptor";
+/// Among the node's units.
+pub const BOOT_GUARD: &str =
+    "/etc/systemd/system/sysinit.target.wants/interceptor-boot-guard.service";
 /// On each pod's loopback.
 pub const LISTENER_PORT: u16 = 61169;
 /// The chart's.
@@ -102,6 +105,8 @@ pub fn rules() -> Result<usize> {
 pub fn traces() -> Result<Vec<String>> {
     let files = [
         PINS.into(),
+        BOOT_GUARD.into(),
+        format!("{RUN_DIR}/ledger.json"),
         format!("{RUN_DIR}/checkpoint.json"),
         format!("{RUN_DIR}/token.key"),
     ];

@@ -1,6 +1,7 @@
 //! Rules as an administrator writes them, against pods as a tenant makes them.
 
 mod clashes;
+mod presets;
 mod steering;
 
 use super::{AccessRules, RuleBook};
@@ -15,7 +16,7 @@ rules:
   - {name: previews, match: {namespace: "preview-*", serviceAccount: app}, role: "preview/{namespace}"}
   - {name: later, match: {namespace: "preview-*"}, role: second}
   - {name: teams, match: {namespaceLabels: {team: "*"}}, allow: ["{namespace-label:team}/*"]}
-  - {name: stages, match: {namespace: staged}, role: "{namespace-label:stage}/app"}
+  - {name: stages, match: {namespace: staged}, role: "{namespace-label:stage}@app"}
   - {name: inventory, match: {namespace: ops, podLabels: {app: collector}}, metadata: ["meta-data/tags/*"]}
   - {name: boot, match: {namespace: ops}, nodeSecrets: [user-data]}
   - {name: cni, match: {namespace: kube-system}, exempt: true}
@@ -245,7 +246,7 @@ fn allow_and_metadata_add_up() {
 fn what_is_not_known_refuses_the_pod() {
     assert_eq!(
         case(RULES, "staged/app").labels("stage=dev").gets(),
-        "dev/app"
+        "dev@app"
     );
     for labels in ["", "stage="] {
         case(RULES, "staged/app")

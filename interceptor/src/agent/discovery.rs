@@ -1,0 +1,120 @@
+//! What the settings leave to the real metadata service: the node's account, its role and its region.
+//!
+//! The guard needs none of it, so the agent is built first, and gives roles once this has answered.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tokio::{sync::SetOnce, time::sleep};
+use tracing::warn;
+
+use crate::{
+    aws::{MetadataService, Sts},
+    broker::Roster,
+    cluster::Api,
+    formats::readiness::Outstanding,
+    model::{Failure, Request, Session, Source},
+    policy::{AccessRule, Discovered, Policy},
+    replicas::{KnownReplicas, ServerClient},
+    settings::AgentFlags,
+    startup,
+};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// One agent's.
+pub struct Discovery {
+    /// It gives no role yet.
+    pub policy: Policy,
+    /// The server if there is one, and else STS.
+    pub source: Arc<dyn Source>,
+    flags: Arc<AgentFlags>,
+    metadata: Arc<MetadataService>,
+    api: Arc<Api>,
+    sts: Arc<AwaitedSts>,
+    obstacle: Mutex<Option<String>>,
+}
+
+impl Discovery {
+    /// Asks nobody yet.
+    pub fn new(
+        flags: Arc<AgentFlags>,
+        metadata: Arc<MetadataService>,
+        api: Arc<Api>,
+        replicas: &KnownReplicas,
+    ) -> Result<Self> {
+        let mut policy = Policy {
+            delegate: flags.server_directory.is_some(),
+            web_identity: flags.platform_with_web_identity().is_some(),
+            ..startup::policy(&flags.common)?
+        };
+        let for_all = AccessRule::metadata_for_all(flags.imds.allow_list());
+        policy.flag_rules.push(for_all);
+        let sts = Arc::new(AwaitedSts::default());
+        let source: Arc<dyn Source> = match super::directory(&flags, &api) {
+            Some(directory) => ServerClient::new(directory, replicas.clone(), &flags)?,
+            None => sts.clone(),
+        };
+        Ok(Self {
+            policy,
+            source,
+            flags,
+            metadata,
+            api,
+            sts,
+            obstacle: Mutex::default(),
+        })
+    }
+
+    /// Asks once. If that works, so does the source.
+    pub async fn attempt(&self) -> Result<Discovered> {
+        let common = &self.flags.common;
+        let discovered = startup::discover(&common.policy, &self.metadata).await?;
+        if !self.policy.delegate {
+            let base = discovered.base.as_ref().or(self.policy.base());
+            let sts = startup::sts(&common.aws, base, &self.metadata, self.api.clone()).await?;
+            let _first_counts = self.sts.0.set(sts);
+        }
+        Ok(discovered)
+    }
+
+    /// Asks until it works, and completes the roster's policy.
+    pub async fn complete(&self, roster: &Roster) {
+        loop {
+            let why = match self.attempt().await {
+                Ok(discovered) => break roster.on_discovery(discovered),
+                Err(error) => format!("{error:#}"),
+            };
+            if self.obstacle.lock().replace(why.clone()).as_ref() != Some(&why) {
+                warn!(why, "no role is given yet");
+            }
+            sleep(RETRY).await;
+        }
+        self.obstacle.lock().take();
+    }
+
+    /// Why the last attempt failed.
+    pub fn outstanding(&self) -> Outstanding {
+        let obstacle = self.obstacle.lock().clone();
+        Outstanding::from_iter(obstacle.map(|why| ("metadata".into(), why)))
+    }
+}
+
+/// STS, once its region is known.
+#[derive(Default)]
+struct AwaitedSts(SetOnce<Arc<Sts>>);
+
+impl Source for AwaitedSts {
+    fn fetch(
+        self: Arc<Self>,
+        request: Arc<Request>,
+    ) -> BoxFuture<'static, Result<Session, Failure>> {
+        async move { self.0.wait().await.clone().fetch(request).await }.boxed()
+    }
+
+    fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
+        async move { self.0.wait().await.clone().principal().await }.boxed()
+    }
+}

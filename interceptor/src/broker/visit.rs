@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Broker, Denial, Entry, Mishap, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
-    formats::{Call, Cause, history::History, inventory::Called},
+    formats::{Call, Cause, Route, history::History, inventory::Called},
     identity::Caller,
     kernel::wire::Origin,
     model::{Pod, quote},
@@ -193,6 +193,17 @@ impl Visit {
                 .map(|(name, _)| name.clone())
         };
         self.record.containers.get(id).or_else(reported)
+    }
+
+    /// For a token that was taken only to ask why, which must not change the answer.
+    pub fn forget_last_token(&self) {
+        let calls = &mut self.record.history.lock().calls;
+        let last = calls
+            .iter()
+            .rposition(|call| call.cgroup == self.caller.cgroup);
+        if let Some(index) = last.filter(|&index| calls[index].route == Route::Token) {
+            calls.remove(index);
+        }
     }
 
     /// What the caller's own container has done, and no other.

@@ -37,6 +37,9 @@ impl Exchange<'_> {
         }
         let entry = self.visit.entry(SHORT_PATIENCE).await;
         self.check_token().await?;
+        if self.is_imdsv2() {
+            self.visit.forget_last_token();
+        }
 
         let explanation = self.diagnose(entry.as_deref()).await;
         let accepted = headers

@@ -127,11 +127,10 @@ pub fn find(patterns: [&Pattern; 2], wanted: impl Fn(&Overlap) -> bool) -> Optio
         if has_ended && wanted(&overlap) {
             return Some(overlap);
         }
-        for side in 0..2 {
-            overlap
-                .skipping(side, patterns[side])
-                .into_iter()
-                .for_each(|next| queue.push_front(next));
+        for (side, pattern) in patterns.into_iter().enumerate() {
+            if let Some(next) = overlap.skipping(side, pattern) {
+                queue.push_front(next);
+            }
         }
         queue.extend(overlap.reading(patterns));
     }

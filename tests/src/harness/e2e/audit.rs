@@ -172,6 +172,13 @@ pub fn audit() -> Result<()> {
         &[r#"  # - {"namespace":"shop","serviceAccount":"default"}"#],
     )?;
     assert!(!suggested.contains("shop/Pod/app"), "{suggested}");
+    // The Job's namespace is not trusted, so the operator has to take its grant's comment mark off.
+    let of_job = suggested
+        .lines()
+        .find(|line| line.contains("tags/instance/team"));
+    let of_job = of_job.context("the Job's call is not in the suggestion")?;
+    assert!(of_job.trim().starts_with("# - "), "{suggested}");
+    let suggested = suggested.replace(of_job, &of_job.replacen("# ", "", 1));
     let values = world::write("suggested.yaml", suggested)?;
     let chart = stage::checkout("deploy/chart");
     helm(&format!(

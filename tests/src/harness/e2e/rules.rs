@@ -219,10 +219,13 @@ impl<'a> Trial<'a> {
             )
         })?;
         let packed = self.cluster.run(pod("shop/packed").account("packed"))?;
-        fails(packed.fetch(), &["PackedPolicyTooLarge"])?;
+        fails(packed.fetch(), &["403"])?;
         has(
             process::run(&mut laptop("explain shop/packed"))?,
-            &["policies and tags are packed together"],
+            &[
+                "PackedPolicyTooLarge",
+                "policies and tags are packed together",
+            ],
         )
     }
 

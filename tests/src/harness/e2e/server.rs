@@ -138,9 +138,10 @@ pub fn server() -> Result<()> {
             <= 5,
         "it was served until it expired"
     );
-    fails(
-        first_call("late").map(drop),
-        &["503", "no server is listed"],
+    fails(first_call("late").map(drop), &["503"])?;
+    has(
+        process::run(&mut agent::cli("explain shop/late"))?,
+        &["no server is listed"],
     )?;
     has(
         attempt(&mut agent::cli("status"))?.out,

@@ -65,7 +65,7 @@ fn answer(index: usize, path: &str) -> Value {
     if path.contains("inventory") {
         return json!({"Ok": {"workloads": [{"namespace": "shop", "workload": format!("Pod/on-{}", node(index))}]}});
     }
-    let mut status = json!({"node": node(index), "version": "0.1.0", "mode": "active", "hooks": true, "ready": index != UNREADY});
+    let mut status = json!({"node": node(index), "version": "0.2.0", "mode": "active", "hooks": true, "ready": index != UNREADY});
     match index {
         UNREADY => status["waitingFor"] = json!({"pods": "the API server is down"}),
         WARNING => status["warnings"] = json!(["look here"]),

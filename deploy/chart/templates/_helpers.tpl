@@ -108,7 +108,6 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if or .Values.rbac.create (include "interceptor.rules" . | fromJsonArray) }}true{{ end }}
 {{- end -}}
 
-{{/* Variables and not flags, so that an image of version 0.1.0 still starts with this chart. */}}
 {{- define "interceptor.sharedEnv" -}}
 {{- if include "interceptor.hasRuleBook" . }}
 - {name: INTERCEPTOR_RULES, value: {{ .Release.Namespace }}/{{ include "interceptor.name" . }}-rules}

@@ -216,17 +216,7 @@ fn parse(file: &Path) -> Result<Checkpoint> {
     Ok(Checkpoint::parse(&fs::read(file)?)?)
 }
 
-/// One of the checkpoint's pods. This changes nothing, even if the checkpoint is unusable.
-pub fn pod(run_dir: &RunDir, uid: &str) -> Option<Pod> {
-    parse(&run_dir.0.join(FILE))
-        .ok()?
-        .pods
-        .into_iter()
-        .map(Pod::from)
-        .find(|pod| pod.uid == uid)
-}
-
-/// The checkpoint's histories, or none. This changes nothing either.
+/// The checkpoint's histories, or none. This changes nothing, even if it is unusable.
 pub fn histories(run_dir: &RunDir) -> Vec<History> {
     parse(&run_dir.0.join(FILE))
         .unwrap_or_default()
@@ -283,7 +273,7 @@ fn restore_sessions(
 fn snapshot(roster: &Roster) -> Checkpoint {
     let entries = roster.select(|_| true);
     let namespaces: BTreeSet<_> = entries.iter().map(|entry| &entry.pod.namespace).collect();
-    // A static pod with no mirror is no object, and version 0.1.0 would take it for a forgery.
+    // A static pod with no mirror is no object, and the runtime names it again.
     let objects = entries
         .iter()
         .map(|entry| &entry.pod)

@@ -17,12 +17,10 @@ pub enum Command {
     Ready,
     /// Nothing. The agent lets go of the node's lock.
     Yield {
-        /// The successor knows the tc filters on the uplinks, so they can stay.
+        /// Always true. Without it, an agent of 0.2.0 takes its filters and wires away.
         #[serde(default)]
         keeps_filters: bool,
     },
-    /// The UIDs of the pods that have a valid session. Version 0.1.0 knows only this.
-    Served,
     /// A `Serving`.
     Serving,
     /// A `Status`.
@@ -41,7 +39,7 @@ pub enum Command {
         /// It tells the pod from an earlier one of that name.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         uid: Option<String>,
-        /// Version 0.1.0 cannot read a verdict that it does not know.
+        /// Always true. Without it, an agent of 0.2.0 gives coarser verdicts.
         #[serde(default)]
         reads_any_verdict: bool,
     },

@@ -28,7 +28,7 @@ pub enum Route {
     RoleName,
     Credentials,
     IamInfo,
-    /// Only metrics have it, since version 0.1.0 could not read it in a call.
+    /// Only metrics have it, since asking why is no part of a pod's history.
     Explain,
     #[serde(other)]
     Metadata,

@@ -62,8 +62,7 @@ pub struct Status {
     pub uses_server: bool,
     /// The cgroups outside any pod whose calls the guard drops, or on a node in standby would drop.
     pub blocked_host_cgroups: Vec<String>,
-    /// Version 0.1.0 has none, and ignores rules.
-    pub rules: Option<RulesHealth>,
+    pub rules: RulesHealth,
     /// How often the agent has been started again within its container.
     pub crashes: u64,
     /// What the operator should mend, though it makes no agent unready.
@@ -115,9 +114,7 @@ pub struct Explanation {
     pub pod: String,
     pub node: String,
     pub verdict: Diagnosis,
-    /// Version 0.1.0 gives none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub code: Option<Cause>,
+    pub code: Cause,
     pub cause: String,
     pub fix: Option<String>,
     pub trust_policy: Option<serde_json::Value>,
@@ -144,7 +141,7 @@ impl Explanation {
             pod,
             node,
             verdict: finding.cause.verdict(),
-            code: Some(finding.cause),
+            code: finding.cause,
             cause: finding.detail,
             fix: finding.fix,
             trust_policy: finding.trust_policy.map(|policy| *policy),
@@ -244,18 +241,6 @@ pub enum Diagnosis {
     StsRefused,
     #[serde(other)]
     Unavailable,
-}
-
-impl Diagnosis {
-    /// The nearest that the commands of version 0.1.0 can read.
-    #[must_use]
-    pub fn as_in_version_0_1(self) -> Self {
-        match self {
-            Self::NotKnown => Self::NeverCalled,
-            Self::Blocked => Self::Fine,
-            known => known,
-        }
-    }
 }
 
 /// One thing that `explain` looked at.

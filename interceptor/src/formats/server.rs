@@ -9,7 +9,7 @@ use crate::model::{self, RoleArn, Secret};
 
 /// An agent posts an [`Ask`] here, and gets a [`Session`] with 200, or else a [`Failure`].
 pub const ROUTE: &str = "/v1/session";
-/// A new replica posts `null` here, and gets a `Serving`. Version 0.1.0 has no such route.
+/// A new replica posts `null` here, and gets a `Serving`.
 pub const SERVING_ROUTE: &str = "/v1/serving";
 /// The audience of agents' tokens, and the name in the certificates that servers make.
 pub const SERVER_NAME: &str = "interceptor-server";
@@ -49,7 +49,7 @@ same_fields!(Delegation, model::Delegation; namespace, pod, pod_uid, container, 
 pub struct Ask {
     #[serde(flatten)]
     pub delegation: Delegation,
-    /// An agent of version 0.1.0 does not, so its silence about rules says nothing.
+    /// Always true. Without it, a server of 0.2.0 does not compare its rules with the agent's.
     #[serde(default)]
     pub knows_rules: bool,
 }

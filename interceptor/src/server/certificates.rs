@@ -115,12 +115,13 @@ fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Arc<CertifiedKey>> {
 
 #[cfg(test)]
 mod tests {
-    use rustls::{ClientConfig, NamedGroup, RootCertStore, crypto::CryptoProvider};
+    use rustls::{ClientConfig, NamedGroup, RootCertStore};
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     use super::*;
 
-    async fn key_exchange_with(client: Arc<CryptoProvider>) -> NamedGroup {
+    #[tokio::test]
+    async fn an_agent_gets_the_cheap_key_exchange() {
         let certificates = Arc::new(Certificates {
             files: None,
             rotate_every: Duration::MAX,
@@ -129,7 +130,7 @@ mod tests {
         });
         let mut roots = RootCertStore::empty();
         roots.add(certificates.serving().cert[0].clone()).unwrap();
-        let client = ClientConfig::builder_with_provider(client)
+        let client = ClientConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
@@ -141,18 +142,7 @@ mod tests {
         )
         .unwrap();
         let (_, connection) = connected.get_ref();
-        connection.negotiated_key_exchange_group().unwrap().name()
-    }
-
-    #[tokio::test]
-    async fn an_agent_gets_the_cheap_key_exchange() {
-        assert_eq!(key_exchange_with(crypto()).await, NamedGroup::X25519);
-    }
-
-    #[tokio::test]
-    async fn so_does_a_released_agent_that_prefers_p_384() {
-        #[expect(deprecated, reason = "what version 0.1.0 uses")]
-        let released = Arc::new(rustls::crypto::ring::default_provider());
-        assert_eq!(key_exchange_with(released).await, NamedGroup::X25519);
+        let exchange = connection.negotiated_key_exchange_group().unwrap();
+        assert_eq!(exchange.name(), NamedGroup::X25519);
     }
 }

@@ -157,7 +157,7 @@ impl Endpoint {
         let ask =
             ask.map_err(|error| bad_request(format!("the request is not understood: {error:#}")))?;
         self.grants
-            .session(&node, &ask.delegation.into(), ask.knows_rules)
+            .session(&node, &ask.delegation.into())
             .await
             .map_err(|failure| match failure.kind {
                 FailureKind::NoRole => (StatusCode::NOT_FOUND, failure),

@@ -21,6 +21,9 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// How long the session of a looked-up pod is kept, for the watch to catch up and take it over.
 const UNTIL_WATCHED: Duration = Duration::from_secs(60);
 
+const DISAGREEMENT: &str =
+    "the agent and the server see different annotations or rules, or their keys differ";
+
 /// Applies the policy to what agents ask for.
 pub struct Grants {
     roster: Arc<Roster>,
@@ -40,19 +43,14 @@ impl Grants {
         }
     }
 
-    /// `node` must come from the agent's token. An agent that `knows_rules` must have seen the same ones.
-    pub async fn session(
-        &self,
-        node: &str,
-        ask: &Delegation,
-        knows_rules: bool,
-    ) -> Result<Arc<Session>, Failure> {
+    /// `node` must come from the agent's token.
+    pub async fn session(&self, node: &str, ask: &Delegation) -> Result<Arc<Session>, Failure> {
         if *ask == Delegation::of_no_pod() {
             return Err(Failure::new(FailureKind::Refused, "there is no such pod"));
         }
         let watched = self.roster.get(&ask.pod_uid).filter(|entry| {
             entry.pod.node == node
-                && is_as_seen(entry, ask, knows_rules)
+                && is_as_seen(entry, ask)
                 && self
                     .roster
                     .with_facts(&entry.pod, |facts| self.is_complete(facts))
@@ -60,7 +58,7 @@ impl Grants {
         let entry = match watched {
             Some(entry) => entry,
             // Boxed, or every connection would hold room for this rare, large future.
-            None => Box::pin(self.look_up(node, ask, knows_rules)).await?,
+            None => Box::pin(self.look_up(node, ask)).await?,
         };
         let assignment = entry
             .assignments()
@@ -99,12 +97,7 @@ impl Grants {
 
     /// Reads the objects themselves, since the watch may be behind. They stay out of the roster,
     /// where they could outlive a deletion that the watch has already reported.
-    async fn look_up(
-        &self,
-        node: &str,
-        ask: &Delegation,
-        knows_rules: bool,
-    ) -> Result<Arc<Entry>, Failure> {
+    async fn look_up(&self, node: &str, ask: &Delegation) -> Result<Arc<Entry>, Failure> {
         self.lookups.retain_recent();
         if self.lookups.check_key(&node.into()).is_err() {
             return Err(Failure::unavailable(
@@ -163,13 +156,9 @@ impl Grants {
             let before = roster.get(&pod.uid);
             Arc::new(Entry::decided(&roster.policy, facts, before.as_deref()))
         };
-        let entry = tokio::task::spawn_blocking(decide)
-            .await
-            .ok().filter(|entry| is_as_seen(entry, ask, knows_rules)).ok_or_else(|| {
-                Failure::unavailable(
-"the agent and the server see different annotations or rules, or their keys differ",
-                )
-            })?;
+        let entry = tokio::task::spawn_blocking(decide).await.ok();
+        let entry = entry.filter(|entry| is_as_seen(entry, ask));
+        let entry = entry.ok_or_else(|| Failure::unavailable(DISAGREEMENT))?;
         let kept = entry.clone();
         tokio::spawn(async move {
             tokio::time::sleep(UNTIL_WATCHED).await;
@@ -181,6 +170,6 @@ impl Grants {
 
 /// Whether the agent has asked on the facts that the entry rests on. Otherwise it would keep the
 /// answer for other ones.
-fn is_as_seen(entry: &Entry, ask: &Delegation, knows_rules: bool) -> bool {
-    entry.annotations_digest == ask.annotations && (!knows_rules || entry.rules_digest == ask.rules)
+fn is_as_seen(entry: &Entry, ask: &Delegation) -> bool {
+    entry.annotations_digest == ask.annotations && entry.rules_digest == ask.rules
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    fs,
     sync::Arc,
 };
 
@@ -13,15 +14,11 @@ use crate::{
     broker::Roster,
     formats::{
         server::{Replicas, SERVING_ROUTE},
-        serving::{Served, Serving},
+        serving::Serving,
     },
     gate::Gate,
-    policy::Decision,
     replicas::{Connections, Trust},
 };
-
-/// How many pods are tried when no other replica says whom it serves.
-const SAMPLE: usize = 20;
 
 /// This replica as a successor.
 pub struct Succession {
@@ -40,32 +37,32 @@ impl Succession {
         if others.is_empty() {
             return Ok(withdrawn);
         }
+        // Without a token, every replica would seem to be out of reach.
+        fs::metadata(&self.trust.token_file).context("reading --peer-token")?;
         let connections = Connections::new(others, &self.trust)?;
         let mut inherited = Vec::new();
         let mut spent = Vec::new();
-        let mut has_heard = false;
         for replica in connections.replicas.values() {
             let ask = async || {
-                let answer = connections
+                connections
                     .post::<Serving>(replica.address, SERVING_ROUTE, &())
-                    .await;
-                answer.and_then(|answer| Ok(answer?))
+                    .await
             };
             match ask().await {
-                Ok(serving) => {
-                    withdrawn.extend(self.prove_against(&serving, ask).await?);
+                Ok(answer) => {
+                    let serving = answer.context("a replica does not say whom it serves")?;
+                    withdrawn.extend(
+                        self.prove_against(&serving, async || Ok(ask().await??))
+                            .await?,
+                    );
                     inherited.extend(serving.pods);
                     spent.extend(serving.accepted);
-                    has_heard = true;
                 }
                 Err(error) => info!(
                     error = format!("{error:#}"),
-                    "a replica does not say whom it serves"
+                    "a listed replica cannot be reached, and so serves nobody"
                 ),
             }
-        }
-        if !has_heard {
-            self.prove_by_sample().await?;
         }
         if self.assumes_role {
             self.roster
@@ -96,31 +93,5 @@ impl Succession {
             losses.retain(|loss| still.contains(&loss.served));
         }
         Ok(self.gate.judge(losses, &serving.accepted)?)
-    }
-
-    /// Any one pod may be failing already. That all of them fail is this replica's fault.
-    async fn prove_by_sample(&self) -> Result<()> {
-        let mut entries = self.roster.select(|pod| !pod.finished);
-        entries.retain(|entry| {
-            entry
-                .assignments()
-                .any(|(_, assignment)| matches!(assignment.decision, Decision::Granted(_)))
-        });
-        // So that one tenant's many pods cannot be the whole sample.
-        entries.sort_by(|left, right| left.pod.namespace.cmp(&right.pod.namespace));
-        entries.dedup_by(|left, right| left.pod.namespace == right.pod.namespace);
-        let sample = entries.iter().take(SAMPLE).map(|entry| Served {
-            uid: entry.pod.uid.clone(),
-            ..Served::default()
-        });
-        let sample = Serving {
-            pods: sample.collect(),
-            ..Serving::default()
-        };
-        let losses = self.gate.losses(&sample).await;
-        let all_fail = losses.len() == sample.pods.len();
-        self.gate
-            .judge(if all_fail { losses } else { Vec::new() }, &[])?;
-        Ok(())
     }
 }

@@ -31,9 +31,7 @@ use crate::{
     formats::report::Mode,
     identity::{Callers, PodNetworks, runtime::Runtime},
     ingress::{Parting, Responder},
-    kernel::{
-        self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread, uplinks,
-    },
+    kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread},
     settings::{AgentFlags, Attachment},
 };
 
@@ -151,14 +149,10 @@ impl Datapath {
     }
 
     /// Accepts what is queued, and closes every listener. The hooks stay, and hold later calls.
-    pub async fn close(&self, remove_filters: bool) {
+    pub async fn close(&self) {
         // A repair may still be running, and must not outlast the lock.
         let _reconciler = self.reconciler.lock().await;
-        if remove_filters && let Err(error) = uplinks::remove_filters() {
-            warn!(error = format!("{error:#}"), "a tc filter stays behind");
-        }
-        let is_detached = detach::check(&self.flags.on_node).is_err();
-        let parting = if remove_filters || is_detached {
+        let parting = if detach::check(&self.flags.on_node).is_err() {
             Parting::TakeUp
         } else {
             Parting::HandOver

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{agent::checkpoint, kernel::Pins, settings::NodeFlags, support::admin::RunDir};
+use crate::{kernel::Pins, settings::NodeFlags};
 
 /// The node has the hooks of another release.
 #[derive(Debug, thiserror::Error)]
@@ -32,15 +32,7 @@ pub fn check(flags: &NodeFlags) -> Result<(), OwnedByAnother> {
 
 /// The node's owner, if it has one.
 pub fn current(flags: &NodeFlags) -> Option<String> {
-    let pins = Pins::at(&flags.bpf_mount).ok()?;
-    pins.owner()
-        .or_else(|| last_on_duty(&flags.run_dir()).filter(|_| pins.has_hooks()))
-}
-
-/// Version 0.1.0 recorded no owner, but its checkpoint has its agent's own pod.
-fn last_on_duty(run_dir: &RunDir) -> Option<String> {
-    let pod = checkpoint::pod(run_dir, &run_dir.instance_on_duty()?)?;
-    Some(format!("{}/{}", pod.namespace, pod.service_account))
+    Pins::at(&flags.bpf_mount).ok()?.owner()
 }
 
 /// Makes the node this release's. The caller holds the node's lock.

@@ -138,9 +138,7 @@ impl Chores {
             let outcome = match lock_file.lock_in_place() {
                 // An agent that started after the deletion has made a lock of its own.
                 Ok(false) => {
-                    return self.duty.report(Event::AskedToYield {
-                        keeps_filters: true,
-                    });
+                    return self.duty.report(Event::AskedToYield);
                 }
                 Ok(true) if run_dir.instance_on_duty().is_none() => {
                     run_dir.point_socket_at(&self.flags.on_node.instance)

@@ -138,7 +138,7 @@ impl Driver {
                 Event::Cleared
             }
             Task::Enter(mode) => self.enter(mode).await,
-            Task::Leave { remove_filters } => self.leave(remove_filters).await,
+            Task::Leave => self.leave().await,
         })
     }
 
@@ -246,11 +246,11 @@ impl Driver {
         Event::ModeIs(mode)
     }
 
-    async fn leave(&mut self, remove_filters: bool) -> Event {
+    async fn leave(&mut self) -> Event {
         self.shift_over.cancel();
         self.running_chores.close();
         self.running_chores.wait().await;
-        self.datapath.close(remove_filters).await;
+        self.datapath.close().await;
         if let Err(error) = detach::clear_if_missed(&self.flags) {
             warn!(
                 error = format!("{error:#}"),

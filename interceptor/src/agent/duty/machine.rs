@@ -69,7 +69,7 @@ impl Default for Phase {
 /// Why an agent leaves its duty.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Departure {
-    Asked { keeps_filters: bool },
+    Asked,
     Failed { fault: String },
     Detached { why: String },
     Stopping,
@@ -97,9 +97,7 @@ pub enum Event {
     },
     WiresLaid,
     ModeIs(Mode),
-    AskedToYield {
-        keeps_filters: bool,
-    },
+    AskedToYield,
     Left,
     Stop,
 }
@@ -151,9 +149,7 @@ pub enum Task {
     ProveOpening(Rest),
     Drain,
     Enter(Mode),
-    Leave {
-        remove_filters: bool,
-    },
+    Leave,
     Exit,
 }
 
@@ -168,7 +164,7 @@ pub enum Rest {
 impl Task {
     /// Whether dropping it halfway would leave the state behind the facts.
     pub fn must_finish(self) -> bool {
-        matches!(self, Self::Begin | Self::Enter(_) | Self::Leave { .. })
+        matches!(self, Self::Begin | Self::Enter(_) | Self::Leave)
     }
 }
 
@@ -227,14 +223,12 @@ impl Duty {
             (Beginning, Event::Detached(why)) => Detached { why },
             (Beginning, Event::Began(mode)) => OnDuty(Shift::new(mode)),
 
-            (OnDuty(_), Event::AskedToYield { keeps_filters }) => {
-                Leaving(Departure::Asked { keeps_filters })
-            }
+            (OnDuty(_), Event::AskedToYield) => Leaving(Departure::Asked),
             (OnDuty(_), Event::Detached(why)) => Leaving(Departure::Detached { why }),
             (OnDuty(shift), Event::HooksChecked(check)) => self.after_check(shift, check),
             (OnDuty(shift), event) => OnDuty(shift.after(event)),
 
-            (Leaving(Departure::Asked { .. }), Event::Left) => Relieved,
+            (Leaving(Departure::Asked), Event::Left) => Relieved,
             (Leaving(Departure::Failed { fault }), Event::Left) => GaveBack { fault },
             (Leaving(Departure::Detached { why }), Event::Left) => Detached { why },
             (Leaving(Departure::Stopping), Event::Left) => Stopped,
@@ -275,12 +269,7 @@ impl Duty {
             Phase::Excluded { .. } => Task::AwaitOwnership,
             Phase::Beginning => Task::Begin,
             Phase::OnDuty(shift) => shift.task(self.intent.as_ref(), self.listed),
-            Phase::Leaving(departure) => Task::Leave {
-                remove_filters: *departure
-                    == Departure::Asked {
-                        keeps_filters: false,
-                    },
-            },
+            Phase::Leaving(_) => Task::Leave,
             Phase::Detached { .. } | Phase::Stopped => Task::Exit,
         }
     }

@@ -94,7 +94,7 @@ impl Node {
             Task::ProveOpening(_) | Task::Drain => Some(Event::Cleared),
             Task::Enter(_) if agent.is_detached => Some(Event::Objection("detached".into())),
             Task::Enter(mode) => Some(self.enter(who, mode)),
-            Task::Leave { .. } => {
+            Task::Leave => {
                 self.lock = None;
                 Some(Event::Left)
             }
@@ -134,9 +134,7 @@ impl Node {
             0 => Event::Listed,
             1 if agent.is_audit => Event::IntentIs(TakeoverIntent::StandBy),
             1 => Event::IntentIs(self.label.clone()),
-            2 if std::mem::take(&mut agent.is_asked) => Event::AskedToYield {
-                keeps_filters: true,
-            },
+            2 if std::mem::take(&mut agent.is_asked) => Event::AskedToYield,
             3 if agent.duty.is_on_duty() && agent.is_detached => Event::Detached("detached".into()),
             3 if agent.duty.is_on_duty() => {
                 self.has_hooks = true;

@@ -51,14 +51,9 @@ impl Inspector {
             // Liveness is that the event loop turns. It never rests on the API server or STS.
             Command::Alive => answer(Ok(())),
             Command::Ready => answer(Ok(self.outstanding())),
-            Command::Yield { keeps_filters } => {
-                self.duty.report(Event::AskedToYield { keeps_filters });
+            Command::Yield { .. } => {
+                self.duty.report(Event::AskedToYield);
                 answer(Ok(()))
-            }
-            Command::Served => {
-                let entries = self.roster().select(|_| true);
-                let served = entries.iter().filter(|entry| entry.is_served());
-                answer(Ok(served.map(|entry| &entry.pod.uid).collect::<Vec<_>>()))
             }
             Command::Serving => {
                 let gate = self.gate.clone();
@@ -94,16 +89,8 @@ impl Inspector {
                 namespace,
                 pod,
                 uid,
-                reads_any_verdict,
-            } => {
-                let mut explained = self.explain(&namespace, &pod, uid.as_deref());
-                if let Ok(explanation) = &mut explained
-                    && !reads_any_verdict
-                {
-                    explanation.verdict = explanation.verdict.as_in_version_0_1();
-                }
-                answer(explained)
-            }
+                ..
+            } => answer(self.explain(&namespace, &pod, uid.as_deref())),
             Command::Tail => self.clone().tail(),
             Command::Flush { role } => {
                 answer_later(self.roster().cache.flush(&role, self.node.clone()))

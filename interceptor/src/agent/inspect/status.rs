@@ -85,7 +85,7 @@ impl Inspector {
             runtime_unreachable: self.broker.containers.warning().is_some(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
-            rules: Some(self.rules.health()),
+            rules: self.rules.health(),
             audit: self.flags.audit,
             uses_server: self.roster().policy.delegate,
             blocked_host_cgroups: self.observer.blocked_host_cgroups().into_iter().collect(),

@@ -130,7 +130,7 @@ fn with_object(mut explanation: Explanation, found: &Found) -> Explanation {
     explanation.steps.extend(found.steps());
     let is_silent = matches!(
         explanation.code,
-        Some(Cause::NeverCalled | Cause::NotKnown | Cause::NotStarted)
+        Cause::NeverCalled | Cause::NotKnown | Cause::NotStarted
     );
     if is_silent && found.is_waiting_to_start() {
         return Explanation::new(

@@ -69,7 +69,7 @@ pub fn of(explanation: &Explanation) -> String {
             paint(
                 STRONG,
                 if explanation.verdict == Diagnosis::Fine
-                    && explanation.code != Some(Cause::RenewalFailing)
+                    && explanation.code != Cause::RenewalFailing
                 {
                     "Note"
                 } else {

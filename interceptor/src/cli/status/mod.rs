@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 
 use super::{
     daemons::{DAEMONS_AT_ONCE, Daemon, Reach, Way, ask_all},
-    output, rule_books,
+    output,
 };
 use crate::formats::{
     admin::Command,
@@ -103,65 +103,30 @@ async fn add_missing_server(nodes: &mut [Status], way: &Way) -> Result<()> {
     Ok(())
 }
 
-/// Rules that cannot be used, or that an older daemon ignores, leave it ready and yet not as it should be.
+/// A daemon whose rules are not the newest stays ready, and yet is not as it should be.
 async fn add_rule_faults(nodes: &mut [Status], way: &Way, with_servers: bool) -> Result<()> {
-    let has_rules = nodes
-        .iter()
-        .flat_map(|status| &status.rules)
-        .any(|rules| rules.count > 0)
-        || is_given_rules(way).await;
-    let mut faults = Vec::new();
-    for status in nodes.iter().filter(|status| !status.version.is_empty()) {
-        let fault = match &status.rules {
-            Some(rules) => rules.error.clone(),
-            None => {
-                has_rules.then(|| "this agent is of an older release, which ignores them".into())
-            }
-        };
-        faults.extend(fault.map(|fault| (status.node.clone(), "rules".into(), fault)));
-    }
-    if has_rules && with_servers {
+    let of_agent = |status: &Status| {
+        Some((
+            status.node.clone(),
+            "rules".into(),
+            status.rules.error.clone()?,
+        ))
+    };
+    let mut faults: Vec<_> = nodes.iter().filter_map(of_agent).collect();
+    if with_servers {
         let mut servers = way.servers().await?;
         servers.retain(Daemon::is_ready);
-        for (server, answer) in servers
-            .iter()
-            .zip(ask_all::<RulesHealth>(&servers, &Command::Rules).await)
-        {
-            let fault = answer.map_or_else(
-                |error| {
-                    Some(format!(
-                        "it may be of an older release, which ignores them: {error:#}"
-                    ))
-                },
-                |rules| rules.error,
-            );
-            faults.extend(fault.map(|fault| {
-                (
-                    server.node().into(),
-                    format!("rules in {}", server.name()),
-                    fault,
-                )
-            }));
+        let answers = ask_all::<RulesHealth>(&servers, &Command::Rules).await;
+        for (server, answer) in servers.iter().zip(answers) {
+            let fault = answer.map_or_else(|error| Some(format!("{error:#}")), |rules| rules.error);
+            let what = format!("rules in {}", server.name());
+            faults.extend(fault.map(|fault| (server.node().into(), what, fault)));
         }
     }
     for (node, what, why) in faults {
         fail(nodes, &node, what, why);
     }
     Ok(())
-}
-
-async fn is_given_rules(way: &Way) -> bool {
-    let Way::Cluster(client) = way else {
-        return false;
-    };
-    match rule_books::of_cluster(client).await {
-        Ok(objects) => rule_books::among(&objects)
-            .is_some_and(|(_, rules)| !rules.is_ok_and(|rules| rules.names().len() == 0)),
-        Err(error) => {
-            output::warning(&format!("cannot tell whether there are rules: {error:#}"));
-            false
-        }
-    }
 }
 
 /// It counts against that node, or against the first if that has no agent.

@@ -119,8 +119,7 @@ pub fn remove_all(pins: Option<&Pins>) -> Result<usize> {
     Ok(pins.map_or(Ok(0), |pins| pins.remove_unless(PIN_PREFIX, |_| false))? + remove_filters()?)
 }
 
-/// Removes just the tc filters, which an agent that knows only pinned links would leave for ever.
-pub fn remove_filters() -> Result<usize> {
+fn remove_filters() -> Result<usize> {
     let netlink = Netlink::open(NETLINK_ROUTE)?;
     let mut removed = 0;
     for interface in interfaces::ethernet(&netlink).context("listing the node's interfaces")? {

@@ -4,12 +4,12 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use interceptor_tests::client::Dial;
-use rustix::process::Signal;
+
 use serde_json::json;
 
 use super::migration::served_by_old_agent;
 use crate::{
-    process::{self, eventually, has, pause, throughout, until},
+    process::{self, eventually, has, throughout, until},
     world::{
         agent::{self, RUN_DIR},
         api::text,
@@ -156,8 +156,7 @@ pub fn on_uninstall() -> Result<()> {
 /// A second release neither takes the node nor clears it, unless it is told to.
 pub fn second_release() -> Result<()> {
     const OWNED: [&str; 2] = ["belongs to the release kube-system/interceptor", "takeFrom"];
-    // It is frozen for a moment below.
-    let cluster = Cluster::start(&["extraArgs.hang-timeout=1h"])?;
+    let cluster = Cluster::start(&[])?;
     let app = cluster.run(pod("shop/app").role("app"))?;
     app.keep_fetching(Dial::default(), 20)?;
     let first = agent::id()?;
@@ -166,15 +165,6 @@ pub fn second_release() -> Result<()> {
 
     cluster.helm_release("interceptor-two", &["defaultRole=other"])?;
     eventually(60, || has(kubectl("-n kube-system describe pods")?, &OWNED))?;
-    assert_eq!(agent::id()?, first);
-
-    // A node that was set up before owners were recorded has one all the same.
-    process::signal(first, Signal::STOP)?;
-    let forgotten = fs::remove_file(format!("{}/v1/owner", agent::PINS));
-    pause(3);
-    process::signal(first, Signal::CONT)?;
-    forgotten?;
-    pause(2);
     assert_eq!(agent::id()?, first);
 
     cluster.helm_release("interceptor-two", &["detach=true"])?;

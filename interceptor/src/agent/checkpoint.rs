@@ -15,9 +15,8 @@ use anyhow::{Context, Result, anyhow};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::run_folder;
+use super::{Surroundings, run_folder};
 use crate::{
-    aws::{InstanceOptions, MetadataService},
     broker::{Broker, Lease, PodResolver, Roster},
     cluster::Change,
     formats::{
@@ -26,15 +25,14 @@ use crate::{
         inventory::Remembered,
         server,
     },
-    identity::Callers,
     model::{Pod, Request, Session},
     policy::AccessRules,
-    replicas::KnownReplicas,
     support::admin::RunDir,
 };
 
 const FILE: &str = "checkpoint.json";
-const UNFINISHED: &str = "checkpoint.json.new";
+/// The next checkpoint, while it is being written.
+pub const UNFINISHED: &str = "checkpoint.json.new";
 const SET_ASIDE: &str = "checkpoint.unusable";
 const TOKEN_KEY: &str = "token.key";
 /// Between two writes, so that a burst of pods costs one.
@@ -54,42 +52,37 @@ type TokenKey = [u8; 32];
 pub struct Checkpoints {
     run_dir: RunDir,
     broker: Arc<Broker>,
-    metadata: Arc<MetadataService>,
-    instance: Arc<InstanceOptions>,
-    replicas: KnownReplicas,
-    token_key: TokenKey,
+    around: Surroundings,
+    /// The node's key for IMDSv2 tokens.
+    pub token_key: TokenKey,
 }
 
 impl Checkpoints {
-    /// Writes nothing yet.
-    pub fn new(
-        run_dir: RunDir,
-        broker: Arc<Broker>,
-        metadata: Arc<MetadataService>,
-        instance: Arc<InstanceOptions>,
-        replicas: KnownReplicas,
-        token_key: TokenKey,
-    ) -> Self {
-        Self {
+    /// Writes only the token key, if the node has none.
+    pub fn new(run_dir: RunDir, broker: Arc<Broker>, around: &Surroundings) -> Result<Self> {
+        Ok(Self {
+            token_key: token_key(&run_dir)?,
             run_dir,
             broker,
-            metadata,
-            instance,
-            replicas,
-            token_key,
-        }
+            around: around.clone(),
+        })
     }
 
     /// Goes on from an earlier agent's record of calls.
-    pub fn resume_histories(&self, histories: Histories, callers: &Callers) {
-        let running = callers.pods().into_iter().map(|(pod, _)| pod.uid);
+    pub fn resume_histories(&self, histories: Histories) {
+        let running = self
+            .around
+            .callers
+            .pods()
+            .into_iter()
+            .map(|(pod, _)| pod.uid);
         self.broker.records.resume(histories, running);
     }
 
     /// Takes what another agent has written since this one started.
-    pub async fn read_again(&self, callers: &Callers) {
+    pub async fn read_again(&self) {
         let mut checkpoint = read(&self.run_dir);
-        self.resume_histories(std::mem::take(&mut checkpoint.histories), callers);
+        self.resume_histories(std::mem::take(&mut checkpoint.histories));
         self.broker
             .usage
             .restore(std::mem::take(&mut checkpoint.inventory));
@@ -103,7 +96,8 @@ impl Checkpoints {
         if pods.health().listed || namespaces.health().listed {
             return drop(restore_sessions(checkpoint.sessions, roster));
         }
-        self.replicas
+        self.around
+            .replicas
             .send_replace(std::mem::take(&mut checkpoint.replicas));
         let _sessions = restore(checkpoint, roster);
         self.broker.resolver.survey_static_pods().await;
@@ -114,40 +108,34 @@ impl Checkpoints {
         let roster = &self.broker.resolver.roster;
         let mut pods = roster.changes();
         let mut sessions = roster.cache.changes();
-        let mut replicas = self.replicas.subscribe();
-        let mut options = self.instance.changes();
+        let mut replicas = self.around.replicas.subscribe();
+        let mut options = self.around.instance.changes();
         let mut usage = self.broker.usage.changes();
         let mut histories = self.broker.records.changes();
-        let write_after_changes = async {
-            over.run_until_cancelled(tokio::time::sleep(GAP)).await;
-            while !over.is_cancelled() {
-                pods.mark_unchanged();
-                sessions.mark_unchanged();
-                replicas.mark_unchanged();
-                options.mark_unchanged();
-                usage.mark_unchanged();
-                histories.mark_unchanged();
-                let checkpoints = self.clone();
-                let _ = tokio::task::spawn_blocking(move || checkpoints.write(false)).await;
-                let changed = async {
-                    tokio::select! {
-                        _ = pods.changed() => {}
-                        _ = sessions.changed() => {}
-                        _ = replicas.changed() => {}
-                        _ = options.changed() => {}
-                        _ = usage.changed() => {}
-                        _ = histories.changed() => {}
-                        () = self.deleted() => {}
-                    }
-                    tokio::time::sleep(GAP).await;
-                };
-                over.run_until_cancelled(changed).await;
-            }
-        };
-        tokio::join!(
-            write_after_changes,
-            over.run_until_cancelled(self.learn_facts())
-        );
+        over.run_until_cancelled(tokio::time::sleep(GAP)).await;
+        while !over.is_cancelled() {
+            pods.mark_unchanged();
+            sessions.mark_unchanged();
+            replicas.mark_unchanged();
+            options.mark_unchanged();
+            usage.mark_unchanged();
+            histories.mark_unchanged();
+            let checkpoints = self.clone();
+            let _ = tokio::task::spawn_blocking(move || checkpoints.write(false)).await;
+            let changed = async {
+                tokio::select! {
+                    _ = pods.changed() => {}
+                    _ = sessions.changed() => {}
+                    _ = replicas.changed() => {}
+                    _ = options.changed() => {}
+                    _ = usage.changed() => {}
+                    _ = histories.changed() => {}
+                    () = self.deleted() => {}
+                }
+                tokio::time::sleep(GAP).await;
+            };
+            over.run_until_cancelled(changed).await;
+        }
         self.write(true);
     }
 
@@ -163,9 +151,10 @@ impl Checkpoints {
         }
     }
 
-    async fn learn_facts(&self) {
+    /// Asks the real service for the facts that the checkpoint is to hold.
+    pub async fn learn_facts(self) {
         for item in FACTS {
-            let _ = self.metadata.fact(item).await;
+            let _ = self.around.metadata.fact(item).await;
         }
     }
 
@@ -186,9 +175,9 @@ impl Checkpoints {
                 is_final,
                 pods: self.broker.records.all(),
             },
-            facts: self.metadata.known(),
-            metadata_options: self.instance.known(),
-            replicas: self.replicas.borrow().clone(),
+            facts: self.around.metadata.known(),
+            metadata_options: self.around.instance.known(),
+            replicas: self.around.replicas.borrow().clone(),
             ..snapshot(&self.broker.resolver.roster)
         };
         let saved = save(&checkpoint, &self.run_dir)
@@ -311,7 +300,7 @@ fn save(checkpoint: &Checkpoint, run_dir: &RunDir) -> io::Result<()> {
 }
 
 /// The node's key for IMDSv2 tokens. It has a file of its own, so that tokens outlive a bad checkpoint.
-pub fn token_key(run_dir: &RunDir) -> Result<TokenKey> {
+fn token_key(run_dir: &RunDir) -> Result<TokenKey> {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
     let random = random.map_err(|_| anyhow!("the kernel gives no random bytes"))?;
     agree_on_key(run_dir, random.expose()).context("writing the token key")

@@ -6,7 +6,8 @@
 //! May use: aws, broker, cluster, compat, gate, identity, imds, ingress, kernel, policy, replicas, settings,
 //! startup.
 
-mod checkpoint;
+pub mod checkpoint;
+mod core;
 mod datapath;
 mod discovery;
 mod duty;
@@ -28,8 +29,12 @@ use anyhow::Result;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
+pub use self::{
+    core::{Core, Surroundings},
+    datapath::{boot_guard, detach, owner},
+    discovery::Discovery,
+};
 use self::{
-    checkpoint::Checkpoints,
     datapath::{Datapath, Kernel},
     duty::{Chores, Driver, DutyCell, Event, Proofs},
     first_reading::FirstReading,
@@ -37,24 +42,17 @@ use self::{
     ledger::Ledger,
     observer::Observer,
 };
-pub use self::{
-    datapath::{boot_guard, detach, owner},
-    discovery::Discovery,
-};
 use crate::{
     aws::{InstanceOptions, MetadataService},
-    broker::{
-        Broker, Cache, ContainerNames, Fetch, Lease, Notices, PodResolver, Records, Roster,
-        RuleKeeper, RuleKeeperParts, StaticPods, usage::Usage,
-    },
+    broker::{Lease, Roster},
     cluster::{Api, Directory, Events},
     gate::Gate,
-    identity::{Kubelet, runtime::Runtime},
+    identity::runtime::Runtime,
     imds::{Admission, Imds, Tokens},
-    policy::Platform,
     replicas::KnownReplicas,
-    settings::{AgentFlags, NodeFlags, on_node},
+    settings::{AgentFlags, NodeFlags},
     startup,
+    support::background::Threads,
 };
 
 /// For the last calls to be answered. It is longer than any waits.
@@ -106,13 +104,10 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     let (kernel, mut hooks) = Kernel::open(&flags)?;
     let ledger = Ledger::open(flags.clone());
     early_pods::note_first(&flags, &ledger, &kernel.callers)?;
-    let run_dir = flags.on_node.run_dir();
-    let mut checkpoint = checkpoint::read(&run_dir);
-    let usage = Arc::new(Usage::default());
-    usage.restore(std::mem::take(&mut checkpoint.inventory));
+    let checkpoint = checkpoint::read(&flags.on_node.run_dir());
     let endpoint = flags.common.aws.metadata_endpoint.clone();
     let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
-    let histories = std::mem::take(&mut checkpoint.histories);
+
     let replicas = KnownReplicas::new(checkpoint.replicas.clone());
     let instance = InstanceOptions::new(checkpoint.metadata_options);
     let discovery = Discovery::new(flags.clone(), metadata.clone(), api.clone(), &replicas)?;
@@ -122,66 +117,40 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         policy.spare_add_ons(spared);
     }
 
-    let roster = Roster::new(
-        policy,
-        Cache::new(discovery.source.clone()),
-        Fetch::Ahead {
-            spread: flags.startup_spread,
-        },
-    );
-    let restored_sessions = checkpoint::restore(checkpoint, &roster);
-    if let Some(directory) = directory(&flags, &api) {
-        follow_servers(
-            &directory,
-            flags.common.api.watch_period,
-            replicas.clone(),
-            roster.clone(),
-        );
-    }
     let runtime = Arc::new(Runtime {
         sockets: flags.runtime_sockets(),
     });
-    let static_pods = StaticPods::new(
-        runtime.clone(),
-        Kubelet {
-            folder: on_node(&flags.kubelet_dir),
-            log_folders: flags.pod_logs.clone(),
-        },
-        node.into(),
-        kernel.callers.clone(),
-        roster.clone(),
-    );
-    let resolver = PodResolver::start(
-        roster,
-        api.clone(),
-        node,
-        flags.common.api.watch_period,
-        static_pods,
-    )?;
-    let rules = RuleKeeperParts {
-        roster: resolver.roster.clone(),
-        pods: resolver.pods.clone(),
-        namespaces: resolver.namespaces.clone(),
-        events: Events::new(api.clone(), node.into()),
-        instance: flags.on_node.instance.clone(),
+    let around = Surroundings {
+        api: api.clone(),
+        source: discovery.source.clone(),
+        callers: kernel.callers.clone(),
+        runtime: runtime.clone(),
+        metadata: metadata.clone(),
+        instance: instance.clone(),
+        replicas: replicas.clone(),
+        threads: Threads::start()?,
     };
-    let rules = RuleKeeper::start(rules, &api, flags.common.api.watch_period)?;
+    let Core {
+        broker,
+        rules,
+        mut watches,
+        checkpoints,
+        restored_sessions,
+    } = Core::start(&flags, policy, checkpoint, &around).await?;
+    let roster = &broker.resolver.roster;
+    watches.extend(duty::follow_label(&flags, node, &api, duty));
+    if let Some(directory) = directory(&flags, &api) {
+        let period = flags.common.api.watch_period;
+        follow_servers(&directory, period, replicas, roster.clone());
+    }
 
     let gate = Gate::new(
-        resolver.roster.clone(),
+        roster.clone(),
         flags.common.accept_loss.clone(),
         Events::new(api.clone(), node.into()),
         flags.on_node.instance.clone(),
     );
-    let broker = Broker::new(
-        resolver.clone(),
-        usage,
-        ContainerNames::start(runtime.clone(), resolver.roster.clone()),
-        Records::new(flags.imds.pod_rate),
-        Notices::new(api.clone(), node, flags.common.dialect.event_reasons()),
-    );
-    let token_key = checkpoint::token_key(&run_dir)?;
-    let tokens = Tokens::new(&token_key);
+    let tokens = Tokens::new(&checkpoints.token_key);
     let admission = Admission::new(&flags.imds, instance.clone());
     let imds = Imds::new(
         &flags,
@@ -191,18 +160,8 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         admission.clone(),
     );
 
-    let mut watches = vec![resolver.pods.clone(), resolver.namespaces.clone()];
-    watches.extend(duty::follow_label(&flags, node, &api, duty));
-    watches.extend(rules.watch());
-    let add_on_namespaces = flags.platform_with_web_identity().map(Platform::namespaces);
-    watches.extend(add_on_namespaces.into_iter().flatten().map(|namespace| {
-        let period = flags.common.api.watch_period;
-        resolver
-            .roster
-            .follow_service_accounts(&api, Some(namespace), period)
-    }));
     let first_reading = FirstReading {
-        resolver,
+        resolver: broker.resolver.clone(),
         watches: watches.clone(),
         rules: rules.clone(),
         discovery: discovery.clone(),
@@ -256,11 +215,9 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         duty: duty.clone(),
         datapath,
         ledger,
-        instance: instance.clone(),
+        instance,
     };
-    let proofs = Proofs::new(&chores, gate, &broker, metadata.clone(), admission);
-    let checkpoints = Checkpoints::new(run_dir, broker, metadata, instance, replicas, token_key);
-    checkpoints.resume_histories(histories, &kernel.callers);
+    let proofs = Proofs::new(&chores, gate, &broker, metadata, admission);
     let driver = Driver::new(chores, checkpoints, proofs)?;
     Ok(Loaded {
         driver,

@@ -17,7 +17,7 @@ use aws_sdk_sts::{
 };
 use aws_smithy_http_client::proxy::ProxyConfig;
 use futures::future::BoxFuture;
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use governor::Quota;
 use tokio::{
     sync::{OnceCell, Semaphore},
     time::Instant,
@@ -36,7 +36,11 @@ use crate::{
     model::{
         AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity,
     },
-    support::{http::causes, metrics},
+    support::{
+        http::causes,
+        limiter::{self, Limiter},
+        metrics,
+    },
 };
 
 /// Enough for the default rate while STS takes 300 ms.
@@ -72,7 +76,7 @@ pub struct Sts {
     own: OwnCredentials,
     principal: Option<(RoleArn, OwnCredentials)>,
     caller: OnceCell<String>,
-    rate: DefaultDirectRateLimiter,
+    rate: Limiter,
     at_once: Semaphore,
     /// For service account tokens.
     api: Arc<Api>,
@@ -124,7 +128,7 @@ impl Sts {
                 .principal
                 .map(|role| (role, OwnCredentials::default())),
             caller: OnceCell::new(),
-            rate: RateLimiter::direct(pace(settings.calls_per_second)),
+            rate: limiter::direct(pace(settings.calls_per_second)),
             at_once: Semaphore::new(CALLS_AT_ONCE),
             api,
         }))

@@ -5,13 +5,14 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use governor::Quota;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::support::{
     clock,
     fair_share::{FairShare, Place},
+    limiter::{self, Limiter},
 };
 
 /// For all pods together. A slow one costs about 20 KiB.
@@ -41,11 +42,11 @@ const fn quota(per_second: u32, at_once: u32) -> Quota {
 pub struct PodLimits {
     /// Tells it from every other pod.
     serial: u64,
-    requests: DefaultDirectRateLimiter,
+    requests: Limiter,
     pace: Mutex<Pace>,
-    uncached: DefaultDirectRateLimiter,
-    relayed: DefaultDirectRateLimiter,
-    assured: DefaultDirectRateLimiter,
+    uncached: Limiter,
+    relayed: Limiter,
+    assured: Limiter,
 }
 
 /// How many of a pod's requests were let through, second by second.
@@ -63,13 +64,11 @@ impl PodLimits {
         let burst = requests_per_second.saturating_mul(BURST_SECONDS);
         Self {
             serial: MADE.fetch_add(1, Relaxed),
-            requests: RateLimiter::direct(
-                Quota::per_second(requests_per_second).allow_burst(burst),
-            ),
+            requests: limiter::direct(Quota::per_second(requests_per_second).allow_burst(burst)),
             pace: Mutex::default(),
-            uncached: RateLimiter::direct(UNCACHED),
-            relayed: RateLimiter::direct(RELAYED),
-            assured: RateLimiter::direct(ASSURED_UPSTREAM),
+            uncached: limiter::direct(UNCACHED),
+            relayed: limiter::direct(RELAYED),
+            assured: limiter::direct(ASSURED_UPSTREAM),
         }
     }
 
@@ -103,7 +102,7 @@ impl PodLimits {
 pub struct NodeLimits {
     connections: FairShare<u64>,
     bulky_connections: FairShare<u64>,
-    upstream: DefaultDirectRateLimiter,
+    upstream: Limiter,
 }
 
 impl Default for NodeLimits {
@@ -111,7 +110,7 @@ impl Default for NodeLimits {
         Self {
             connections: FairShare::new(CONNECTIONS, CONNECTIONS),
             bulky_connections: FairShare::new(BULKY_CONNECTIONS, BULKY_CONNECTIONS),
-            upstream: RateLimiter::direct(NODE_UPSTREAM),
+            upstream: limiter::direct(NODE_UPSTREAM),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use governor::Quota;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
@@ -12,6 +12,7 @@ use crate::{
     compat::EventReasons,
     formats::{Cause, Finding, Outcome},
     model::Pod,
+    support::limiter::{self, KeyedLimiter},
 };
 
 /// Between two Events of a kind on one pod, and between two that have the same cause.
@@ -35,7 +36,7 @@ pub struct Notices {
     major: Events,
     /// For what a pod can cause at will. They have an allowance of their own, and so crowd no others out.
     minor: Events,
-    minor_of_namespace: DefaultKeyedRateLimiter<String>,
+    minor_of_namespace: KeyedLimiter<String>,
 }
 
 impl Notices {
@@ -45,7 +46,7 @@ impl Notices {
             reasons,
             major: Events::new(api.clone(), node.into()),
             minor: Events::new(api, node.into()),
-            minor_of_namespace: RateLimiter::keyed(MINOR_QUOTA),
+            minor_of_namespace: limiter::keyed(MINOR_QUOTA),
         }
     }
 

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    runtime::Handle,
     sync::Mutex,
     time::{Instant, sleep},
 };
@@ -13,7 +12,7 @@ use crate::{
     cluster::{Api, Resource, Watch},
     identity::PodCgroup,
     model::Pod,
-    support::background,
+    support::background::Threads,
 };
 
 /// The kubelet's watch and ours race, and ours is usually just behind.
@@ -30,9 +29,7 @@ pub struct PodResolver {
     pub namespaces: Arc<Watch>,
     own_namespaces: Arc<OwnNamespaces>,
     pub static_pods: Arc<StaticPods>,
-    /// Objects are read and decided about on these. A costly namespace then delays no new pod.
-    pods_thread: Handle,
-    namespaces_thread: Handle,
+    threads: Threads,
 }
 
 /// What was last asked on one pod's behalf. Its calls share each question.
@@ -51,10 +48,10 @@ impl PodResolver {
         node: &str,
         period: Duration,
         static_pods: StaticPods,
-    ) -> std::io::Result<Arc<Self>> {
-        let pods_thread = background::thread("pods")?;
+        threads: Threads,
+    ) -> Arc<Self> {
         let pods = {
-            let _there = pods_thread.enter();
+            let _there = threads.pods.enter();
             roster.follow(
                 &api,
                 Resource::with_field::<Pod>("spec.nodeName", node),
@@ -62,25 +59,24 @@ impl PodResolver {
                 Roster::on_pods,
             )
         };
-        let namespaces_thread = background::thread("namespaces")?;
+
         let (own_namespaces, namespaces) = {
-            let _there = namespaces_thread.enter();
+            let _there = threads.namespaces.enter();
             OwnNamespaces::start(roster.clone(), &api, period, pods.clone())
         };
         let static_pods = Arc::new(static_pods);
-        pods_thread.spawn(static_pods.clone().follow(pods.clone()));
-        Ok(Arc::new(Self {
+        threads.pods.spawn(static_pods.clone().follow(pods.clone()));
+        Arc::new(Self {
             roster,
             pods,
             namespaces,
             own_namespaces,
             static_pods,
-            pods_thread,
-            namespaces_thread,
-        }))
+            threads,
+        })
     }
 
-    /// Asks nobody.
+    /// The pod as the roster has it now.
     pub fn find(&self, cgroup: &PodCgroup) -> Option<Arc<Entry>> {
         self.roster.get(&cgroup.uid)
     }
@@ -89,7 +85,8 @@ impl PodResolver {
     pub async fn survey_static_pods(&self) {
         let (static_pods, listing) = (self.static_pods.clone(), self.pods.clone());
         let _ = self
-            .pods_thread
+            .threads
+            .pods
             .spawn(async move { static_pods.survey(&listing).await })
             .await;
     }
@@ -134,7 +131,7 @@ impl PodResolver {
             let namespaces = self.own_namespaces.clone();
             let name = name.to_owned();
             let reread = async move { namespaces.read(name).await };
-            let _ = self.namespaces_thread.spawn(reread).await;
+            let _ = self.threads.namespaces.spawn(reread).await;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::{runtime::Handle, sync::watch, time::Instant};
 use tracing::{info, warn};
 
 use super::{Entry, Roster};
@@ -16,7 +16,7 @@ use crate::{
     formats::{readiness::Outstanding, report::RulesHealth},
     model::Texts,
     policy::{AccessRules, Facts, Holding, RuleBook, Stale, Standing},
-    support::{background, metrics::Gauges},
+    support::metrics::Gauges,
 };
 
 /// How long a loss shows in the metrics. It is many scrapes, and time for an alert to be seen.
@@ -46,12 +46,13 @@ pub struct RuleKeeper {
 }
 
 impl RuleKeeper {
-    /// Follows the policy's rule book, on a thread of its own.
+    /// Follows the policy's rule book, on that `thread`.
     pub fn start(
         parts: RuleKeeperParts,
         api: &Arc<Api>,
         period: Duration,
-    ) -> std::io::Result<Arc<Self>> {
+        thread: &Handle,
+    ) -> Arc<Self> {
         let book = parts.roster.policy.rule_book.clone();
         let keeper = Arc::new(Self {
             parts,
@@ -62,7 +63,6 @@ impl RuleKeeper {
             losses: Mutex::default(),
         });
         if let Some(book) = book {
-            let thread = background::thread("rules")?;
             let _there = thread.enter();
             let (report, latest) = watch::channel(None);
             let report = move |object| drop(report.send_replace(object));
@@ -71,7 +71,7 @@ impl RuleKeeper {
             });
             thread.spawn(keeper.clone().follow(book, latest));
         }
-        Ok(keeper)
+        keeper
     }
 
     /// The ConfigMap's watch.

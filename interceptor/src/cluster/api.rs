@@ -58,7 +58,7 @@ impl Resource {
 
 /// The API server.
 pub struct Api {
-    config: Config,
+    connect: Box<dyn Fn() -> kube::Result<Client> + Send + Sync>,
     /// The client of the creations that are under way.
     creating: Mutex<Weak<Client>>,
 }
@@ -69,15 +69,22 @@ impl Api {
         config.connect_timeout = Some(Duration::from_secs(3));
         // kube's own retries can stall one call for minutes, unseen.
         config.default_retry = false;
+        Self::reached_by(move || Client::try_from(config.clone()))
+    }
+
+    /// `connect` makes a client with connections of its own.
+    pub fn reached_by(
+        connect: impl Fn() -> kube::Result<Client> + Send + Sync + 'static,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            config,
+            connect: Box::new(connect),
             creating: Mutex::default(),
         })
     }
 
     /// A client that shares no connection with another, so that none of theirs can stall it.
     pub fn fresh_client(&self) -> Result<Client> {
-        Client::try_from(self.config.clone()).context("setting up the API client")
+        (self.connect)().context("setting up the API client")
     }
 
     /// `None` if there is no such object.

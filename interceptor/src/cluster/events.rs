@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroU32, sync::Arc};
 
+use governor::Quota;
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -12,12 +13,15 @@ use super::Api;
 use crate::{
     formats::{Cause, Finding},
     model::Pod,
-    support::clock,
+    support::{
+        clock,
+        limiter::{self, Limiter},
+    },
 };
 
 /// The node's allowance. Each pod has a smaller one of its own.
-const QUOTA: governor::Quota = governor::Quota::per_minute(NonZeroU32::new(30).unwrap())
-    .allow_burst(NonZeroU32::new(50).unwrap());
+const QUOTA: Quota =
+    Quota::per_minute(NonZeroU32::new(30).unwrap()).allow_burst(NonZeroU32::new(50).unwrap());
 /// The API server's limit on a message.
 const MESSAGE_BYTES: usize = 1024;
 
@@ -30,7 +34,7 @@ pub const EVENT_SOURCE: &str = "interceptor";
 pub struct Events {
     api: Arc<Api>,
     node: String,
-    allowance: governor::DefaultDirectRateLimiter,
+    allowance: Limiter,
 }
 
 impl Events {
@@ -39,7 +43,7 @@ impl Events {
         Self {
             api,
             node,
-            allowance: governor::RateLimiter::direct(QUOTA),
+            allowance: limiter::direct(QUOTA),
         }
     }
 

@@ -35,7 +35,12 @@ impl Cgroups {
                 mount.display()
             )
         })?;
-        let mount = fs::canonicalize(found)?;
+        Self::at(&found)
+    }
+
+    /// Takes the `folder` for the tree's root, unchecked.
+    pub fn at(folder: &Path) -> Result<Self> {
+        let mount = fs::canonicalize(folder)?;
         Ok(Self {
             root: File::open(&mount)?,
             mount,

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
 
-use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use governor::Quota;
 use hyper::{HeaderMap, header::AUTHORIZATION};
 use k8s_openapi::api::authentication::v1::{
     TokenReview, TokenReviewSpec, TokenReviewStatus, UserInfo,
@@ -12,8 +12,15 @@ use ring::digest::{SHA256, digest};
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
-    broker::Roster, cluster::Api, formats::server::SERVER_NAME, model::Failure,
-    settings::Namespaced, support::jwt,
+    broker::Roster,
+    cluster::Api,
+    formats::server::SERVER_NAME,
+    model::Failure,
+    settings::Namespaced,
+    support::{
+        jwt,
+        limiter::{self, KeyedLimiter},
+    },
 };
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
@@ -51,7 +58,7 @@ pub struct Agents {
     user: String,
     /// By the token's digest. Only good reviews, and those under way, are kept.
     reviews: Mutex<HashMap<Vec<u8>, Slot>>,
-    new_tokens: DefaultKeyedRateLimiter<Presenter>,
+    new_tokens: KeyedLimiter<Presenter>,
     at_once: Semaphore,
 }
 
@@ -100,7 +107,7 @@ impl Agents {
             roster,
             user,
             reviews: Mutex::default(),
-            new_tokens: RateLimiter::keyed(NEW_TOKENS),
+            new_tokens: limiter::keyed(NEW_TOKENS),
             at_once,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use governor::Quota;
 use tracing::warn;
 
 use super::served::ServedPods;
@@ -11,6 +11,7 @@ use crate::{
     cluster::Api,
     model::{Delegation, Failure, FailureKind, Namespace, Pod, ServiceAccount, Session},
     policy::{Decision, Facts, NamespaceRules, Refusal},
+    support::limiter::{self, KeyedLimiter},
 };
 
 /// One node cannot make the server flood the API server.
@@ -29,7 +30,7 @@ pub struct Grants {
     roster: Arc<Roster>,
     pub served: Arc<ServedPods>,
     api: Arc<Api>,
-    lookups: DefaultKeyedRateLimiter<String>,
+    lookups: KeyedLimiter<String>,
 }
 
 impl Grants {
@@ -39,7 +40,7 @@ impl Grants {
             roster,
             served,
             api,
-            lookups: RateLimiter::keyed(LOOKUPS),
+            lookups: limiter::keyed(LOOKUPS),
         }
     }
 

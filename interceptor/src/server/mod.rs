@@ -21,9 +21,10 @@ use parking_lot::Mutex;
 use tracing::info;
 
 use self::{
-    agents::Agents, certificates::Certificates, endpoint::Endpoint, grants::Grants,
-    inspect::Inspector, listing::Listing, served::ServedPods, succession::Succession,
+    agents::Agents, certificates::Certificates, endpoint::Endpoint, inspect::Inspector,
+    listing::Listing, succession::Succession,
 };
+pub use self::{grants::Grants, served::ServedPods};
 use crate::{
     aws::MetadataService,
     broker::{Cache, Fetch, Roster, RuleKeeper, RuleKeeperParts},
@@ -37,7 +38,7 @@ use crate::{
     replicas::Trust,
     settings::ServerFlags,
     startup,
-    support::{admin::RunDir, background, http},
+    support::{admin::RunDir, background::Threads, http},
 };
 
 const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(10);
@@ -48,7 +49,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let api = startup::connect(&flags.common.api).await?;
     let roster = roster(&flags, &api).await?;
     let instance = flags.instance.clone().context("set --instance")?;
-    let (watches, rules) = watch(&flags, &api, &roster, &instance)?;
+    let (watches, rules) = watch(&flags, &api, &roster, &instance, &Threads::start()?);
 
     let certificates = Certificates::new(&flags)?;
     let listener =
@@ -143,15 +144,15 @@ async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
     Ok(Roster::new(policy, Cache::new(sts), Fetch::OnDemand))
 }
 
-/// Starts the watches that fill the roster, on a thread of their own.
-fn watch(
+/// Starts the watches that fill the roster.
+pub fn watch(
     flags: &ServerFlags,
     api: &Arc<Api>,
     roster: &Arc<Roster>,
     instance: &str,
-) -> Result<(Vec<Arc<Watch>>, Arc<RuleKeeper>)> {
-    let thread = background::thread("objects")?;
-    let _there = thread.enter();
+    threads: &Threads,
+) -> (Vec<Arc<Watch>>, Arc<RuleKeeper>) {
+    let _there = threads.pods.enter();
     let period = flags.common.api.watch_period;
     let pods = roster.follow(api, Resource::all::<Pod>(), period, Roster::on_pods);
     let namespaces = roster.follow(
@@ -168,10 +169,10 @@ fn watch(
         events: Events::new(api.clone(), String::new()),
         instance: instance.into(),
     };
-    let rules = RuleKeeper::start(parts, api, period)?;
+    let rules = RuleKeeper::start(parts, api, period, &threads.rules);
     watches.extend(rules.watch());
     if flags.web_identity {
         watches.push(roster.follow_service_accounts(api, None, period));
     }
-    Ok((watches, rules))
+    (watches, rules)
 }

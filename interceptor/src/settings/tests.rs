@@ -37,6 +37,10 @@ pub fn agent(flags: &[&str]) -> AgentFlags {
     parse("agent", flags).unwrap().0
 }
 
+pub fn server(flags: &[&str]) -> ServerFlags {
+    parse("server", flags).unwrap().0
+}
+
 pub fn policy(flags: &[&str]) -> Policy {
     agent(&[&["--base-role-arn", BASE], flags].concat())
         .common

@@ -13,3 +13,32 @@ pub fn thread(name: &str) -> io::Result<Handle> {
         .spawn(move || runtime.block_on(pending::<()>()))?;
     Ok(handle)
 }
+
+/// Where a daemon reads the cluster's objects.
+#[derive(Clone)]
+pub struct Threads {
+    pub pods: Handle,
+    pub namespaces: Handle,
+    pub rules: Handle,
+}
+
+impl Threads {
+    /// One for each kind, so that a large object of one delays none of another.
+    pub fn start() -> io::Result<Self> {
+        Ok(Self {
+            pods: thread("pods")?,
+            namespaces: thread("namespaces")?,
+            rules: thread("rules")?,
+        })
+    }
+
+    /// All on the runtime that calls this.
+    #[cfg(test)]
+    pub fn here() -> Self {
+        Self {
+            pods: Handle::current(),
+            namespaces: Handle::current(),
+            rules: Handle::current(),
+        }
+    }
+}

@@ -9,9 +9,10 @@ pub mod clock;
 pub mod fair_share;
 pub mod http;
 pub mod jwt;
+pub mod limiter;
 pub mod logs;
 pub mod metrics;
 pub mod tls;
+pub mod yaml;
 
 pub use self::metrics::metrics;
-pub mod yaml;

@@ -196,9 +196,7 @@ impl Driver {
         }
         self.lock = lock;
         if Predecessor::of(&self.flags).is_some() {
-            self.checkpoints
-                .read_again(&self.datapath.kernel.callers)
-                .await;
+            self.checkpoints.read_again().await;
         }
         if owner::current(&self.flags).is_none() {
             owner::claim(&self.flags)?;
@@ -218,6 +216,7 @@ impl Driver {
                 .clone()
                 .write_until(self.shift_over.clone()),
         );
+        self.start_chore(self.checkpoints.clone().learn_facts());
         self.start_chore(self.chores.clone().mend_hooks(changed_port));
         self.start_chore(self.chores.clone().follow_uplinks());
         self.start_chore(self.chores.clone().mend_boot_guard());

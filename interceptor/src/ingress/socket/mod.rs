@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use governor::Quota;
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
@@ -24,6 +24,7 @@ use super::Responder;
 use crate::{
     identity::{Callers, PodCgroup},
     kernel::{Diag, Maps, Wakes, namespaces::NetnsThread},
+    support::limiter::{self, KeyedLimiter},
 };
 
 /// A pod with more network namespaces than this has the one that called longest ago closed.
@@ -53,7 +54,7 @@ pub struct Listeners {
     open: Mutex<HashMap<Place, Arc<Listener>>>,
     /// Pods that have a wake being handled. The kernel repeats a wake with each retry.
     opening: Mutex<HashSet<String>>,
-    openings: DefaultKeyedRateLimiter<String>,
+    openings: KeyedLimiter<String>,
     stop: CancellationToken,
     tasks: TaskTracker,
 }
@@ -80,7 +81,7 @@ impl Listeners {
             responder,
             open: Mutex::default(),
             opening: Mutex::default(),
-            openings: RateLimiter::keyed(OPENINGS),
+            openings: limiter::keyed(OPENINGS),
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });

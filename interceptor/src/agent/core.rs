@@ -2,7 +2,7 @@
 //!
 //! The simulation runs this as it is.
 
-use std::{mem, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -11,7 +11,7 @@ use crate::{
     aws::{InstanceOptions, MetadataService},
     broker::{
         Broker, Cache, ContainerNames, Fetch, Lease, Notices, PodResolver, Records, Roster,
-        RuleKeeper, RuleKeeperParts, StaticPods, usage::Usage,
+        RuleKeeper, RuleKeeperParts, StaticPods,
     },
     cluster::{Api, Events, Watch},
     formats::checkpoint::Checkpoint,
@@ -42,7 +42,7 @@ pub struct Core {
     pub broker: Arc<Broker>,
     pub rules: Arc<RuleKeeper>,
     pub watches: Vec<Arc<Watch>>,
-    pub checkpoints: Checkpoints,
+    pub checkpoints: Arc<Checkpoints>,
     /// The checkpoint's sessions. Keep them until their pods can be decided about.
     pub restored_sessions: Vec<Lease>,
 }
@@ -59,14 +59,12 @@ impl Core {
         let node = flags.node()?;
         let period = flags.common.api.watch_period;
 
-        let usage = Arc::new(Usage::default());
-        usage.restore(mem::take(&mut checkpoint.inventory));
-        let histories = mem::take(&mut checkpoint.histories);
         let fetch = Fetch::Ahead {
             spread: flags.startup_spread,
         };
-        let roster = Roster::new(policy, Cache::new(around.source.clone()), fetch);
-        let restored_sessions = checkpoint::restore(checkpoint, &roster);
+        let cache = Cache::new(around.source.clone());
+        let roster = Roster::start(policy, cache, fetch, &threads.roster);
+        let restored = checkpoint::restore(&mut checkpoint, &roster).await;
 
         let static_pods = StaticPods::new(
             around.runtime.clone(),
@@ -104,19 +102,23 @@ impl Core {
 
         let broker = Broker::new(
             resolver,
-            usage,
             ContainerNames::start(around.runtime.clone(), roster),
             Records::new(flags.imds.pod_rate),
             Notices::new(api.clone(), node, flags.common.dialect.event_reasons()),
         );
-        let checkpoints = Checkpoints::new(flags.on_node.run_dir(), broker.clone(), around)?;
-        checkpoints.resume_histories(histories);
+        let checkpoints = Checkpoints::new(
+            flags.on_node.run_dir(),
+            broker.clone(),
+            watches.clone(),
+            around,
+        )?;
+        checkpoints.resume_records(&mut checkpoint);
         Ok(Self {
             broker,
             rules,
             watches,
             checkpoints,
-            restored_sessions,
+            restored_sessions: restored.sessions,
         })
     }
 }

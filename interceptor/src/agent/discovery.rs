@@ -84,7 +84,7 @@ impl Discovery {
     pub async fn complete(&self, roster: &Roster) {
         loop {
             let why = match self.attempt().await {
-                Ok(discovered) => break roster.on_discovery(discovered),
+                Ok(discovered) => break roster.on_discovery(discovered).await,
                 Err(error) => format!("{error:#}"),
             };
             if self.obstacle.lock().replace(why.clone()).as_ref() != Some(&why) {

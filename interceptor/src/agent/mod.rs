@@ -208,6 +208,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         instance: instance.clone(),
         admission: admission.clone(),
         ledger: ledger.clone(),
+        checkpoints: checkpoints.clone(),
     });
     inspector.serve_pages()?;
     let chores = Chores {

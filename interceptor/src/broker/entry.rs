@@ -25,7 +25,7 @@ const UNASKED: Duration = Duration::from_secs(1);
 
 /// It never changes: a change to the pod or the decision makes a new entry.
 pub struct Entry {
-    pub pod: Pod,
+    pub pod: Arc<Pod>,
     /// One for the whole pod, or one for each container, by name.
     assignments: Vec<(Option<String>, Assignment)>,
     /// It passes from each entry of a pod to the next.
@@ -85,8 +85,7 @@ impl Assignment {
 
 impl Entry {
     /// It keeps those leases of the entry `before` whose requests are still granted.
-    pub fn decided(policy: &Policy, facts: Facts, before: Option<&Entry>) -> Self {
-        let pod = facts.pod.clone();
+    pub fn decided(policy: &Policy, pod: Arc<Pod>, facts: Facts, before: Option<&Entry>) -> Self {
         let matched = policy.matched(facts);
         let earlier = before
             .iter()
@@ -237,14 +236,24 @@ impl Entry {
             })
     }
 
+    /// A change of rules is not the pod's doing, so the sessions that it causes must not count against it.
+    pub(super) fn refill_allowance(&self) {
+        *self.allowance.lock() = SessionAllowance::full();
+    }
+
     /// With the server, an edit of the namespace or of the rules makes a pod's requests new ones. This
     /// leases them at no cost to the pod. The server may be down, so the agent's own reading says which
     /// of the sessions from `before` can stay.
     pub(super) fn carry_over(&self, before: &Entry, cache: &Arc<Cache>) {
-        let standings = before.standings.iter().zip(&self.standings);
-        let assignments = self.assignments().zip(before.assignments());
-        for (((_, now), (_, earlier)), (then, after)) in assignments.zip(standings) {
-            let (Decision::Granted(request), Some(lease)) = (&now.decision, earlier.leased())
+        let earlier = before.assignments().zip(&before.standings);
+        let earlier: HashMap<_, _> = earlier
+            .filter_map(|((container, assignment), then)| {
+                Some((container, (assignment.leased()?, then)))
+            })
+            .collect();
+        for ((container, now), after) in self.assignments().zip(&self.standings) {
+            let (Decision::Granted(request), Some((lease, then))) =
+                (&now.decision, earlier.get(&container))
             else {
                 continue;
             };

@@ -20,6 +20,7 @@ mod records;
 mod resolver;
 mod roster;
 mod rule_keeper;
+mod rule_losses;
 #[cfg(test)]
 mod simulation;
 mod static_pods;
@@ -42,7 +43,7 @@ pub use self::{
     notices::Notices,
     records::Records,
     resolver::PodResolver,
-    roster::{Fetch, Roster},
+    roster::{Fetch, Roster, StoredFacts, Storing},
     rule_keeper::{RuleKeeper, RuleKeeperParts},
     static_pods::StaticPods,
     visit::Visit,
@@ -71,14 +72,13 @@ impl Broker {
     /// It has seen no call yet.
     pub fn new(
         resolver: Arc<PodResolver>,
-        usage: Arc<usage::Usage>,
         containers: Arc<ContainerNames>,
         records: Records,
         notices: Notices,
     ) -> Arc<Self> {
         Arc::new(Self {
             resolver,
-            usage,
+            usage: Arc::default(),
             containers,
             records,
             limits: NodeLimits::default(),
@@ -144,7 +144,7 @@ impl Broker {
 
     fn tell(&self, cgroup: &PodCgroup, record: &PodRecord, outcome: Outcome, finding: &Finding) {
         let entry = self.resolver.find(cgroup);
-        let pod = entry.as_ref().map(|entry| &entry.pod);
+        let pod = entry.as_ref().map(|entry| &*entry.pod);
         self.notices
             .tell(&cgroup.uid, pod, &record.told, outcome, finding);
     }

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use super::Roster;
 use crate::{
     cluster::{Api, Change, Resource, Watch},
-    model::Namespace,
+    model::{Namespace, Versioned},
 };
 
 /// A namespace is forgotten once it has had no pod at two sweeps in a row.
@@ -25,14 +25,13 @@ const SWEEP: Duration = Duration::from_secs(60);
 /// Each takes a connection.
 const READS_AT_ONCE: usize = 4;
 
-/// One agent's.
+/// The reads of an agent's namespaces that are under way, and those that found nothing.
 pub struct OwnNamespaces {
     roster: Arc<Roster>,
     api: Arc<Api>,
     /// How many reads of each are under way. A change that overtakes one must not be dropped.
     reading: Mutex<HashMap<String, usize>>,
-    /// Those that the last list asked for.
-    asked: Mutex<HashSet<String>>,
+
     /// A pod names them, and they do not exist. The watch tells if they come to.
     absent: Mutex<HashSet<String>>,
 }
@@ -50,7 +49,7 @@ impl OwnNamespaces {
             roster,
             api: api.clone(),
             reading: Mutex::default(),
-            asked: Mutex::default(),
+
             absent: Mutex::default(),
         });
         let names = {
@@ -63,7 +62,7 @@ impl OwnNamespaces {
         };
         let taker = own.clone();
         let watch = Watch::start(api, resource, period, interest, move |change| {
-            taker.take(change)
+            taker.clone().take(change)
         });
         tokio::spawn(own.clone().read_new_ones(watch.clone()));
         tokio::spawn(own.clone().sweep());
@@ -77,10 +76,17 @@ impl OwnNamespaces {
             .api
             .get(None, &name, &self.roster.policy.interest())
             .await;
-        let outcome = read.map(|found| match found {
-            Some(namespace) => self.roster.on_namespaces(Change::Put(namespace)),
-            None => drop(self.absent.lock().insert(name.clone())),
-        });
+        let outcome = match read {
+            Ok(Some(namespace)) => {
+                self.roster.on_namespaces(Change::Put(namespace)).await;
+                Ok(())
+            }
+            Ok(None) => {
+                self.absent.lock().insert(name.clone());
+                Ok(())
+            }
+            Err(error) => Err(error),
+        };
         let mut reading = self.reading.lock();
         reading.entry(name).and_modify(|reads| *reads -= 1);
         reading.retain(|_, reads| *reads > 0);
@@ -96,22 +102,16 @@ impl OwnNamespaces {
 
     async fn names_to_list(self: Arc<Self>, pods: Arc<Watch>) -> Vec<String> {
         Watch::all_listed(&[pods]).await;
-        let wanted = self.wanted();
-        self.asked.lock().clone_from(&wanted);
-        wanted.into_iter().collect()
+        self.wanted().into_iter().collect()
     }
 
-    fn take(&self, change: Change<Namespace>) {
-        match change {
-            Change::All(found) => {
-                let asked = std::mem::take(&mut *self.asked.lock());
-                self.absent.lock().clear();
-                self.roster
-                    .on_namespaces_among(found, |name| asked.contains(name));
-            }
-            Change::Put(other) if !self.wanted().contains(&other.name) => {}
-            change => self.roster.on_namespaces(change),
+    async fn take(self: Arc<Self>, change: Change<Versioned<Namespace>>) {
+        match &change {
+            Change::All(..) => self.absent.lock().clear(),
+            Change::Put(other) if !self.wanted().contains(&other.object.name) => return,
+            _ => {}
         }
+        self.roster.on_namespaces(change).await;
     }
 
     /// A pod takes far longer to start than this does, so its first call waits for nothing.
@@ -141,8 +141,7 @@ impl OwnNamespaces {
             sleep(SWEEP).await;
             let in_use = self.roster.namespaces_of_pods();
             let idle = &self.roster.known_namespaces() - &in_use;
-            self.roster
-                .forget_namespaces(|name| idle.contains(name) && idle_before.contains(name));
+            self.roster.forget_namespaces(&idle & &idle_before).await;
             self.absent.lock().retain(|name| in_use.contains(name));
             idle_before = idle;
         }

@@ -52,16 +52,12 @@ impl PodResolver {
     ) -> Arc<Self> {
         let pods = {
             let _there = threads.pods.enter();
-            roster.follow(
-                &api,
-                Resource::with_field::<Pod>("spec.nodeName", node),
-                period,
-                Roster::on_pods,
-            )
+            let own = Resource::with_field::<Pod>("spec.nodeName", node);
+            roster.follow_pods(&api, own, period)
         };
 
         let (own_namespaces, namespaces) = {
-            let _there = threads.namespaces.enter();
+            let _there = threads.roster.enter();
             OwnNamespaces::start(roster.clone(), &api, period, pods.clone())
         };
         let static_pods = Arc::new(static_pods);
@@ -131,7 +127,7 @@ impl PodResolver {
             let namespaces = self.own_namespaces.clone();
             let name = name.to_owned();
             let reread = async move { namespaces.read(name).await };
-            let _ = self.threads.namespaces.spawn(reread).await;
+            let _ = self.threads.roster.spawn(reread).await;
         }
     }
 }

@@ -1,26 +1,27 @@
-//! Keeps the roster's access rules as the ConfigMap has them, or else as they last were good.
+//! Brings each version of the rules' ConfigMap into force: its denials at once, and the rest if it is usable.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, sync::watch, time::Instant};
+use tokio::{runtime::Handle, sync::watch};
 use tracing::{info, warn};
 
-use super::{Entry, Roster};
+use super::{Roster, rule_losses::RuleLosses};
 use crate::{
     cluster::{
         Api, Events, Watch,
-        config_map::{self, ConfigMap},
+        config_map::{self, ConfigMap, Reading},
     },
     formats::{readiness::Outstanding, report::RulesHealth},
-    model::Texts,
-    policy::{AccessRules, Facts, Holding, RuleBook, Stale, Standing},
-    support::metrics::Gauges,
+    model::Versioned,
+    policy::{MissingLabels, RuleBook, RulesInForce},
+    support::{clock::Moment, metrics::Gauges},
 };
-
-/// How long a loss shows in the metrics. It is many scrapes, and time for an alert to be seen.
-const LOSS_MEMORY: Duration = Duration::from_mins(15);
 
 /// What a keeper works with.
 pub struct RuleKeeperParts {
@@ -34,15 +35,29 @@ pub struct RuleKeeperParts {
 
 /// One for each daemon. It does nothing if the daemon is to have no named rules.
 pub struct RuleKeeper {
-    parts: RuleKeeperParts,
-    watch: std::sync::OnceLock<Arc<Watch>>,
-    /// The ConfigMap has been read and dealt with, and there are rules in force.
+    roster: Arc<Roster>,
+    pods: Arc<Watch>,
+    namespaces: Arc<Watch>,
+    instance: String,
+    losses: RuleLosses,
+    watch: OnceLock<Arc<Watch>>,
+    /// The ConfigMap has been read and dealt with, and there are usable rules in force.
     has_settled: watch::Sender<bool>,
-    /// Why the ConfigMap's rules are not the ones in force.
-    fault: Mutex<Option<String>>,
+    newest: Mutex<Newest>,
     installed: Mutex<Option<Timestamp>>,
-    /// When a change took roles away, by which rule, and from how many pods.
-    losses: Mutex<Vec<(Instant, String, u64)>>,
+}
+
+/// How the ConfigMap's newest version stands.
+#[derive(Clone, PartialEq)]
+enum Newest {
+    InForce,
+    /// It reads a new label, which only a list can bring.
+    AwaitsList {
+        version: u64,
+    },
+    Unusable {
+        why: String,
+    },
 }
 
 impl RuleKeeper {
@@ -55,21 +70,21 @@ impl RuleKeeper {
     ) -> Arc<Self> {
         let book = parts.roster.policy.rule_book.clone();
         let keeper = Arc::new(Self {
-            parts,
-            watch: std::sync::OnceLock::new(),
+            losses: RuleLosses::new(parts.roster.clone(), parts.events),
+            roster: parts.roster,
+            pods: parts.pods,
+            namespaces: parts.namespaces,
+            instance: parts.instance,
+            watch: OnceLock::new(),
             has_settled: watch::Sender::new(book.is_none()),
-            fault: Mutex::default(),
+            newest: Mutex::new(Newest::InForce),
             installed: Mutex::default(),
-            losses: Mutex::default(),
         });
         if let Some(book) = book {
             let _there = thread.enter();
-            let (report, latest) = watch::channel(None);
-            let report = move |object| drop(report.send_replace(object));
-            keeper.watch.get_or_init(|| {
-                config_map::follow(api, &book.namespace, &book.name, period, report)
-            });
-            thread.spawn(keeper.clone().follow(book, latest));
+            let (watch, readings) = config_map::follow(api, &book.namespace, &book.name, period);
+            keeper.watch.get_or_init(|| watch);
+            thread.spawn(keeper.clone().follow(book, readings));
         }
         keeper
     }
@@ -79,26 +94,16 @@ impl RuleKeeper {
         self.watch.get().cloned()
     }
 
-    /// Waits until the ConfigMap has been read, and there are rules in force.
+    /// Waits until the ConfigMap has been read, and there are usable rules in force.
     pub async fn settled(&self) {
-        let _ = self
-            .has_settled
-            .subscribe()
-            .wait_for(|&settled| settled)
-            .await;
+        let mut has_settled = self.has_settled.subscribe();
+        let _ = has_settled.wait_for(|&settled| settled).await;
     }
 
-    /// Rules that cannot be used keep a daemon from being ready only if it has no earlier ones.
+    /// Rules that are not in force keep a daemon from being ready only if it has no earlier ones.
     pub fn outstanding(&self) -> Outstanding {
-        let fault = self
-            .fault
-            .lock()
-            .clone()
-            .filter(|_| !*self.has_settled.borrow());
-        fault
-            .map(|fault| ("rules".into(), fault))
-            .into_iter()
-            .collect()
+        let fault = self.fault().filter(|_| !*self.has_settled.borrow());
+        Outstanding::from_iter(fault.map(|fault| ("rules".into(), fault)))
     }
 
     /// When the release was installed, as the ConfigMap's age shows.
@@ -106,199 +111,130 @@ impl RuleKeeper {
         *self.installed.lock()
     }
 
-    /// For `status`.
+    /// For `status`, which is green only if the newest rules are known to be in force.
     pub fn health(&self) -> RulesHealth {
-        let in_force = self.parts.roster.rules();
+        let watch_error = self.watch.get().and_then(|watch| watch.health().error);
+        let doubt =
+            watch_error.map(|error| format!("a change of the rules would go unheard: {error}"));
         RulesHealth {
-            count: in_force.map_or(0, |rules| rules.names().len()),
-            error: self.fault.lock().clone(),
+            count: self.roster.rules().all().count(),
+            error: self.fault().or(doubt),
         }
     }
 
     /// Adds its metrics.
     pub fn measure(&self, gauges: &mut Gauges) {
-        let RulesHealth { count, error } = self.health();
+        let count = self.roster.rules().all().count();
         gauges.one("rules", "Named access rules in force", count as u64);
         gauges.one(
             "rules_unusable",
-            "1 if the ConfigMap's rules cannot be used",
-            error.is_some().into(),
+            "1 if the ConfigMap's newest rules are not in force",
+            self.fault().is_some().into(),
         );
-        let mut losses = self.losses.lock();
-        losses.retain(|(at, ..)| at.elapsed() < LOSS_MEMORY);
-        let mut by_rule = BTreeMap::<&str, u64>::new();
-        for (_, rule, pods) in losses.iter() {
-            *by_rule.entry(rule).or_default() += pods;
-        }
-        gauges.each(
-            "rule_losses",
-            "Running pods whose role a change of rules has lately taken",
-            "rule",
-            by_rule,
-        );
+        self.losses.measure(gauges);
     }
 
-    async fn follow(
-        self: Arc<Self>,
-        book: RuleBook,
-        mut latest: watch::Receiver<Option<ConfigMap>>,
-    ) {
-        while latest.changed().await.is_ok() {
-            let object = latest.borrow_and_update().clone();
-            *self.installed.lock() = object.as_ref().and_then(|object| object.created);
-            let fault = match self.read(object.map(|object| object.data)) {
-                Ok(Some(rules)) => {
-                    self.apply(rules).await;
-                    None
-                }
-                Ok(None) => None,
-                Err(why) => Some(format!(
+    /// Why the ConfigMap's rules are not the ones in force.
+    fn fault(&self) -> Option<String> {
+        let in_force = self.roster.rules().usable().map(|rules| rules.version);
+        match self.newest.lock().clone() {
+            Newest::AwaitsList { version } if in_force < Some(version) => Some(
+                "the newest rules read a new label, and wait for a list from the API server".into(),
+            ),
+            Newest::Unusable { why } => Some(why),
+            _ => None,
+        }
+    }
+
+    async fn follow(self: Arc<Self>, book: RuleBook, mut readings: watch::Receiver<Reading>) {
+        while readings.changed().await.is_ok() {
+            let Reading { found, since } = readings.borrow_and_update().clone();
+            *self.installed.lock() = found.as_ref().and_then(|found| found.object.created);
+            let outcome = self.apply(found, since, readings.clone()).await;
+            self.note(outcome.unwrap_or_else(|why| Newest::Unusable {
+                why: format!(
                     "the rules in the ConfigMap {}/{} cannot be used: {why:#}",
                     book.namespace, book.name
-                )),
-            };
-            self.report(fault);
-            self.has_settled
-                .send_replace(self.parts.roster.rules().is_some());
-        }
-    }
-
-    /// `None` if they are the ones in force.
-    fn read(&self, data: Option<Texts>) -> anyhow::Result<Option<AccessRules>> {
-        use anyhow::Context;
-        let text = data.context("it does not exist")?.remove(RuleBook::KEY);
-        let text = text.with_context(|| format!("it has no key {}", RuleBook::KEY))?;
-        if self
-            .parts
-            .roster
-            .rules()
-            .is_some_and(|in_force| in_force.text == text)
-        {
-            return Ok(None);
-        }
-        Ok(Some(AccessRules::parse(&text)?))
-    }
-
-    fn report(self: &Arc<Self>, fault: Option<String>) {
-        let before = std::mem::replace(&mut *self.fault.lock(), fault.clone());
-        let Some(fault) = fault.filter(|fault| before.as_ref() != Some(fault)) else {
-            return;
-        };
-        warn!("{fault}; the last good ones, if any, stay in force");
-        let keeper = self.clone();
-        tokio::spawn(async move {
-            let RuleKeeperParts {
-                roster,
-                pods,
-                events,
-                instance,
-                ..
-            } = &keeper.parts;
-            Watch::all_listed(std::slice::from_ref(pods)).await;
-            if let Some(own) = roster.get(instance) {
-                events.warn(&own.pod, "RulesUnusable", &fault);
-            }
-        });
-    }
-
-    async fn apply(&self, rules: AccessRules) {
-        let RuleKeeperParts {
-            roster,
-            pods,
-            namespaces,
-            ..
-        } = &self.parts;
-        // Only the labels that rules read are kept, so a new one must be fetched before they apply.
-        let Stale {
-            pods: lacks_pod_labels,
-            namespaces: lacks_namespace_labels,
-        } = roster.policy.keys.learn(&rules);
-        let refresh =
-            async |watch: &Watch, is_stale: bool| while is_stale && !watch.relist().await {};
-        tokio::join!(
-            refresh(pods, lacks_pod_labels),
-            refresh(namespaces, lacks_namespace_labels)
-        );
-
-        let mut served = roster.running_here();
-        served.retain(|entry| entry.is_served() || entry.exemption().is_some());
-        let count = rules.names().len();
-        let before = roster.set_rules(Arc::new(rules));
-        info!(count, "the access rules are in force");
-        let mut losses = BTreeMap::<_, u64>::new();
-        for entry in served {
-            if let Some(rule) = self.report_loss(&entry, before.as_deref()) {
-                *losses.entry(rule).or_default() += 1;
-            }
-        }
-        for entry in roster.running_here() {
-            self.report_lifted_denial(&entry, before.as_deref());
-        }
-        self.losses.lock().extend(
-            losses
-                .into_iter()
-                .map(|(rule, pods)| (Instant::now(), rule, pods)),
-        );
-    }
-
-    /// An upgrade that forgets its values lifts every denial, and nothing else would show it.
-    fn report_lifted_denial(&self, entry: &Entry, before: Option<&AccessRules>) {
-        let RuleKeeperParts { roster, events, .. } = &self.parts;
-        let lifted = roster.with_facts(&entry.pod, |facts| {
-            let earlier = Facts {
-                rules: before,
-                ..facts
-            };
-            let rule = roster.policy.matched(earlier).denial()?;
-            let is_still_denied = roster.policy.matched(facts).denial().is_some();
-            (!is_still_denied).then(|| rule.to_string())
-        });
-        if let Some(rule) = lifted {
-            let message = format!("the rules have changed, and {rule} no longer denies the pod");
-            warn!(pod = entry.pod.title(), "{message}");
-            events.warn(&entry.pod, "DenialLifted", &message);
-        }
-    }
-
-    /// Returns the rule to blame, if the pod has lost a role that it had under the rules `before`.
-    fn report_loss(&self, entry: &Entry, before: Option<&AccessRules>) -> Option<String> {
-        let roster = &self.parts.roster;
-        let (rule, what) = roster.with_facts(&entry.pod, |facts| {
-            let earlier = roster.policy.standings(Facts {
-                rules: before,
-                ..facts
-            });
-            let now = roster.policy.standings(facts);
-            let counterpart = |then: &Standing| {
-                now.iter()
-                    .find(|now| now.container == then.container)
-                    .or(now.first())
-            };
-            let (then, now) = earlier.iter().find_map(|then| {
-                Some((then, counterpart(then).filter(|now| then.loses_role(now))?))
-            })?;
-            // A rule that is gone is the cause, and not the one that has come to light under it.
-            let matched = roster.policy.matched(facts);
-            let removed = then
-                .rule
-                .as_ref()
-                .filter(|rule| !matched.names().any(|name| name == *rule));
-            let (rule, what) = match &now.holding {
-                Holding::Refusal(refusal) => {
-                    (now.rule.as_ref().or(then.rule.as_ref()), refusal.cause())
-                }
-                holding => (
-                    removed.or(now.rule.as_ref()).or(then.rule.as_ref()),
-                    format!("its role is now {holding}"),
                 ),
-            };
-            Some((rule?.clone(), what))
-        })?;
-        let message = format!("a change to the rule {rule} has taken the pod's role: {what}");
-        warn!(pod = entry.pod.title(), rule, "{message}");
-        self.parts
-            .events
-            .warn(&entry.pod, "RoleWithdrawn", &message);
-        Some(rule)
+            }));
+        }
+    }
+
+    /// Gives up waiting as soon as there are `later` readings.
+    async fn apply(
+        &self,
+        found: Option<Versioned<ConfigMap>>,
+        since: Moment,
+        mut later: watch::Receiver<Reading>,
+    ) -> Result<Newest> {
+        let Versioned { object, version } = found.context("it does not exist")?;
+        let text = object.data.get(RuleBook::KEY);
+        let text = text.with_context(|| format!("it has no key {}", RuleBook::KEY))?;
+        let denials = || RulesInForce::denials_in(text, version);
+        let rules = match self.roster.rules().read(text) {
+            Ok(rules) => RulesInForce::of(rules, version),
+            Err(why) => {
+                let denials = denials();
+                self.lists_for(&denials).for_each(Watch::ask_for_list);
+                self.put_in_force(denials, since).await;
+                return Err(why.into());
+            }
+        };
+        let lists: Vec<_> = self.lists_for(&rules).collect();
+        if !lists.is_empty() {
+            let waiting = Newest::AwaitsList { version };
+            *self.newest.lock() = waiting.clone();
+            self.put_in_force(denials(), since).await;
+            let list = async |watch: &Watch| while !watch.relist().await {};
+            tokio::select! {
+                _ = futures::future::join_all(lists.into_iter().map(list)) => {}
+                _ = later.changed() => return Ok(waiting),
+            }
+        }
+        self.put_in_force(rules, since).await;
+        Ok(Newest::InForce)
+    }
+
+    /// Has the labels that these rules read kept, and returns the watches whose objects lack some.
+    fn lists_for(&self, rules: &RulesInForce) -> impl Iterator<Item = &Watch> + use<'_> {
+        self.roster.policy.keys.learn(rules);
+        let MissingLabels { pods, namespaces } = rules.missing_labels(&self.roster.rules());
+        let lists = [
+            pods.then_some(&*self.pods),
+            namespaces.then_some(&*self.namespaces),
+        ];
+        lists.into_iter().flatten()
+    }
+
+    async fn put_in_force(&self, rules: RulesInForce, since: Moment) {
+        let before = self.roster.rules();
+        self.losses
+            .caused_by(self.roster.on_rules(rules, since))
+            .await;
+        let now = self.roster.rules();
+        if !now.says_the_same_as(&before) {
+            info!(count = now.all().count(), "the access rules are in force");
+        }
+    }
+
+    fn note(self: &Arc<Self>, newest: Newest) {
+        let before = std::mem::replace(&mut *self.newest.lock(), newest.clone());
+        if !matches!(newest, Newest::AwaitsList { .. }) {
+            let has_rules = self.roster.rules().usable().is_some();
+            self.has_settled.send_replace(has_rules);
+        }
+        if newest != before
+            && let Newest::Unusable { why } = newest
+        {
+            warn!("{why}; its valid denials apply, beside the last good rules");
+            tokio::spawn(self.clone().tell_own_pod(why));
+        }
+    }
+
+    async fn tell_own_pod(self: Arc<Self>, why: String) {
+        Watch::all_listed(std::slice::from_ref(&self.pods)).await;
+        if let Some(own) = self.roster.get(&self.instance) {
+            self.losses.events.warn(&own.pod, "RulesUnusable", &why);
+        }
     }
 }

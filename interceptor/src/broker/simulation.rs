@@ -12,13 +12,16 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Cache, Fetch, Roster, tests::FakeSource};
+use super::{
+    Roster,
+    tests::{FakeSource, roster},
+};
 use crate::{
     cluster::Change,
-    model::{FailureKind, Few, Namespace, Pod, Session},
+    model::{FailureKind, Few, Namespace, Pod, Session, Versioned},
     policy::{ALLOWED_ROLES, EXTERNAL_ID, ROLE},
     settings::tests::policy,
-    support::clock,
+    support::clock::{self, Moment},
 };
 
 const ROLES: [&str; 3] = ["red", "green", "blue"];
@@ -41,6 +44,16 @@ impl Objects {
     }
 }
 
+/// Events arrive in order here, so one version serves for all.
+fn versioned<T>(object: T) -> Versioned<T> {
+    Versioned { object, version: 1 }
+}
+
+fn list<T: Clone>(objects: &BTreeMap<String, T>) -> Change<Versioned<T>> {
+    let all = objects.values().cloned().map(versioned);
+    Change::All(all.collect(), Moment::now())
+}
+
 struct Simulation {
     random: fastrand::Rng,
     roster: Arc<Roster>,
@@ -59,7 +72,7 @@ impl Simulation {
         among[self.random.usize(..among.len())].clone()
     }
 
-    fn put_pod(&mut self, uid: String, namespace: String) {
+    async fn put_pod(&mut self, uid: String, namespace: String) {
         let mut annotations =
             Few::from_iter([(EXTERNAL_ID.into(), self.pick(&["one", "two"]).into())]);
         annotations
@@ -75,7 +88,7 @@ impl Simulation {
         self.truth.pods.insert(uid.clone(), pod.clone());
         if self.watching {
             self.heard.pods.insert(uid, pod.clone());
-            self.roster.on_pods(Change::Put(pod));
+            self.roster.on_pods(Change::Put(versioned(pod))).await;
         }
     }
 
@@ -89,13 +102,13 @@ impl Simulation {
             .cloned();
         let name = self.pick(&NAMESPACES).to_owned();
         match (self.random.u8(..12), some_pod) {
-            (0..=2, None) => self.put_pod(self.version.to_string(), name),
-            (0 | 1, Some(pod)) => self.put_pod(pod.uid, pod.namespace),
+            (0..=2, None) => self.put_pod(self.version.to_string(), name).await,
+            (0 | 1, Some(pod)) => self.put_pod(pod.uid, pod.namespace).await,
             (2, Some(pod)) => {
                 self.truth.pods.remove(&pod.uid);
                 if self.watching {
                     self.heard.pods.remove(&pod.uid);
-                    self.roster.on_pods(Change::Gone(pod));
+                    self.roster.on_pods(Change::Gone(versioned(pod))).await;
                 }
             }
             (3, _) => {
@@ -108,26 +121,26 @@ impl Simulation {
                     labels: [].into(),
                     name: name.clone(),
                     annotations,
-                    version: self.version,
                 };
                 self.truth
                     .namespaces
                     .insert(name.clone(), namespace.clone());
                 if self.watching {
                     self.heard.namespaces.insert(name, namespace.clone());
-                    self.roster.on_namespaces(Change::Put(namespace));
+                    self.roster
+                        .on_namespaces(Change::Put(versioned(namespace)))
+                        .await;
                 }
             }
             (4, _) => self.watching = false,
             (5 | 6, _) => {
                 self.heard.pods = self.truth.pods.clone();
-                self.roster
-                    .on_pods(Change::All(self.truth.pods.values().cloned().collect()));
+                self.roster.on_pods(list(&self.truth.pods)).await;
                 self.check();
                 self.heard.namespaces = self.truth.namespaces.clone();
-                self.roster.on_namespaces(Change::All(
-                    self.truth.namespaces.values().cloned().collect(),
-                ));
+                self.roster
+                    .on_namespaces(list(&self.truth.namespaces))
+                    .await;
                 self.watching = true;
             }
             (7, _) => {
@@ -225,13 +238,7 @@ async fn promises_hold_through_any_mix_of_faults() {
         let sts = FakeSource::new();
         let mut simulation = Simulation {
             random: fastrand::Rng::with_seed(seed),
-            roster: Roster::new(
-                policy(&[]),
-                Cache::new(sts.clone()),
-                Fetch::Ahead {
-                    spread: Duration::ZERO,
-                },
-            ),
+            roster: roster(policy(&[]), sts.clone()),
             sts,
             truth: Objects::default(),
             heard: Objects::default(),

@@ -21,7 +21,7 @@ use tracing::warn;
 
 use super::Roster;
 use crate::{
-    cluster::{Change, Watch},
+    cluster::Watch,
     identity::{Callers, Kubelet, PodCgroup, runtime::Runtime},
     model::Pod,
 };
@@ -82,7 +82,7 @@ impl StaticPods {
     }
 
     /// Asks about each pod that runs here without an object, and gives the roster those that are static.
-    /// It must run on the thread of the pods' `listing`.
+
     pub(super) async fn survey(&self, listing: &Watch) {
         let mut described = self.described.lock().await;
         let has_object = |uid: &str| {
@@ -114,7 +114,7 @@ impl StaticPods {
                 (Some(pod), _) if pod.mirror_of.is_some() => {
                     pods.push(self.with_mirror(pod.clone()))
                 }
-                (Some(pod), _) if !listing.health().listed => self.admit_if_exempt(pod),
+                (Some(pod), _) if !listing.health().listed => self.admit_if_exempt(pod).await,
                 (None, Err(error)) if cgroup.is_static() => {
                     pods.extend(self.without_runtime(cgroup));
                     warning = Some(format!(
@@ -124,7 +124,7 @@ impl StaticPods {
                 _ => {}
             }
         }
-        self.roster.on_static_pods(pods);
+        self.roster.on_static_pods(pods).await;
         self.has_surveyed.store(true, Ordering::Release);
         self.report(warning);
     }
@@ -156,14 +156,14 @@ impl StaticPods {
     }
 
     /// The runtime does not say whether a pod brings credentials, so only the node's network gets a preset.
-    fn admit_if_exempt(&self, pod: &Pod) {
+    async fn admit_if_exempt(&self, pod: &Pod) {
         let roster = &self.roster;
         let is_exempt = roster.with_facts(pod, |facts| {
             let matched = roster.policy.matched(facts);
             matched.exemption().is_some() && (pod.host_network || matched.is_exempt_in_any_case())
         });
         if is_exempt && roster.get(&pod.uid).is_none() {
-            roster.on_pods(Change::Put(pod.clone()));
+            roster.on_unlisted_pod(pod.clone()).await;
         }
     }
 

@@ -5,13 +5,16 @@ use std::{sync::Arc, time::Duration};
 use futures::future::{BoxFuture, join_all};
 use jiff::SignedDuration;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    runtime::Handle,
+    time::{Instant, sleep, timeout},
+};
 
 use super::*;
 use crate::{
     cluster::Change,
     model::{AssumeRole, Failure, FailureKind, Few, Narrowing, Request, RoleArn, Session, Source},
-    model::{Namespace, Pod},
+    model::{Namespace, Pod, Versioned},
     policy::{ALLOWED_ROLES, Policy, ROLE},
     settings::tests::policy,
     support::clock,
@@ -78,6 +81,19 @@ impl Source for FakeSource {
             })
         })
     }
+}
+
+/// An agent's, on this runtime.
+pub fn roster(policy: Policy, source: Arc<FakeSource>) -> Arc<Roster> {
+    let fetch = Fetch::Ahead {
+        spread: Duration::ZERO,
+    };
+    Roster::start(policy, Cache::new(source), fetch, &Handle::current())
+}
+
+/// As a watch reports it.
+pub fn put<T>(object: T) -> Change<Versioned<T>> {
+    Change::Put(Versioned::unknown(object))
 }
 
 pub fn request(external_id: &str) -> Arc<Request> {
@@ -265,49 +281,44 @@ async fn a_delegated_session_goes_only_when_its_pod_may_no_longer_have_it() {
         delegate: true,
         ..policy(&[])
     };
-    let roster = Roster::new(
-        policy,
-        Cache::new(server.clone()),
-        Fetch::Ahead {
-            spread: Duration::ZERO,
-        },
-    );
+    let roster = roster(policy, server.clone());
     let allow = |roles: &str| {
         let annotations = [(ALLOWED_ROLES.into(), roles.into())].into();
-        roster.on_namespaces(Change::Put(Namespace {
+        roster.on_namespaces(put(Namespace {
             labels: [].into(),
             name: "shop".into(),
             annotations,
-            version: 0,
-        }));
+        }))
     };
     let is_served = || roster.get("uid").unwrap().is_served();
     let annotations = Few::from_iter([(ROLE.into(), "app".into())]);
-    allow("app");
-    roster.on_pods(Change::Put(Pod {
-        uid: "uid".into(),
-        namespace: "shop".into(),
-        annotations,
-        ..Pod::default()
-    }));
+    allow("app").await;
+    roster
+        .on_pods(put(Pod {
+            uid: "uid".into(),
+            namespace: "shop".into(),
+            annotations,
+            ..Pod::default()
+        }))
+        .await;
     minutes(1).await;
 
     server.set_down(true);
     for edit in 0..50 {
-        allow(&format!("app, other{edit}"));
+        allow(&format!("app, other{edit}")).await;
         assert!(is_served(), "after edit {edit}");
     }
     minutes(1).await;
     assert!(is_served());
-    allow("other");
+    allow("other").await;
     assert!(!is_served(), "even while the server is down");
 
     server.set_down(false);
-    allow("app");
+    allow("app").await;
     minutes(1).await;
     assert!(is_served());
     *server.fault.lock() = Some(FailureKind::Refused);
-    allow("app, more");
+    allow("app, more").await;
     sleep(Duration::from_secs(3)).await;
     assert!(!is_served(), "the server has the last word");
 }

@@ -63,7 +63,7 @@ impl Usage {
         } else {
             add(
                 &mut workloads,
-                entry.pod.clone(),
+                Pod::clone(&entry.pod),
                 [(item.into(), called)].into(),
             );
         }
@@ -186,7 +186,7 @@ mod tests {
                 name: name.into(),
                 ..Pod::default()
             };
-            let entry = Entry::decided(&policy, Facts::new(&pod, None), None);
+            let entry = Entry::decided(&policy, pod.clone().into(), Facts::new(&pod, None), None);
             let called = Called {
                 last: clock::now(),
                 imdsv1: false,

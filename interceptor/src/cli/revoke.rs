@@ -101,7 +101,7 @@ pub async fn run(reach: &Reach, target: &str) -> Result<bool> {
     let rules = ask_all::<RulesHealth>(&agents, &Command::Rules).await;
     if let Some(fault) = rules.into_iter().find_map(|health| health.ok()?.error) {
         output::warning(&format!(
-            "a new rule has no effect until this is mended: {fault}"
+            "an agent's rules are not the newest, so check that the denial takes effect: {fault}"
         ));
     }
     reach.output.show(&revocation, text);

@@ -1,12 +1,16 @@
 //! Follows one ConfigMap.
 
-use std::{sync::Arc, time::Duration};
+use std::{future, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use tokio::sync::watch;
 
 use super::{Api, Change, Everything, Object, Resource, SharedInterest, Watch, objects::Metadata};
-use crate::model::Texts;
+use crate::{
+    model::{Texts, Versioned},
+    support::clock::Moment,
+};
 
 /// The part of a ConfigMap that is read.
 #[derive(Clone)]
@@ -15,24 +19,40 @@ pub struct ConfigMap {
     pub created: Option<Timestamp>,
 }
 
-/// Reports it now and whenever it changes, and `None` when there is no such object.
+/// What was last heard of it.
+#[derive(Clone, Default)]
+pub struct Reading {
+    /// `None` if there is no such object.
+    pub found: Option<Versioned<ConfigMap>>,
+    /// It is no older than the cluster was then.
+    pub since: Moment,
+}
+
+/// The receiver signals the first reading, and each change.
 pub fn follow(
     api: &Arc<Api>,
     namespace: &str,
     name: &str,
     period: Duration,
-    report: impl Fn(Option<ConfigMap>) + Send + Sync + 'static,
-) -> Arc<Watch> {
+) -> (Arc<Watch>, watch::Receiver<Reading>) {
     let resource = Resource {
         namespace: Some(namespace.into()),
         ..Resource::with_field::<ConfigMap>("metadata.name", name)
     };
-    let report = move |change| match change {
-        Change::All(mut all) => report(all.pop()),
-        Change::Put(one) => report(Some(one)),
-        Change::Gone(_) => report(None),
+    let (latest, readings) = watch::channel(Reading::default());
+    let report = move |change| {
+        latest.send_modify(|latest| match change {
+            Change::All(mut all, since) => {
+                let found = all.pop();
+                *latest = Reading { found, since };
+            }
+            Change::Put(one) => latest.found = Some(one),
+            Change::Gone(_) => latest.found = None,
+        });
+        future::ready(())
     };
-    Watch::start(api, resource, period, Arc::new(Everything), report)
+    let watch = Watch::start(api, resource, period, Arc::new(Everything), report);
+    (watch, readings)
 }
 
 /// As it arrives.

@@ -44,18 +44,16 @@ impl Directory {
 
     /// Reports it now and whenever it changes.
     pub fn follow(&self, period: Duration, report: impl Fn(Replicas) + Send + Sync + 'static) {
-        config_map::follow(
-            &self.api,
-            &self.namespace,
-            &self.name,
-            period,
-            move |object| {
+        let (_, mut readings) = config_map::follow(&self.api, &self.namespace, &self.name, period);
+        tokio::spawn(async move {
+            while readings.changed().await.is_ok() {
+                let found = readings.borrow_and_update().found.clone();
                 // If it has been deleted, its servers may still be running.
-                if let Some(object) = object {
-                    report(understood(Some(object.data)));
+                if let Some(found) = found {
+                    report(understood(Some(found.object.data)));
                 }
-            },
-        );
+            }
+        });
     }
 
     /// Lists a replica, or with `None` withdraws it. Other entries are left as they are.

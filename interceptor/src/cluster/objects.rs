@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::model::{Bypass, Few, MIRROR, Namespace, Pod, ServiceAccount, Texts, is_object_name};
+use crate::model::{
+    Bypass, Few, MIRROR, Namespace, Pod, ServiceAccount, Texts, Versioned, is_object_name,
+};
 
 /// Chooses what is kept of an object, whose size is its owner's choice.
 pub trait Interest: Send + Sync {
@@ -44,6 +46,19 @@ pub trait Object: Send + 'static {
     const METADATA_ONLY: bool = true;
     type Raw: AsRef<Metadata> + Clone + DeserializeOwned + Send;
     fn from_raw(raw: Self::Raw, interest: &SharedInterest) -> Self;
+}
+
+impl<T: Object> Object for Versioned<T> {
+    const PLURAL: &'static str = T::PLURAL;
+    const METADATA_ONLY: bool = T::METADATA_ONLY;
+    type Raw = T::Raw;
+
+    fn from_raw(raw: T::Raw, interest: &SharedInterest) -> Self {
+        Self {
+            version: raw.as_ref().resource_version.parse().unwrap_or_default(),
+            object: T::from_raw(raw, interest),
+        }
+    }
 }
 
 /// The part of `metadata` that is read.
@@ -314,12 +329,10 @@ impl Object for Namespace {
     type Raw = Raw;
 
     fn from_raw(Raw { mut metadata, .. }: Raw, interest: &SharedInterest) -> Self {
-        let version = metadata.resource_version.parse().unwrap_or_default();
         Self {
             annotations: metadata.kept(interest),
             labels: interest.namespace_labels(metadata.labels.unwrap_or_default()),
             name: metadata.name,
-            version,
         }
     }
 }

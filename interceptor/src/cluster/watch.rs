@@ -5,7 +5,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt, future::BoxFuture};
 use kube::{
     Client,
     core::{Request, WatchEvent, params::WatchParams},
@@ -21,7 +21,10 @@ use super::{
     api::{TIMEOUT, collection, describe, within},
     list,
 };
-use crate::{formats::report::WatchHealth, support::backoff::Backoff};
+use crate::{
+    formats::report::WatchHealth,
+    support::{backoff::Backoff, clock::Moment},
+};
 
 /// The least time between lists on demand, while the API server works and while it fails.
 const LIST_GAP: Duration = Duration::from_millis(200);
@@ -29,8 +32,8 @@ const LIST_GAP_FAILING: Duration = Duration::from_secs(2);
 
 /// What a watch reports.
 pub enum Change<T> {
-    /// The whole collection. A failed or partial list is never reported.
-    All(Vec<T>),
+    /// The whole collection, and when it was asked for. A failed or partial list is never reported.
+    All(Vec<T>, Moment),
     Put(T),
     Gone(T),
 }
@@ -57,12 +60,14 @@ impl Watch {
     };
 
     /// The API server is asked to end each watch after `period`. One that outlasts it is dead.
-    pub fn start<T: Object>(
+    ///
+    /// Nothing more is read until the future of a `report` has ended.
+    pub fn start<T: Object, Taken: Future<Output = ()> + Send + 'static>(
         api: &Arc<Api>,
         resource: Resource,
         period: Duration,
         interest: SharedInterest,
-        report: impl Fn(Change<T>) + Send + Sync + 'static,
+        report: impl Fn(Change<T>) -> Taken + Send + Sync + 'static,
     ) -> Arc<Self> {
         let health = WatchHealth {
             resource: resource.plural.into(),
@@ -78,7 +83,7 @@ impl Watch {
             asked: watch::Sender::new(0),
         });
         let api = api.clone();
-        let report = Box::new(report);
+        let report = Box::new(move |change| report(change).boxed());
         tokio::spawn(
             Watcher {
                 watch: watch.clone(),
@@ -114,9 +119,14 @@ impl Watch {
         }
     }
 
-    /// Lists again on a new connection, and tells whether that worked. Concurrent callers share a list.
-    pub async fn relist(&self) -> bool {
+    /// Has the collection listed again, on a new connection, until that works.
+    pub fn ask_for_list(&self) {
         self.asked.send_modify(|asked| *asked += 1);
+    }
+
+    /// The same, and tells whether the first try worked. Concurrent callers share a list.
+    pub async fn relist(&self) -> bool {
+        self.ask_for_list();
         let ticket = *self.asked.borrow();
         self.state
             .subscribe()
@@ -139,7 +149,7 @@ struct Watcher<T> {
     resource: Resource,
     period: Duration,
     interest: SharedInterest,
-    report: Box<dyn Fn(Change<T>) + Send + Sync>,
+    report: Box<dyn Fn(Change<T>) -> BoxFuture<'static, ()> + Send + Sync>,
     /// Where to resume, or `None` if a list is due.
     version: Option<String>,
 }
@@ -210,13 +220,16 @@ impl<T: Object> Watcher<T> {
 
     async fn list(&mut self, client: &Client) -> Result<()> {
         let ticket = *self.watch.asked.borrow();
-        let listed = list::read(client, &self.resource, &self.interest)
-            .await
-            .map(|(objects, version)| {
+        let began = Moment::now();
+        let listed = match list::read(client, &self.resource, &self.interest).await {
+            Ok((objects, version)) => {
                 self.version = version;
-                (self.report)(Change::All(objects));
+                (self.report)(Change::All(objects, began)).await;
                 self.watch.heard();
-            });
+                Ok(())
+            }
+            Err(error) => Err(error),
+        };
         self.watch.state.send_modify(|state| {
             state.answered = ticket;
             state.last_list_worked = listed.is_ok();
@@ -270,8 +283,10 @@ impl<T: Object> Watcher<T> {
         {
             self.watch.heard();
             match event {
-                WatchEvent::Added(raw) | WatchEvent::Modified(raw) => self.apply(raw, Change::Put),
-                WatchEvent::Deleted(raw) => self.apply(raw, Change::Gone),
+                WatchEvent::Added(raw) | WatchEvent::Modified(raw) => {
+                    self.apply(raw, Change::Put).await
+                }
+                WatchEvent::Deleted(raw) => self.apply(raw, Change::Gone).await,
                 WatchEvent::Bookmark(mark) => self.version = Some(mark.metadata.resource_version),
                 WatchEvent::Error(status) => {
                     // History was compacted, or etcd was restored: only a list can tell what is gone.
@@ -292,9 +307,9 @@ impl<T: Object> Watcher<T> {
         Ok(())
     }
 
-    fn apply(&mut self, raw: T::Raw, change: fn(T) -> Change<T>) {
+    async fn apply(&mut self, raw: T::Raw, change: fn(T) -> Change<T>) {
         self.version = Some(raw.as_ref().resource_version.clone());
-        (self.report)(change(T::from_raw(raw, &self.interest)));
+        (self.report)(change(T::from_raw(raw, &self.interest))).await;
     }
 
     fn recovered(&self) {

@@ -15,7 +15,7 @@ use super::{
     inventory::Remembered,
     server::{Arn, Delegation, Replicas, Session},
 };
-use crate::model::{self, Texts};
+use crate::model::{self, Texts, Versioned};
 
 /// The only one that this release reads or writes.
 pub const VERSION: u32 = 1;
@@ -33,8 +33,8 @@ pub struct Checkpoint {
         skip_serializing_if = "Option::is_none"
     )]
     pub metadata_options: Option<MetadataOptions>,
-    pub namespaces: Vec<Namespace>,
-    pub pods: Vec<Pod>,
+    pub namespaces: Vec<WithVersion<Namespace>>,
+    pub pods: Vec<WithVersion<Pod>>,
     pub sessions: Vec<(Request, Session)>,
     /// The server's directory, without which no session could be renewed.
     #[serde(default, skip_serializing_if = "Replicas::is_empty")]
@@ -42,6 +42,12 @@ pub struct Checkpoint {
     /// The text of the last access rules that could be used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rules: Option<String>,
+    /// The version of the ConfigMap that had them.
+    #[serde(default, rename = "rulesVersion", skip_serializing_if = "is_unknown")]
+    pub rules_version: u64,
+    /// The denials of its later versions. Each is the text of a list of one rule, with its version.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub denials: BTreeMap<String, u64>,
     /// Who has called.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inventory: Vec<Remembered>,
@@ -64,15 +70,53 @@ impl Checkpoint {
     /// Reads it whole, or not at all.
     pub fn parse(bytes: &[u8]) -> Result<Self, Unusable> {
         #[derive(Deserialize)]
-        struct Versioned {
+        struct Header {
             version: u32,
         }
         let torn = |error: serde_json::Error| Unusable::Torn(error.column());
         match serde_json::from_slice(bytes).map_err(torn)? {
-            Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(torn),
-            Versioned { version } => Err(Unusable::Version(version)),
+            Header { version: VERSION } => serde_json::from_slice(bytes).map_err(torn),
+            Header { version } => Err(Unusable::Version(version)),
         }
     }
+
+    /// The least that keeps a denial, for when there is no room for the rest.
+    pub fn rules_alone(&self) -> Self {
+        Self {
+            version: self.version,
+            rules: self.rules.clone(),
+            rules_version: self.rules_version,
+            denials: self.denials.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+/// See [`model::Versioned`].
+#[derive(Serialize, Deserialize)]
+pub struct WithVersion<T> {
+    #[serde(flatten)]
+    object: T,
+    #[serde(default, skip_serializing_if = "is_unknown")]
+    version: u64,
+}
+
+impl<T: From<Model>, Model> From<Versioned<Model>> for WithVersion<T> {
+    fn from(Versioned { object, version }: Versioned<Model>) -> Self {
+        let object = object.into();
+        Self { object, version }
+    }
+}
+
+impl<T, Model: From<T>> From<WithVersion<T>> for Versioned<Model> {
+    fn from(WithVersion { object, version }: WithVersion<T>) -> Self {
+        let object = object.into();
+        Self { object, version }
+    }
+}
+
+fn is_unknown(version: &u64) -> bool {
+    *version == 0
 }
 
 /// See [`model::Namespace`].
@@ -83,10 +127,9 @@ pub struct Namespace {
     annotations: Texts,
     #[serde(skip_serializing_if = "Texts::is_empty")]
     labels: Texts,
-    version: u64,
 }
 
-same_fields!(Namespace, model::Namespace; name, annotations, labels, version);
+same_fields!(Namespace, model::Namespace; name, annotations, labels);
 
 /// See [`model::Pod`].
 #[derive(Default, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! What version 0.1.0 really wrote is read, and written again with nothing lost or changed.
+//! What earlier releases really wrote is read, and written again with nothing lost or changed.
 
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -6,19 +6,24 @@ use serde_json::Value;
 use super::{
     admin::{Answer, Command},
     checkpoint::Checkpoint,
+    inventory::Inventory,
     readiness::Outstanding,
-    report::{Check, Explanation, Flushed, PlannedWorkload, Removed, Status, Tailed},
+    report::{
+        Check, Explanation, Flushed, Holder, PlannedWorkload, Removed, RulesHealth, Status, Tailed,
+    },
     server::{Delegation, Failure, Replica, Session},
+    serving::Serving,
+    wires::LeftWires,
 };
 use crate::{
-    model,
+    model::{self, Versioned},
     policy::{Facts, NamespaceRules},
     settings::tests::policy,
 };
 
 /// Each line of a fixture.
 fn written(name: &str) -> Vec<Value> {
-    let path = format!("{}/fixtures/0.1.0/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/fixtures/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));
     let text = std::fs::read_to_string(path).unwrap();
     let values: Vec<_> = text
         .lines()
@@ -63,53 +68,66 @@ fn survives_as<T: Serialize + DeserializeOwned + From<Inner>, Inner: From<T>>(na
 
 #[test]
 fn the_admin_socket() {
-    survives::<Command>("admin-commands");
-    survives::<Answer<Outstanding>>("admin-ready");
-    survives::<Answer<Vec<String>>>("admin-served");
-    survives::<Answer<Status>>("admin-status");
-    survives::<Answer<Explanation>>("admin-explain");
+    survives::<Command>("0.1.0/admin-commands");
+    survives::<Answer<Outstanding>>("0.2.0/admin-ready");
+    survives::<Answer<Serving>>("0.2.0/admin-serving");
+    survives::<Answer<Inventory>>("0.2.0/admin-inventory");
+    survives::<Answer<RulesHealth>>("0.2.0/admin-rules");
+    survives::<Answer<Vec<Holder>>>("0.2.0/admin-holders");
+    survives::<Answer<Status>>("0.2.0/admin-status");
+    survives::<Answer<Explanation>>("0.2.0/admin-explain");
 }
 
 #[test]
 fn the_commands_output() {
-    survives::<Vec<Status>>("status");
-    survives::<Explanation>("explain");
-    survives::<Tailed>("tail");
-    survives::<Vec<Flushed>>("flush");
-    survives::<Vec<PlannedWorkload>>("plan");
-    survives::<Vec<Check>>("preflight");
-    survives::<Removed>("detach");
+    survives::<Vec<Status>>("0.2.0/status");
+    survives::<Explanation>("0.2.0/explain");
+    survives::<Tailed>("0.1.0/tail");
+    survives::<Vec<Flushed>>("0.1.0/flush");
+    survives::<Vec<PlannedWorkload>>("0.1.0/plan");
+    survives::<Vec<Check>>("0.1.0/preflight");
+    survives::<Removed>("0.1.0/detach");
 }
 
 #[test]
 fn the_servers_requests_replies_and_directory() {
-    survives_as::<Delegation, model::Delegation>("server-requests");
-    survives_as::<Session, model::Session>("server-sessions");
-    survives_as::<Failure, model::Failure>("server-failures");
-    survives::<Replica>("directory");
+    survives_as::<Delegation, model::Delegation>("0.1.0/server-requests");
+    survives_as::<Session, model::Session>("0.1.0/server-sessions");
+    survives_as::<Failure, model::Failure>("0.1.0/server-failures");
+    survives::<Replica>("0.1.0/directory");
 }
 
 #[test]
-fn the_checkpoint() {
-    survives::<Checkpoint>("checkpoint");
+fn the_run_folder() {
+    survives::<Checkpoint>("0.1.0/checkpoint");
+    survives::<Checkpoint>("0.2.0/checkpoint");
+    survives::<LeftWires>("0.2.0/wires");
 }
 
 /// A server answers only an agent that has seen the same annotations.
 #[test]
 fn the_digest_of_annotations() {
     let policy = policy(&[]);
-    let with_server =
-        Checkpoint::parse(written("checkpoint").pop().unwrap().to_string().as_bytes()).unwrap();
-    let namespaces: Vec<model::Namespace> =
+    let with_server = Checkpoint::parse(
+        written("0.1.0/checkpoint")
+            .pop()
+            .unwrap()
+            .to_string()
+            .as_bytes(),
+    )
+    .unwrap();
+    let namespaces: Vec<Versioned<model::Namespace>> =
         with_server.namespaces.into_iter().map(Into::into).collect();
-    let pods: Vec<model::Pod> = with_server.pods.into_iter().map(Into::into).collect();
-    for request in written("server-requests") {
+    let pods: Vec<Versioned<model::Pod>> = with_server.pods.into_iter().map(Into::into).collect();
+    for request in written("0.1.0/server-requests") {
         let pod = pods
             .iter()
+            .map(|stored| &stored.object)
             .find(|pod| request["podUid"] == pod.uid)
             .unwrap();
         let namespace = namespaces
             .iter()
+            .map(|stored| &stored.object)
             .find(|namespace| namespace.name == pod.namespace)
             .unwrap();
         let rules = NamespaceRules::new(namespace.annotations.clone(), [].into());

@@ -140,8 +140,9 @@ impl Gate {
             .into_iter()
             .partition(|loss| loss.is_tolerated || is_accepted(loss));
         if !blocking.is_empty() {
+            let namespaces = self.roster.known_namespaces();
             let blocked = Blocked::new(&blocking, &in_force, spent, |name| {
-                self.roster.namespace(name).is_some()
+                namespaces.contains(name)
             });
             *self.objection.lock() = Some(blocked.losses.clone());
             self.report_blocked(&blocked);

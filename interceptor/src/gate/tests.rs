@@ -2,9 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio::runtime::Handle;
+
 use super::Gate;
 use crate::{
-    broker::{Cache, Fetch, Roster, tests::FakeSource},
+    broker::{
+        Cache, Fetch, Roster,
+        tests::{FakeSource, put},
+    },
     cluster::{Api, Change, Events},
     formats::serving::Serving,
     model::{FailureKind, Few, Namespace, Pod},
@@ -34,31 +39,39 @@ struct Daemon {
     source: Arc<FakeSource>,
 }
 
-fn daemon(flags: &str, fetch: Fetch, pod: &Pod) -> Daemon {
+async fn daemon(flags: &str, fetch: Fetch, pod: &Pod) -> Daemon {
     let flags: Vec<_> = flags.split_whitespace().collect();
-    daemon_with(policy(&flags), &flags, fetch, pod)
+    daemon_with(policy(&flags), &flags, fetch, pod).await
 }
 
 /// Its namespace allows only the role `app`.
-fn daemon_with(policy: Policy, flags: &[&str], fetch: Fetch, pod: &Pod) -> Daemon {
+async fn daemon_with(policy: Policy, flags: &[&str], fetch: Fetch, pod: &Pod) -> Daemon {
     let source = FakeSource::new();
-    let roster = Roster::new(policy, Cache::new(source.clone()), fetch);
+    let roster = Roster::start(
+        policy,
+        Cache::new(source.clone()),
+        fetch,
+        &Handle::current(),
+    );
     let annotations = [(
         "iam.amazonaws.com/allowed-roles".into(),
         r#"["app"]"#.into(),
     )]
     .into();
-    roster.on_namespaces(Change::Put(Namespace {
-        labels: [].into(),
-        name: "shop".into(),
-        annotations,
-        version: 1,
-    }));
-    roster.on_namespaces(Change::Put(Namespace {
-        name: "billing".into(),
-        ..Namespace::default()
-    }));
-    roster.on_pods(Change::Put(pod.clone()));
+    roster
+        .on_namespaces(put(Namespace {
+            labels: [].into(),
+            name: "shop".into(),
+            annotations,
+        }))
+        .await;
+    roster
+        .on_namespaces(put(Namespace {
+            name: "billing".into(),
+            ..Namespace::default()
+        }))
+        .await;
+    roster.on_pods(put(pod.clone())).await;
     let api = Api::new(kube::Config::new("http://127.0.0.1:1".parse().unwrap()));
     let accepted = agent(flags).common.accept_loss;
     Daemon {
@@ -90,7 +103,8 @@ impl Daemon {
 
 async fn objection(old: &str, new: &str, pod: &Pod) -> String {
     daemon(new, AHEAD, pod)
-        .objection(&daemon(old, AHEAD, pod).serving().await)
+        .await
+        .objection(&daemon(old, AHEAD, pod).await.serving().await)
         .await
 }
 
@@ -152,9 +166,10 @@ async fn settings_that_take_a_role_or_an_exemption_away_are_stopped() {
         &[],
         AHEAD,
         &pod,
-    );
+    )
+    .await;
     let objection = without_base
-        .objection(&daemon("", AHEAD, &pod).serving().await)
+        .objection(&daemon("", AHEAD, &pod).await.serving().await)
         .await;
     assert!(objection.contains("no base ARN"), "{objection}");
 }
@@ -187,10 +202,13 @@ async fn an_accepted_loss_is_for_one_change() {
 #[tokio::test(start_paused = true)]
 async fn a_rollback_revives_no_acceptance() {
     let pod = pod(&[("role", "other")]);
-    let first = daemon("--accept-loss=shop", AHEAD, &pod).serving().await;
-    let second = daemon("--profile=kube2iam", AHEAD, &pod);
+    let first = daemon("--accept-loss=shop", AHEAD, &pod)
+        .await
+        .serving()
+        .await;
+    let second = daemon("--profile=kube2iam", AHEAD, &pod).await;
     second.gate.inherit(first.accepted);
-    let rolled_back = daemon("--accept-loss=shop", AHEAD, &pod);
+    let rolled_back = daemon("--accept-loss=shop", AHEAD, &pod).await;
     let objection = rolled_back.objection(&second.serving().await).await;
     assert!(objection.contains("{shop@2}"), "{objection}");
 }
@@ -198,17 +216,23 @@ async fn a_rollback_revives_no_acceptance() {
 #[tokio::test(start_paused = true)]
 async fn a_tenant_stops_nothing() {
     let sound = pod(&[("role", "app")]);
-    let served = daemon("", AHEAD, &sound).serving().await;
+    let served = daemon("", AHEAD, &sound).await.serving().await;
     // An earlier release let these pass.
     for key in ["session-polcy", "external-id"] {
         let invalid = pod(&[("role", "app"), (key, "a b")]);
-        assert_eq!(daemon("", AHEAD, &invalid).objection(&served).await, "");
+        assert_eq!(
+            daemon("", AHEAD, &invalid).await.objection(&served).await,
+            ""
+        );
     }
     let forged = Pod {
         mirror_of: Some("uid".into()),
         ..sound.clone()
     };
-    assert_eq!(daemon("", AHEAD, &forged).objection(&served).await, "");
+    assert_eq!(
+        daemon("", AHEAD, &forged).await.objection(&served).await,
+        ""
+    );
 
     let half_refused = pod(&[("role", "app"), ("container-roles", "proxy: other")]);
     assert_eq!(
@@ -216,13 +240,13 @@ async fn a_tenant_stops_nothing() {
         ""
     );
 
-    let fickle = daemon("", AHEAD, &pod(&[("role", "other")])).gate;
+    let fickle = daemon("", AHEAD, &pod(&[("role", "other")])).await.gate;
     let losses = fickle.losses(&served).await;
     assert_eq!(losses.len(), 1);
-    fickle.roster.on_pods(Change::Put(sound.clone()));
+    fickle.roster.on_pods(put(sound.clone())).await;
     assert!(fickle.judge(losses, &[]).is_ok());
 
-    let failing = daemon("", AHEAD, &sound);
+    let failing = daemon("", AHEAD, &sound).await;
     tokio::time::sleep(Duration::from_secs(1)).await;
     *failing.source.fault.lock() = Some(FailureKind::Denied);
     tokio::time::sleep(Duration::from_mins(31)).await;
@@ -233,19 +257,19 @@ async fn a_tenant_stops_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_namespace_that_is_read_during_the_proof_hides_no_loss_and_makes_none() {
     let pod = pod(&[("role", "app")]);
-    let served = daemon("", AHEAD, &pod).serving().await;
+    let served = daemon("", AHEAD, &pod).await.serving().await;
     for (delay, fault, cause) in [
         (1, None, None),
         (1, Some(FailureKind::Denied), Some("a fault")),
         (60, Some(FailureKind::Denied), Some("namespace")),
     ] {
-        let Daemon { gate, source } = daemon("", AHEAD, &pod);
-        let shop = gate.roster.namespace("shop").unwrap();
-        gate.roster.on_namespaces(Change::Gone(shop.clone()));
+        let Daemon { gate, source } = daemon("", AHEAD, &pod).await;
+        let shop = gate.roster.facts_to_store().namespaces.remove(0);
+        gate.roster.on_namespaces(Change::Gone(shop.clone())).await;
         *source.fault.lock() = fault;
         let read = async {
             tokio::time::sleep(Duration::from_secs(delay)).await;
-            gate.roster.on_namespaces(Change::Put(shop));
+            gate.roster.on_namespaces(Change::Put(shop)).await;
         };
         let (losses, ()) = tokio::join!(gate.losses(&served), read);
         match (gate.judge(losses, &[]), cause) {
@@ -260,7 +284,7 @@ async fn a_namespace_that_is_read_during_the_proof_hides_no_loss_and_makes_none(
 #[tokio::test(start_paused = true)]
 async fn a_cached_session_does_not_vouch_for_its_source() {
     let pod = pod(&[("role", "app")]);
-    let new = daemon("", AHEAD, &pod);
+    let new = daemon("", AHEAD, &pod).await;
     let served = new.serving().await;
     assert_eq!(new.objection(&served).await, "");
     new.source.set_down(true);
@@ -278,9 +302,9 @@ async fn a_cached_session_does_not_vouch_for_its_source() {
 #[tokio::test(start_paused = true)]
 async fn a_server_calls_sts_only_for_requests_that_change() {
     let pod = pod(&[("role", "app")]);
-    let served = daemon("", Fetch::OnDemand, &pod).serving().await;
+    let served = daemon("", Fetch::OnDemand, &pod).await.serving().await;
     for (flags, calls) in [("", 0), ("--session-tags=namespace", 1)] {
-        let new = daemon(flags, Fetch::OnDemand, &pod);
+        let new = daemon(flags, Fetch::OnDemand, &pod).await;
         assert_eq!(new.objection(&served).await, "");
         assert_eq!(new.source.calls.lock().len(), calls);
     }

@@ -186,7 +186,7 @@ impl<'a> Exchange<'a> {
                 {
                     return Err(Denial::refusing(&entry.pod, awaited).into());
                 }
-                let pod = entry.as_ref().map(|entry| &entry.pod);
+                let pod = entry.as_ref().map(|entry| &*entry.pod);
                 Err(Denial::from(path.blocked_for(pod)).into())
             }
             _ => Ok(self.role(entry, path).await?),

@@ -8,6 +8,7 @@ mod request;
 mod secret;
 mod session;
 mod text;
+mod versioned;
 
 pub use self::{
     arn::{Base, InvalidArn, RoleArn},
@@ -16,4 +17,5 @@ pub use self::{
     secret::Secret,
     session::{Failure, FailureKind, Session, Source},
     text::{is_label_key, is_name_character, is_object_name, quote},
+    versioned::Versioned,
 };

@@ -103,8 +103,6 @@ pub struct Namespace {
     pub name: String,
     pub annotations: Texts,
     pub labels: Texts,
-    /// The resource version, which orders a lookup against the watch.
-    pub version: u64,
 }
 
 /// A service account, whose annotations may name a role for web identity.

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use parking_lot::RwLock;
 use rapidfuzz::distance::osa::BatchComparator;
 
-use super::{AccessRules, annotation::LONGEST_VALUE};
+use super::{AccessRule, RulesInForce, annotation::LONGEST_VALUE};
 use crate::{
     cluster::Interest,
     model::{Pod, Texts},
@@ -41,13 +41,6 @@ pub const NARROWING: [&str; 4] = [SESSION_POLICY, POLICY_ARNS, TARGET_ROLE, CONT
 /// Enough for `role-arn` to be taken for `role`.
 const MOST_SLIPS: usize = 4;
 
-/// Which objects must be listed again before new rules can be applied to them.
-#[derive(Clone, Copy, Default)]
-pub struct Stale {
-    pub pods: bool,
-    pub namespaces: bool,
-}
-
 /// What is read of pods and namespaces. Everything else is dropped as it arrives.
 pub struct Keys {
     annotations: Vec<(String, BatchComparator<u8>)>,
@@ -75,18 +68,13 @@ impl Keys {
         Self::new([ROLE, EXTERNAL_ID, ALLOWED_ROLES], Vec::new())
     }
 
-    /// Keeps the labels that these rules read from here on. Returns the kinds whose known objects lack some.
-    pub fn learn(&self, rules: &AccessRules) -> Stale {
-        let add = |known: &RwLock<BTreeSet<String>>, keys: &mut dyn Iterator<Item = &str>| {
-            let mut known = known.write();
-            let before = known.len();
-            known.extend(keys.map(String::from));
-            known.len() > before
-        };
-        Stale {
-            pods: add(&self.pod_labels, &mut rules.pod_label_keys()),
-            namespaces: add(&self.namespace_labels, &mut rules.namespace_label_keys()),
-        }
+    /// Keeps the labels that these rules read, of the objects that arrive from here on.
+    pub fn learn(&self, rules: &RulesInForce) {
+        self.keep_pod_labels(rules.all().flat_map(AccessRule::pod_label_keys));
+        let of_namespaces = rules.all().flat_map(AccessRule::namespace_label_keys);
+        self.namespace_labels
+            .write()
+            .extend(of_namespaces.map(String::from));
     }
 
     /// Keeps these labels too, of the pods that arrive from here on.

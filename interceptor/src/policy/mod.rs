@@ -35,14 +35,14 @@ use std::{
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
     exemption::Exemption,
-    keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME, Stale},
+    keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME},
     path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     platform::Platform,
     refusal::Refusal,
     rules::{
-        AccessRule, AccessRules, MetadataAccess, RuleBook, RuleName, Selector, SessionTerms,
-        Unfilled,
+        AccessRule, AccessRules, MetadataAccess, MissingLabels, RuleBook, RuleName, RulesInForce,
+        Selector, SessionTerms, Unfilled,
     },
     session::{Sessions, Tag, Template, digest},
     standing::{Holding, Standing},
@@ -95,8 +95,7 @@ pub struct Facts<'a> {
     pub pod: &'a Pod,
     pub namespace: Option<&'a NamespaceRules>,
     pub service_account: Option<&'a ServiceAccount>,
-    /// `None` until they have been read.
-    pub rules: Option<&'a AccessRules>,
+    pub rules: &'a RulesInForce,
 }
 
 impl<'a> Facts<'a> {
@@ -106,7 +105,7 @@ impl<'a> Facts<'a> {
             pod,
             namespace,
             service_account: None,
-            rules: Some(AccessRules::none()),
+            rules: RulesInForce::none(),
         }
     }
 }

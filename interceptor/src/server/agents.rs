@@ -230,7 +230,11 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
-    use crate::broker::Roster;
+
+    use crate::{
+        broker::tests::{FakeSource, put, roster},
+        settings::tests::policy,
+    };
 
     const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -242,12 +246,7 @@ mod tests {
                 .parse()
                 .unwrap(),
         );
-        let cache = crate::broker::Cache::new(crate::broker::tests::FakeSource::new());
-        let roster = Roster::new(
-            crate::settings::tests::policy(&[]),
-            cache,
-            crate::broker::Fetch::OnDemand,
-        );
+        let roster = roster(policy(&[]), FakeSource::new());
         (
             Agents::new(
                 Api::new(config),
@@ -307,20 +306,28 @@ mod tests {
         assert_eq!(node_of(&agents, "good").await.unwrap(), "node1");
 
         // The flood came from the node's own address, and the agent's token has just been renewed.
-        let token_of = |uid: &str, namespace: &str| {
+        let token_of = async |uid: &str, namespace: &str| {
             let pod = crate::model::Pod {
                 uid: uid.into(),
                 namespace: namespace.into(),
                 service_account: "interceptor".into(),
                 ..Default::default()
             };
-            agents.roster.on_pods(crate::cluster::Change::Put(pod));
+            agents.roster.on_pods(put(pod)).await;
             format!(
                 "e30.{}.x",
                 URL_SAFE_NO_PAD.encode(json!({"kubernetes.io": {"pod": {"uid": uid}}}).to_string())
             )
         };
-        assert!(agents.slot(PEER, &token_of("agent", "kube-system")).is_ok());
-        assert!(agents.slot(PEER, &token_of("tenant", "shop")).is_err());
+        assert!(
+            agents
+                .slot(PEER, &token_of("agent", "kube-system").await)
+                .is_ok()
+        );
+        assert!(
+            agents
+                .slot(PEER, &token_of("tenant", "shop").await)
+                .is_err()
+        );
     }
 }

@@ -147,15 +147,20 @@ impl Grants {
         let decide = move || {
             let namespace = namespace
                 .map(|namespace| NamespaceRules::new(namespace.annotations, namespace.labels));
-            let rules = roster.rules();
+            let (pod, rules) = (Arc::new(pod), roster.rules());
             let facts = Facts {
                 pod: &pod,
                 namespace: namespace.as_ref(),
                 service_account: account.as_ref(),
-                rules: rules.as_deref(),
+                rules: &rules,
             };
             let before = roster.get(&pod.uid);
-            Arc::new(Entry::decided(&roster.policy, facts, before.as_deref()))
+            Arc::new(Entry::decided(
+                &roster.policy,
+                pod.clone(),
+                facts,
+                before.as_deref(),
+            ))
         };
         let entry = tokio::task::spawn_blocking(decide).await.ok();
         let entry = entry.filter(|entry| is_as_seen(entry, ask));

@@ -33,7 +33,7 @@ use crate::{
     formats::server::SERVER_NAME,
     gate::Gate,
     kernel,
-    model::{Namespace, Pod},
+    model::Pod,
     policy::Policy,
     replicas::Trust,
     settings::ServerFlags,
@@ -47,9 +47,10 @@ const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(10);
 pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let api = startup::connect(&flags.common.api).await?;
-    let roster = roster(&flags, &api).await?;
+    let threads = Threads::start()?;
+    let roster = roster(&flags, &api, &threads).await?;
     let instance = flags.instance.clone().context("set --instance")?;
-    let (watches, rules) = watch(&flags, &api, &roster, &instance, &Threads::start()?);
+    let (watches, rules) = watch(&flags, &api, &roster, &instance, &threads);
 
     let certificates = Certificates::new(&flags)?;
     let listener =
@@ -130,7 +131,7 @@ async fn release_memory() {
     }
 }
 
-async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
+async fn roster(flags: &ServerFlags, api: &Arc<Api>, threads: &Threads) -> Result<Arc<Roster>> {
     let common = &flags.common;
     let metadata = MetadataService::new(common.aws.metadata_endpoint.clone(), [].into());
     let discovered = startup::discover(&common.policy, &metadata).await?;
@@ -141,7 +142,12 @@ async fn roster(flags: &ServerFlags, api: &Arc<Api>) -> Result<Arc<Roster>> {
     };
     let sts = startup::sts(&common.aws, policy.base(), &metadata, api.clone()).await?;
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.
-    Ok(Roster::new(policy, Cache::new(sts), Fetch::OnDemand))
+    Ok(Roster::start(
+        policy,
+        Cache::new(sts),
+        Fetch::OnDemand,
+        &threads.roster,
+    ))
 }
 
 /// Starts the watches that fill the roster.
@@ -154,13 +160,8 @@ pub fn watch(
 ) -> (Vec<Arc<Watch>>, Arc<RuleKeeper>) {
     let _there = threads.pods.enter();
     let period = flags.common.api.watch_period;
-    let pods = roster.follow(api, Resource::all::<Pod>(), period, Roster::on_pods);
-    let namespaces = roster.follow(
-        api,
-        Resource::all::<Namespace>(),
-        period,
-        Roster::on_namespaces,
-    );
+    let pods = roster.follow_pods(api, Resource::all::<Pod>(), period);
+    let namespaces = roster.follow_namespaces(api, period);
     let mut watches = vec![pods.clone(), namespaces.clone()];
     let parts = RuleKeeperParts {
         roster: roster.clone(),

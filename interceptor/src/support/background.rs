@@ -18,7 +18,8 @@ pub fn thread(name: &str) -> io::Result<Handle> {
 #[derive(Clone)]
 pub struct Threads {
     pub pods: Handle,
-    pub namespaces: Handle,
+    /// For the roster's writer, and for namespaces.
+    pub roster: Handle,
     pub rules: Handle,
 }
 
@@ -27,7 +28,7 @@ impl Threads {
     pub fn start() -> io::Result<Self> {
         Ok(Self {
             pods: thread("pods")?,
-            namespaces: thread("namespaces")?,
+            roster: thread("roster")?,
             rules: thread("rules")?,
         })
     }
@@ -37,7 +38,7 @@ impl Threads {
     pub fn here() -> Self {
         Self {
             pods: Handle::current(),
-            namespaces: Handle::current(),
+            roster: Handle::current(),
             rules: Handle::current(),
         }
     }

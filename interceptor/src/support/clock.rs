@@ -1,10 +1,25 @@
 //! The wall clock. Tests run it on tokio's paused time, and make it jump.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
-/// It may jump.
+/// Says which of two events in this process came first. No two are equal, and the default is before all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(u64);
+
+impl Moment {
+    /// Later than every one so far.
+    pub fn now() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, SeqCst))
+    }
+}
+
+/// The time of day, which may jump.
 #[cfg(not(test))]
 pub fn now() -> Timestamp {
     Timestamp::now()

@@ -46,7 +46,7 @@ pub struct Driver {
     flags: NodeFlags,
     duty: DutyCell,
     datapath: Arc<Datapath>,
-    checkpoints: Checkpoints,
+    checkpoints: Arc<Checkpoints>,
     proofs: Proofs,
     lock_file: LockFile,
     lock: Option<Lock>,
@@ -57,7 +57,7 @@ pub struct Driver {
 
 impl Driver {
     /// Does nothing until it is run.
-    pub fn new(chores: Chores, checkpoints: Checkpoints, proofs: Proofs) -> Result<Self> {
+    pub fn new(chores: Chores, checkpoints: Arc<Checkpoints>, proofs: Proofs) -> Result<Self> {
         let flags = chores.flags.on_node.clone();
         Ok(Self {
             lock_file: LockFile::open(flags.run_dir())?,
@@ -201,6 +201,7 @@ impl Driver {
         if owner::current(&self.flags).is_none() {
             owner::claim(&self.flags)?;
         }
+        let storing = self.checkpoints.begin();
         let changed_port = self.datapath.changes_port()?;
         let mode = self.datapath.open().await?;
         let Chores { flags, ledger, .. } = &self.chores;
@@ -214,7 +215,7 @@ impl Driver {
         self.running_chores.spawn(
             self.checkpoints
                 .clone()
-                .write_until(self.shift_over.clone()),
+                .write_until(storing, self.shift_over.clone()),
         );
         self.start_chore(self.checkpoints.clone().learn_facts());
         self.start_chore(self.chores.clone().mend_hooks(changed_port));

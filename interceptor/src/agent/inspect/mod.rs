@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 pub use self::commands::handler;
 use super::{
-    datapath::Datapath, discovery::Discovery, duty::DutyCell, ledger::Ledger, observer::Observer,
+    checkpoint::Checkpoints, datapath::Datapath, discovery::Discovery, duty::DutyCell,
+    ledger::Ledger, observer::Observer,
 };
 use crate::{
     aws::{InstanceOptions, MetadataService},
@@ -43,6 +44,7 @@ pub struct Inspector {
     pub instance: Arc<InstanceOptions>,
     pub admission: Arc<Admission>,
     pub ledger: Arc<Ledger>,
+    pub checkpoints: Arc<Checkpoints>,
 }
 
 impl Inspector {

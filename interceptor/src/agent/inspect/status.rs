@@ -39,6 +39,7 @@ impl Inspector {
         warnings.extend(label_warning);
         warnings.extend(self.early_host_network_warning());
         warnings.extend(self.imdsv1_warning());
+        warnings.extend(self.checkpoints.fault());
         if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {
             warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
         }

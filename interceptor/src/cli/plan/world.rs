@@ -9,13 +9,14 @@ use serde_json::Value;
 use crate::{
     cluster::{Everything, Object, SharedInterest},
     model::{Namespace, Pod, ServiceAccount},
-    policy::{AccessRules, Facts, NamespaceRules, Policy},
+    policy::{AccessRules, Facts, NamespaceRules, Policy, RulesInForce},
 };
 
 /// One side of the comparison. Each has its own namespaces, since each policy compiles them in its own way.
 pub struct Side {
     pub policy: Policy,
     pub rules: Arc<AccessRules>,
+    in_force: RulesInForce,
     namespaces: HashMap<String, NamespaceRules>,
     accounts: HashMap<(String, String), ServiceAccount>,
 }
@@ -25,6 +26,7 @@ impl Side {
     pub fn new(policy: Policy, rules: Arc<AccessRules>, objects: &[Value]) -> Result<Self> {
         let mut side = Self {
             policy,
+            in_force: RulesInForce::of(rules.clone(), 0),
             rules,
             namespaces: HashMap::new(),
             accounts: HashMap::new(),
@@ -34,7 +36,6 @@ impl Side {
                 name,
                 annotations,
                 mut labels,
-                ..
             } = read(object, object)?;
             // The API server adds it to every namespace.
             labels.insert("kubernetes.io/metadata.name".into(), name.clone());
@@ -57,7 +58,7 @@ impl Side {
             service_account: self
                 .accounts
                 .get(&(pod.namespace.clone(), pod.service_account.clone())),
-            rules: Some(&self.rules),
+            rules: &self.in_force,
         }
     }
 }

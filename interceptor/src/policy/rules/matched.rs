@@ -56,26 +56,33 @@ impl Policy {
             |rule: &&Arc<AccessRule>| rule.selector.fits_pod(pod, || self.names_a_role(pod));
         let is_own = self.rule_book.as_ref().is_some_and(|book| book.is_own(pod));
         let labels = facts.namespace.map(|namespace| &namespace.labels);
-        let named = facts.rules.ok_or(Refusal::RulesUnread).and_then(|rules| {
-            let candidates = rules.for_namespace(&pod.namespace).filter(fits_pod);
-            // Denying the agents or the servers would cut every other pod off too.
-            let candidates = candidates.filter(|rule| !(rule.deny && is_own));
-            let judged = candidates.map(|rule| {
-                rule.selector
-                    .fits_namespace(labels)
-                    .map(|fits| fits.then_some(rule))
-            });
-            let judged: Option<Vec<_>> = judged.collect();
-            judged.ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))
-        });
+        let mut undecided = facts
+            .rules
+            .usable()
+            .is_none()
+            .then_some(Refusal::RulesUnread);
+        let mut rules = Vec::new();
+        for rule in facts.rules.for_namespace(&pod.namespace).filter(fits_pod) {
+            match rule.selector.fits_namespace(labels) {
+                // Denying the agents or the servers would cut every other pod off too.
+                _ if rule.deny && is_own => {}
+                Some(true) => rules.push(rule),
+                Some(false) => {}
+                None => {
+                    undecided.get_or_insert(Refusal::UnknownNamespace(pod.namespace.clone()));
+                }
+            }
+        }
+        if undecided.is_some() {
+            rules.retain(|rule| rule.deny);
+        }
         let discovered = self.discovered.get();
         let default_role = discovered.and_then(|found| found.default_role.as_ref());
         let of_flags = self.flag_rules.iter().chain(default_role).filter(fits_pod);
-        let mut rules: Vec<_> = named.iter().flatten().flatten().copied().collect();
+
         let rule_gives_role = rules.iter().any(|rule| rule.role.is_some());
         rules.extend(of_flags);
 
-        let mut undecided = named.err();
         if rules.iter().any(|rule| rule.is_last_resort) {
             let has_other_source = rule_gives_role || self.has_own_source(facts);
             if !has_other_source && self.awaits_account(facts) {

@@ -4,6 +4,7 @@
 //! `--default-role` become rules too. `matched` says what the rules that fit one pod add up to.
 
 mod clashes;
+mod in_force;
 mod matched;
 mod overlap;
 mod parse;
@@ -12,15 +13,11 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::HashMap,
-    fmt,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use self::template::RuleTemplate;
 pub use self::{
+    in_force::{MissingLabels, RulesInForce},
     matched::{Matched, MetadataAccess, SessionTerms},
     selector::{Selector, TextPattern},
     template::Unfilled,
@@ -127,6 +124,21 @@ impl AccessRule {
         })
     }
 
+    /// The keys of the pod labels that it reads.
+    pub fn pod_label_keys(&self) -> Vec<&str> {
+        self.selector.pod_label_keys().collect()
+    }
+
+    /// The keys of the namespace labels that it reads.
+    pub fn namespace_label_keys(&self) -> Vec<&str> {
+        let matched = self.selector.namespace_labels.iter();
+        let filled_in = self.templates().flat_map(RuleTemplate::label_keys);
+        matched
+            .map(|(key, _)| key.as_str())
+            .chain(filled_in)
+            .collect()
+    }
+
     fn templates(&self) -> impl Iterator<Item = &RuleTemplate> {
         let tags = self.session.tags.iter().map(|(_, value)| value);
         self.role.iter().chain(&self.allow).chain(tags)
@@ -145,12 +157,6 @@ pub struct AccessRules {
 }
 
 impl AccessRules {
-    /// For a daemon or a command that is given none.
-    pub fn none() -> &'static Self {
-        static NONE: LazyLock<AccessRules> = LazyLock::new(AccessRules::default);
-        &NONE
-    }
-
     fn new(text: String, rules: Vec<AccessRule>) -> Self {
         let mut all = Self {
             text,
@@ -182,25 +188,6 @@ impl AccessRules {
                 && rule.allow.iter().any(RuleTemplate::is_only_wildcard)
         };
         self.rules.iter().filter(allows_any).map(|rule| &rule.name)
-    }
-
-    /// The keys of the pod labels that they read.
-    pub fn pod_label_keys(&self) -> impl Iterator<Item = &str> {
-        self.rules
-            .iter()
-            .flat_map(|rule| rule.selector.pod_label_keys())
-    }
-
-    /// The keys of the namespace labels that they read.
-    pub fn namespace_label_keys(&self) -> impl Iterator<Item = &str> {
-        self.rules.iter().flat_map(|rule| {
-            let matched = rule
-                .selector
-                .namespace_labels
-                .iter()
-                .map(|(key, _)| key.as_str());
-            matched.chain(rule.templates().flat_map(RuleTemplate::label_keys))
-        })
     }
 
     /// Those that could match a pod of this namespace, in order.

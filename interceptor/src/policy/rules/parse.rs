@@ -1,4 +1,6 @@
-//! Reads the named rules, and refuses any that a tenant could steer. They are taken whole, or not at all.
+//! Reads the named rules, and refuses any that a tenant could steer.
+//!
+//! They are taken whole or not at all. Only a denial can also be read alone.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -82,16 +84,30 @@ impl AccessRules {
     }
 }
 
-fn all(text: &str) -> Result<Vec<AccessRule>> {
+/// Each valid denial, with the text of a list that holds it alone.
+pub(super) fn denials(text: &str) -> Vec<(String, AccessRule)> {
+    // A key that another rule has twice must not hide them.
+    let written = list(text, DuplicateKeyPolicy::LastWins).unwrap_or_default();
+    let denials = written.iter().filter(|written| written["deny"] == true);
+    denials
+        .filter_map(|written| Some((format!("[{written}]"), rule(written).ok()?)))
+        .collect()
+}
+
+fn list(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>> {
     ensure!(
         text.len() <= LARGEST_TEXT,
         "they are larger than {LARGEST_TEXT} bytes"
     );
-    let written = match yaml::documents(text, DuplicateKeyPolicy::Error)?.as_mut_slice() {
-        [Value::Array(list)] => std::mem::take(list),
-        [values @ Value::Object(_)] => of_chart_values(values)?,
+    match yaml::documents(text, duplicate_keys)?.as_mut_slice() {
+        [Value::Array(list)] => Ok(std::mem::take(list)),
+        [values @ Value::Object(_)] => of_chart_values(values),
         _ => bail!("there must be one list of rules; for none, write `rules: []`"),
-    };
+    }
+}
+
+fn all(text: &str) -> Result<Vec<AccessRule>> {
+    let written = list(text, DuplicateKeyPolicy::Error)?;
     ensure!(
         written.len() <= MOST_RULES,
         "there are {} rules, and the limit is {MOST_RULES}",

@@ -67,7 +67,7 @@ fn both_commands_work() -> Result<()> {
     Ok(())
 }
 
-/// Pods that keep fetching, each with the role of its own name.
+/// Pods, each with the role of its own name.
 struct Load {
     pods: Vec<Pod>,
     token: String,
@@ -80,12 +80,17 @@ impl Load {
         )?;
         for pod in &pods {
             pod.fetch()?;
-            pod.keep_fetching(Dial::default(), 20)?;
         }
         Ok(Self {
             token: pods[0].token()?,
             pods,
         })
+    }
+
+    /// A rollback must not follow until `never_failed`: the release does not take today's tokens.
+    fn keep_fetching(&self) -> Result<()> {
+        let mut pods = self.pods.iter();
+        pods.try_for_each(|pod| pod.keep_fetching(Dial::default(), 20))
     }
 
     /// Each pod's access key. The token from the very start must work too.
@@ -107,6 +112,7 @@ pub fn agents() -> Result<()> {
     install_released(&cluster, &[])?;
     let load = Load::start(&cluster)?;
     let keys = load.keys()?;
+    load.keep_fetching()?;
     let nested = cluster.run(escaping("nested", "nested"))?;
 
     upgrade_reusing_values(",extraArgs.role-key=example.com/role")?;
@@ -203,6 +209,7 @@ pub fn servers() -> Result<()> {
     is_stuck(&["role/denied-server"])?;
     roll_back(&cluster)?;
     serves("old-with-old")?;
+    load.keep_fetching()?;
     upgrade_reusing_values("")?;
     eventually(120, || cluster.rolled_out())?;
     serves("new-with-new")?;

@@ -1,10 +1,11 @@
 //! Rules as an administrator writes them, against pods as a tenant makes them.
 
 mod clashes;
+mod in_force;
 mod presets;
 mod steering;
 
-use super::{AccessRules, RuleBook};
+use super::{AccessRules, RuleBook, RulesInForce};
 use crate::{
     model::{AssumeRole, Pod, Request, ServiceAccount, Texts},
     policy::{Facts, Holding, MetadataPath, NamespaceRules, Policy},
@@ -36,7 +37,7 @@ fn texts<Map: FromIterator<(String, String)>>(pairs: &str) -> Map {
 /// One pod under some flags and rules. Its namespace allows the role `listed`.
 struct Case {
     policy: Policy,
-    rules: Option<AccessRules>,
+    rules: RulesInForce,
     pod: Pod,
     namespace: Option<NamespaceRules>,
     account: Option<ServiceAccount>,
@@ -52,7 +53,7 @@ fn case(rules: &str, who: &str) -> Case {
     };
     let case = Case {
         policy: policy(&[]),
-        rules: Some(AccessRules::parse(rules).unwrap()),
+        rules: RulesInForce::of(AccessRules::parse(rules).unwrap().into(), 1),
         pod,
         namespace: None,
         account: None,
@@ -102,7 +103,7 @@ impl Case {
             pod: &self.pod,
             namespace: self.namespace.as_ref(),
             service_account: self.account.as_ref(),
-            rules: self.rules.as_ref(),
+            rules: &self.rules,
         }
     }
 
@@ -265,7 +266,7 @@ fn what_is_not_known_refuses_the_pod() {
     .is_refused("is not known yet");
 
     let unread = |who, flags| Case {
-        rules: None,
+        rules: RulesInForce::default(),
         ..case(RULES, who).flags(flags)
     };
     unread("shop/app", "--default-role=low").is_refused("have not been read");

@@ -34,7 +34,7 @@ fn it_yields_to_every_source_but_the_default_role() {
 #[test]
 fn only_the_nodes_network_gets_it_before_those_are_known() {
     let [mut without_rules, mut without_account] = [add_on(NARROW), add_on("[]")];
-    without_rules.rules = None;
+    without_rules.rules = Default::default();
     without_account.account = None;
     for mut add_on in [without_rules, without_account] {
         add_on.is_refused("not been read yet");

@@ -11,7 +11,7 @@ use tokio::{sync::SetOnce, time::sleep};
 use tracing::warn;
 
 use crate::{
-    aws::{MetadataService, Sts},
+    aws::{MetadataService, Sts, sts_capacity},
     broker::Roster,
     cluster::Api,
     formats::readiness::Outstanding,
@@ -33,7 +33,7 @@ pub struct Discovery {
     flags: Arc<AgentFlags>,
     metadata: Arc<MetadataService>,
     api: Arc<Api>,
-    sts: Arc<AwaitedSts>,
+    awaited: Arc<AwaitedSts>,
     obstacle: Mutex<Option<String>>,
 }
 
@@ -52,10 +52,13 @@ impl Discovery {
         };
         let for_all = AccessRule::metadata_for_all(flags.imds.allow_list());
         policy.flag_rules.push(for_all);
-        let sts = Arc::new(AwaitedSts::default());
+        let awaited = Arc::new(AwaitedSts {
+            sts: SetOnce::new(),
+            capacity: sts_capacity(flags.common.aws.sts_rate),
+        });
         let source: Arc<dyn Source> = match super::directory(&flags, &api) {
             Some(directory) => ServerClient::new(directory, replicas.clone(), &flags)?,
-            None => sts.clone(),
+            None => awaited.clone(),
         };
         Ok(Self {
             policy,
@@ -63,7 +66,7 @@ impl Discovery {
             flags,
             metadata,
             api,
-            sts,
+            awaited,
             obstacle: Mutex::default(),
         })
     }
@@ -75,7 +78,7 @@ impl Discovery {
         if !self.policy.delegate {
             let base = discovered.base.as_ref().or(self.policy.base());
             let sts = startup::sts(&common.aws, base, &self.metadata, self.api.clone()).await?;
-            let _first_counts = self.sts.0.set(sts);
+            let _first_counts = self.awaited.sts.set(sts);
         }
         Ok(discovered)
     }
@@ -103,18 +106,24 @@ impl Discovery {
 }
 
 /// STS, once its region is known.
-#[derive(Default)]
-struct AwaitedSts(SetOnce<Arc<Sts>>);
+struct AwaitedSts {
+    sts: SetOnce<Arc<Sts>>,
+    capacity: usize,
+}
 
 impl Source for AwaitedSts {
     fn fetch(
         self: Arc<Self>,
         request: Arc<Request>,
     ) -> BoxFuture<'static, Result<Session, Failure>> {
-        async move { self.0.wait().await.clone().fetch(request).await }.boxed()
+        async move { self.sts.wait().await.clone().fetch(request).await }.boxed()
+    }
+
+    fn capacity(&self) -> usize {
+        self.capacity
     }
 
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
-        async move { self.0.wait().await.clone().principal().await }.boxed()
+        async move { self.sts.wait().await.clone().principal().await }.boxed()
     }
 }

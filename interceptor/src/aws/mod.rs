@@ -15,5 +15,5 @@ mod trust;
 pub use self::{
     metadata::{LONGEST_TOKEN_LIFE, MetadataService, Reading, TOKEN_HEADER, TTL_HEADER},
     options::InstanceOptions,
-    sts::{Sts, StsSettings},
+    sts::{Sts, StsSettings, capacity as sts_capacity},
 };

@@ -19,7 +19,7 @@ use aws_smithy_http_client::proxy::ProxyConfig;
 use futures::future::BoxFuture;
 use governor::Quota;
 use tokio::{
-    sync::{OnceCell, Semaphore},
+    sync::{Mutex, OnceCell},
     time::Instant,
 };
 
@@ -43,8 +43,8 @@ use crate::{
     },
 };
 
-/// Enough for the default rate while STS takes 300 ms.
-const CALLS_AT_ONCE: usize = 64;
+/// The fewest and the most calls at once. The most is enough for the default rate.
+const CAPACITY: (u32, u32) = (4, 64);
 /// STS answers in under a second when it is well.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// STS rejects a good token whenever it fails to fetch the issuer's keys. These fit in a held call.
@@ -76,8 +76,9 @@ pub struct Sts {
     own: OwnCredentials,
     principal: Option<(RoleArn, OwnCredentials)>,
     caller: OnceCell<String>,
-    rate: Limiter,
-    at_once: Semaphore,
+    /// Calls wait for it in the order in which they came.
+    rate: Mutex<Limiter>,
+    capacity: usize,
     /// For service account tokens.
     api: Arc<Api>,
 }
@@ -128,8 +129,8 @@ impl Sts {
                 .principal
                 .map(|role| (role, OwnCredentials::default())),
             caller: OnceCell::new(),
-            rate: limiter::direct(pace(settings.calls_per_second)),
-            at_once: Semaphore::new(CALLS_AT_ONCE),
+            rate: limiter::direct(pace(settings.calls_per_second)).into(),
+            capacity: capacity(settings.calls_per_second),
             api,
         }))
     }
@@ -296,6 +297,13 @@ impl Sts {
         )?)
     }
 
+    async fn wait_for_rate(&self) {
+        let rate = self.rate.lock().await;
+        while let Err(refused) = rate.check() {
+            tokio::time::sleep(refused.wait_time_from(Instant::now().into_std())).await;
+        }
+    }
+
     async fn call<T, E>(
         &self,
         action: &str,
@@ -305,13 +313,7 @@ impl Sts {
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let _turn = self.at_once.acquire().await;
-        while let Err(refused) = self.rate.check() {
-            tokio::time::sleep(
-                refused.wait_time_from(governor::clock::Clock::now(self.rate.clock())),
-            )
-            .await;
-        }
+        self.wait_for_rate().await;
         let began = Instant::now();
         let outcome = Box::pin(call).await;
         let code = outcome.as_ref().map_or_else(
@@ -330,6 +332,10 @@ impl Sts {
 }
 
 impl Source for Sts {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
         Box::pin(async move { Ok(trust::principal(self.caller().await?)) })
     }
@@ -353,6 +359,13 @@ impl Source for Sts {
             })
         })
     }
+}
+
+/// Enough for the rate while STS takes a third of a second. More would only queue for the rate, ahead of
+/// other namespaces.
+pub fn capacity(per_second: NonZeroU32) -> usize {
+    let (fewest, most) = CAPACITY;
+    (per_second.get() / 3).clamp(fewest, most) as usize
 }
 
 /// A whole second's burst would double the rate in the first second, when every replica is cold at once.

@@ -93,7 +93,7 @@ impl ContainerNames {
             let warning = fault.map(|error| {
                 format!(
                     "cannot ask the container runtime (set --runtime-socket), so a container with a role of its own \
-                     waits for the API server, and a wire is laid by its pod's first process: {error:#}"
+                     waits for the API server, and a new pod may get no wire: {error:#}"
                 )
             });
             let before = std::mem::replace(&mut *self.warning.lock(), warning.clone());

@@ -259,8 +259,10 @@ impl Entry {
             };
             now.lease.get_or_init(|| {
                 match lease.session().filter(|_| then.may_keep_session(after)) {
-                    Some(session) => cache.carry_over(request, Session::clone(&session)),
-                    None => cache.lease(request, UNASKED),
+                    Some(session) => {
+                        cache.carry_over(request, &self.pod.namespace, Session::clone(&session))
+                    }
+                    None => cache.lease(request, &self.pod.namespace, UNASKED),
                 }
             });
         }
@@ -282,8 +284,8 @@ impl Entry {
         if assignment.lease.get().is_none() {
             self.allowance.lock().take_one()?;
         }
-        Ok(Some(
-            assignment.lease.get_or_init(|| cache.lease(request, delay)),
-        ))
+        Ok(Some(assignment.lease.get_or_init(|| {
+            cache.lease(request, &self.pod.namespace, delay)
+        })))
     }
 }

@@ -1,14 +1,13 @@
 //! Tells the log and a pod's Events of a failed call, and of its fix.
 
-use std::{num::NonZeroU32, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use governor::Quota;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
 
 use crate::{
-    cluster::{Api, Events},
+    cluster::{Api, EVENTS_OF_NAMESPACE, Events},
     compat::EventReasons,
     formats::{Cause, Finding, Outcome},
     model::Pod,
@@ -18,9 +17,6 @@ use crate::{
 /// Between two Events of a kind on one pod, and between two that have the same cause.
 const GAP: Duration = Duration::from_secs(10);
 const SAME_GAP: Duration = Duration::from_secs(300);
-/// One namespace's part of the node's allowance for minor Events.
-const MINOR_QUOTA: Quota =
-    Quota::per_minute(NonZeroU32::new(3).unwrap()).allow_burst(NonZeroU32::new(10).unwrap());
 
 /// When one pod last had an Event of each kind, and for what.
 #[derive(Default)]
@@ -29,7 +25,7 @@ pub struct Told {
     minor: Option<(Instant, Cause)>,
 }
 
-/// The node's.
+/// The Events about one node's failed calls.
 pub struct Notices {
     reasons: EventReasons,
     /// For a pod that gets no credentials.
@@ -46,7 +42,7 @@ impl Notices {
             reasons,
             major: Events::new(api.clone(), node.into()),
             minor: Events::new(api, node.into()),
-            minor_of_namespace: limiter::keyed(MINOR_QUOTA),
+            minor_of_namespace: limiter::keyed(EVENTS_OF_NAMESPACE),
         }
     }
 

@@ -44,6 +44,10 @@ impl FakeSource {
 }
 
 impl Source for FakeSource {
+    fn capacity(&self) -> usize {
+        1000
+    }
+
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
         let is_down = *self.fault.lock() == Some(FailureKind::Unavailable);
         Box::pin(async move {
@@ -113,7 +117,7 @@ pub fn request(external_id: &str) -> Arc<Request> {
 fn leased() -> (Arc<FakeSource>, Arc<Cache>, Lease) {
     let source = FakeSource::new();
     let cache = Cache::new(source.clone());
-    let lease = cache.lease(&request("a"), Duration::ZERO);
+    let lease = cache.lease(&request("a"), "shop", Duration::ZERO);
     (source, cache, lease)
 }
 
@@ -127,7 +131,7 @@ async fn waiters_share_one_call_for_each_distinct_request() {
     let leases: Vec<_> = ["a", "b"]
         .repeat(100)
         .into_iter()
-        .map(|id| cache.lease(&request(id), Duration::ZERO))
+        .map(|id| cache.lease(&request(id), "shop", Duration::ZERO))
         .collect();
     let sessions = join_all(leases.iter().map(|lease| lease.wait(PATIENCE))).await;
     assert_eq!(source.count(), 2);
@@ -143,7 +147,7 @@ async fn waiters_share_one_call_for_each_distinct_request() {
 async fn renewal_is_near_halfway_with_jitter_and_ends_with_the_last_lease() {
     let (source, cache, first) = leased();
     let rest: Vec<_> = (1..20)
-        .map(|id| cache.lease(&request(&id.to_string()), Duration::ZERO))
+        .map(|id| cache.lease(&request(&id.to_string()), "shop", Duration::ZERO))
         .collect();
     minutes(25).await;
     assert_eq!(source.count(), 20);
@@ -202,7 +206,7 @@ async fn a_denial_is_answered_at_once_and_mended_within_ten_seconds() {
 #[tokio::test(start_paused = true)]
 async fn a_caller_is_held_through_a_brief_failure_and_cuts_a_delay_short() {
     let (source, cache, _) = leased();
-    let lease = cache.lease(&request("b"), Duration::from_secs(600));
+    let lease = cache.lease(&request("b"), "shop", Duration::from_secs(600));
     source.set_down(true);
     let mend = async {
         sleep(Duration::from_millis(150)).await;

@@ -15,13 +15,16 @@ use crate::{
     model::Pod,
     support::{
         clock,
-        limiter::{self, Limiter},
+        limiter::{self, KeyedLimiter, Limiter},
     },
 };
 
-/// The node's allowance. Each pod has a smaller one of its own.
-const QUOTA: Quota =
+/// For all that one [`Events`] records.
+const SHARED: Quota =
     Quota::per_minute(NonZeroU32::new(30).unwrap()).allow_burst(NonZeroU32::new(50).unwrap());
+/// What a namespace gets even when others have used that up.
+pub const EVENTS_OF_NAMESPACE: Quota =
+    Quota::per_minute(NonZeroU32::new(3).unwrap()).allow_burst(NonZeroU32::new(10).unwrap());
 /// The API server's limit on a message.
 const MESSAGE_BYTES: usize = 1024;
 
@@ -34,7 +37,26 @@ pub const EVENT_SOURCE: &str = "interceptor";
 pub struct Events {
     api: Arc<Api>,
     node: String,
-    allowance: Limiter,
+    allowance: Allowance,
+}
+
+struct Allowance {
+    shared: Limiter,
+    assured: KeyedLimiter<String>,
+}
+
+impl Allowance {
+    fn full() -> Self {
+        Self {
+            shared: limiter::direct(SHARED),
+            assured: limiter::keyed(EVENTS_OF_NAMESPACE),
+        }
+    }
+
+    fn take(&self, namespace: &String) -> bool {
+        self.assured.retain_recent();
+        self.assured.check_key(namespace).is_ok() || self.shared.check().is_ok()
+    }
 }
 
 impl Events {
@@ -43,13 +65,13 @@ impl Events {
         Self {
             api,
             node,
-            allowance: limiter::direct(QUOTA),
+            allowance: Allowance::full(),
         }
     }
 
     /// Never waits, and drops the Event if the API server does not take it.
     pub fn warn(&self, pod: &Pod, reason: &str, message: &str) {
-        if self.allowance.check().is_ok() {
+        if self.allowance.take(&pod.namespace) {
             tokio::spawn(self.record(pod, reason, message));
         }
     }
@@ -66,7 +88,7 @@ impl Events {
             .max(MESSAGE_BYTES / 4);
         let fault = finding.discreet_detail();
         let fault = &fault[..fault.floor_char_boundary(room)];
-        if self.allowance.check().is_ok() {
+        if self.allowance.take(&pod.namespace) {
             tokio::spawn(self.create(pod, reason, &format!("{fault}{fix}"), Some(finding.cause)));
         }
     }
@@ -127,5 +149,20 @@ impl Events {
                 tracing::debug!(%error, "cannot record an Event");
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_noisy_namespace_leaves_another_its_events() {
+        let allowance = Allowance::full();
+        let taken = |namespace: &str| {
+            let tries = (0..1000).filter(|_| allowance.take(&namespace.into()));
+            tries.count()
+        };
+        assert_eq!([taken("noisy"), taken("quiet")], [60, 10]);
     }
 }

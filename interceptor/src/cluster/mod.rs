@@ -14,7 +14,7 @@ mod watch;
 pub use self::{
     api::{Api, Resource, describe},
     directory::Directory,
-    events::{BEFORE_FIX, EVENT_SOURCE, Events},
+    events::{BEFORE_FIX, EVENT_SOURCE, EVENTS_OF_NAMESPACE, Events},
     objects::{Everything, Interest, Object, SharedInterest},
     watch::{Change, Watch},
 };

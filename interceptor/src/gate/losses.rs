@@ -172,7 +172,13 @@ impl Gate {
             Decision::NoRole => Err("it would have no role".into()),
             Decision::Granted(request) => {
                 let outcome = self
-                    .check_session(served, request, assignment.leased(), source)
+                    .check_session(
+                        served,
+                        &entry.pod.namespace,
+                        request,
+                        assignment.leased(),
+                        source,
+                    )
                     .await;
                 outcome.map_err(|failure| failure.message.into())
             }
@@ -183,6 +189,7 @@ impl Gate {
     async fn check_session(
         &self,
         served: &Served,
+        namespace: &str,
         request: &Arc<Request>,
         lease: Option<&Lease>,
         source: &SourceIs,
@@ -195,7 +202,7 @@ impl Gate {
             }
             // The same call by the same caller has the same answer.
             (SourceIs::Same, None) if served.request == Some(digest(request)) => Ok(()),
-            _ => self.trials.run(request).await,
+            _ => self.trials.run(request, namespace).await,
         }
     }
 }
@@ -224,11 +231,11 @@ impl Trials {
         *self.failed.lock() = HashMap::new();
     }
 
-    async fn run(&self, request: &Arc<Request>) -> Result<(), Failure> {
+    async fn run(&self, request: &Arc<Request>, namespace: &str) -> Result<(), Failure> {
         if self.passed.lock().contains(request) {
             return Ok(());
         }
-        let lease = self.cache.lease(request, Duration::ZERO);
+        let lease = self.cache.lease(request, namespace, Duration::ZERO);
         let outcome = lease.wait(PATIENCE).await.map(drop);
         if outcome.is_ok() {
             self.failed.lock().remove(request);

@@ -3,27 +3,53 @@
 use std::{
     fs::{self, File},
     io,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 
-use super::{Callers, PodCgroup, runtime::Runtime};
+use super::{
+    Callers, PodCgroup,
+    runtime::{Network, Runtime},
+};
 use crate::{kernel::namespaces, settings::on_node};
 
 /// What knows pods' namespaces.
 pub struct PodNetworks {
-    pub runtime: Arc<Runtime>,
+    runtime: Arc<Runtime>,
     pub callers: Arc<Callers>,
+    /// From then on, a runtime that cannot be asked is an error, and no reason to guess.
+    has_found_runtime: AtomicBool,
 }
 
 impl PodNetworks {
+    /// It goes by a pod's first process only where no runtime is found, or the runtime never tells.
+    pub fn new(runtime: Arc<Runtime>, callers: Arc<Callers>) -> Self {
+        Self {
+            has_found_runtime: runtime.is_found().into(),
+            runtime,
+            callers,
+        }
+    }
+
     /// `None` if the pod has none yet, or is on the host's.
     pub async fn namespace_of(&self, pod: &PodCgroup) -> Result<Option<File>> {
-        let path = match self.runtime.network_of(&pod.uid).await {
-            Ok(path) => path.as_deref().map(on_node),
-            Err(_) => self
+        self.has_found_runtime
+            .fetch_or(self.runtime.is_found(), Relaxed);
+        let network = if self.has_found_runtime.load(Relaxed) {
+            let answer = self.runtime.network_of(&pod.uid).await;
+            answer.context("asking the container runtime")?
+        } else {
+            Network::Untold
+        };
+        let path = match network {
+            Network::At(path) => Some(on_node(&path)),
+            Network::NoSandbox => None,
+            Network::Untold => self
                 .of_first_process(pod)
                 .map(|thread| format!("/proc/{thread}/ns/net").into()),
         };
@@ -56,4 +82,28 @@ pub(super) fn start_time(thread: u32) -> Option<Duration> {
     Some(Duration::from_millis(
         ticks.parse::<u64>().ok()? * TICK_MILLIS,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::Cgroups;
+
+    #[tokio::test]
+    async fn a_runtime_that_fails_is_not_replaced_by_a_guess() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("runtime.sock");
+        let runtime = Runtime {
+            sockets: vec![socket.clone()],
+        };
+        let callers = Callers::new(Cgroups::at(folder.path()).unwrap(), Some("/".into()), 0);
+        let pod = callers.pod_at("/pod1".as_ref()).unwrap();
+        let networks = PodNetworks::new(runtime.into(), callers.into());
+        assert!(networks.namespace_of(&pod).await.is_ok());
+
+        fs::write(&socket, "nobody listens here").unwrap();
+        assert!(networks.namespace_of(&pod).await.is_err());
+        fs::remove_file(&socket).unwrap();
+        assert!(networks.namespace_of(&pod).await.is_err(), "in a restart");
+    }
 }

@@ -50,6 +50,15 @@ pub struct Sandbox {
     pub is_static: bool,
 }
 
+/// What the runtime says of a pod's network namespace.
+pub enum Network {
+    /// This path on the node.
+    At(String),
+    NoSandbox,
+    /// The interface does not oblige a runtime to say.
+    Untold,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Detail {
     Plain,
@@ -57,6 +66,11 @@ enum Detail {
 }
 
 impl Runtime {
+    /// Whether one of its sockets is there.
+    pub fn is_found(&self) -> bool {
+        self.sockets.iter().any(|socket| socket.exists())
+    }
+
     /// Fails, and says why, if the runtime cannot be asked.
     pub async fn check(&self) -> Result<()> {
         self.call("Version", ()).await
@@ -79,16 +93,15 @@ impl Runtime {
         Ok(container.and_then(|container| Some(container.names?.name)))
     }
 
-    /// Where on the node the pod's network namespace is, or `None` if it has no sandbox yet.
-    pub async fn network_of(&self, uid: &str) -> Result<Option<String>> {
+    /// Where the pod's network namespace is.
+    pub async fn network_of(&self, uid: &str) -> Result<Network> {
         let Some(described) = self.describe_newest(uid, Detail::Verbose).await? else {
-            return Ok(None);
+            return Ok(Network::NoSandbox);
         };
         // containerd and CRI-O both show the OCI configuration that they made.
-        let info = described
-            .info
-            .get("info")
-            .context("the runtime gave no details")?;
+        let Some(info) = described.info.get("info") else {
+            return Ok(Network::Untold);
+        };
         let info: Value = serde_json::from_str(info)?;
         let namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array();
         let network = namespaces
@@ -96,10 +109,7 @@ impl Runtime {
             .flatten()
             .find(|namespace| namespace["type"] == "network");
         let path = network.and_then(|network| network["path"].as_str());
-        Ok(Some(
-            path.context("the runtime names no network namespace")?
-                .into(),
-        ))
+        Ok(path.map_or(Network::Untold, |path| Network::At(path.into())))
     }
 
     /// The newest sandbox of the pod with this UID, or `None` if it has none yet.

@@ -17,6 +17,9 @@ pub trait Source: Send + Sync + 'static {
     /// Shows that it can be reached, and names whom sessions are asked for as.
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>>;
 
+    /// How many fetches it should be given at once.
+    fn capacity(&self) -> usize;
+
     /// The part of a session's life within which it is renewed.
     fn renewal(&self) -> Range<f64> {
         // An hour's session always has half an hour left, more than any SDK wants before it asks again.

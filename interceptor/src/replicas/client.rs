@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::watch,
     time::{Instant, sleep_until, timeout},
 };
 
@@ -37,7 +37,6 @@ pub struct ServerClient {
     last_read: tokio::sync::Mutex<Option<Instant>>,
     /// The last to answer first. Staying with it also keeps each session in one replica's cache.
     preferred: Mutex<Option<SocketAddr>>,
-    at_once: Semaphore,
 }
 
 impl ServerClient {
@@ -63,12 +62,10 @@ impl ServerClient {
             connections: Mutex::default(),
             last_read: None.into(),
             preferred: Mutex::default(),
-            at_once: Semaphore::new(REQUESTS_AT_ONCE),
         }))
     }
 
     async fn ask(&self, ask: &Delegation) -> Result<Session, Failure> {
-        let _turn = self.at_once.acquire().await;
         let began = Instant::now();
         if let Ok(answer) = self.ask_each(ask).await {
             return answer;
@@ -181,6 +178,10 @@ impl Source for ServerClient {
                 _ => Ok("the server".into()),
             }
         })
+    }
+
+    fn capacity(&self) -> usize {
+        REQUESTS_AT_ONCE
     }
 
     /// Just after the server has renewed it.

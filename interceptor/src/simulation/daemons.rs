@@ -178,6 +178,10 @@ impl Source for Directory {
         })
     }
 
+    fn capacity(&self) -> usize {
+        4
+    }
+
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
         Box::pin(async { Ok("the server".into()) })
     }

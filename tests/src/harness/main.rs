@@ -101,7 +101,8 @@ fn outside(job: Job) -> Result<ExitCode> {
         }
         Job::Demo | Job::SharedApi | Job::HostNode { .. } | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
-            let logs = stage::Logs::new(&args[0])?;
+            // Several may run at once.
+            let logs = stage::Logs::new(&format!("{}-{}", args[0], std::process::id()))?;
             eprintln!(
                 "==> Starting a sealed cluster (its logs are in {})",
                 logs.0.display()

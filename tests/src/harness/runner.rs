@@ -5,12 +5,12 @@ use std::{
     path::{Path, PathBuf},
     sync::atomic::Ordering::Relaxed,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::{
     process::{patience, until},
@@ -21,6 +21,9 @@ use crate::{
 
 /// Most scenarios spend their time waiting.
 const AT_ONCE: usize = 3;
+
+/// How long each scenario has taken, without its wait for a turn.
+static TIMES: Mutex<Vec<(Duration, &str)>> = Mutex::new(Vec::new());
 
 /// One test or benchmark. It runs in a seal of its own.
 #[derive(Clone, Copy)]
@@ -115,9 +118,19 @@ pub fn run(suite: &'static str, chosen: &Chosen, shared_api: Option<&Path>) -> R
         ..Arguments::default()
     };
     let conclusion = libtest_mimic::run(&arguments, chosen.scenarios.iter().map(trial).collect());
+    print_times(suite);
     ensure!(!conclusion.has_failed(), "{} failed", conclusion.num_failed);
     ensure!(conclusion.num_passed > 0, "nothing was run");
     Ok(())
+}
+
+/// The slowest last, where it is seen.
+fn print_times(suite: &str) {
+    let mut times = std::mem::take(&mut *TIMES.lock());
+    times.sort();
+    for (time, name) in times {
+        println!("{:6.1} s  {suite}::{name}", time.as_secs_f64());
+    }
 }
 
 fn run_in_turn(
@@ -132,7 +145,10 @@ fn run_in_turn(
     if seal::INTERRUPTED.load(Relaxed) {
         return Err("interrupted".into());
     }
-    run_one(suite, scenario, shared_api).map_err(|error| format!("{error:#}"))?;
+    let began = Instant::now();
+    let outcome = run_one(suite, scenario, shared_api);
+    TIMES.lock().push((began.elapsed(), scenario.name));
+    outcome.map_err(|error| format!("{error:#}"))?;
     Ok(Completion::Completed)
 }
 

@@ -118,10 +118,7 @@ impl Datapath {
         Ok(Arc::new(Self {
             kernel: kernel.clone(),
             flags: flags.clone(),
-            networks: Arc::new(PodNetworks {
-                runtime,
-                callers: kernel.callers.clone(),
-            }),
+            networks: Arc::new(PodNetworks::new(runtime, kernel.callers.clone())),
             wire_thread: Arc::new(NetnsThread::start().context("starting the wires' thread")?),
             broker,
             responder,

@@ -5,10 +5,11 @@
 
 mod lease;
 mod state;
+mod turns;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
@@ -21,7 +22,10 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::lease::Lease;
-use self::state::{Held, MARGIN, Next, State};
+use self::{
+    state::{Held, MARGIN, Next, State},
+    turns::Turns,
+};
 use crate::{
     formats::report::Flushed,
     model::{Failure, Request, Session, Source},
@@ -44,6 +48,7 @@ const AFTER_FLUSH: Duration = Duration::from_secs(3);
 /// Every session of this process.
 pub struct Cache {
     source: Arc<dyn Source>,
+    turns: Turns,
     slots: Mutex<HashMap<Arc<Request>, Weak<Slot>>>,
     changed: watch::Sender<()>,
     /// Where sessions are fetched, whichever thread takes the lease.
@@ -60,12 +65,15 @@ struct Slot {
 struct Shared {
     state: watch::Sender<State>,
     wanted: Notify,
+    /// Whose turn its fetches take: that of the first pod to have it.
+    namespace: OnceLock<String>,
 }
 
 impl Cache {
     /// Sessions are fetched on the runtime that calls this.
     pub fn new(source: Arc<dyn Source>) -> Arc<Self> {
         Arc::new(Self {
+            turns: Turns::new(source.capacity()),
             source,
             slots: Mutex::default(),
             changed: watch::Sender::new(()),
@@ -74,14 +82,20 @@ impl Cache {
     }
 
     /// A new request is fetched after `delay`, or as soon as someone waits for it.
-    pub fn lease(self: &Arc<Self>, request: &Arc<Request>, delay: Duration) -> Lease {
-        self.slot(request, None, delay)
+    pub fn lease(
+        self: &Arc<Self>,
+        request: &Arc<Request>,
+        namespace: &str,
+        delay: Duration,
+    ) -> Lease {
+        self.slot(request, Some(namespace), None, delay)
     }
 
     /// Takes a session from the checkpoint, unless the one that is held lasts longer.
     pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
         let lease = self.slot(
             request,
+            None,
             Some(Held::new(session.clone(), &*self.source)),
             Duration::ZERO,
         );
@@ -98,12 +112,22 @@ impl Cache {
     }
 
     /// Serves `session` for a new request too, until the source has been asked about that.
-    pub fn carry_over(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
+    pub fn carry_over(
+        self: &Arc<Self>,
+        request: &Arc<Request>,
+        namespace: &str,
+        session: Session,
+    ) -> Lease {
         let due = Held {
             renew_with: Duration::MAX,
             ..Held::new(session, &*self.source)
         };
-        self.slot(request, Some(due), UNTIL_CONFIRMED.after(1))
+        self.slot(
+            request,
+            Some(namespace),
+            Some(due),
+            UNTIL_CONFIRMED.after(1),
+        )
     }
 
     /// Where its sessions come from.
@@ -114,11 +138,13 @@ impl Cache {
     fn slot(
         self: &Arc<Self>,
         request: &Arc<Request>,
+        namespace: Option<&str>,
         held: Option<Held>,
         delay: Duration,
     ) -> Lease {
         let mut slots = self.slots.lock();
         if let Some(slot) = slots.get(request).and_then(Weak::upgrade) {
+            slot.shared.belongs_to(namespace);
             return Lease(slot);
         }
         let state = watch::Sender::new(State {
@@ -129,7 +155,9 @@ impl Cache {
         let shared = Arc::new(Shared {
             state,
             wanted: Notify::new(),
+            namespace: OnceLock::new(),
         });
+        shared.belongs_to(namespace);
         let task = AbortOnDropHandle::new(self.runtime.spawn(self.clone().keep_fresh(
             request.clone(),
             shared.clone(),
@@ -196,7 +224,8 @@ impl Cache {
                 () = shared.due(pause) => {}
                 () = shared.wanted() => {}
             }
-            let outcome = self.fetch(&request).await;
+            let namespace = shared.namespace.get().map_or("", String::as_str);
+            let outcome = self.turns.take(namespace, self.fetch(&request)).await;
             shared.state.send_modify(|state| {
                 let next = match outcome {
                     Ok(held) => state.succeeded(held),
@@ -234,6 +263,13 @@ impl Cache {
 }
 
 impl Shared {
+    /// A session from the checkpoint has no namespace until a pod leases it.
+    fn belongs_to(&self, namespace: Option<&str>) {
+        if let Some(namespace) = namespace {
+            self.namespace.get_or_init(|| namespace.into());
+        }
+    }
+
     async fn due(&self, pause: Option<Duration>) {
         let Some(pause) = pause else {
             return std::future::pending().await;
@@ -289,8 +325,8 @@ mod tests {
     async fn a_slot_that_ends_late_leaves_its_successor_alone() {
         let cache = Cache::new(FakeSource::new());
         // Its last lease is gone, and its `drop` has yet to run.
-        let ending = Arc::into_inner(cache.lease(&request("a"), Duration::ZERO).0);
-        let _successor = cache.lease(&request("a"), Duration::ZERO);
+        let ending = Arc::into_inner(cache.lease(&request("a"), "shop", Duration::ZERO).0);
+        let _successor = cache.lease(&request("a"), "shop", Duration::ZERO);
         drop(ending);
         assert_eq!(cache.leases().len(), 1);
     }

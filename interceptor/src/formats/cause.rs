@@ -204,7 +204,7 @@ impl Cause {
             HttpProxy => "add 169.254.169.254 to NO_PROXY",
             NotStarted => "see `kubectl describe pod`",
             TokenUnused => {
-                "its client gives up on the token or on waiting for it: read the client's debug log"
+                "its client rejects the token, or does not wait for it: read the client's debug log"
             }
             Audit => "read `interceptor inventory`, and then upgrade with --set audit=false",
             NodeNotReady => "run `interceptor preflight` in the agent's pod",

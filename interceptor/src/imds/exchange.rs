@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::Imds;
 use crate::{
     aws::TOKEN_HEADER,
-    broker::{Denial, Mishap, Visit},
+    broker::{Denial, Entry, Mishap, Visit},
     formats::{Cause, Outcome, Route},
     policy::{MetadataPath, ROLES},
     support::http::{self, Reply},
@@ -145,13 +145,16 @@ impl<'a> Exchange<'a> {
                 PATIENCE
             })
             .await;
-        entry
-            .iter()
-            .for_each(|entry| self.visit.note_usage(entry, path, self.is_imdsv2()));
-        if let Some(entry) = &entry
-            && let Some(exemption) = self.visit.exemption(entry)
-        {
-            return Box::pin(self.relay(&entry.pod, &exemption.to_string(), path)).await;
+        let note_usage = |entry: &Entry| self.visit.note_usage(entry, path, self.is_imdsv2());
+        if let Some(entry) = &entry {
+            if let Some(exemption) = self.visit.exemption(entry) {
+                note_usage(entry);
+                return Box::pin(self.relay(&entry.pod, &exemption.to_string(), path)).await;
+            }
+            // That path names a role, which the inventory must not take for the pod's unless it is given.
+            if self.route != Route::Credentials {
+                note_usage(entry);
+            }
         }
         if self.route == Route::Token {
             return Ok(self.token().await?);
@@ -188,6 +191,11 @@ impl<'a> Exchange<'a> {
                 }
                 let pod = entry.as_ref().map(|entry| &*entry.pod);
                 Err(Denial::from(path.blocked_for(pod)).into())
+            }
+            (Route::Credentials, _) => {
+                let answer = self.role(entry.clone(), path).await?;
+                entry.as_deref().into_iter().for_each(note_usage);
+                Ok(answer)
             }
             _ => Ok(self.role(entry, path).await?),
         }

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use clap::ValueEnum;
 
 use super::{AccessRule, Policy, RuleName, Selector, rules::TextPattern};
+use crate::model::Pod;
 
 /// Who made the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -54,7 +55,7 @@ const KOPS_ETCD: &[AddOn] = &[
 impl Policy {
     /// The name of the rules that [`Self::spare_add_ons`] adds.
     pub fn sparing() -> RuleName {
-        RuleName::Flag("the wait for --platform".into())
+        RuleName::Flag("the grace for add-ons until `platform` is set".into())
     }
 
     /// Exempts the add-ons of any platform, if their cgroups have these UIDs.
@@ -114,6 +115,12 @@ impl Platform {
             AddOn::Label(..) | AddOn::Static => SYSTEM,
         };
         self.add_ons().iter().map(namespace).collect()
+    }
+
+    /// Whether the pod is an add-on of any platform.
+    pub fn any_has(pod: &Pod) -> bool {
+        let (label, is_static) = (pod.app_label.as_ref(), pod.mirror_of.is_some());
+        Self::has_add_on(&pod.namespace, &pod.service_account, label, is_static)
     }
 
     /// Whether a workload is an add-on of any platform.

@@ -37,7 +37,7 @@ pub enum Refusal {
     TooManySessions(u32),
     #[error("{0} denies the pod")]
     Denied(RuleName),
-    #[error("the access rules have not been read yet")]
+    #[error("usable access rules have not been read yet")]
     RulesUnread,
     #[error("the real metadata service has not named the node's account and region yet")]
     Undiscovered,

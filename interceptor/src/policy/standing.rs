@@ -70,9 +70,7 @@ impl Standing {
     /// Whether a pod that was served has lost its role by the time it stands `after`.
     pub fn loses_role(&self, after: &Self) -> bool {
         match (&self.holding, &after.holding) {
-            (Holding::Session(_), now) => {
-                self.holding.role() != now.role() && *now != Holding::NodeRole
-            }
+            (Holding::Session(_), now) => self.holding.role() != now.role(),
             (Holding::NodeRole, now) => *now != Holding::NodeRole,
             // The server has given it a role that we cannot see.
             (Holding::Nothing, Holding::Refusal(refusal)) => refusal.rule().is_some(),

@@ -6,8 +6,8 @@ use super::Inspector;
 use crate::{
     agent::datapath::boot_guard,
     broker::Entry,
-    formats::{boot::BootGap, ledger::EarlyPod},
-    policy::{Platform, Policy},
+    formats::{boot::BootGap, ledger::EarlyPod, report::Mode},
+    policy::{Platform, Policy, ROLES},
 };
 
 impl Inspector {
@@ -54,12 +54,30 @@ impl Inspector {
         (!spared.is_empty()).then(|| {
             let why = format!(
                 "these add-ons keep the node's role only until they restart: {}. \
-                 Repeat the install with --set platform=eks or --set platform=kops, or list them in `exempt`. \
+                 Upgrade the release with --set platform=eks or --set platform=kops, or list them in `exempt`. \
                  To cut them off instead, --set 'acceptLoss={{{}}}'",
                 spared.join(", "),
                 Platform::SYSTEM
             );
             ("platform".into(), why)
+        })
+    }
+
+    /// An add-on that starts after the guard is not spared, and the node may not work without it.
+    pub(super) fn cut_off_add_ons_warning(&self) -> Option<String> {
+        let add_ons = self
+            .roster()
+            .select(|pod| !pod.finished && Platform::any_has(pod));
+        let cut_off = titles(add_ons.into_iter().filter(|entry| {
+            let has_asked = self.broker.usage.of(entry).contains_key(ROLES);
+            let is_decided = entry.exemption().is_some() || entry.denial().is_some();
+            has_asked && !is_decided && !entry.is_served()
+        }));
+        (!cut_off.is_empty() && self.mode() == Mode::Active).then(|| {
+            format!(
+                "these add-ons ask for credentials, and get none: {}. Set `platform`, or give them roles",
+                cut_off.join(", ")
+            )
         })
     }
 

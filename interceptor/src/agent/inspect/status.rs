@@ -38,6 +38,7 @@ impl Inspector {
         let mut warnings = self.flags.warnings();
         warnings.extend(label_warning);
         warnings.extend(self.early_host_network_warning());
+        warnings.extend(self.cut_off_add_ons_warning());
         warnings.extend(self.imdsv1_warning());
         warnings.extend(self.checkpoints.fault());
         if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {

@@ -14,7 +14,7 @@ use crate::{
         report::Diagnosis,
     },
     model::Pod,
-    policy::{Decision, MetadataPath, Policy, secret},
+    policy::{Decision, MetadataPath, Platform, Policy, secret},
     support::clock,
 };
 
@@ -92,8 +92,10 @@ pub(super) fn asking_for_role(policy: &Policy, pod: &Pod) -> String {
         .find_map(|key| Some((key, policy.keys.misspelling(key)?)));
     match misspelt {
         Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
-        None => format!(
-            "put {} on the pod template (one on the Deployment itself does not count)",
+        None if Platform::any_has(pod) => {
+"it is an add-on that uses the node's role: set the chart value `platform`, or give it a role by a rule".into()
+}
+None => format!( "put {} on the pod template (one on the Deployment itself does not count)",
             policy.role_key
         ),
     }

@@ -233,7 +233,7 @@ async fn boot_gap(upstream: &MetadataService) -> Result<String> {
         Err(error) => format!("no boot guard can be left, since {error:#}"),
     };
     Ok(format!(
-        "there is one: {options}; {at_reboots}; to close it on new nodes too, {CLOSING_THE_GAP}"
+        "there is a gap: {options}; {at_reboots}; to close it on new nodes too, {CLOSING_THE_GAP}"
     ))
 }
 

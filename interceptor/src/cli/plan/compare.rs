@@ -14,7 +14,7 @@ use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
     model::{Bypass, Pod, Request},
-    policy::{Holding, Permitted, Standing},
+    policy::{Holding, Permitted, Platform, Standing},
 };
 
 const NODE_ROLE: &str = "the node's role";
@@ -176,6 +176,13 @@ fn warnings(
                     .into()
             }
         });
+    }
+    if role == NO_ROLE
+        && matched.denial().is_none()
+        && Platform::any_has(pod)
+        && !policy.has_preset()
+    {
+        warnings.push("it is an add-on, which has the node's role if the agents have --platform: give that flag here too".into());
     }
     if pod.bypasses.contains(&Bypass::HttpProxy) && role != NO_ROLE {
         warnings

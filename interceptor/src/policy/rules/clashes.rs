@@ -1,7 +1,8 @@
 //! Checks the rules' roles against each other: no two tenants may come by the same one unawares.
 //!
 //! A role is a tenant's own if its template has a field, or spells out the name of the rule's one
-//! namespace. Any other, such as `logs-reader` or `*`, is shared on purpose, and is left alone.
+//! namespace. Any other, such as `logs-reader` or `*`, is shared on purpose, unless another tenant
+//! could reach it just by naming a service account.
 
 use super::{
     AccessRule, RuleTemplate, TextPattern,
@@ -39,6 +40,8 @@ struct Claim<'a> {
     /// What all of its roles begin with, after the account, and what they end with.
     start: String,
     end: String,
+    /// Its text holds the name of the rule's one namespace.
+    spells_namespace: bool,
 }
 
 /// Fails at the first pair that clashes.
@@ -120,6 +123,19 @@ fn tenant_title(field: Option<&Piece>, name: &str) -> String {
     }
 }
 
+fn text_of(template: &RuleTemplate) -> String {
+    let pieces = template.without_account();
+    pieces.iter().map(Piece::to_string).collect()
+}
+
+/// Whether `name` stands in `text` as whole words.
+fn spells_out(text: &str, name: &str) -> bool {
+    let words = text
+        .to_lowercase()
+        .replace(|mark: char| !mark.is_alphanumeric(), "-");
+    format!("-{words}-").contains(&format!("-{name}-"))
+}
+
 impl<'a> Claim<'a> {
     fn all_of(rule: &'a AccessRule) -> impl Iterator<Item = Self> {
         let claim = move |template| {
@@ -128,6 +144,10 @@ impl<'a> Claim<'a> {
                 template,
                 start: String::new(),
                 end: String::new(),
+                spells_namespace: rule
+                    .selector
+                    .one_namespace()
+                    .is_some_and(|name| spells_out(&text_of(template), name)),
             };
             (claim.start, claim.end) = claim.pattern(None, false).fixed_ends();
             claim
@@ -136,7 +156,10 @@ impl<'a> Claim<'a> {
             .iter()
             .chain(&rule.allow)
             .map(claim)
-            .filter(Self::is_tenants_own)
+            .filter(|claim| {
+                claim.is_tenants_own()
+                    || claim.is_one_role() && rule.selector.one_namespace().is_some()
+            })
     }
 
     fn has_field(&self) -> bool {
@@ -144,19 +167,15 @@ impl<'a> Claim<'a> {
     }
 
     fn is_tenants_own(&self) -> bool {
-        let spells_out = |name: &str| {
-            let text: String = self
-                .template
-                .without_account()
-                .iter()
-                .map(Piece::to_string)
-                .collect();
-            let words = text
-                .to_lowercase()
-                .replace(|mark: char| !mark.is_alphanumeric(), "-");
-            format!("-{words}-").contains(&format!("-{name}-"))
-        };
-        self.has_field() || self.rule.selector.one_namespace().is_some_and(spells_out)
+        self.has_field() || self.spells_namespace
+    }
+
+    /// Whether its tenant chooses among roles whose names do not say whose they are.
+    fn is_anonymous_choice(&self) -> bool {
+        self.template.names_account()
+            && self.form_of(&Piece::ServiceAccount).contains('*')
+            && !self.template.names_tenant()
+            && !self.spells_namespace
     }
 
     fn is_one_role(&self) -> bool {
@@ -164,6 +183,11 @@ impl<'a> Claim<'a> {
     }
 
     fn may_clash_with(&self, other: &Self) -> bool {
+        let counts_against =
+            |claim: &Self, other: &Self| claim.is_tenants_own() || other.is_anonymous_choice();
+        if !counts_against(self, other) || !counts_against(other, self) {
+            return false;
+        }
         let namespaces = [self, other].map(|claim| claim.rule.selector.one_namespace());
         let is_one_tenant = namespaces[0].is_some() && namespaces[0] == namespaces[1];
         let is_written_twice =
@@ -177,7 +201,10 @@ impl<'a> Claim<'a> {
     fn is_named_by(&self, other: &Self, field: Option<&Piece>, tenant: &Tenant) -> bool {
         let is_open = field.is_some_and(|field| self.form_of(field).contains('*'));
         let is_label = matches!(field, Some(Piece::NamespaceLabel(_)));
-        is_open && !tenant.is_unforeseen && (is_label || other.is_one_role())
+        // In `shop-admin`, the administrator meant the namespace `shop`, and not one of that whole name.
+        let owner = other.rule.selector.one_namespace();
+        let is_lookalike = owner.is_some_and(|owner| spells_out(&tenant.name, owner));
+        is_open && !tenant.is_unforeseen && (is_label || other.is_one_role() && !is_lookalike)
     }
 
     /// Those in its template, and the namespace if its rule has just one.

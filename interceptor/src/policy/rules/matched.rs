@@ -102,6 +102,11 @@ impl Policy {
         }
     }
 
+    /// Whether a platform's add-ons are exempt.
+    pub fn has_preset(&self) -> bool {
+        self.flag_rules.iter().any(|rule| rule.is_last_resort)
+    }
+
     /// Whether the pod has credentials by its annotations, its environment or its service account.
     fn has_own_source(&self, facts: Facts) -> bool {
         let account = facts.service_account.filter(|_| self.web_identity);

@@ -59,7 +59,7 @@ pub fn left_by_the_agent() -> Result<()> {
 
     has(
         preflight()?,
-        &["there is one: the instance allows IMDSv1, with a hop limit of 64"],
+        &["there is a gap: the instance allows IMDSv1, with a hop limit of 64"],
     )?;
     let agent = start("first")?;
     status_becomes(5, "bootGuardFault", "the host does not run systemd")?;

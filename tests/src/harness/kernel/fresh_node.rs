@@ -187,5 +187,9 @@ pub fn first_install() -> Result<()> {
     cni.gets(NODE_ROLE)?;
     drop(told);
     let _decided = launch("").start()?;
-    eventually(5, || fails(cni.fetch(), &["404"]))
+    eventually(5, || fails(cni.fetch(), &["404"]))?;
+    has(
+        agent::status()?["warnings"].to_string(),
+        &["get none: kube-system/cni"],
+    )
 }

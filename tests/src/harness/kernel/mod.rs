@@ -1,6 +1,7 @@
 //! Tests of the agent on the real kernel, with the rig for a node.
 
 mod boot_guard;
+mod denials;
 mod fresh_node;
 mod gate;
 mod guard;
@@ -38,11 +39,13 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("add-ons", platforms::add_ons, Always),
     scenario("node-daemons", platforms::node_daemons, Always),
     scenario("standby-records", platforms::standby_records, Always),
+    scenario("refused-roles", platforms::inventory_of_refused, Always),
     scenario("last-resort", platforms::last_resort, Always),
     scenario("opening", opening::only_for_a_cause, Always),
     scenario("other-settings", gate::other_settings, Always),
     scenario("instance-tokens", gate::following_the_instance, Always),
     scenario("fresh-node", fresh_node::closed_while_starting, Always),
+    scenario("denials", denials::never_lost, Always),
     scenario("late-metadata", fresh_node::late_metadata, Always),
     scenario("unguarded-pods", fresh_node::unguarded_pods, Always),
     scenario("first-install", fresh_node::first_install, Always),

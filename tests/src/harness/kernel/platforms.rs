@@ -84,6 +84,19 @@ pub fn add_ons() -> Result<()> {
     Ok(())
 }
 
+/// A role that a pod has only asked for is not the inventory's.
+pub fn inventory_of_refused() -> Result<()> {
+    let rig = Rig::start()?;
+    let _agent = launch("").start()?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    app.gets("app")?;
+    assert_eq!(app.get(&format!("{ROLES}admin"))?.status, 404);
+    let inventory = agent::json(&mut agent::cli("inventory"))?;
+    let seen = row(&inventory, "Pod/app")?.to_string();
+    ensure!(seen.contains("/app") && !seen.contains("admin"), "{seen}");
+    Ok(())
+}
+
 /// A process in `cgroup` that listens at this socket, as a kubelet or a runtime does.
 fn listening(cgroup: &str, socket: &str) -> Result<Daemon> {
     fs::create_dir_all(

@@ -11,7 +11,7 @@ use super::*;
 use crate::policy::rules::{selector::Glob, template::RuleTemplate};
 
 /// Each rule is `MATCH => TEMPLATE`, where a plain word is a namespace.
-fn verdict(rules: [&str; 2]) -> Result<(), String> {
+fn clash(rules: [&str; 2]) -> Option<String> {
     let written = |(name, rule): (&str, &str)| {
         let (matched, template) = rule.split_once(" => ").unwrap();
         let matched = if matched.contains(':') {
@@ -27,8 +27,8 @@ fn verdict(rules: [&str; 2]) -> Result<(), String> {
         .map(written)
         .collect();
     AccessRules::parse(&text)
-        .map(drop)
-        .map_err(|error| error.to_string())
+        .err()
+        .map(|error| error.to_string())
 }
 
 #[test]
@@ -44,6 +44,14 @@ fn a_clash_names_both_rules_and_an_example() {
         (
             ["* => {namespace}", "* => {namespace}-reader"],
             r#""a-reader" to the namespace a-reader and to the namespace a"#,
+        ),
+        (
+            ["* => pod-{namespace}", "shop => pod-shop-reader"],
+            "to the namespace shop-reader",
+        ),
+        (
+            ["shop => pod-{service-account}", "bank => pod-billing"],
+            r#""pod-billing" to"#,
         ),
         (["web => web-*", "web-eu => Web-EU-*"], r#""web-eu-" to"#),
         (
@@ -70,7 +78,7 @@ fn a_clash_names_both_rules_and_an_example() {
             "and to a namespace labelled team=",
         ),
     ] {
-        let error = verdict(rules).expect_err(rules[0]);
+        let error = clash(rules).expect(rules[0]);
         for part in ["the rule first", "the rule second", example] {
             assert!(error.contains(part), "{rules:?}: {error}");
         }
@@ -90,7 +98,9 @@ fn roles_that_are_apart_or_shared_on_purpose_pass() {
         ["* => {namespace}-reader", "* => {namespace}-writer"],
         ["dev-* => {namespace}", "prod-* => {namespace}-reader"],
         ["* => {namespace}reader", "* => {namespace}-reader"],
-        ["* => {namespace}", "shop => shop-admin"],
+        ["* => {namespace}/*", "ops => web/ops"],
+        ["web => web-{service-account}", "ops => web-reader"],
+        ["* => {namespace}", "ops => logs-reader"],
         ["* => {namespace}/*", "ops => *"],
         ["a => logs-*", "b => logs-reader"],
         [
@@ -106,7 +116,7 @@ fn roles_that_are_apart_or_shared_on_purpose_pass() {
             "b => arn:aws:iam::222222222222:role/x-{service-account}",
         ],
     ] {
-        assert_eq!(verdict(rules), Ok(()), "{rules:?}");
+        assert_eq!(clash(rules), None, "{rules:?}");
     }
 }
 
@@ -185,7 +195,7 @@ proptest! {
     #[test]
     fn no_accepted_pair_gives_two_tenants_the_same_role(first in rule(), second in rule()) {
         let [left, right] = [&first, &second].map(|(matched, template)| format!("{matched} => {template}"));
-        if verdict([&left, &right]).is_err() {
+        if clash([&left, &right]).is_some() {
             return Ok(());
         }
         let patterns = BTreeSet::from_iter([given(&first), given(&second)].concat());

@@ -8,7 +8,7 @@ use crate::{
     identity::PodCgroup,
     imds::{Token, Tokens},
     model::{Few, Pod},
-    policy::{AllowList, Decision, Facts, MetadataPath, NamespaceRules, Policy, Ruling},
+    policy::{AllowList, Decision, Decisions, Facts, MetadataPath, NamespaceRules, Policy},
     settings::PolicyFlags,
 };
 
@@ -113,12 +113,12 @@ pub fn annotations(text: &str) {
     };
     let rule = |annotations| {
         let namespace = NamespaceRules::new(annotations, [].into());
-        policy.rule(Facts::new(&pod, Some(&namespace)))
+        policy.decide(Facts::new(&pod, Some(&namespace)))
     };
     rule(typed);
     let decisions = match rule([annotation((&"allowed-roles", "[app]"))].into()) {
-        Ruling::Pod(decision) => vec![decision],
-        Ruling::Containers(all) => all.into_values().collect(),
+        Decisions::Pod(decision) => vec![decision],
+        Decisions::Containers(all) => all.into_values().collect(),
     };
     for decision in decisions {
         if let Decision::Granted(request) = decision {

@@ -7,20 +7,23 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::sleep;
-use tracing::warn;
 
 use super::{Roster, history::remember};
-use crate::identity::{PodCgroup, runtime::Runtime};
+use crate::{
+    identity::{PodCgroup, runtime::Runtime},
+    support::warning::Warning,
+};
 
 /// More than a pod starts before the API server has heard of the first.
 const REMEMBERED: usize = 32;
 /// Between two checks that the runtime can be asked.
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
 
-/// The node's way to ask.
+/// Asks the runtime for containers' names, and keeps checking that it can be asked.
 pub struct ContainerNames {
     runtime: Arc<Runtime>,
-    warning: Mutex<Option<String>>,
+    /// Why containers are named late.
+    pub warning: Warning,
 }
 
 /// What has been learnt of one pod's containers.
@@ -48,15 +51,10 @@ impl ContainerNames {
     pub fn start(runtime: Arc<Runtime>, roster: Arc<Roster>) -> Arc<Self> {
         let names = Arc::new(Self {
             runtime,
-            warning: Mutex::default(),
+            warning: Warning::default(),
         });
         tokio::spawn(names.clone().keep_checking(roster));
         names
-    }
-
-    /// Why containers are named late.
-    pub fn warning(&self) -> Option<String> {
-        self.warning.lock().clone()
     }
 
     /// `None` if the runtime does not know the container, or cannot be asked.
@@ -96,10 +94,7 @@ impl ContainerNames {
                      waits for the API server, and a new pod may get no wire: {error:#}"
                 )
             });
-            let before = std::mem::replace(&mut *self.warning.lock(), warning.clone());
-            if let Some(warning) = warning.filter(|_| before.is_none()) {
-                warn!("{warning}");
-            }
+            self.warning.set(warning);
             sleep(CHECK_PERIOD).await;
         }
     }

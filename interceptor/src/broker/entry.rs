@@ -13,7 +13,7 @@ use super::{Cache, Lease, usage};
 use crate::{
     formats::{Cause, Finding},
     model::{Failure, FailureKind, Pod, Session},
-    policy::{Decision, Facts, Holding, MetadataAccess, Policy, Refusal, RuleName, Standing},
+    policy::{Decision, Facts, MetadataAccess, OwnDecision, Policy, Refusal, RuleName},
 };
 
 /// How many different sessions one pod can have fetched in a window, by changing its annotations.
@@ -39,8 +39,6 @@ pub struct Entry {
     pub metadata: MetadataAccess,
     /// Why its calls by the wire get no role.
     pub refusal_on_wire: Option<Refusal>,
-    /// With the server: this agent's own reading, one for each assignment.
-    standings: Vec<Standing>,
 }
 
 struct SessionAllowance {
@@ -73,6 +71,8 @@ pub struct Assignment {
     pub decision: Decision,
     /// Its container is to have no role.
     pub is_given_none: bool,
+    /// With the server, the decision is only to ask it. This is the agent's own reading.
+    pub own: Option<Box<OwnDecision>>,
     lease: OnceLock<Lease>,
 }
 
@@ -93,7 +93,9 @@ impl Entry {
             .flat_map(|before| before.leases());
         let leases: HashMap<_, _> = earlier.map(|lease| (lease.request(), lease)).collect();
         let given_none = policy.containers_given_none(&pod);
-        let assignment = |container: Option<&String>, decision: Decision| {
+        let own = policy.delegate.then(|| policy.own_decisions(facts));
+        let mut own = own.into_iter().flatten().map(Box::new);
+        let mut assignment = |container: Option<&String>, decision: Decision| {
             let lease = match &decision {
                 Decision::Granted(request) if let Some(&lease) = leases.get(request) => {
                     lease.clone().into()
@@ -103,13 +105,15 @@ impl Entry {
             Assignment {
                 decision,
                 is_given_none: container.is_some_and(|name| given_none.contains(name)),
+                own: own.next(),
                 lease,
             }
         };
-        let ruling = policy.rule(facts);
-        let refusal_on_wire = ruling.refusal_on_wire();
-        let decisions = ruling.into_decisions().into_iter();
+        let decisions = policy.decide(facts);
+        let refusal_on_wire = decisions.refusal_on_wire();
         let assignments = decisions
+            .into_list()
+            .into_iter()
             .map(|(container, decision)| {
                 (container.clone(), assignment(container.as_ref(), decision))
             })
@@ -127,11 +131,6 @@ impl Entry {
             rules_digest: matched.fingerprint(),
             metadata: matched.metadata(),
             refusal_on_wire,
-            standings: if policy.delegate {
-                policy.standings(facts)
-            } else {
-                Vec::new()
-            },
         }
     }
 
@@ -163,21 +162,10 @@ impl Entry {
         self.assignments().any(|(container, _)| container.is_some())
     }
 
-    /// With the server: the agent's own reading of that assignment.
-    pub fn standing_of(&self, assignment: &Assignment) -> Option<&Standing> {
-        let index = self
-            .assignments()
-            .position(|(_, own)| std::ptr::eq(own, assignment))?;
-        self.standings.get(index)
-    }
-
     /// Why an assignment has no session. A server says only that it refuses, so the fix comes from our own reading.
     pub fn finding_of(&self, assignment: &Assignment, failure: Failure) -> Finding {
-        match self
-            .standing_of(assignment)
-            .map(|standing| &standing.holding)
-        {
-            Some(Holding::Refusal(refusal)) if failure.kind == FailureKind::Refused => Finding {
+        match assignment.own.as_ref().map(|own| &own.decision) {
+            Some(Decision::Refused(refusal)) if failure.kind == FailureKind::Refused => Finding {
                 detail: failure.message,
                 ..refusal.finding(&self.pod)
             },
@@ -245,18 +233,18 @@ impl Entry {
     /// leases them at no cost to the pod. The server may be down, so the agent's own reading says which
     /// of the sessions from `before` can stay.
     pub(super) fn carry_over(&self, before: &Entry, cache: &Arc<Cache>) {
-        let earlier = before.assignments().zip(&before.standings);
-        let earlier: HashMap<_, _> = earlier
-            .filter_map(|((container, assignment), then)| {
-                Some((container, (assignment.leased()?, then)))
-            })
-            .collect();
-        for ((container, now), after) in self.assignments().zip(&self.standings) {
-            let (Decision::Granted(request), Some((lease, then))) =
-                (&now.decision, earlier.get(&container))
-            else {
-                continue;
-            };
+        let earlier: HashMap<_, _> = before.assignments().collect();
+        for (container, now) in self.assignments() {
+            if let Some(earlier) = earlier.get(&container) {
+                self.carry_over_one(earlier, now, cache);
+            }
+        }
+    }
+
+    fn carry_over_one(&self, earlier: &Assignment, now: &Assignment, cache: &Arc<Cache>) {
+        if let (Some(lease), Some(then)) = (earlier.leased(), &earlier.own)
+            && let (Decision::Granted(request), Some(after)) = (&now.decision, &now.own)
+        {
             now.lease.get_or_init(|| {
                 match lease.session().filter(|_| then.may_keep_session(after)) {
                     Some(session) => {

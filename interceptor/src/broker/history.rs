@@ -2,10 +2,13 @@
 
 use std::{cell::LazyCell, collections::VecDeque};
 
-use crate::formats::{
-    Call, Cause, Finding, Outcome, Route,
-    history::{Experience, History},
-    report::SessionName,
+use crate::{
+    formats::{
+        Call, Cause, Finding, Outcome, Route,
+        history::{Experience, History},
+        report::SessionName,
+    },
+    support::fair_share::least_missed,
 };
 
 /// A little more than two fetches.
@@ -132,15 +135,11 @@ impl History {
 
     /// The oldest of the commonest cause goes, so that a crawler cannot push out the one fetch.
     fn make_room(&mut self) {
-        let all = &self.experiences;
-        let alike = |one: &Experience| {
-            all.iter()
-                .filter(|other| other.finding.cause == one.finding.cause)
-                .count()
-        };
-        let least_missed = (0..all.len())
-            .max_by_key(|&index| (alike(&all[index]), std::cmp::Reverse(all[index].last)));
-        if let Some(index) = least_missed.filter(|_| all.len() >= REMEMBERED_EXPERIENCES) {
+        let all = self.experiences.iter().enumerate();
+        let all = all.map(|(place, one)| (place, one.finding.cause, one.last));
+        if self.experiences.len() >= REMEMBERED_EXPERIENCES
+            && let Some(index) = least_missed(all)
+        {
             self.experiences.remove(index);
         }
     }

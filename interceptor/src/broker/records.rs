@@ -16,7 +16,7 @@ use super::{
 use crate::{
     formats::history::{Histories, History},
     model::Pod,
-    support::clock,
+    support::{clock, fair_share::least_missed},
 };
 
 /// The bounds on the histories of pods that have ended: a night's Jobs, in about a megabyte.
@@ -218,15 +218,9 @@ impl Records {
 
 /// The oldest of the namespace that has most, so that one tenant's churn costs no other its history.
 fn forget_one(ended: &mut Vec<History>) {
-    let mut counts = HashMap::<_, usize>::new();
-    for history in ended.iter() {
-        *counts.entry(history.namespace.as_str()).or_default() += 1;
-    }
-    let most = counts.values().max();
-    if let Some(oldest) = ended
-        .iter()
-        .position(|history| counts.get(history.namespace.as_str()) == most)
-    {
+    let all = ended.iter().enumerate();
+    let all = all.map(|(place, history)| (place, &history.namespace, place));
+    if let Some(oldest) = least_missed(all) {
         ended.remove(oldest);
     }
 }

@@ -9,7 +9,7 @@ use tracing::warn;
 use super::{Entry, Roster};
 use crate::{
     cluster::Events,
-    policy::{Facts, Holding, RulesInForce, Standing},
+    policy::{Decision, Facts, OwnDecision, RulesInForce},
     support::metrics::Gauges,
 };
 
@@ -96,12 +96,12 @@ impl RuleLosses {
     fn report_loss(&self, entry: &Entry, before: &RulesInForce) -> Option<String> {
         let roster = &self.roster;
         let (rule, what) = roster.with_facts(&entry.pod, |facts| {
-            let earlier = roster.policy.standings(Facts {
+            let earlier = roster.policy.own_decisions(Facts {
                 rules: before,
                 ..facts
             });
-            let now = roster.policy.standings(facts);
-            let counterpart = |then: &Standing| {
+            let now = roster.policy.own_decisions(facts);
+            let counterpart = |then: &OwnDecision| {
                 now.iter()
                     .find(|now| now.container == then.container)
                     .or(now.first())
@@ -115,13 +115,13 @@ impl RuleLosses {
                 .rule
                 .as_ref()
                 .filter(|rule| !matched.names().any(|name| name == *rule));
-            let (rule, what) = match &now.holding {
-                Holding::Refusal(refusal) => {
+            let (rule, what) = match &now.decision {
+                Decision::Refused(refusal) => {
                     (now.rule.as_ref().or(then.rule.as_ref()), refusal.cause())
                 }
-                holding => (
+                decision => (
                     removed.or(now.rule.as_ref()).or(then.rule.as_ref()),
-                    format!("its role is now {holding}"),
+                    format!("its role is now {decision}"),
                 ),
             };
             Some((rule?.clone(), what))

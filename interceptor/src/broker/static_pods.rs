@@ -17,13 +17,13 @@ use std::{
 
 use anyhow::Result;
 use tokio::{sync::Mutex, time::timeout};
-use tracing::warn;
 
 use super::Roster;
 use crate::{
     cluster::Watch,
     identity::{Callers, Kubelet, PodCgroup, runtime::Runtime},
     model::Pod,
+    support::warning::Warning,
 };
 
 /// A static pod that never calls is listed, and one that has gone is forgotten, within this time.
@@ -39,7 +39,8 @@ pub struct StaticPods {
     /// What the runtime said of the pods that have a cgroup and no object, by UID. It never changes.
     described: Mutex<HashMap<String, Pod>>,
     has_surveyed: AtomicBool,
-    warning: parking_lot::Mutex<Option<String>>,
+    /// Why a static pod is not fully known.
+    pub warning: Warning,
 }
 
 impl StaticPods {
@@ -59,18 +60,13 @@ impl StaticPods {
             roster,
             described: Mutex::default(),
             has_surveyed: AtomicBool::new(false),
-            warning: None.into(),
+            warning: Warning::default(),
         }
     }
 
     /// Whether the roster has been told of static pods at least once.
     pub fn are_known(&self) -> bool {
         self.has_surveyed.load(Ordering::Acquire)
-    }
-
-    /// Why a static pod is not fully known.
-    pub fn warning(&self) -> Option<String> {
-        self.warning.lock().clone()
     }
 
     /// Surveys now and then, and whenever a mirror changes.
@@ -126,7 +122,7 @@ impl StaticPods {
         }
         self.roster.on_static_pods(pods).await;
         self.has_surveyed.store(true, Ordering::Release);
-        self.report(warning);
+        self.warning.set(warning);
     }
 
     async fn ask_runtime(&self, uid: &str) -> Result<Option<Pod>> {
@@ -223,13 +219,6 @@ impl StaticPods {
             // A static pod can name none, and this is what its mirror is read as.
             service_account: "default".into(),
             ..Pod::default()
-        }
-    }
-
-    fn report(&self, warning: Option<String>) {
-        let before = std::mem::replace(&mut *self.warning.lock(), warning.clone());
-        if let Some(warning) = warning.filter(|_| before.is_none()) {
-            warn!("{warning}");
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     formats::inventory::{Called, Calls, Remembered},
     model::Pod,
     policy::{self, MetadataPath, ROLES},
-    support::clock,
+    support::{clock, fair_share::least_missed},
 };
 
 /// On one node. Past it, the namespace that has the most forgets its oldest.
@@ -155,18 +155,11 @@ fn is_sensitive(item: &str) -> bool {
 }
 
 fn forget_one(workloads: &mut HashMap<String, (Pod, Calls)>) {
-    let mut counts = HashMap::<&str, usize>::new();
-    for (pod, _) in workloads.values() {
-        *counts.entry(&pod.namespace).or_default() += 1;
-    }
-    let worth = |(pod, calls): &(Pod, Calls)| {
-        (
-            std::cmp::Reverse(counts[pod.namespace.as_str()]),
-            calls.values().map(|called| called.last).max(),
-        )
-    };
-    let least = workloads.iter().min_by_key(|(_, workload)| worth(workload));
-    if let Some(key) = least.map(|(key, _)| key.clone()) {
+    let all = workloads.iter().map(|(key, (pod, calls))| {
+        let last_call = calls.values().map(|called| called.last).max();
+        (key, &pod.namespace, last_call)
+    });
+    if let Some(key) = least_missed(all).cloned() {
         workloads.remove(&key);
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::report::Diagnosis;
 
 /// The `code` of an explanation, and the `action` of an Event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     // It is served.

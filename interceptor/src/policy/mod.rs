@@ -13,8 +13,10 @@
 mod advice;
 mod allow_list;
 mod annotation;
+mod decision;
 mod exemption;
 mod keys;
+mod own_decision;
 mod path;
 mod pattern;
 mod permission;
@@ -23,19 +25,18 @@ mod refusal;
 mod request;
 mod rules;
 mod session;
-mod standing;
+
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
+    decision::{Decision, Decisions},
     exemption::Exemption,
     keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME},
+    own_decision::OwnDecision,
     path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     platform::Platform,
@@ -45,7 +46,6 @@ pub use self::{
         Selector, SessionTerms, Unfilled,
     },
     session::{Sessions, Tag, Template, digest},
-    standing::{Holding, Standing},
 };
 use self::{annotation::InvalidValue, keys::NARROWING, rules::Matched};
 use crate::{
@@ -110,56 +110,6 @@ impl<'a> Facts<'a> {
     }
 }
 
-/// What one pod, or one container, gets.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Decision {
-    Granted(Arc<Request>),
-    /// It reaches the real metadata service, by this rule.
-    Exempt(RuleName),
-    NoRole,
-    Refused(Refusal),
-}
-
-/// All the decisions about one pod.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Ruling {
-    Pod(Decision),
-    /// One decision for each container, by name.
-    Containers(BTreeMap<String, Decision>),
-}
-
-impl Ruling {
-    /// Why the pod's calls by the wire get no role, whatever its other calls get.
-    pub fn refusal_on_wire(&self) -> Option<Refusal> {
-        match self {
-            Self::Containers(_) => Some(Refusal::ContainersOnWire),
-            Self::Pod(Decision::Exempt(rule)) => Some(Refusal::ExemptOnWire(rule.clone())),
-            Self::Pod(_) => None,
-        }
-    }
-
-    /// Each with its container's name, or the pod's one with none.
-    pub fn into_decisions(self) -> Vec<(Option<String>, Decision)> {
-        match self {
-            Self::Pod(decision) => vec![(None, decision)],
-            Self::Containers(all) => all
-                .into_iter()
-                .map(|(name, decision)| (Some(name), decision))
-                .collect(),
-        }
-    }
-}
-
-impl From<Result<Option<Request>, Refusal>> for Decision {
-    fn from(request: Result<Option<Request>, Refusal>) -> Self {
-        match request {
-            Ok(Some(request)) => Self::Granted(Arc::new(request)),
-            Ok(None) => Self::NoRole,
-            Err(refusal) => Self::Refused(refusal),
-        }
-    }
-}
-
 impl Policy {
     /// What goes before a role's name.
     pub fn base(&self) -> Option<&Base> {
@@ -171,10 +121,10 @@ impl Policy {
     ///
     /// The order is: a denial, an exemption, the pod's annotation, web identity, the first rule with a
     /// role, a platform's preset, the default role. `request` has those that give a role.
-    pub fn rule(&self, facts: Facts) -> Ruling {
+    pub fn decide(&self, facts: Facts) -> Decisions {
         let matched = self.matched(facts);
         if let Some(decision) = self.without_a_role(facts.pod, &matched) {
-            return Ruling::Pod(decision);
+            return Decisions::Pod(decision);
         }
         if self.delegate && facts.pod.mirror_of.is_none() {
             let ask = self.delegation(facts, &matched);
@@ -187,12 +137,22 @@ impl Policy {
             };
             return each_container(facts.pod, for_container);
         }
-        let asked = self.read_annotations(facts.pod, &matched);
+        self.decide_roles(facts, &matched, |request| match request {
+            Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
+            request => request.into(),
+        })
+    }
+
+    /// Works out the request of the pod, or of each container, and has `conclude` decide on it.
+    fn decide_roles(
+        &self,
+        facts: Facts,
+        matched: &Matched,
+        conclude: impl Fn(Result<Option<Request>, Refusal>) -> Decision,
+    ) -> Decisions {
+        let asked = self.read_annotations(facts.pod, matched);
         each_container(facts.pod, |container| {
-            match self.request(facts, &matched, &asked, container) {
-                Ok(Some(_)) if self.delegate => Decision::Refused(Refusal::StaticPod),
-                request => request.into(),
-            }
+            conclude(self.request(facts, matched, &asked, container))
         })
     }
 
@@ -284,15 +244,15 @@ impl Policy {
 }
 
 /// One decision for the pod, unless it has `container-roles`.
-fn each_container(pod: &Pod, decide: impl Fn(Option<&str>) -> Decision) -> Ruling {
+fn each_container(pod: &Pod, decide: impl Fn(Option<&str>) -> Decision) -> Decisions {
     if pod.annotations.contains_key(CONTAINER_ROLES) {
-        Ruling::Containers(
+        Decisions::Containers(
             pod.containers
                 .keys()
                 .map(|name| (name.clone(), decide(Some(name))))
                 .collect(),
         )
     } else {
-        Ruling::Pod(decide(None))
+        Decisions::Pod(decide(None))
     }
 }

@@ -4,6 +4,7 @@
 //! makes way. So a crowd only ever crowds itself out.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, HashMap},
     hash::Hash,
     sync::Arc,
@@ -11,6 +12,19 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+
+/// Which of these is to make way in a full table: the oldest item of the holder that has the most.
+pub fn least_missed<Item, Holder: Hash + Eq, Since: Ord>(
+    items: impl Iterator<Item = (Item, Holder, Since)> + Clone,
+) -> Option<Item> {
+    let mut counts = HashMap::<Holder, usize>::new();
+    for (_, holder, _) in items.clone() {
+        *counts.entry(holder).or_default() += 1;
+    }
+    let ranked = items.map(|(item, holder, since)| ((Reverse(counts[&holder]), since), item));
+    let least = ranked.min_by(|(left, _), (right, _)| left.cmp(right));
+    least.map(|(_, item)| item)
+}
 
 /// Places, shared among holders of type `H`.
 pub struct FairShare<H> {
@@ -81,8 +95,7 @@ impl<H: Hash + Eq + Clone> FairShare<H> {
 impl<H: Hash + Eq + Clone> Places<H> {
     /// Of equals, the one that has waited longest.
     fn largest_holder(&self) -> Option<H> {
-        let size =
-            |own: &BTreeMap<u64, _>| (own.len(), std::cmp::Reverse(own.keys().next().copied()));
+        let size = |own: &BTreeMap<u64, _>| (own.len(), Reverse(own.keys().next().copied()));
         self.held
             .iter()
             .max_by_key(|(_, own)| size(own))

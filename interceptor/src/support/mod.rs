@@ -13,6 +13,7 @@ pub mod limiter;
 pub mod logs;
 pub mod metrics;
 pub mod tls;
+pub mod warning;
 pub mod yaml;
 
 pub use self::metrics::metrics;

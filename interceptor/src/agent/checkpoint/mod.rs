@@ -14,7 +14,6 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
 
 #[cfg(test)]
 pub use self::file::UNFINISHED;
@@ -29,7 +28,7 @@ use crate::{
     cluster::Watch,
     formats::{checkpoint::Checkpoint, history::Histories, inventory::Remembered},
     model::Pod,
-    support::admin::RunDir,
+    support::{admin::RunDir, warning::Warning},
 };
 
 /// Between two writes, so that a burst of pods costs one.
@@ -52,7 +51,8 @@ pub struct Checkpoints {
     pub token_key: TokenKey,
     /// Held from a snapshot until it is saved, so that an older one cannot overtake it.
     writing: Mutex<()>,
-    fault: Mutex<Option<String>>,
+    /// Why the last write failed.
+    pub fault: Warning,
 }
 
 impl Checkpoints {
@@ -70,13 +70,8 @@ impl Checkpoints {
             watches,
             around: around.clone(),
             writing: Mutex::default(),
-            fault: Mutex::default(),
+            fault: Warning::default(),
         }))
-    }
-
-    /// Why the last write failed.
-    pub fn fault(&self) -> Option<String> {
-        self.fault.lock().clone()
     }
 
     /// Goes on from an earlier agent's inventory and record of calls.
@@ -156,7 +151,7 @@ impl Checkpoints {
     async fn needs_mending(&self) {
         loop {
             sleep(run_folder::CHECK_PERIOD).await;
-            if self.fault().is_some() || file::is_missing(&self.run_dir) {
+            if self.fault.get().is_some() || file::is_missing(&self.run_dir) {
                 return;
             }
         }
@@ -186,9 +181,6 @@ impl Checkpoints {
             let folder = self.run_dir.0.display();
             format!("cannot write the checkpoint in {folder}, so a restart may need the API server and STS: {error}")
         });
-        let before = mem::replace(&mut *self.fault.lock(), fault.clone());
-        if let Some(fault) = fault.filter(|_| before.is_none()) {
-            warn!("{fault}");
-        }
+        self.fault.set(fault);
     }
 }

@@ -244,10 +244,12 @@ impl Datapath {
             self.settle_wires().await;
         }
         let was_standing_by = self.kernel.maps.mode()? == Mode::Standby;
-        self.with_reconciler(move |reconciler| reconciler.enter(mode))
-            .await?;
-        self.intercepts
-            .store(mode != Mode::Standby, Ordering::Relaxed);
+        let entered = self
+            .with_reconciler(move |reconciler| reconciler.enter(mode))
+            .await;
+        let stands_by = self.kernel.maps.mode()? == Mode::Standby;
+        self.intercepts.store(!stands_by, Ordering::Relaxed);
+        entered?;
         if was_standing_by {
             let running = self.kernel.callers.pods().into_iter();
             self.broker

@@ -78,8 +78,13 @@ impl Reconciler {
         }
         self.mode = mode;
         self.settled = false;
-        let _reported_later = self.reconcile(&self.kernel.callers.pods());
-        Ok(())
+        let reconciled = self.reconcile(&self.kernel.callers.pods());
+        self.mode = self.kernel.maps.mode()?;
+        if self.mode == mode {
+            Ok(())
+        } else {
+            reconciled
+        }
     }
 
     /// Mends everything but the uplinks. `pods` are those that have a cgroup now.

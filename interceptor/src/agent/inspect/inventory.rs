@@ -12,7 +12,7 @@ use crate::{
         report::Mode,
     },
     model::Pod,
-    policy::{self, Holding, ROLES, Standing},
+    policy::{self, Decision, OwnDecision, ROLES},
 };
 
 impl Inspector {
@@ -44,29 +44,28 @@ impl Inspector {
     fn describe(&self, pod: &Pod, calls: Calls, nodes_role: &str) -> Workload {
         let roster = self.roster();
         let policy = &roster.policy;
-        let (standings, metadata, named) = roster.with_facts(pod, |facts| {
+        let (decisions, metadata, named) = roster.with_facts(pod, |facts| {
             let named = policy
                 .asked_role(facts, None)
                 .ok()
                 .flatten()
                 .filter(|(_, rule)| rule.is_none());
             (
-                policy.standings(facts),
+                policy.own_decisions(facts),
                 policy.matched(facts).metadata(),
                 named.map(|(role, _)| role),
             )
         });
-        let holds = |wanted: fn(&Holding) -> bool| {
-            standings.iter().any(|standing| wanted(&standing.holding))
-        };
-        let is_exempt = holds(|holding| *holding == Holding::NodeRole);
+        let holds =
+            |wanted: fn(&Decision) -> bool| decisions.iter().any(|own| wanted(&own.decision));
+        let is_exempt = holds(|decision| matches!(decision, Decision::Exempt(_)));
         let from_server = roster
             .get(pod.cgroup_uid())
             .and_then(|entry| entry.leases().find_map(Lease::session))
             .filter(|_| policy.delegate);
-        let has_session = from_server.is_some() || holds(|holding| holding.role().is_some());
-        let would_get = from_server.filter(|_| standings.len() == 1).map_or_else(
-            || Standing::tell(&standings),
+        let has_session = from_server.is_some() || holds(|decision| decision.role().is_some());
+        let would_get = from_server.filter(|_| decisions.len() == 1).map_or_else(
+            || OwnDecision::tell(&decisions),
             |session| session.role.to_string(),
         );
         let fetched: Vec<_> = calls
@@ -82,7 +81,7 @@ impl Inspector {
             label: pod.app_label.clone(),
             is_static: pod.mirror_of.is_some(),
             nodes: [self.node.clone()].into(),
-            refusal: Standing::refusal(&standings).map(|refusal| refusal.cause()),
+            refusal: OwnDecision::refusal(&decisions).map(|refusal| refusal.cause()),
             has_role: has_session || policy.names_a_role(pod),
             lacks_role: named
                 .filter(|role| {
@@ -96,7 +95,7 @@ impl Inspector {
             ..Workload::default()
         };
         workload.roles_now = match self.mode() {
-            Mode::Standby if uses_node_role => [Holding::NodeRole.to_string()].into(),
+            Mode::Standby if uses_node_role => [Decision::NODE_ROLE.into()].into(),
             Mode::Standby => fetched.iter().map(|&name| name.into()).collect(),
             _ => [would_get.clone()].into(),
         };

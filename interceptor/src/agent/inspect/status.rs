@@ -40,12 +40,12 @@ impl Inspector {
         warnings.extend(self.early_host_network_warning());
         warnings.extend(self.cut_off_add_ons_warning());
         warnings.extend(self.imdsv1_warning());
-        warnings.extend(self.checkpoints.fault());
+        warnings.extend(self.checkpoints.fault.get());
         if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {
             warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
         }
-        warnings.extend(self.broker.resolver.static_pods.warning());
-        warnings.extend(self.broker.containers.warning());
+        warnings.extend(self.broker.resolver.static_pods.warning.get());
+        warnings.extend(self.broker.containers.warning.get());
         let ways_in = self.datapath.ways_in();
         let wire_faults = self.datapath.wire_faults();
         warnings.extend(wire_faults.iter().filter_map(|(uid, why)| {
@@ -84,7 +84,7 @@ impl Inspector {
                 .map_or(0, |ways_in| ways_in.listeners.count()),
             wires: ways_in.as_ref().map_or(0, |ways_in| ways_in.wires.count()),
             wires_missing: wire_faults.len(),
-            runtime_unreachable: self.broker.containers.warning().is_some(),
+            runtime_unreachable: self.broker.containers.warning.get().is_some(),
             kernel: self.datapath.kernel.maps.counters(),
             uplinks: self.datapath.guarded_uplinks(),
             rules: self.rules.health(),

@@ -7,7 +7,7 @@ use crate::{
     identity::PodCgroup,
     kernel::CgroupId,
     model::{Pod, RoleArn, quote},
-    policy::{CONTAINER_ROLES, Decision, Holding, Refusal},
+    policy::{CONTAINER_ROLES, Decision, Refusal},
     support::clock::{self, spoken},
 };
 
@@ -114,7 +114,7 @@ impl<'a> Steps<'a> {
                     .for_each(|warning| self.add(false, "annotation", warning));
             } else {
                 self.role(&entry.pod, container);
-                self.session(entry, assignment);
+                self.session(assignment);
             }
         }
     }
@@ -263,19 +263,17 @@ impl<'a> Steps<'a> {
         }
     }
 
-    fn session(&mut self, entry: &Entry, assignment: &Assignment) {
+    fn session(&mut self, assignment: &Assignment) {
         let source = if self.inspector.roster().policy.delegate {
             "server"
         } else {
             "STS"
         };
         let session = assignment.leased().and_then(|lease| lease.session());
-        let own_reading = entry
-            .standing_of(assignment)
-            .map(|standing| &standing.holding);
+        let own_reading = assignment.own.as_ref().map(|own| &own.decision);
         let terms = match (&session, own_reading, &assignment.decision) {
             (Some(session), ..) if !session.terms.is_empty() => session.terms.clone(),
-            (_, Some(Holding::Session(request)), _) | (_, None, Decision::Granted(request)) => {
+            (_, Some(Decision::Granted(request)), _) | (_, None, Decision::Granted(request)) => {
                 request.terms()
             }
             _ => Vec::new(),

@@ -14,10 +14,10 @@ use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
     model::{Bypass, Pod, Request},
-    policy::{Holding, Permitted, Platform, Standing},
+    policy::{Decision, OwnDecision, Permitted, Platform},
 };
 
-const NODE_ROLE: &str = "the node's role";
+const NODE_ROLE: &str = Decision::NODE_ROLE;
 const NO_ROLE: &str = "none";
 
 /// What gives pods their roles today.
@@ -48,24 +48,24 @@ impl Lot {
     }
 
     fn decided(side: &Side, pod: &Pod) -> Self {
-        let standings = side.policy.standings(side.facts(pod));
-        let session_name = |standing: &Standing| match &standing.holding {
-            Holding::Session(request) if let Request::AssumeRole(request) = &**request => {
+        let decisions = side.policy.own_decisions(side.facts(pod));
+        let session_name = |own: &OwnDecision| match &own.decision {
+            Decision::Granted(request) if let Request::AssumeRole(request) = &**request => {
                 Some(request.session_name.clone())
             }
             _ => None,
         };
         Self {
-            role: Standing::tell(&standings),
-            session_name: standings.iter().find_map(session_name),
-            refusal: Standing::refusal(&standings).map(ToString::to_string),
+            role: OwnDecision::tell(&decisions),
+            session_name: decisions.iter().find_map(session_name),
+            refusal: OwnDecision::refusal(&decisions).map(ToString::to_string),
         }
     }
 
     /// As we serve it. A sandbox's calls come by the wire, which refuses some that others would get.
     fn ours(side: &Side, pod: &Pod) -> Self {
-        let ruling = side.policy.rule(side.facts(pod));
-        if let Some(refusal) = pod.sandbox().and_then(|_| ruling.refusal_on_wire()) {
+        let decisions = side.policy.decide(side.facts(pod));
+        if let Some(refusal) = pod.sandbox().and_then(|_| decisions.refusal_on_wire()) {
             return Self {
                 refusal: Some(refusal.to_string()),
                 ..Self::named(NO_ROLE)

@@ -13,9 +13,9 @@ pub fn changes(pod: &Pod, today: &Side, planned: &Side) -> Vec<String> {
     let has_session = || {
         planned
             .policy
-            .standings(planned.facts(pod))
+            .own_decisions(planned.facts(pod))
             .iter()
-            .any(|standing| standing.holding.role().is_some())
+            .any(|own| own.decision.role().is_some())
     };
     if let (Ok(then), Ok(now)) = (before.session_terms(), after.session_terms())
         && then != now

@@ -43,8 +43,8 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
                 meant: meant.into(),
             };
             assert_eq!(
-                rule(&policy, &pod, ANYTHING),
-                Ruling::Pod(Decision::Refused(refusal))
+                decide(&policy, &pod, ANYTHING),
+                Decisions::Pod(Decision::Refused(refusal))
             );
         }
     }

@@ -3,6 +3,8 @@
 mod hostile;
 mod namespaces;
 
+use std::collections::BTreeMap;
+
 use super::{
     keys::{CONTAINER_ROLES, POLICY_ARNS, SESSION_POLICY, TARGET_ROLE},
     *,
@@ -37,13 +39,16 @@ fn pod(short: Annotations) -> Pod {
     }
 }
 
-fn rule(policy: &Policy, pod: &Pod, namespace: Annotations) -> Ruling {
+fn decide(policy: &Policy, pod: &Pod, namespace: Annotations) -> Decisions {
     let namespace = NamespaceRules::new(annotations(namespace), [].into());
-    policy.rule(Facts::new(pod, Some(&namespace)))
+    policy.decide(Facts::new(pod, Some(&namespace)))
 }
 
 fn is_exempt(policy: &Policy, pod: &Pod) -> bool {
-    matches!(rule(policy, pod, &[]), Ruling::Pod(Decision::Exempt(_)))
+    matches!(
+        decide(policy, pod, &[]),
+        Decisions::Pod(Decision::Exempt(_))
+    )
 }
 
 fn outcome(decision: &Decision) -> Result<AssumeRole, String> {
@@ -57,7 +62,7 @@ fn outcome(decision: &Decision) -> Result<AssumeRole, String> {
 }
 
 fn ask(flags: &[&str], on_pod: Annotations, namespace: Annotations) -> Result<AssumeRole, String> {
-    let Ruling::Pod(decision) = rule(&policy(flags), &pod(on_pod), namespace) else {
+    let Decisions::Pod(decision) = decide(&policy(flags), &pod(on_pod), namespace) else {
         panic!("per container")
     };
     outcome(&decision)
@@ -245,7 +250,7 @@ fn a_chain_needs_both_roles_allowed_and_lasts_an_hour() {
 #[test]
 fn each_container_can_have_a_role_or_none() {
     let roles = |flags, map| {
-        let Ruling::Containers(all) = rule(
+        let Decisions::Containers(all) = decide(
             &policy(flags),
             &pod(&[("role", "app"), ("container-roles", map)]),
             ANYTHING,

@@ -12,10 +12,10 @@ fn a_namespace_without_a_rule_says_what_to_add() {
         ask(&["--profile=kiam"], &[("role", "app")], &[]),
         &format!("iam.amazonaws.com/permitted={BASE}app"),
     );
-    let unknown = policy(&[]).rule(Facts::new(&pod(&[("role", "app")]), None));
+    let unknown = policy(&[]).decide(Facts::new(&pod(&[("role", "app")]), None));
     assert_eq!(
         unknown,
-        Ruling::Pod(Decision::Refused(Refusal::UnknownNamespace("shop".into())))
+        Decisions::Pod(Decision::Refused(Refusal::UnknownNamespace("shop".into())))
     );
 }
 

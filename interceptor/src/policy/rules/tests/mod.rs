@@ -8,7 +8,7 @@ mod steering;
 use super::{AccessRules, RuleBook, RulesInForce};
 use crate::{
     model::{AssumeRole, Pod, Request, ServiceAccount, Texts},
-    policy::{Facts, Holding, MetadataPath, NamespaceRules, Policy},
+    policy::{Decision, Facts, MetadataPath, NamespaceRules, Policy},
     settings::tests::{BASE, policy},
 };
 
@@ -107,21 +107,21 @@ impl Case {
         }
     }
 
-    fn holding(&self) -> Holding {
-        self.policy.standings(self.facts()).remove(0).holding
+    fn decision(&self) -> Decision {
+        self.policy.own_decisions(self.facts()).remove(0).decision
     }
 
     /// Its role, or why it is refused.
     fn gets(&self) -> String {
-        match &self.holding() {
-            Holding::Refusal(refusal) => refusal.to_string(),
-            holding => holding.to_string().replace(BASE, ""),
+        match &self.decision() {
+            Decision::Refused(refusal) => refusal.to_string(),
+            decision => decision.to_string().replace(BASE, ""),
         }
     }
 
     fn request(&self) -> AssumeRole {
-        match &self.holding() {
-            Holding::Session(request) if let Request::AssumeRole(request) = &**request => {
+        match &self.decision() {
+            Decision::Granted(request) if let Request::AssumeRole(request) = &**request => {
                 request.clone()
             }
             other => panic!("{other:?}"),
@@ -140,7 +140,7 @@ impl Case {
     #[track_caller]
     fn is_refused(&self, why: &str) {
         assert!(
-            matches!(self.holding(), Holding::Refusal(_)) && self.gets().contains(why),
+            matches!(self.decision(), Decision::Refused(_)) && self.gets().contains(why),
             "{}",
             self.gets()
         );
@@ -187,12 +187,12 @@ fn each_platform_has_its_token_audience() {
         ("--platform=eks", "sts.amazonaws.com"),
         ("--platform=kops", "amazonaws.com"),
     ] {
-        let holding = case("[]", "shop/app")
+        let decision = case("[]", "shop/app")
             .flags(flags)
             .with_web_identity()
-            .holding();
+            .decision();
         assert!(
-            matches!(holding, Holding::Session(request) if matches!(&*request, Request::WebIdentity(request) if request.audience == audience))
+            matches!(decision, Decision::Granted(request) if matches!(&*request, Request::WebIdentity(request) if request.audience == audience))
         );
     }
 }
@@ -294,7 +294,7 @@ fn a_rules_policy_cannot_be_dropped_or_widened() {
     ] {
         assert_eq!(case.request().narrowing.policy.as_deref(), Some(POLICY));
     }
-    let Holding::Session(request) = app("app").with_web_identity().holding() else {
+    let Decision::Granted(request) = app("app").with_web_identity().decision() else {
         panic!("refused")
     };
     assert!(

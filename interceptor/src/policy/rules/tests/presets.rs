@@ -47,7 +47,7 @@ fn only_the_nodes_network_gets_it_before_those_are_known() {
 fn falling_back_on_it_counts_as_the_loss_of_a_role() {
     let [before, after] = [NARROW, "[]"].map(|rules| {
         let add_on = add_on(rules);
-        add_on.policy.standings(add_on.facts()).remove(0)
+        add_on.policy.own_decisions(add_on.facts()).remove(0)
     });
     assert!(before.loses_role(&after));
 }

@@ -207,9 +207,9 @@ proptest! {
                 case = case.annotate(key, value);
             }
         }
-        for standing in case.policy.standings(case.facts()) {
-            prop_assert_ne!(&standing.holding, &Holding::NodeRole);
-            let role = standing.holding.role().map(|role| role.as_str().replace(BASE, ""));
+        for own in case.policy.own_decisions(case.facts()) {
+            prop_assert!(!matches!(own.decision, Decision::Exempt(_)));
+            let role = own.decision.role().map(|role| role.as_str().replace(BASE, ""));
             prop_assert!(role.as_ref().is_none_or(|role| role.starts_with("pay/")), "{role:?}");
         }
         prop_assert!(!case.may_read("user-data") && !case.may_read("meta-data/tags/instance"));

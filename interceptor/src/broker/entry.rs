@@ -157,6 +157,14 @@ impl Entry {
             .map(|(_, assignment)| assignment)
     }
 
+    /// Each assignment's decision by this process's own reading, even where the server has the last word.
+    pub fn own_reading(&self) -> impl Iterator<Item = &Decision> {
+        self.assignments().map(|(_, assignment)| {
+            let own = assignment.own.as_ref();
+            own.map_or(&assignment.decision, |own| &own.decision)
+        })
+    }
+
     /// Whether each container has a decision of its own.
     pub fn has_container_roles(&self) -> bool {
         self.assignments().any(|(container, _)| container.is_some())

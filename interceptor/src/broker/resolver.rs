@@ -57,7 +57,7 @@ impl PodResolver {
         };
 
         let (own_namespaces, namespaces) = {
-            let _there = threads.roster.enter();
+            let _there = threads.namespaces.enter();
             OwnNamespaces::start(roster.clone(), &api, period, pods.clone())
         };
         let static_pods = Arc::new(static_pods);
@@ -127,7 +127,7 @@ impl PodResolver {
             let namespaces = self.own_namespaces.clone();
             let name = name.to_owned();
             let reread = async move { namespaces.read(name).await };
-            let _ = self.threads.roster.spawn(reread).await;
+            let _ = self.threads.namespaces.spawn(reread).await;
         }
     }
 }

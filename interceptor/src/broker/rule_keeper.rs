@@ -148,9 +148,9 @@ impl RuleKeeper {
 
     async fn follow(self: Arc<Self>, book: RuleBook, mut readings: watch::Receiver<Reading>) {
         while readings.changed().await.is_ok() {
-            let Reading { found, since } = readings.borrow_and_update().clone();
+            let Reading { found, asked } = readings.borrow_and_update().clone();
             *self.installed.lock() = found.as_ref().and_then(|found| found.object.created);
-            let outcome = self.apply(found, since, readings.clone()).await;
+            let outcome = self.apply(found, asked, readings.clone()).await;
             self.note(outcome.unwrap_or_else(|why| Newest::Unusable {
                 why: format!(
                     "the rules in the ConfigMap {}/{} cannot be used: {why:#}",
@@ -164,7 +164,7 @@ impl RuleKeeper {
     async fn apply(
         &self,
         found: Option<Versioned<ConfigMap>>,
-        since: Moment,
+        asked: Moment,
         mut later: watch::Receiver<Reading>,
     ) -> Result<Newest> {
         let Versioned { object, version } = found.context("it does not exist")?;
@@ -176,7 +176,7 @@ impl RuleKeeper {
             Err(why) => {
                 let denials = denials();
                 self.lists_for(&denials).for_each(Watch::ask_for_list);
-                self.put_in_force(denials, since).await;
+                self.put_in_force(denials, asked).await;
                 return Err(why.into());
             }
         };
@@ -184,14 +184,14 @@ impl RuleKeeper {
         if !lists.is_empty() {
             let waiting = Newest::AwaitsList { version };
             *self.newest.lock() = waiting.clone();
-            self.put_in_force(denials(), since).await;
+            self.put_in_force(denials(), asked).await;
             let list = async |watch: &Watch| while !watch.relist().await {};
             tokio::select! {
                 _ = futures::future::join_all(lists.into_iter().map(list)) => {}
                 _ = later.changed() => return Ok(waiting),
             }
         }
-        self.put_in_force(rules, since).await;
+        self.put_in_force(rules, asked).await;
         Ok(Newest::InForce)
     }
 
@@ -199,17 +199,14 @@ impl RuleKeeper {
     fn lists_for(&self, rules: &RulesInForce) -> impl Iterator<Item = &Watch> + use<'_> {
         self.roster.policy.keys.learn(rules);
         let MissingLabels { pods, namespaces } = rules.missing_labels(&self.roster.rules());
-        let lists = [
-            pods.then_some(&*self.pods),
-            namespaces.then_some(&*self.namespaces),
-        ];
-        lists.into_iter().flatten()
+        let lists = [(pods, &*self.pods), (namespaces, &*self.namespaces)].into_iter();
+        lists.filter_map(|(missing, watch)| (!missing.is_empty()).then_some(watch))
     }
 
-    async fn put_in_force(&self, rules: RulesInForce, since: Moment) {
+    async fn put_in_force(&self, rules: RulesInForce, asked: Moment) {
         let before = self.roster.rules();
         self.losses
-            .caused_by(self.roster.on_rules(rules, since))
+            .caused_by(self.roster.on_rules(rules, asked))
             .await;
         let now = self.roster.rules();
         if !now.says_the_same_as(&before) {

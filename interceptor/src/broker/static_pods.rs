@@ -78,7 +78,6 @@ impl StaticPods {
     }
 
     /// Asks about each pod that runs here without an object, and gives the roster those that are static.
-
     pub(super) async fn survey(&self, listing: &Watch) {
         let mut described = self.described.lock().await;
         let has_object = |uid: &str| {

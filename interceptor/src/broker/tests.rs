@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, join_all};
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -65,21 +65,24 @@ impl Source for FakeSource {
     ) -> BoxFuture<'static, Result<Session, Failure>> {
         Box::pin(async move {
             self.calls.lock().push(Instant::now());
+            let number = self.count();
             sleep(Duration::from_millis(100)).await;
             self.fault
                 .lock()
                 .map_or(Ok(()), |kind| Err(Failure::new(kind, "a fault")))?;
+            // STS counts whole seconds.
+            let issued = Timestamp::from_second(clock::true_time().as_second()).unwrap();
             Ok(Session {
                 role: request
                     .role()
                     .cloned()
                     .unwrap_or(RoleArn::already_resolved("delegated".into())),
                 name: String::new(),
-                access_key_id: format!("KEY{}", self.count()),
+                access_key_id: format!("KEY{number}"),
                 secret_access_key: String::new().into(),
                 token: format!("{request:?}").into(),
-                issued: clock::true_time(),
-                expires: clock::true_time() + Duration::from_secs(3600),
+                issued,
+                expires: issued + Duration::from_secs(3600),
                 request_id: None,
                 terms: Vec::new(),
             })

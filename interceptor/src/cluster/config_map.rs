@@ -24,8 +24,8 @@ pub struct ConfigMap {
 pub struct Reading {
     /// `None` if there is no such object.
     pub found: Option<Versioned<ConfigMap>>,
-    /// It is no older than the cluster was then.
-    pub since: Moment,
+    /// When it was last asked for by a list. What the watch has told since is newer still.
+    pub asked: Moment,
 }
 
 /// The receiver signals the first reading, and each change.
@@ -42,9 +42,9 @@ pub fn follow(
     let (latest, readings) = watch::channel(Reading::default());
     let report = move |change| {
         latest.send_modify(|latest| match change {
-            Change::All(mut all, since) => {
+            Change::All(mut all, asked) => {
                 let found = all.pop();
-                *latest = Reading { found, since };
+                *latest = Reading { found, asked };
             }
             Change::Put(one) => latest.found = Some(one),
             Change::Gone(_) => latest.found = None,

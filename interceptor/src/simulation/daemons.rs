@@ -103,6 +103,11 @@ impl Agent {
         &self.core.broker.resolver.roster
     }
 
+    pub fn flush(&self, role: &str) {
+        let _inside = self.process.runtime.enter();
+        drop(self.roster().cache.flush(role, NODE.into()));
+    }
+
     /// The session that a call of this pod gets without waiting.
     pub fn call(&self, uid: &str) -> Option<Arc<Session>> {
         let pod = PodCgroup::at("/".as_ref(), format!("/pod{uid}").as_ref());

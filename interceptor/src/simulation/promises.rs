@@ -10,7 +10,7 @@ use super::{
     cluster::{Cluster, Pod, Target},
     daemons::Agent,
 };
-use crate::policy::{ALLOWED_ROLES, Refusal};
+use crate::policy::{Decision, Refusal};
 
 /// Time for a new session to reach the checkpoint.
 const STORED: Duration = Duration::from_secs(1);
@@ -27,6 +27,10 @@ enum No {
 pub struct Promises {
     refused: BTreeMap<String, No>,
     served_since: BTreeMap<String, Instant>,
+    /// The access key that each was last given.
+    keys: BTreeMap<String, String>,
+    /// Keys that were flushed, and since when the pod has had another, if it has.
+    flushed: BTreeMap<String, (String, Option<Instant>)>,
 }
 
 impl Promises {
@@ -48,6 +52,7 @@ impl Promises {
             ensure!(role == pod.role, "1: {} has the role {role}", pod.uid);
             self.a_no_is_never_lost(cluster, pod)?;
             rules_heard.map_or(Ok(()), |version| denials_apply(cluster, version, pod))?;
+            self.a_flushed_session_stays_gone(pod, &session.access_key_id, now)?;
             self.served_since.entry(pod.uid.clone()).or_insert(now);
         }
         rules_heard.map_or(Ok(()), |version| status_is_true(cluster, agent, version))
@@ -56,11 +61,36 @@ impl Promises {
     /// An agent that stops at that moment is not held to the sessions that it had no time to store.
     pub fn agent_stopped(&mut self, at: Instant) {
         self.served_since.retain(|_, since| *since + STORED < at);
+        self.flushed
+            .retain(|_, (_, replaced)| replaced.is_some_and(|since| since + STORED < at));
     }
 
     /// With the server, a stored session is of use only to an agent that sees the same annotations.
     pub fn forget_sessions(&mut self) {
         self.served_since.clear();
+    }
+
+    /// An administrator has had the agent on duty drop this pod's session.
+    pub fn flushed(&mut self, pod: &Pod) {
+        self.served_since.remove(&pod.uid);
+        if let Some(key) = self.keys.remove(&pod.uid) {
+            self.flushed.insert(pod.uid.clone(), (key, None));
+        }
+    }
+
+    fn a_flushed_session_stays_gone(&mut self, pod: &Pod, key: &str, now: Instant) -> Result<()> {
+        self.keys.insert(pod.uid.clone(), key.into());
+        if let Some((flushed, replaced)) = self.flushed.get_mut(&pod.uid) {
+            if flushed != key {
+                replaced.get_or_insert(now);
+            }
+            ensure!(
+                flushed != key || replaced.is_none(),
+                "{} has its flushed session again",
+                pod.uid
+            );
+        }
+        Ok(())
     }
 
     fn an_outage_changes_nothing(&self, cluster: &Cluster, pod: &Pod) -> Result<()> {
@@ -72,19 +102,16 @@ impl Promises {
     }
 
     fn note_refusal(&mut self, cluster: &Cluster, agent: &Agent, pod: &Pod) {
-        let roster = agent.roster();
-        let Some(entry) = roster.get(&pod.uid) else {
+        let Some(entry) = agent.roster().get(&pod.uid) else {
             return;
         };
-        let knows_of_withdrawal = roster.with_facts(&entry.pod, |facts| {
-            let allowed = facts
-                .namespace
-                .map(|known| &known.annotations[ALLOWED_ROLES]);
-            allowed.is_some_and(|allowed| !allowed.contains(&pod.role))
-        });
-        let no = match entry.denial() {
-            _ if knows_of_withdrawal && cluster.is_withdrawn(pod) => No::RoleWithdrawn,
-            Some(Refusal::Denied(rule)) => No::Rule(rule.named().unwrap().into()),
+        let no = match entry.own_reading().next() {
+            Some(Decision::Refused(Refusal::Denied(rule))) => {
+                No::Rule(rule.named().unwrap().into())
+            }
+            Some(Decision::Refused(Refusal::NotAllowed { .. })) if cluster.is_withdrawn(pod) => {
+                No::RoleWithdrawn
+            }
             _ => return,
         };
         self.refused.insert(pod.uid.clone(), no);

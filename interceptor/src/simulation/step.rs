@@ -22,6 +22,8 @@ pub enum Step {
     Thaw(Daemon),
     /// Any successor takes the node from a killed agent. A daemon that nobody replaces starts again.
     Kill(Daemon),
+    /// The session of the pod in this place, on duty.
+    Flush(usize),
     StartSuccessor,
     HandOver,
     StsIsDown(bool),
@@ -59,6 +61,7 @@ impl Step {
             16 => Self::HandOver,
             17 => Self::StsIsDown(random.bool()),
             18 => Self::DiskIsFull(random.bool()),
+            19 => Self::Flush(random.usize(..PODS)),
             _ => Self::Edit(change(random)),
         }
     }

@@ -126,3 +126,12 @@ fn a_pod_that_changes_in_the_midst_of_an_edit_keeps_its_session() {
     steps.extend((0..3).map(|place| Edit(RestartContainer(place))));
     play(&steps);
 }
+
+#[test]
+fn a_successor_drops_a_session_that_was_flushed_within_its_first_second() {
+    for offset in [0, 250, 500, 750] {
+        let mut steps = vec![Wait(offset), Flush(WEB), Wait(400), StartSuccessor];
+        steps.extend([Flush(WEB), A_SECOND, HandOver]);
+        play(&steps);
+    }
+}

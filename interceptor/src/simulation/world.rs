@@ -148,6 +148,7 @@ impl World {
                 self.fill_duty();
             }
             Step::StartSuccessor => self.successor = Some(self.start_agent(Daemon::Successor)),
+            Step::Flush(place) => self.flush(place),
             Step::HandOver => self.hand_over(),
             Step::StsIsDown(is_down) => self.sts.set_down(is_down),
             Step::DiskIsFull(is_full) => self.fill_disk(is_full),
@@ -195,6 +196,15 @@ impl World {
         let (sts, link) = (self.sts.clone(), self.link(Daemon::Server));
         let start = || (self.directory).start_server(&self.server_flags, sts, link, self.now);
         self.server = (self.sessions == Sessions::FromServer).then(start);
+    }
+
+    /// The server would only give the same session again.
+    fn flush(&mut self, place: usize) {
+        if self.is_answering() && self.sessions == Sessions::FromSts {
+            let pod = &self.cluster.pods[place];
+            self.on_duty.as_ref().unwrap().flush(&pod.role);
+            self.promises.flushed(pod);
+        }
     }
 
     fn hand_over(&mut self) {

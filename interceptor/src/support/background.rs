@@ -18,7 +18,8 @@ pub fn thread(name: &str) -> io::Result<Handle> {
 #[derive(Clone)]
 pub struct Threads {
     pub pods: Handle,
-    /// For the roster's writer, and for namespaces.
+    pub namespaces: Handle,
+    /// For the roster's writer.
     pub roster: Handle,
     pub rules: Handle,
 }
@@ -28,6 +29,7 @@ impl Threads {
     pub fn start() -> io::Result<Self> {
         Ok(Self {
             pods: thread("pods")?,
+            namespaces: thread("namespaces")?,
             roster: thread("roster")?,
             rules: thread("rules")?,
         })
@@ -38,6 +40,7 @@ impl Threads {
     pub fn here() -> Self {
         Self {
             pods: Handle::current(),
+            namespaces: Handle::current(),
             roster: Handle::current(),
             rules: Handle::current(),
         }

@@ -52,6 +52,13 @@ fn rules_of(checkpoint: &Checkpoint, in_force: &RulesInForce) -> RulesInForce {
         Err(_) => RulesInForce::denials_in(text, version),
     };
     let mut rules = checkpoint.rules.as_ref().map(of_text).unwrap_or_default();
+    if version == 0
+        && let (Some(stored), Some(ours)) = (&checkpoint.rules, in_force.usable())
+        && ours.object.text != *stored
+    {
+        // With no version they may be newer than ours, so their denials hold until a list tells.
+        rules.merge(RulesInForce::denials_in(stored, u64::MAX));
+    }
     for (text, &version) in &checkpoint.denials {
         rules.merge(RulesInForce::denials_in(text, version));
     }

@@ -11,8 +11,9 @@ use crate::{
         Roster,
         tests::{FakeSource, roster},
     },
-    policy::{Policy, RuleBook},
+    policy::{Policy, RuleBook, RulesInForce},
     settings::tests::policy,
+    support::clock::Moment,
 };
 
 const VERSION_1: &str = include_str!("../../../fixtures/checkpoint-v1.json");
@@ -76,6 +77,15 @@ async fn the_rules_and_labels_of_0_2_0_decide_as_they_did() {
     let cart = named("cart");
     let role = cart.leases().next().unwrap().request().role().unwrap();
     assert!(role.to_string().ends_with("role/pay/shop"));
+
+    // They have no version, so a successor that has heard other rules cannot tell which are newer.
+    let none = || RulesInForce::of(Arc::default(), 100);
+    roster.on_rules(none(), Moment::now()).await;
+    assert!(named("cut").denial().is_none());
+    let restored = restore(&mut read(&RunDir(folder.path().into())), &roster).await;
+    assert!(restored.was_newer && named("cut").denial().is_some());
+    roster.on_rules(none(), Moment::now()).await;
+    assert!(named("cut").denial().is_none(), "after a list");
 }
 
 #[tokio::test(start_paused = true)]

@@ -9,10 +9,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::sleep};
 
-/// Before a namespace uses the place that is kept for it. It leaves most of an SDK's second.
+/// How long a fetch waits for a common place. SDKs wait only a second in all.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-/// Namespaces take turns at the common places. Each has one more of its own, for when those stay taken.
+/// A fetch needs a place. Namespaces take turns at the common ones.
+/// Each has one more of its own, for when those stay taken.
 pub struct Turns {
     common: Semaphore,
     namespaces: Mutex<HashMap<String, Weak<Queue>>>,

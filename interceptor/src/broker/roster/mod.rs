@@ -4,10 +4,11 @@
 //! for a granted request, so nothing is fetched or read from the cache before it is authorised.
 //!
 //! Any thread reads the roster, by the methods here. A change goes as `news` to the one `writer`,
-//! which applies it to what is `known`.
+//! which applies it to what is `known` by a pure `step`, and then decides.
 
 mod known;
 mod news;
+mod step;
 mod telling;
 #[cfg(test)]
 mod tests;
@@ -22,7 +23,10 @@ use tokio::{
 };
 
 pub use self::news::StoredFacts;
-use self::{known::Known, writer::Message};
+use self::{
+    known::Known,
+    writer::{Message, Writer},
+};
 use super::{Cache, Entry};
 use crate::{
     model::{Namespace, Pod, Versioned},
@@ -79,7 +83,7 @@ impl Roster {
             changed: watch::Sender::new(()),
             mirrors_changed: Notify::new(),
         });
-        thread.spawn(writer::run(Arc::downgrade(&roster), messages));
+        thread.spawn(Writer::default().run(Arc::downgrade(&roster), messages));
         roster
     }
 

@@ -22,7 +22,7 @@ pub(super) enum News {
     IdleNamespaces(HashSet<String>),
     /// From the watch of one namespace's accounts, or of all.
     Accounts(Option<&'static str>, Change<ServiceAccount>),
-    /// No older than the cluster was at that moment.
+    /// With when the ConfigMap was last asked for.
     Rules(RulesInForce, Moment),
     Checkpoint(StoredFacts),
     /// The policy has become complete.
@@ -44,12 +44,14 @@ pub(super) enum Origin {
     Event,
     /// A list that was asked for at that moment.
     List(Moment),
-    Checkpoint,
+    /// A checkpoint, or the container runtime.
+    Node,
 }
 
 /// How fresh the roster's copy of an object is.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Stamp {
+    /// Zero if it is not known. Any other copy then wins.
     pub version: u64,
     pub heard: Moment,
 }
@@ -61,8 +63,8 @@ impl Stamp {
             Origin::Event => version >= self.version,
             // Versions go back when etcd is restored, so a later question always gets the truer answer.
             Origin::List(asked) => version >= self.version || asked > self.heard,
-            // Its writer may have kept other annotations of the same version.
-            Origin::Checkpoint => version > self.version || self.version == 0,
+            // Of the same version we keep ours, since an agent with other flags keeps other annotations.
+            Origin::Node => version > self.version || self.version == 0,
         }
     }
 

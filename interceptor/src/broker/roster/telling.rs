@@ -83,9 +83,9 @@ impl Roster {
         self.tell(News::Namespaces(change)).map(drop)
     }
 
-    /// Takes rules that are no older than the cluster was `since`.
-    pub async fn on_rules(&self, rules: RulesInForce, since: Moment) {
-        self.tell(News::Rules(rules, since)).await;
+    /// Takes rules from the ConfigMap, which was last `asked` for then.
+    pub async fn on_rules(&self, rules: RulesInForce, asked: Moment) {
+        self.tell(News::Rules(rules, asked)).await;
     }
 
     /// Takes whatever is newer in a checkpoint, and tells whether anything was.
@@ -108,7 +108,7 @@ impl Roster {
     /// Takes a pod on the runtime's word, unless the API server has told of any.
     pub(in crate::broker) async fn on_unlisted_pod(&self, pod: Pod) {
         let pods = vec![Versioned::unknown(pod)];
-        self.tell(News::Pods(pods, Origin::Checkpoint)).await;
+        self.tell(News::Pods(pods, Origin::Node)).await;
     }
 
     /// Drops these, unless a pod has come into them meanwhile.

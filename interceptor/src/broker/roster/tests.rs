@@ -1,4 +1,4 @@
-//! What the simulation has no step for: a restored etcd, and the allowance of sessions.
+//! What the simulation has no step for: a restored etcd, labels that come off, and the allowance of sessions.
 
 use std::sync::Arc;
 
@@ -121,4 +121,60 @@ async fn the_servers_session_outlasts_an_edit_only_if_it_is_still_granted() {
         let is_served = roster.get("uid").unwrap().is_served();
         assert_eq!(is_served, keeps_it, "{role} among {allowed}");
     }
+}
+
+const BY_LABEL: &str = "[{name: stop, match: {namespace: shop, podLabels: {a: b}}, deny: true}]";
+
+fn labelled(keys: &[&str], version: u64) -> Versioned<Pod> {
+    let mut pod = pod("app", version);
+    pod.object.labels = keys.iter().map(|&key| (key.into(), "b".into())).collect();
+    pod
+}
+
+fn stored(rules: RulesInForce, pod: Versioned<Pod>) -> StoredFacts {
+    StoredFacts {
+        rules,
+        namespaces: Vec::new(),
+        pods: vec![pod],
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newer_pod_from_an_agent_with_older_rules_keeps_the_label_that_denies_it() {
+    let roster = serving(policy(&[]), FakeSource::new()).await;
+    roster.on_pods(Change::Put(labelled(&["a"], 101))).await;
+    roster.on_rules(rules(BY_LABEL, 102), Moment::now()).await;
+    roster
+        .on_checkpoint(stored(rules("[]", 100), labelled(&[], 103)))
+        .await;
+    assert!(!is_granted(&roster));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_older_pod_lends_only_the_labels_that_we_have_not_kept() {
+    let roster = serving(policy(&[]), FakeSource::new()).await;
+    roster.on_rules(rules(BY_LABEL, 102), Moment::now()).await;
+    let theirs = rules(&BY_LABEL.replace("a: b", "a: b, c: b"), 99);
+    assert!(
+        roster
+            .on_checkpoint(stored(theirs, labelled(&["a", "c"], 99)))
+            .await
+    );
+    assert_eq!(
+        roster.get("uid").unwrap().pod.labels,
+        labelled(&["c"], 0).object.labels
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_later_checkpoint_removes_a_pod_while_none_has_been_listed() {
+    let roster = roster(policy(&[]), FakeSource::new());
+    let mut other = pod("app", 101);
+    other.object.uid = "other".into();
+    for pod in [pod("app", 100), other] {
+        roster
+            .on_checkpoint(stored(RulesInForce::default(), pod))
+            .await;
+    }
+    assert!(roster.get("uid").is_none() && roster.get("other").is_some());
 }

@@ -17,15 +17,14 @@ use crate::model::Versioned;
 #[derive(Clone, Default)]
 pub struct RulesInForce {
     usable: Option<Versioned<Arc<AccessRules>>>,
-    /// Each by the text of a list that holds it alone.
+    /// By their text, which is a JSON list of that one rule.
     newer_denials: BTreeMap<String, Versioned<Arc<AccessRule>>>,
 }
 
-/// The kinds of object that lack a label which new rules read, until they are listed again.
-#[derive(Clone, Copy, Default, PartialEq)]
+/// The keys that new rules read, and that objects may lack until they are listed again.
 pub struct MissingLabels {
-    pub pods: bool,
-    pub namespaces: bool,
+    pub pods: BTreeSet<String>,
+    pub namespaces: BTreeSet<String>,
 }
 
 impl RulesInForce {
@@ -102,6 +101,7 @@ impl RulesInForce {
         if let Some(usable) = &mut self.usable {
             usable.version = 0;
         }
+        // They stay newer than the usable rules.
         for denial in self.newer_denials.values_mut() {
             denial.version = 1;
         }
@@ -116,13 +116,16 @@ impl RulesInForce {
     /// Only the labels that rules read are kept, so objects are sure to have just those that the
     /// usable rules `before` read.
     pub fn missing_labels(&self, before: &Self) -> MissingLabels {
-        let reads_more = |keys_of: fn(&AccessRule) -> Vec<&str>| {
+        let missing = |keys_of: fn(&AccessRule) -> Vec<&str>| {
             let kept: BTreeSet<_> = before.usable_rules().flat_map(keys_of).collect();
-            self.all().flat_map(keys_of).any(|key| !kept.contains(key))
+            let read = self.all().flat_map(keys_of);
+            read.filter(|key| !kept.contains(key))
+                .map(String::from)
+                .collect()
         };
         MissingLabels {
-            pods: reads_more(AccessRule::pod_label_keys),
-            namespaces: reads_more(AccessRule::namespace_label_keys),
+            pods: missing(AccessRule::pod_label_keys),
+            namespaces: missing(AccessRule::namespace_label_keys),
         }
     }
 

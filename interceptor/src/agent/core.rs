@@ -10,7 +10,7 @@ use super::checkpoint::{self, Checkpoints};
 use crate::{
     aws::{InstanceOptions, MetadataService},
     broker::{
-        Broker, Cache, ContainerNames, Fetch, Lease, Notices, PodResolver, Records, Roster,
+        Broker, Cache, ContainerNames, FailureEvents, Fetch, Lease, PodResolver, Records, Roster,
         RuleKeeper, RuleKeeperParts, StaticPods,
     },
     cluster::{Api, Events, Watch},
@@ -104,7 +104,7 @@ impl Core {
             resolver,
             ContainerNames::start(around.runtime.clone(), roster),
             Records::new(flags.imds.pod_rate),
-            Notices::new(api.clone(), node, flags.common.dialect.event_reasons()),
+            FailureEvents::new(api.clone(), node, flags.common.dialect.event_reasons()),
         );
         let checkpoints = Checkpoints::new(
             flags.on_node.run_dir(),

@@ -24,7 +24,7 @@ use crate::{
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// One agent's.
+/// Asks the real metadata service for what the policy and STS still need.
 pub struct Discovery {
     /// It gives no role yet.
     pub policy: Policy,
@@ -38,7 +38,6 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    /// Asks nobody yet.
     pub fn new(
         flags: Arc<AgentFlags>,
         metadata: Arc<MetadataService>,

@@ -12,7 +12,7 @@ use crate::{
     cluster::Watch,
 };
 
-/// Where it comes from.
+/// The parts that must each have read something before the agent is ready.
 pub struct FirstReading {
     pub resolver: Arc<PodResolver>,
     pub watches: Vec<Arc<Watch>>,

@@ -35,7 +35,7 @@ impl Ledger {
         Arc::new(ledger)
     }
 
-    /// Looks at it.
+    /// Calls `read` with the ledger's entries.
     pub fn read<T>(&self, read: impl FnOnce(&Entries) -> T) -> T {
         read(&self.entries.lock())
     }

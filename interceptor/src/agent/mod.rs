@@ -36,7 +36,7 @@ pub use self::{
 };
 use self::{
     datapath::{Datapath, Kernel},
-    duty::{Chores, Driver, DutyCell, Event, Proofs},
+    duty::{Driver, DutyCell, Event, Proofs, Upkeep},
     first_reading::FirstReading,
     inspect::Inspector,
     ledger::Ledger,
@@ -211,15 +211,15 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         checkpoints: checkpoints.clone(),
     });
     inspector.serve_pages()?;
-    let chores = Chores {
+    let upkeep = Upkeep {
         flags: flags.clone(),
         duty: duty.clone(),
         datapath,
         ledger,
         instance,
     };
-    let proofs = Proofs::new(&chores, gate, &broker, metadata, admission);
-    let driver = Driver::new(chores, checkpoints, proofs)?;
+    let proofs = Proofs::new(&upkeep, gate, &broker, metadata, admission);
+    let driver = Driver::new(upkeep, checkpoints, proofs)?;
     Ok(Loaded {
         driver,
         inspector,

@@ -31,7 +31,7 @@ const WAITING_AT_ONCE: usize = 1024;
 /// Far more than a node has services.
 const MOST_HOST_CGROUPS: usize = 64;
 
-/// One for the agent.
+/// Takes the kernel's sightings of calls that the agent does not answer.
 pub struct Observer {
     broker: Arc<Broker>,
     callers: Arc<Callers>,

@@ -198,7 +198,7 @@ impl MetadataService {
         Some(verdict)
     }
 
-    /// With the agent's own token.
+    /// Asks the real service, with the agent's own token.
     pub async fn as_agent(&self, method: Method, path: &str) -> Result<Response<Bytes>> {
         let send = async || {
             // Without a token, IMDSv1 may still work.

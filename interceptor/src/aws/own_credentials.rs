@@ -61,7 +61,7 @@ impl OwnCredentials {
         }
     }
 
-    /// The next call loads new ones.
+    /// Drops the cached credentials, so that the next call loads new ones.
     pub fn forget(&self) {
         // If it is locked, a renewal is under way already.
         if let Ok(mut state) = self.0.try_lock() {

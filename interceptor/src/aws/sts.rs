@@ -84,7 +84,6 @@ pub struct Sts {
 }
 
 impl Sts {
-    /// Nothing is called yet.
     pub async fn new(settings: StsSettings, api: Arc<Api>) -> Result<Arc<Self>> {
         let region = Region::new(settings.region);
         let proxy = settings

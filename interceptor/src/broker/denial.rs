@@ -19,7 +19,7 @@ impl Denial {
         Finding::new(cause, reason).into()
     }
 
-    /// By the policy.
+    /// A denial by the policy's own refusal.
     pub fn refusing(pod: &Pod, refusal: &Refusal) -> Self {
         Self {
             reason: refusal.to_string(),

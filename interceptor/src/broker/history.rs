@@ -19,7 +19,7 @@ const REMEMBERED_EXPERIENCES: usize = 16;
 const REMEMBERED_SESSIONS: usize = 32;
 
 /// Why a call got nothing.
-pub struct Mishap {
+pub struct FailedCall {
     pub finding: Finding,
     /// What was blocked.
     pub path: Option<String>,
@@ -33,17 +33,17 @@ impl History {
     pub(super) fn record(
         &mut self,
         call: Call,
-        mishap: Option<Mishap>,
+        failed: Option<FailedCall>,
         container: &dyn Fn() -> Option<String>,
     ) -> bool {
         let container = &Container::new(container);
         self.used_imdsv1 |= !call.imdsv2;
         let is_served = matches!(call.outcome, Outcome::Served | Outcome::Relayed);
         let mut is_news = is_served && self.mend(call.route, container);
-        if mishap.is_some()
+        if failed.is_some()
             || is_served && matches!(call.route, Route::RoleName | Route::Credentials)
         {
-            is_news |= self.experience(&call, mishap, container);
+            is_news |= self.experience(&call, failed, container);
         }
         remember(&mut self.calls, call, REMEMBERED_CALLS);
         is_news
@@ -88,11 +88,16 @@ impl History {
     }
 
     /// Returns whether it is a new one, or has come back.
-    fn experience(&mut self, call: &Call, mishap: Option<Mishap>, container: &Container) -> bool {
-        let cause = mishap
+    fn experience(
+        &mut self,
+        call: &Call,
+        failed: Option<FailedCall>,
+        container: &Container,
+    ) -> bool {
+        let cause = failed
             .as_ref()
-            .map_or(Cause::Served, |mishap| mishap.finding.cause);
-        let path = mishap.as_ref().and_then(|mishap| mishap.path.clone());
+            .map_or(Cause::Served, |failed| failed.finding.cause);
+        let path = failed.as_ref().and_then(|failed| failed.path.clone());
         let is_alike = |known: &Experience| {
             (known.route, known.finding.cause) == (call.route, cause) && known.path == path
         };
@@ -113,8 +118,8 @@ impl History {
             known.relapses = known.relapses.saturating_add(has_relapsed.into());
             known.last = call.time;
             known.count += 1;
-            if let Some(mishap) = mishap {
-                known.finding = mishap.finding;
+            if let Some(failed) = failed {
+                known.finding = failed.finding;
             }
             return has_relapsed;
         }
@@ -123,7 +128,7 @@ impl History {
             cgroup: call.cgroup,
             container: (**container).clone(),
             route: call.route,
-            finding: mishap.map_or(Finding::new(cause, ""), |mishap| mishap.finding),
+            finding: failed.map_or(Finding::new(cause, ""), |failed| failed.finding),
             path,
             last: call.time,
             count: 1,
@@ -145,7 +150,7 @@ impl History {
     }
 }
 
-/// The oldest makes way.
+/// Adds an item to a bounded list, whose oldest makes way.
 pub(super) fn remember<T>(recent: &mut VecDeque<T>, item: T, most: usize) {
     if recent.len() >= most {
         recent.pop_front();

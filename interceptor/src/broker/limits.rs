@@ -58,7 +58,6 @@ struct Pace {
 }
 
 impl PodLimits {
-    /// All are full.
     pub fn new(requests_per_second: NonZeroU32) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let burst = requests_per_second.saturating_mul(BURST_SECONDS);

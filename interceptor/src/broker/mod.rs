@@ -11,10 +11,10 @@ mod containers;
 mod denial;
 pub mod diagnosis;
 mod entry;
+mod failure_events;
 mod grant;
 mod history;
 mod limits;
-mod notices;
 mod own_namespaces;
 mod records;
 mod resolver;
@@ -38,9 +38,9 @@ pub use self::{
     containers::ContainerNames,
     denial::Denial,
     entry::{Assignment, Entry},
+    failure_events::FailureEvents,
     grant::Role,
-    history::Mishap,
-    notices::Notices,
+    history::FailedCall,
     records::Records,
     resolver::PodResolver,
     roster::{Fetch, Roster, StoredFacts, Storing},
@@ -57,24 +57,23 @@ use crate::{
 /// How many calls a slow `tail` may fall behind before it misses some.
 const TAIL_BACKLOG: usize = 256;
 
-/// One for the agent.
+/// All that an agent needs to answer a caller, whichever way it came in.
 pub struct Broker {
     pub resolver: Arc<PodResolver>,
     pub usage: Arc<usage::Usage>,
     pub containers: Arc<ContainerNames>,
     pub records: Records,
     limits: NodeLimits,
-    notices: Notices,
+    failure_events: FailureEvents,
     tail: broadcast::Sender<(Arc<Caller>, Call)>,
 }
 
 impl Broker {
-    /// It has seen no call yet.
     pub fn new(
         resolver: Arc<PodResolver>,
         containers: Arc<ContainerNames>,
         records: Records,
-        notices: Notices,
+        failure_events: FailureEvents,
     ) -> Arc<Self> {
         Arc::new(Self {
             resolver,
@@ -82,7 +81,7 @@ impl Broker {
             containers,
             records,
             limits: NodeLimits::default(),
-            notices,
+            failure_events,
             tail: broadcast::Sender::new(TAIL_BACKLOG),
         })
     }
@@ -145,7 +144,7 @@ impl Broker {
     fn tell(&self, cgroup: &PodCgroup, record: &PodRecord, outcome: Outcome, finding: &Finding) {
         let entry = self.resolver.find(cgroup);
         let pod = entry.as_ref().map(|entry| &*entry.pod);
-        self.notices
+        self.failure_events
             .tell(&cgroup.uid, pod, &record.told, outcome, finding);
     }
 }

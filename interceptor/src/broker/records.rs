@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{
-    containers::Named, history::remember, limits::PodLimits, notices::Told, resolver::Search,
+    containers::Named, failure_events::Told, history::remember, limits::PodLimits, resolver::Search,
 };
 use crate::{
     formats::history::{Histories, History},
@@ -25,7 +25,7 @@ const ENDED_FOR: Duration = Duration::from_secs(24 * 3600);
 /// More than the paths that an add-on polls, so that each is audited once.
 const REMEMBERED_AUDITS: usize = 32;
 
-/// One running pod's.
+/// One running pod's limits, history and open questions.
 pub(super) struct PodRecord {
     pub limits: PodLimits,
     pub search: Search,
@@ -60,9 +60,9 @@ impl PodRecord {
     }
 }
 
-/// The node's.
+/// A record for each running pod, and the histories of those that have ended.
 pub struct Records {
-    /// What each pod may make.
+    /// The rate that each pod is held to.
     pub(super) requests_per_second: NonZeroU32,
     /// By pod UID. Callers outside pods share the empty one.
     running: Mutex<HashMap<String, Arc<PodRecord>>>,
@@ -72,7 +72,6 @@ pub struct Records {
 }
 
 impl Records {
-    /// With none yet.
     pub fn new(requests_per_second: NonZeroU32) -> Self {
         Self {
             requests_per_second,
@@ -82,7 +81,7 @@ impl Records {
         }
     }
 
-    /// It is made if need be.
+    /// The record of the pod with this UID, which is made if need be.
     pub(super) fn of(&self, uid: &str) -> Arc<PodRecord> {
         let mut running = self.running.lock();
         if let Some(record) = running.get(uid) {
@@ -110,7 +109,7 @@ impl Records {
         self.read(uid, History::clone)
     }
 
-    /// The same without a copy.
+    /// Calls `read` with a running pod's history, which spares a copy.
     pub fn read<T>(&self, uid: &str, read: impl FnOnce(&History) -> T) -> Option<T> {
         let record = self.running.lock().get(uid).cloned();
         match record {

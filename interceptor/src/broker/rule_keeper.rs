@@ -19,7 +19,7 @@ use crate::{
     },
     formats::{readiness::Outstanding, report::RulesHealth},
     model::Versioned,
-    policy::{MissingLabels, RuleBook, RulesInForce},
+    policy::{MissingLabels, RulesConfigMap, RulesInForce},
     support::{clock::Moment, metrics::Gauges},
 };
 
@@ -33,7 +33,7 @@ pub struct RuleKeeperParts {
     pub instance: String,
 }
 
-/// One for each daemon. It does nothing if the daemon is to have no named rules.
+/// Follows the rules' ConfigMap. It does nothing if the daemon is to have no named rules.
 pub struct RuleKeeper {
     roster: Arc<Roster>,
     pods: Arc<Watch>,
@@ -61,14 +61,14 @@ enum Newest {
 }
 
 impl RuleKeeper {
-    /// Follows the policy's rule book, on that `thread`.
+    /// Follows the policy's rules' ConfigMap, on that `thread`.
     pub fn start(
         parts: RuleKeeperParts,
         api: &Arc<Api>,
         period: Duration,
         thread: &Handle,
     ) -> Arc<Self> {
-        let book = parts.roster.policy.rule_book.clone();
+        let config_map = parts.roster.policy.rules_config_map.clone();
         let keeper = Arc::new(Self {
             losses: RuleLosses::new(parts.roster.clone(), parts.events),
             roster: parts.roster,
@@ -76,15 +76,16 @@ impl RuleKeeper {
             namespaces: parts.namespaces,
             instance: parts.instance,
             watch: OnceLock::new(),
-            has_settled: watch::Sender::new(book.is_none()),
+            has_settled: watch::Sender::new(config_map.is_none()),
             newest: Mutex::new(Newest::InForce),
             installed: Mutex::default(),
         });
-        if let Some(book) = book {
+        if let Some(config_map) = config_map {
             let _there = thread.enter();
-            let (watch, readings) = config_map::follow(api, &book.namespace, &book.name, period);
+            let (watch, readings) =
+                config_map::follow(api, &config_map.namespace, &config_map.name, period);
             keeper.watch.get_or_init(|| watch);
-            thread.spawn(keeper.clone().follow(book, readings));
+            thread.spawn(keeper.clone().follow(config_map, readings));
         }
         keeper
     }
@@ -146,7 +147,11 @@ impl RuleKeeper {
         }
     }
 
-    async fn follow(self: Arc<Self>, book: RuleBook, mut readings: watch::Receiver<Reading>) {
+    async fn follow(
+        self: Arc<Self>,
+        config_map: RulesConfigMap,
+        mut readings: watch::Receiver<Reading>,
+    ) {
         while readings.changed().await.is_ok() {
             let Reading { found, asked } = readings.borrow_and_update().clone();
             *self.installed.lock() = found.as_ref().and_then(|found| found.object.created);
@@ -154,7 +159,7 @@ impl RuleKeeper {
             self.note(outcome.unwrap_or_else(|why| Newest::Unusable {
                 why: format!(
                     "the rules in the ConfigMap {}/{} cannot be used: {why:#}",
-                    book.namespace, book.name
+                    config_map.namespace, config_map.name
                 ),
             }));
         }
@@ -168,8 +173,8 @@ impl RuleKeeper {
         mut later: watch::Receiver<Reading>,
     ) -> Result<Newest> {
         let Versioned { object, version } = found.context("it does not exist")?;
-        let text = object.data.get(RuleBook::KEY);
-        let text = text.with_context(|| format!("it has no key {}", RuleBook::KEY))?;
+        let text = object.data.get(RulesConfigMap::KEY);
+        let text = text.with_context(|| format!("it has no key {}", RulesConfigMap::KEY))?;
         let denials = || RulesInForce::denials_in(text, version);
         let rules = match self.roster.rules().read(text) {
             Ok(rules) => RulesInForce::of(rules, version),

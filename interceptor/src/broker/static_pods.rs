@@ -44,7 +44,6 @@ pub struct StaticPods {
 }
 
 impl StaticPods {
-    /// Asks nobody yet.
     pub fn new(
         runtime: Arc<Runtime>,
         kubelet: Kubelet,

@@ -26,7 +26,7 @@ const LONGEST_PATH: usize = 160;
 /// A call that is no news changes only a time, which is worth a checkpoint this often.
 const STALE_TIME: Duration = Duration::from_secs(600);
 
-/// The node's record.
+/// Each workload's calls on this node, for the inventory.
 #[derive(Default)]
 pub struct Usage {
     /// By [`Entry::workload_key`].

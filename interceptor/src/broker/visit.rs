@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Broker, Denial, Entry, Mishap, PodRecord, audit, limits::USUAL_BYTES};
+use super::{Broker, Denial, Entry, FailedCall, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
     formats::{Call, Cause, Route, history::History, inventory::Called},
     identity::Caller,
@@ -25,7 +25,7 @@ pub struct Visit {
 }
 
 impl Visit {
-    /// It takes its place at once.
+    /// Admits the connection to the node's budget, without waiting.
     pub(super) fn new(broker: Arc<Broker>, record: Arc<PodRecord>, caller: Arc<Caller>) -> Self {
         let evicted = CancellationToken::new();
         let _place = broker.limits.admit(&record.limits, evicted.clone());
@@ -165,10 +165,10 @@ impl Visit {
     }
 
     /// Records an answered request: for `explain`, for `tail`, and if it failed for the pod's Events.
-    pub fn record(&self, call: Call, mishap: Option<Mishap>) {
-        if let Some((pod, mishap)) = self.caller.pod.as_ref().zip(mishap.as_ref()) {
+    pub fn record(&self, call: Call, failed: Option<FailedCall>) {
+        if let Some((pod, failed)) = self.caller.pod.as_ref().zip(failed.as_ref()) {
             self.broker
-                .tell(pod, &self.record, call.outcome, &mishap.finding);
+                .tell(pod, &self.record, call.outcome, &failed.finding);
         }
         if self.broker.tail.receiver_count() > 0 {
             let _ = self.broker.tail.send((self.caller.clone(), call.clone()));
@@ -176,7 +176,7 @@ impl Visit {
         self.record.cannot_listen.lock().take();
         let mut history = self.record.history.lock();
         history.used_wire |= self.caller.wire == Some(Origin::Inside);
-        if history.record(call, mishap, &|| self.container_name()) {
+        if history.record(call, failed, &|| self.container_name()) {
             self.broker.records.changed.send_replace(());
         }
     }

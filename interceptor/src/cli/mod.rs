@@ -15,7 +15,7 @@ mod plan;
 mod pod_state;
 mod progress;
 mod revoke;
-mod rule_books;
+mod rules_config_maps;
 mod status;
 
 use std::{env, process::ExitCode};

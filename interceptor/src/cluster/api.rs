@@ -33,7 +33,7 @@ pub struct Resource {
     pub names: Option<Names>,
 }
 
-/// Is asked at each list.
+/// Gives the names of the objects to read, anew at each list.
 pub type Names = Arc<dyn Fn() -> BoxFuture<'static, Vec<String>> + Send + Sync>;
 
 impl Resource {
@@ -64,7 +64,6 @@ pub struct Api {
 }
 
 impl Api {
-    /// Nothing is sent yet.
     pub fn new(mut config: Config) -> Arc<Self> {
         config.connect_timeout = Some(Duration::from_secs(3));
         // kube's own retries can stall one call for minutes, unseen.

@@ -55,7 +55,7 @@ pub fn follow(
     (watch, readings)
 }
 
-/// As it arrives.
+/// A ConfigMap as the API server sends it.
 #[derive(Clone, Deserialize)]
 pub struct RawData {
     metadata: Metadata,

@@ -23,7 +23,6 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Reads nothing yet.
     pub fn new(api: Arc<Api>, namespace: &str, name: &str) -> Self {
         Self {
             api,

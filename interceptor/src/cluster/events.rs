@@ -60,7 +60,6 @@ impl Allowance {
 }
 
 impl Events {
-    /// With a full allowance.
     pub fn new(api: Arc<Api>, node: String) -> Self {
         Self {
             api,
@@ -93,7 +92,7 @@ impl Events {
         }
     }
 
-    /// For a caller that waits for it.
+    /// Records an Event outside the allowance. The caller must wait for the future.
     pub fn record(
         &self,
         pod: &Pod,

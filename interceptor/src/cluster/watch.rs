@@ -99,7 +99,7 @@ impl Watch {
         watch
     }
 
-    /// As it is at this moment.
+    /// Whether the watch works, and how long ago it last heard anything.
     pub fn health(&self) -> WatchHealth {
         let state = self.state.borrow();
         WatchHealth {

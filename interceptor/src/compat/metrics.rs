@@ -41,7 +41,6 @@ pub struct Kube2iam {
 }
 
 impl Kube2iam {
-    /// All at zero.
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("kube2iam");
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
@@ -154,7 +153,6 @@ pub struct Kiam {
 }
 
 impl Kiam {
-    /// All at zero.
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("kiam");
         Self {

@@ -40,7 +40,7 @@ impl fmt::Display for MetadataOptions {
 pub enum BootGap {
     /// The instance itself keeps them out.
     None,
-    /// A boot guard does.
+    /// The instance leaves a gap, and a boot guard closes it.
     Guarded,
     Open,
     #[default]

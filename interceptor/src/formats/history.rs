@@ -117,7 +117,7 @@ impl Experience {
     }
 }
 
-/// One pod's.
+/// What one pod has asked for, and what came of it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct History {
@@ -140,7 +140,7 @@ pub struct History {
     pub given: VecDeque<SessionName>,
 }
 
-/// A node's.
+/// The histories of one node's pods.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Histories {

@@ -73,9 +73,9 @@ pub struct Status {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RulesHealth {
-    /// Of those in force.
+    /// How many rules are in force.
     pub count: usize,
-    /// Why those are not the ConfigMap's.
+    /// Why the ConfigMap's newest rules are not in force, or may not be.
     pub error: Option<String>,
 }
 

@@ -33,7 +33,7 @@ pub struct Loss {
 }
 
 impl Loss {
-    /// Of a whole pod, by the settings.
+    /// A loss that the settings cause for a whole pod.
     pub fn of_pod(entry: Arc<Entry>, cause: impl Into<String>) -> Self {
         Self {
             served: Served {
@@ -202,21 +202,20 @@ impl Gate {
             }
             // The same call by the same caller has the same answer.
             (SourceIs::Same, None) if served.request == Some(digest(request)) => Ok(()),
-            _ => self.trials.run(request, namespace).await,
+            _ => self.test_fetches.run(request, namespace).await,
         }
     }
 }
 
 /// Fetches sessions only to see that they can be had, each once.
-pub struct Trials {
+pub struct TestFetches {
     cache: Arc<Cache>,
     passed: Mutex<HashSet<Arc<Request>>>,
     /// These keep their leases, so that retries back off.
     failed: Mutex<HashMap<Arc<Request>, Lease>>,
 }
 
-impl Trials {
-    /// With none made yet.
+impl TestFetches {
     pub fn new(source: Arc<dyn Source>) -> Self {
         Self {
             cache: Cache::new(source),

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use self::losses::Trials;
+use self::losses::TestFetches;
 pub use self::{blocked::Blocked, losses::Loss};
 use crate::{
     broker::{Assignment, Entry, Roster},
@@ -44,9 +44,9 @@ const OPENING: &str = "this node is active, and with audit or without its takeov
 pub struct Gate {
     roster: Arc<Roster>,
     accepted: Vec<AcceptedLoss>,
-    /// Those of earlier changes.
+    /// The acceptances that earlier changes have spent.
     inherited: Mutex<BTreeSet<String>>,
-    trials: Trials,
+    test_fetches: TestFetches,
     events: Events,
     /// The UID of this daemon's own pod, which gets the Events.
     instance: String,
@@ -63,12 +63,12 @@ impl Gate {
         events: Events,
         instance: String,
     ) -> Arc<Self> {
-        let trials = Trials::new(roster.cache.source());
+        let test_fetches = TestFetches::new(roster.cache.source());
         Arc::new(Self {
             roster,
             accepted,
             inherited: Mutex::default(),
-            trials,
+            test_fetches,
             events,
             instance,
             last_event: Mutex::default(),
@@ -197,7 +197,7 @@ impl Gate {
 
     /// Ends the proof, and says who loses by the change. With no predecessor left, that needs no verdict.
     pub fn go_ahead(&self) {
-        self.trials.forget();
+        self.test_fetches.forget();
         if let Some(losses) = self.objection.lock().take() {
             let message = format!("going ahead, although {losses}");
             warn!("{message}");

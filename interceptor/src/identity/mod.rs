@@ -41,7 +41,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Empty outside a pod.
+    /// The pod's UID, or an empty text for a caller outside any pod.
     pub fn uid(&self) -> &str {
         self.pod.as_ref().map_or("", |pod| &pod.uid)
     }

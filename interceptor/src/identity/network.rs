@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{kernel::namespaces, settings::on_node};
 
-/// What knows pods' namespaces.
+/// Finds each pod's network namespace, for laying its wire.
 pub struct PodNetworks {
     runtime: Arc<Runtime>,
     pub callers: Arc<Callers>,
@@ -70,7 +70,7 @@ impl PodNetworks {
     }
 }
 
-/// How long after boot it started.
+/// How long after boot the thread started.
 pub(super) fn start_time(thread: u32) -> Option<Duration> {
     /// Counted from after the command's name, which may hold anything. See `proc_pid_stat(5)`.
     const FIELD: usize = 19;

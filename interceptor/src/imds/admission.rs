@@ -13,7 +13,7 @@ use crate::{
     settings::ImdsFlags,
 };
 
-/// One agent's.
+/// Decides which calls may be answered, for live calls and for the gate's replay alike.
 pub struct Admission {
     /// Without a word from the administrator, the instance decides.
     require_imdsv2: Option<bool>,

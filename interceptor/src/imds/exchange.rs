@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::Imds;
 use crate::{
     aws::TOKEN_HEADER,
-    broker::{Denial, Entry, Mishap, Visit},
+    broker::{Denial, Entry, FailedCall, Visit},
     formats::{Cause, Outcome, Route},
     policy::{MetadataPath, ROLES},
     support::http::{self, Reply},
@@ -240,12 +240,12 @@ impl<'a> Exchange<'a> {
         reply
     }
 
-    /// What is worth remembering of a rejection. A path that is not there, here or on EC2, is no mishap.
-    pub fn mishap(&self, denial: Denial) -> Option<Mishap> {
+    /// What is worth remembering of a rejection. A path that is not there, here or on EC2, is no failure.
+    pub fn failed(&self, denial: Denial) -> Option<FailedCall> {
         let path = self
             .path
             .filter(|path| !path.item.starts_with(EXTENDED_ROLES))?;
-        Some(Mishap {
+        Some(FailedCall {
             path: (denial.finding.cause == Cause::PathBlocked).then(|| path.rebuilt()),
             finding: *denial.finding,
         })

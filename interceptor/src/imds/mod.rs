@@ -148,7 +148,7 @@ impl Imds {
             imdsv2,
             reason,
         };
-        visit.record(call, denial.and_then(|denial| exchange.mishap(denial)));
+        visit.record(call, denial.and_then(|denial| exchange.failed(denial)));
         reply
     }
 }

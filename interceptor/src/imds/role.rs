@@ -44,7 +44,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// Its name, or its credentials.
+    /// Answers with the role's name, or with its credentials.
     pub async fn role(
         &self,
         entry: Option<Arc<Entry>>,

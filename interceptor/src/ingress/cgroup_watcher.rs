@@ -23,7 +23,7 @@ use crate::{
 /// What is told of each new container.
 type Announce<'a> = &'a (dyn Fn(PodCgroup) + Sync);
 
-/// It never returns.
+/// Announces each new cgroup of a pod, for ever.
 pub async fn run(callers: &Callers, announce: Announce<'_>) {
     loop {
         if let Some(kubepods) = callers.kubepods()

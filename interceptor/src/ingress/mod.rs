@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use self::{
     connection::Connection,
     socket::Listeners,
-    wire::{Parting, WireNeed, Wires},
+    wire::{AtClose, WireNeed, Wires},
 };
 use crate::identity::{Caller, PodCgroup};
 

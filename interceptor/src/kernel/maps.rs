@@ -27,7 +27,7 @@ pub struct Maps {
 }
 
 impl Maps {
-    /// They must have been pinned.
+    /// Opens the maps, which must have been pinned.
     pub(super) fn open(pins: Pins) -> Result<Self> {
         let id = |name| anyhow::Ok((name, MapData::from_pin(pins.map(name))?.info()?.id()));
         let ids = PINNED
@@ -200,7 +200,7 @@ pub struct Wakes {
 }
 
 impl Wakes {
-    /// Waits for the next one.
+    /// Waits until the kernel holds a call for a listener.
     pub async fn next(&mut self) -> io::Result<Wake> {
         loop {
             if let Some(record) = self.ring.next() {

@@ -37,7 +37,6 @@ pub struct Sightings {
 }
 
 impl Sightings {
-    /// Reads nothing yet.
     pub(super) fn new(ring: RingBuf<MapData>) -> Self {
         Self { ring }
     }

@@ -89,7 +89,7 @@ impl RoleArn {
         &self.0
     }
 
-    /// Without the path.
+    /// The role's name, without its path.
     pub fn name(&self) -> &str {
         self.0.rsplit('/').next().unwrap_or_default()
     }

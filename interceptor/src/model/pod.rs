@@ -33,7 +33,7 @@ pub struct Pod {
     pub mirror_of: Option<String>,
     pub bypasses: BTreeSet<Bypass>,
     pub has_runtime_class: bool,
-    /// One of its containers is.
+    /// One of its containers is privileged.
     pub privileged: bool,
     /// What makes pods like it, as `Kind/name`. It grants nothing, since a tenant can claim any.
     pub controller: Option<String>,

@@ -75,7 +75,7 @@ impl Failure {
         }
     }
 
-    /// One that may pass.
+    /// A failure that may pass, so that a retry is worthwhile.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(FailureKind::Unavailable, message)
     }

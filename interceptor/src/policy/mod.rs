@@ -42,8 +42,8 @@ pub use self::{
     platform::Platform,
     refusal::Refusal,
     rules::{
-        AccessRule, AccessRules, MetadataAccess, MissingLabels, RuleBook, RuleName, RulesInForce,
-        Selector, SessionTerms, Unfilled,
+        AccessRule, AccessRules, MetadataAccess, MissingLabels, RuleName, RulesConfigMap,
+        RulesInForce, Selector, SessionTerms, Unfilled,
     },
     session::{Sessions, Tag, Template, digest},
 };
@@ -69,7 +69,7 @@ pub struct Policy {
     /// The exemptions, the default role and the metadata that flags give.
     pub flag_rules: Vec<Arc<AccessRule>>,
     /// Where the named rules are, if there are to be any.
-    pub rule_book: Option<RuleBook>,
+    pub rules_config_map: Option<RulesConfigMap>,
     pub permissions: Permissions,
     pub sessions: Sessions,
     pub session_policies: bool,

@@ -18,7 +18,7 @@ const REMEMBERED_ROLES: usize = 64;
 /// so use it with only one policy.
 pub struct NamespaceRules {
     pub annotations: Texts,
-    /// Those that access rules read.
+    /// Only the labels that access rules read.
     pub labels: Texts,
     compiled: OnceLock<Box<Compiled>>,
 }
@@ -30,7 +30,6 @@ struct Compiled {
 }
 
 impl NamespaceRules {
-    /// Reads nothing yet.
     pub fn new(annotations: Texts, labels: Texts) -> Self {
         Self {
             annotations,

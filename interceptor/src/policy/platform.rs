@@ -108,7 +108,7 @@ impl Platform {
         })
     }
 
-    /// Those that its add-ons run in.
+    /// The namespaces that its add-ons run in.
     pub fn namespaces(self) -> BTreeSet<&'static str> {
         let namespace = |add_on: &AddOn| match *add_on {
             AddOn::Account(namespace, _) => namespace,

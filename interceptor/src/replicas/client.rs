@@ -40,7 +40,6 @@ pub struct ServerClient {
 }
 
 impl ServerClient {
-    /// Reads nothing yet.
     pub fn new(
         directory: Directory,
         known: KnownReplicas,

@@ -45,7 +45,7 @@ pub struct Trust {
     pub ca_file: Option<PathBuf>,
 }
 
-/// A pool of them.
+/// A pool of TLS connections to the listed replicas.
 pub struct Connections {
     pub replicas: Replicas,
     token_file: PathBuf,
@@ -53,7 +53,6 @@ pub struct Connections {
 }
 
 impl Connections {
-    /// None is opened yet.
     pub fn new(replicas: Replicas, trust: &Trust) -> Result<Self> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);

@@ -29,7 +29,7 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// Reads or makes the first.
+    /// Reads the first certificate from its files, or makes one.
     pub fn new(flags: &ServerFlags) -> Result<Arc<Self>> {
         let files = flags.tls_cert.clone().zip(flags.tls_key.clone());
         let first = files.as_ref().map_or_else(make, read)?;
@@ -52,7 +52,7 @@ impl Certificates {
         Ok(Arc::new(config))
     }
 
-    /// The current one.
+    /// The certificate that new connections get.
     pub fn serving(&self) -> Arc<CertifiedKey> {
         self.serving.lock().0.clone()
     }

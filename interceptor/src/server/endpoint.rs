@@ -62,7 +62,6 @@ enum Standing {
 }
 
 impl Endpoint {
-    /// With no connections yet.
     pub fn new(
         tls: TlsAcceptor,
         agents: Agents,

@@ -34,7 +34,6 @@ pub struct Grants {
 }
 
 impl Grants {
-    /// With full allowances.
     pub fn new(api: Arc<Api>, roster: Arc<Roster>, served: Arc<ServedPods>) -> Self {
         Self {
             roster,

@@ -19,7 +19,7 @@ use crate::{
 /// How soon a supplied certificate is reloaded, and a replica that has gone is withdrawn.
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
 
-/// This replica's entry.
+/// Keeps this replica's entry in the server's directory.
 pub struct Listing {
     pub directory: Directory,
     /// The UID of this replica's pod.

@@ -15,7 +15,6 @@ pub struct ServedPods {
 }
 
 impl ServedPods {
-    /// With none yet.
     pub fn new(session_duration: Duration) -> Self {
         Self {
             session_duration,

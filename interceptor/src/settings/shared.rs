@@ -271,7 +271,7 @@ impl PolicyFlags {
             given_base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
             discovered: Arc::new(Discovered::default().into()),
             flag_rules: flag_rules.collect(),
-            rule_book: None,
+            rules_config_map: None,
             permissions: Permissions {
                 enforced: self.namespace_restrictions,
                 by_annotations: self.namespace_annotations,

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::api_server::{ApiServer, Kind};
-use crate::policy::{ALLOWED_ROLES, ROLE, RuleBook};
+use crate::policy::{ALLOWED_ROLES, ROLE, RulesConfigMap};
 
 pub const NAMESPACES: [&str; 2] = ["shop", "bank"];
 pub const ACCOUNTS: [&str; 3] = ["web", "batch", "admin"];
@@ -209,7 +209,7 @@ impl Cluster {
         let invalid = json!({"name": "invalid", "match": {"namespace": NAMESPACES[0]}});
         rules.extend(self.has_invalid_rule.then_some(invalid));
         let text = json!(rules).to_string();
-        let object = json!({"metadata": {"name": "rules"}, "data": {RuleBook::KEY: text}});
+        let object = json!({"metadata": {"name": "rules"}, "data": {RulesConfigMap::KEY: text}});
         let version = self.api.put(Kind::ConfigMaps, object);
 
         let mut valid_denials = self.written_denials.clone();

@@ -13,7 +13,7 @@ use crate::{
     aws::{MetadataService, Sts, StsSettings},
     cluster::Api,
     model::{Base, RoleArn},
-    policy::{AccessRule, Discovered, Policy, RuleBook},
+    policy::{AccessRule, Discovered, Policy, RulesConfigMap},
     settings::{ApiFlags, AwsFlags, CommonFlags, Namespaced, PolicyFlags},
     support::{logs, metrics},
 };
@@ -55,9 +55,10 @@ pub async fn connect(flags: &ApiFlags) -> Result<Arc<Api>> {
 
 /// The policy, which gives no role until it has what [`discover`] finds.
 pub fn policy(common: &CommonFlags) -> Result<Policy> {
-    let rule_book = common.rules_config_map.clone();
+    let rules_config_map = common.rules_config_map.clone();
     Ok(Policy {
-        rule_book: rule_book.map(|Namespaced { namespace, name }| RuleBook { namespace, name }),
+        rules_config_map: rules_config_map
+            .map(|Namespaced { namespace, name }| RulesConfigMap { namespace, name }),
         discovered: Arc::default(),
         ..common.policy.as_given()?
     })

@@ -13,7 +13,7 @@ pub enum Format {
     Json,
 }
 
-/// Call it once.
+/// Sends the process's logs to its output. Call it once.
 pub fn start(level: LevelFilter, format: Format) -> anyhow::Result<()> {
     // Libraries stay silent at any level: the AWS SDK and hyper would trace whole secrets.
     let ours = Targets::new()

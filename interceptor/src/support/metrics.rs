@@ -23,7 +23,7 @@ use crate::{
     model::RoleArn,
 };
 
-/// This process's own.
+/// This process's counters.
 pub fn metrics() -> &'static Metrics {
     static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
     &METRICS

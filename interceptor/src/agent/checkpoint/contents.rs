@@ -31,7 +31,7 @@ pub async fn restore(checkpoint: &mut Checkpoint, roster: &Roster) -> Restored {
     });
     let sessions = sessions.collect();
     let facts = StoredFacts {
-        rules: match roster.policy.rule_book {
+        rules: match roster.policy.rules_config_map {
             Some(_) => rules_of(checkpoint, &roster.rules()),
             None => RulesInForce::default(),
         },
@@ -69,7 +69,7 @@ fn rules_of(checkpoint: &Checkpoint, in_force: &RulesInForce) -> RulesInForce {
 pub fn snapshot(roster: &Roster) -> Checkpoint {
     let facts = roster.facts_to_store();
     let usable = facts.rules.usable();
-    let usable = usable.filter(|_| roster.policy.rule_book.is_some());
+    let usable = usable.filter(|_| roster.policy.rules_config_map.is_some());
     let denials = facts.rules.newer_denials();
     let stored = |lease: Lease| {
         let session = Session::clone(&*lease.session()?);

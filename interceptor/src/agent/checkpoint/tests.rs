@@ -11,7 +11,7 @@ use crate::{
         Roster,
         tests::{FakeSource, roster},
     },
-    policy::{Policy, RuleBook, RulesInForce},
+    policy::{Policy, RulesConfigMap, RulesInForce},
     settings::tests::policy,
     support::clock::Moment,
 };
@@ -61,12 +61,12 @@ async fn the_rules_and_labels_of_0_2_0_decide_as_they_did() {
     let stored = include_str!("../../../fixtures/0.2.0/checkpoint.jsonl");
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(FILE), stored.lines().next().unwrap()).unwrap();
-    let rule_book = RuleBook {
+    let rules_config_map = RulesConfigMap {
         namespace: "kube-system".into(),
         name: "interceptor-rules".into(),
     };
     let policy = Policy {
-        rule_book: Some(rule_book),
+        rules_config_map: Some(rules_config_map),
         ..policy(&[])
     };
     let roster = roster(policy, FakeSource::new());

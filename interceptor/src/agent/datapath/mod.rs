@@ -30,7 +30,7 @@ use crate::{
     broker::{Broker, Roster},
     formats::report::Mode,
     identity::{Callers, PodNetworks, runtime::Runtime},
-    ingress::{Parting, Responder},
+    ingress::{AtClose, Responder},
     kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread},
     settings::{AgentFlags, Attachment},
 };
@@ -96,7 +96,7 @@ pub struct Datapath {
     broker: Arc<Broker>,
     responder: Arc<dyn Responder>,
     reconciler: Arc<tokio::sync::Mutex<Reconciler>>,
-    /// While it is open.
+    /// The listeners and the wires, while the datapath is open.
     ways_in: Mutex<Option<Arc<WaysIn>>>,
     /// False in standby, when no pod is touched.
     intercepts: AtomicBool,
@@ -149,14 +149,14 @@ impl Datapath {
     pub async fn close(&self) {
         // A repair may still be running, and must not outlast the lock.
         let _reconciler = self.reconciler.lock().await;
-        let parting = if detach::check(&self.flags.on_node).is_err() {
-            Parting::TakeUp
+        let at_close = if detach::check(&self.flags.on_node).is_err() {
+            AtClose::TakeUp
         } else {
-            Parting::HandOver
+            AtClose::HandOver
         };
         let ways_in = self.ways_in.lock().take();
         if let Some(ways_in) = ways_in {
-            ways_in.close(parting).await;
+            ways_in.close(at_close).await;
         }
     }
 
@@ -173,8 +173,8 @@ impl Datapath {
             return Ok(());
         };
         if self.offers_wire() && self.intercepts.load(Ordering::Relaxed) {
-            let kit = self.with_reconciler(Reconciler::wire_kit).await?;
-            ways_in.wires.mend(kit).await
+            let programs = self.with_reconciler(Reconciler::wire_programs).await?;
+            ways_in.wires.mend(programs).await
         } else {
             ways_in.wires.take_up().await
         }

@@ -13,7 +13,7 @@ use crate::{
     broker::PodResolver,
     formats::report::Mode,
     identity::{NodeDaemons, PodCgroup},
-    kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks, wire::WireKit},
+    kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks, wire::WirePrograms},
     settings::AgentFlags,
     support::metrics,
 };
@@ -26,14 +26,13 @@ pub struct Reconciler {
     access: AccessList,
     flags: Arc<AgentFlags>,
     /// `None` until it is first needed.
-    wire_kit: Option<Arc<Mutex<WireKit>>>,
+    wire_programs: Option<Arc<Mutex<WirePrograms>>>,
     mode: Mode,
     /// Once the state has been as it should be, any difference is a repair.
     settled: bool,
 }
 
 impl Reconciler {
-    /// Changes nothing yet.
     pub fn new(
         flags: &Arc<AgentFlags>,
         kernel: Kernel,
@@ -56,7 +55,7 @@ impl Reconciler {
             },
             kernel,
             flags: flags.clone(),
-            wire_kit: None,
+            wire_programs: None,
             mode: Mode::Standby,
             settled: false,
         })
@@ -139,12 +138,13 @@ impl Reconciler {
     }
 
     /// The programs that wires are made with.
-    pub fn wire_kit(&mut self) -> Result<Arc<Mutex<WireKit>>> {
-        if let Some(kit) = &self.wire_kit {
-            return Ok(kit.clone());
+    pub fn wire_programs(&mut self) -> Result<Arc<Mutex<WirePrograms>>> {
+        if let Some(programs) = &self.wire_programs {
+            return Ok(programs.clone());
         }
-        let kit = WireKit::new(&mut self.hooks, &self.kernel.callers.cgroups, &self.flags)?;
-        Ok(self.wire_kit.insert(Arc::new(kit.into())).clone())
+        let programs =
+            WirePrograms::new(&mut self.hooks, &self.kernel.callers.cgroups, &self.flags)?;
+        Ok(self.wire_programs.insert(Arc::new(programs.into())).clone())
     }
 
     /// The names of the interfaces that have the guard.

@@ -9,11 +9,11 @@ use tracing::warn;
 use super::Datapath;
 use crate::{
     identity::PodCgroup,
-    ingress::{Listeners, Parting, Wires, cgroup_watcher},
+    ingress::{AtClose, Listeners, Wires, cgroup_watcher},
     kernel::Pins,
 };
 
-/// In the run folder.
+/// The file in the run folder that lists the wires for the next agent.
 const WIRES_NOTE: &str = "wires.json";
 
 /// Both answer calls from the moment that they are opened.
@@ -60,10 +60,10 @@ impl WaysIn {
     }
 
     /// Later calls wait for the next agent.
-    pub(super) async fn close(&self, parting: Parting) {
+    pub(super) async fn close(&self, at_close: AtClose) {
         self.watcher.abort();
         // The wires go first, since their calls queue where the others are dropped and sent again.
-        if let Err(error) = self.wires.stop(parting).await {
+        if let Err(error) = self.wires.stop(at_close).await {
             warn!(
                 error = format!("{error:#}"),
                 "could not leave the wires in order"

@@ -13,9 +13,9 @@ use tracing::{info, warn};
 
 use super::{
     DutyCell, Event, Proofs,
-    chores::{CHECK_PERIOD, Chores},
     machine::{Phase, Rest, Task},
     predecessor::{COMEBACK, Predecessor},
+    upkeep::{CHECK_PERIOD, Upkeep},
 };
 use crate::{
     agent::{
@@ -50,26 +50,25 @@ pub struct Driver {
     proofs: Proofs,
     lock_file: LockFile,
     lock: Option<Lock>,
-    chores: Chores,
-    running_chores: TaskTracker,
-    shift_over: CancellationToken,
+    upkeep: Upkeep,
+    upkeep_tasks: TaskTracker,
+    duty_over: CancellationToken,
 }
 
 impl Driver {
-    /// Does nothing until it is run.
-    pub fn new(chores: Chores, checkpoints: Arc<Checkpoints>, proofs: Proofs) -> Result<Self> {
-        let flags = chores.flags.on_node.clone();
+    pub fn new(upkeep: Upkeep, checkpoints: Arc<Checkpoints>, proofs: Proofs) -> Result<Self> {
+        let flags = upkeep.flags.on_node.clone();
         Ok(Self {
             lock_file: LockFile::open(flags.run_dir())?,
             flags,
-            duty: chores.duty.clone(),
-            datapath: chores.datapath.clone(),
+            duty: upkeep.duty.clone(),
+            datapath: upkeep.datapath.clone(),
             checkpoints,
             proofs,
             lock: None,
-            chores,
-            running_chores: TaskTracker::new(),
-            shift_over: CancellationToken::new(),
+            upkeep,
+            upkeep_tasks: TaskTracker::new(),
+            duty_over: CancellationToken::new(),
         })
     }
 
@@ -204,32 +203,32 @@ impl Driver {
         let storing = self.checkpoints.begin();
         let changed_port = self.datapath.changes_port()?;
         let mode = self.datapath.open().await?;
-        let Chores { flags, ledger, .. } = &self.chores;
+        let Upkeep { flags, ledger, .. } = &self.upkeep;
         ledger.sign(mode != Mode::Standby);
         early_pods::note_decision(flags, ledger);
         self.flags.run_dir().point_socket_at(&self.flags.instance)?;
         info!("on duty");
 
         // They run on this thread, so none of them reports before `Began` is in.
-        self.shift_over = CancellationToken::new();
-        self.running_chores.spawn(
+        self.duty_over = CancellationToken::new();
+        self.upkeep_tasks.spawn(
             self.checkpoints
                 .clone()
-                .write_until(storing, self.shift_over.clone()),
+                .write_until(storing, self.duty_over.clone()),
         );
-        self.start_chore(self.checkpoints.clone().learn_facts());
-        self.start_chore(self.chores.clone().mend_hooks(changed_port));
-        self.start_chore(self.chores.clone().follow_uplinks());
-        self.start_chore(self.chores.clone().mend_boot_guard());
-        self.start_chore(self.chores.clone().note_label());
-        self.start_chore(self.chores.clone().lay_first_wires());
-        self.start_chore(self.chores.clone().hold_place(self.lock_file.clone()));
+        self.start_task(self.checkpoints.clone().learn_facts());
+        self.start_task(self.upkeep.clone().mend_hooks(changed_port));
+        self.start_task(self.upkeep.clone().follow_uplinks());
+        self.start_task(self.upkeep.clone().mend_boot_guard());
+        self.start_task(self.upkeep.clone().note_label());
+        self.start_task(self.upkeep.clone().lay_first_wires());
+        self.start_task(self.upkeep.clone().hold_place(self.lock_file.clone()));
         Ok(Event::Began(mode))
     }
 
-    fn start_chore(&self, chore: impl Future<Output = ()> + Send + 'static) {
-        self.running_chores
-            .spawn(self.shift_over.clone().run_until_cancelled_owned(chore));
+    fn start_task(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.upkeep_tasks
+            .spawn(self.duty_over.clone().run_until_cancelled_owned(task));
     }
 
     async fn enter(&self, mode: Mode) -> Event {
@@ -240,16 +239,16 @@ impl Driver {
             return objection;
         }
         if mode == Mode::Active {
-            early_pods::note_last(&self.chores.ledger, &self.datapath.kernel.callers);
+            early_pods::note_last(&self.upkeep.ledger, &self.datapath.kernel.callers);
         }
-        self.chores.check_uplinks().await;
+        self.upkeep.check_uplinks().await;
         Event::ModeIs(mode)
     }
 
     async fn leave(&mut self) -> Event {
-        self.shift_over.cancel();
-        self.running_chores.close();
-        self.running_chores.wait().await;
+        self.duty_over.cancel();
+        self.upkeep_tasks.close();
+        self.upkeep_tasks.wait().await;
         self.datapath.close().await;
         if let Err(error) = detach::clear_if_missed(&self.flags) {
             warn!(

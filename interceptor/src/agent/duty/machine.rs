@@ -8,7 +8,7 @@
 //!
 //! The state says which [`Task`] is next. The driver performs it, and reports an [`Event`].
 
-use super::{TakeoverIntent, shift::Shift};
+use super::{TakeoverIntent, node_state::NodeState};
 use crate::formats::report::Mode;
 
 /// One agent's duty.
@@ -40,7 +40,7 @@ pub enum Phase {
     Claiming,
     /// It has the lock, and is opening its listeners.
     Beginning,
-    OnDuty(Shift),
+    OnDuty(NodeState),
     /// It still has the lock, and is closing its listeners.
     Leaving(Departure),
     /// It has handed the node over, and takes it back only if its successor goes.
@@ -193,9 +193,9 @@ impl Duty {
 
     fn set_intent(&mut self, intent: TakeoverIntent) {
         if self.intent.as_ref() != Some(&intent)
-            && let Phase::OnDuty(shift) = &mut self.phase
+            && let Phase::OnDuty(node) = &mut self.phase
         {
-            shift.start_over();
+            node.start_over();
         }
         self.intent = Some(intent);
     }
@@ -221,12 +221,12 @@ impl Duty {
             ) => Excluded { why },
 
             (Beginning, Event::Detached(why)) => Detached { why },
-            (Beginning, Event::Began(mode)) => OnDuty(Shift::new(mode)),
+            (Beginning, Event::Began(mode)) => OnDuty(NodeState::new(mode)),
 
             (OnDuty(_), Event::AskedToYield) => Leaving(Departure::Asked),
             (OnDuty(_), Event::Detached(why)) => Leaving(Departure::Detached { why }),
-            (OnDuty(shift), Event::HooksChecked(check)) => self.after_check(shift, check),
-            (OnDuty(shift), event) => OnDuty(shift.after(event)),
+            (OnDuty(node), Event::HooksChecked(check)) => self.after_check(node, check),
+            (OnDuty(node), event) => OnDuty(node.after(event)),
 
             (Leaving(Departure::Asked), Event::Left) => Relieved,
             (Leaving(Departure::Failed { fault }), Event::Left) => GaveBack { fault },
@@ -238,7 +238,7 @@ impl Duty {
     }
 
     /// An agent that has never worked here gives the node back, if there is anyone to take it.
-    fn after_check(&mut self, shift: Shift, check: HookCheck) -> Phase {
+    fn after_check(&mut self, node: NodeState, check: HookCheck) -> Phase {
         // A taken port is this agent's fault only if it chose that port.
         let port_fault = check
             .host_listener_fault
@@ -254,7 +254,7 @@ impl Duty {
             }
             Some(_) => {}
         }
-        Phase::OnDuty(shift.after(Event::HooksChecked(check)))
+        Phase::OnDuty(node.after(Event::HooksChecked(check)))
     }
 
     /// What is to be done in this state.
@@ -268,7 +268,7 @@ impl Duty {
             Phase::Relieved => Task::Queue,
             Phase::Excluded { .. } => Task::AwaitOwnership,
             Phase::Beginning => Task::Begin,
-            Phase::OnDuty(shift) => shift.task(self.intent.as_ref(), self.listed),
+            Phase::OnDuty(node) => node.task(self.intent.as_ref(), self.listed),
             Phase::Leaving(_) => Task::Leave,
             Phase::Detached { .. } | Phase::Stopped => Task::Exit,
         }
@@ -277,7 +277,7 @@ impl Duty {
     /// The node's, while this agent is on duty.
     pub fn mode(&self) -> Option<Mode> {
         match &self.phase {
-            Phase::OnDuty(shift) => Some(shift.mode),
+            Phase::OnDuty(node) => Some(node.mode),
             _ => None,
         }
     }

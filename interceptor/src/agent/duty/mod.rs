@@ -4,30 +4,30 @@
 //! an upgrade. In a *takeover* the node passes from the previous tool, such as kube2iam, to us.
 //! Each needs its [`proof`] first.
 //!
-//! [`machine`] and [`shift`] decide, with no I/O. [`driver`] does what they say.
+//! [`machine`] and [`node_state`] decide, with no I/O. [`driver`] does what they say.
 
-mod chores;
 mod driver;
 mod intent;
 mod machine;
+mod node_state;
 mod predecessor;
 mod previous_tool;
 mod proof;
 mod readiness;
 mod replay;
-mod shift;
 #[cfg(test)]
 mod simulation;
+mod upkeep;
 
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 pub use self::{
-    chores::Chores,
     driver::Driver,
     intent::{TakeoverIntent, follow_label},
     machine::{Duty, Event},
     proof::Proofs,
+    upkeep::Upkeep,
 };
 
 /// The agent's one [`Duty`]. Any part may report an event, or wait for a state.

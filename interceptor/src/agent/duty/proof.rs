@@ -8,7 +8,7 @@ use std::{
 use futures::{StreamExt, stream};
 
 use super::{
-    Chores, TakeoverIntent,
+    TakeoverIntent, Upkeep,
     predecessor::{Account, Predecessor},
     previous_tool::PreviousTool,
     replay::PastCalls,
@@ -50,21 +50,20 @@ pub struct Proofs {
 }
 
 impl Proofs {
-    /// Asks nobody yet.
     pub fn new(
-        chores: &Chores,
+        upkeep: &Upkeep,
         gate: Arc<Gate>,
         broker: &Broker,
         metadata: Arc<MetadataService>,
         admission: Arc<Admission>,
     ) -> Self {
-        let Chores {
+        let Upkeep {
             flags,
             datapath,
             ledger,
             instance,
             ..
-        } = chores.clone();
+        } = upkeep.clone();
         let previous_tool = PreviousTool {
             callers: datapath.kernel.callers.clone(),
             netns_thread: datapath.netns_thread.clone(),

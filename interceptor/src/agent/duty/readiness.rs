@@ -3,7 +3,7 @@
 use super::{
     Duty, TakeoverIntent,
     machine::{Departure, Phase},
-    shift::{Hooks, NextStep, Shift},
+    node_state::{Hooks, NextStep, NodeState},
 };
 use crate::formats::{
     readiness::{DUTY, HOST_LISTENER, Outstanding, START, TAKEOVER, is_blocking},
@@ -19,7 +19,7 @@ impl Duty {
     /// What keeps the agent from being ready, apart from watches that have not been listed.
     pub fn outstanding(&self) -> Outstanding {
         let (key, why) = match &self.phase {
-            Phase::OnDuty(shift) => return self.outstanding_on(shift),
+            Phase::OnDuty(node) => return self.outstanding_on(node),
             Phase::Loading { obstacle } => {
                 (START, obstacle.as_deref().unwrap_or("the agent is loading"))
             }
@@ -43,17 +43,17 @@ impl Duty {
         [(key.into(), why.into())].into()
     }
 
-    fn outstanding_on(&self, shift: &Shift) -> Outstanding {
-        let hooks = match &shift.hooks {
+    fn outstanding_on(&self, node: &NodeState) -> Outstanding {
+        let hooks = match &node.hooks {
             Hooks::Unchecked => Some("they are being attached"),
             Hooks::Broken(fault) => Some(fault.as_str()),
             Hooks::Working => None,
         };
         let all = [
             (HOOKS, hooks),
-            (HOST_LISTENER, shift.host_listener_fault.as_deref()),
-            (UPLINKS, shift.uplink_fault.as_deref()),
-            (TAKEOVER, self.takeover_obstacle(shift)),
+            (HOST_LISTENER, node.host_listener_fault.as_deref()),
+            (UPLINKS, node.uplink_fault.as_deref()),
+            (TAKEOVER, self.takeover_obstacle(node)),
         ];
         all.into_iter()
             .filter_map(|(key, why)| Some((key.into(), why?.into())))
@@ -61,14 +61,14 @@ impl Duty {
     }
 
     /// Why the node is not in the mode that is wanted.
-    fn takeover_obstacle<'a>(&self, shift: &'a Shift) -> Option<&'a str> {
+    fn takeover_obstacle<'a>(&self, node: &'a NodeState) -> Option<&'a str> {
         use TakeoverIntent::{NotUnderstood, StandBy};
-        Some(match (shift.mode, &self.intent, &shift.next_step) {
+        Some(match (node.mode, &self.intent, &node.next_step) {
             (_, _, NextStep::Objected(why)) => why,
             (Mode::Draining | Mode::Active, Some(StandBy), _) => "the node is being given back",
-            (Mode::Active, ..) if self.listed && !shift.has_wires => "wires are being laid",
+            (Mode::Active, ..) if self.listed && !node.has_wires => "wires are being laid",
             (Mode::Active, ..) => return None,
-            _ if shift.hooks != Hooks::Working => "the hooks come first",
+            _ if node.hooks != Hooks::Working => "the hooks come first",
             (Mode::Draining, ..) => "calls to the previous tool are finishing",
             _ if !self.listed => "the first lists come first",
             (_, None, _) => "the API server has no Node of this node's name",

@@ -127,7 +127,7 @@ impl Node {
         Event::ModeIs(mode)
     }
 
-    /// The watches, the chores and the socket each bring their news, in any order with the driver.
+    /// The watches, the upkeep and the socket each bring their news, in any order with the driver.
     fn bring_news(&mut self, who: usize, source: u8) {
         let agent = &mut self.agents[who];
         let event = match source {

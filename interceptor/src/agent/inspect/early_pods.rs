@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Inspector {
-    /// As it would be at the next boot.
+    /// Whether pods could reach the node's role after the next boot.
     pub(super) fn boot_gap(&self) -> BootGap {
         let has_hand_made_guard = self.ledger.read(|entries| {
             let first_guard = entries.first_guard.as_ref();

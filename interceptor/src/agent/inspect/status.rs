@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Inspector {
-    /// As it is at this moment.
+    /// What `interceptor status` shows of this agent.
     pub(super) fn status(&self) -> Status {
         let entries = self.roster().select(|pod| !pod.finished);
         let leases = self.roster().cache.leases();
@@ -123,7 +123,7 @@ impl Inspector {
     }
 }
 
-/// In order.
+/// The `wanted` pods as `namespace/name`, sorted.
 fn titles(entries: &[Arc<Entry>], wanted: impl Fn(&Entry) -> bool) -> Vec<String> {
     let titles: BTreeSet<_> = entries
         .iter()

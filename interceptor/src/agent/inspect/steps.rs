@@ -18,7 +18,6 @@ pub struct Steps<'a> {
 }
 
 impl<'a> Steps<'a> {
-    /// With none yet.
     pub fn new(inspector: &'a Inspector) -> Self {
         Self {
             inspector,
@@ -26,7 +25,7 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// All that were added.
+    /// The steps, in the order in which they were added.
     pub fn into_list(self) -> Vec<Step> {
         self.list
     }
@@ -213,7 +212,7 @@ impl<'a> Steps<'a> {
     fn rules(&mut self, entry: &Entry) {
         let pod = &entry.pod;
         if let Some(fault) = self.inspector.rules.health().error {
-            self.add(false, "rule book", fault);
+            self.add(false, "rules' ConfigMap", fault);
         }
         let roster = self.inspector.roster();
         let (names, terms) = roster.with_facts(pod, |facts| {

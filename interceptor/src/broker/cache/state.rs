@@ -64,7 +64,7 @@ impl Held {
         }
     }
 
-    /// Until it expires.
+    /// The time until the session expires.
     pub fn left(&self) -> Duration {
         clock::until(self.session.expires).min(self.deadline - Instant::now())
     }

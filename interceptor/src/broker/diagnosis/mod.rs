@@ -213,7 +213,7 @@ impl Evidence<'_> {
         )
     }
 
-    /// If it has been served.
+    /// The finding for a pod that has been served.
     fn service(&self) -> Option<Finding> {
         let served = self.last(|experience| experience.finding.cause == Cause::Served)?;
         // That the node's secrets are kept from a pod is no fault of its set-up.

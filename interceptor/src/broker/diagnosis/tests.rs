@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    broker::Mishap,
+    broker::FailedCall,
     formats::{Call, Outcome},
 };
 
@@ -35,7 +35,7 @@ fn cause_of(prospect: Option<Cause>, turns: &[(u64, &[(Route, Cause)])]) -> Caus
         let path = (cause == Cause::PathBlocked).then(|| format!("/latest/meta-data/tags/{index}"));
         history.record(
             call,
-            (!is_served).then(|| Mishap {
+            (!is_served).then(|| FailedCall {
                 finding: cause.into(),
                 path,
             }),

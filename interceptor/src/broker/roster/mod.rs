@@ -69,7 +69,7 @@ impl Roster {
     /// It has no pods yet. Its writer runs on that `thread`.
     pub fn start(policy: Policy, cache: Arc<Cache>, fetch: Fetch, thread: &Handle) -> Arc<Self> {
         let mut known = Known::default();
-        if policy.rule_book.is_none() {
+        if policy.rules_config_map.is_none() {
             known.rules = Arc::new(RulesInForce::none().clone());
         }
         let (inbox, messages) = mpsc::unbounded_channel();

@@ -28,7 +28,7 @@ const KINDS: [(&str, &str); 7] = [
 /// Of a workload's pods, this many are explained, the newest first.
 const MOST_PODS: usize = 20;
 
-/// One way to read it.
+/// One way to read what was typed.
 #[derive(Debug, PartialEq)]
 pub struct Target {
     pub namespace: String,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::workloads::mentions;
 use crate::{
-    cli::{files::read_text, output, rule_books},
+    cli::{files::read_text, output, rules_config_maps},
     cluster::describe,
     support::yaml::{self, DuplicateKeyPolicy},
 };
@@ -48,7 +48,7 @@ pub struct Cluster<'a> {
 impl Cluster<'_> {
     /// Every kind that matters, and each custom resource that has the annotation `role_key` anywhere.
     pub async fn objects(&self, role_key: &str, with_accounts: bool) -> Result<Vec<Value>> {
-        let mut objects = rule_books::of_cluster(&self.client)
+        let mut objects = rules_config_maps::of_cluster(&self.client)
             .await
             .unwrap_or_else(|error| {
                 output::warning(&format!(

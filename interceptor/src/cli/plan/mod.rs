@@ -27,13 +27,13 @@ use super::{
     daemons::ClusterFlags,
     files::read_text,
     output::{BAD, NOTE, Output, PLAIN, paint, table},
-    rule_books,
+    rules_config_maps,
 };
 use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
     model::Base,
-    policy::{AccessRules, Policy, RuleBook},
+    policy::{AccessRules, Policy, RulesConfigMap},
     settings::{Namespaced, PolicyFlags, arguments},
 };
 
@@ -199,7 +199,7 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
         }
         Source::Files(objects) => objects,
     };
-    let (book, in_force) = rule_books::among(&objects).unzip();
+    let (config_map, in_force) = rules_config_maps::among(&objects).unzip();
     let in_force = match in_force.transpose() {
         // The new rules may be their repair.
         Err(error) if proposed.is_some() => {
@@ -208,12 +208,12 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
         }
         rules => Arc::new(rules?.unwrap_or_default()),
     };
-    let book = book.unwrap_or_else(|| RuleBook {
+    let config_map = config_map.unwrap_or_else(|| RulesConfigMap {
         namespace: "kube-system".into(),
         name: "interceptor-rules".into(),
     });
     let policy = Policy {
-        rule_book: Some(book),
+        rules_config_map: Some(config_map),
         ..planned
     };
     let today = match (flags.from, flags.from.unwrap_or(flags.profile)) {
@@ -226,7 +226,7 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
             let other = parsed(typed, profile, profile)?.policy()?;
             let other = Policy {
                 given_base: other.given_base.or(policy.given_base.clone()),
-                rule_book: policy.rule_book.clone(),
+                rules_config_map: policy.rules_config_map.clone(),
                 ..other
             };
             Today::OtherProfile(Side::new(other, in_force.clone(), &objects)?)

@@ -186,7 +186,7 @@ impl Listener {
         self.last_call.lock().elapsed()
     }
 
-    /// It still accepts what is queued.
+    /// Closes the listener, once it has accepted what is queued.
     pub fn close(&self) {
         self.closing.cancel();
     }

@@ -37,7 +37,6 @@ pub struct Wire {
 type Origins = HashMap<CameBy, (Instant, Arc<Caller>)>;
 
 impl Wire {
-    /// It accepts nothing yet.
     pub fn new(pod: PodCgroup, netns: Arc<File>, listener: Socket) -> io::Result<Self> {
         tune_listener(&listener)?;
         Ok(Self {

@@ -27,7 +27,7 @@ use crate::{
     kernel::{
         Pins,
         namespaces::NetnsThread,
-        wire::{self, WireKit, WiredPod},
+        wire::{self, WirePrograms, WiredPod},
     },
 };
 
@@ -50,7 +50,7 @@ pub enum WireNeed {
 
 /// What becomes of the wires when the agent leaves the node.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Parting {
+pub enum AtClose {
     HandOver,
     /// The next agent knows no wire, or there is to be none.
     TakeUp,
@@ -66,7 +66,7 @@ pub struct Wires {
     /// Where one agent lists its wires for the next.
     note: PathBuf,
     /// `None` while there are to be no new wires.
-    kit: Mutex<Option<Arc<Mutex<WireKit>>>>,
+    programs: Mutex<Option<Arc<Mutex<WirePrograms>>>>,
     /// By pod UID.
     laid: Mutex<HashMap<String, Arc<Wire>>>,
     /// The pods whose wire is being laid or mended, and for how long their sandbox is waited for.
@@ -92,7 +92,7 @@ impl Wires {
             responder,
             pins,
             note,
-            kit: Mutex::default(),
+            programs: Mutex::default(),
             laid: Mutex::default(),
             tending: Mutex::default(),
             faults: Mutex::default(),
@@ -106,8 +106,8 @@ impl Wires {
     }
 
     /// Begins to lay each wire that is missing and to mend the others, and removes those whose pods have gone.
-    pub async fn mend(self: &Arc<Self>, kit: Arc<Mutex<WireKit>>) -> Result<()> {
-        *self.kit.lock() = Some(kit);
+    pub async fn mend(self: &Arc<Self>, programs: Arc<Mutex<WirePrograms>>) -> Result<()> {
+        *self.programs.lock() = Some(programs);
         let mut kept = HashSet::new();
         for (pod, _) in self.networks.callers.pods() {
             match self.responder.wire_need(&pod) {
@@ -122,7 +122,7 @@ impl Wires {
 
     /// Removes every wire, and lays no more until the next [`Self::mend`].
     pub async fn take_up(&self) -> Result<()> {
-        self.kit.lock().take();
+        self.programs.lock().take();
         self.settled().await;
         self.keep_only(HashSet::new()).await
     }
@@ -147,15 +147,15 @@ impl Wires {
         }
     }
 
-    /// Accepts no more calls. With [`Parting::HandOver`] they queue for the next agent.
-    pub async fn stop(&self, parting: Parting) -> Result<()> {
+    /// Accepts no more calls. With [`AtClose::HandOver`] they queue for the next agent.
+    pub async fn stop(&self, at_close: AtClose) -> Result<()> {
         self.stop.cancel();
         self.tasks.close();
         self.tasks.wait().await;
         self.tending.lock().clear();
         // An errand whose task was cancelled must not outlast the lock.
         self.thread.run(|| Ok(())).await?;
-        if parting == Parting::TakeUp {
+        if at_close == AtClose::TakeUp {
             return self.take_up().await;
         }
         let wires: Vec<_> = self.laid.lock().drain().map(|(_, wire)| wire).collect();
@@ -231,7 +231,7 @@ impl Wires {
 
     async fn provide_in_time(self: &Arc<Self>, pod: &PodCgroup) -> Result<()> {
         loop {
-            let Some(kit) = self.kit.lock().clone() else {
+            let Some(programs) = self.programs.lock().clone() else {
                 return Ok(());
             };
             let is_done = match self.responder.wire_need(pod) {
@@ -240,7 +240,7 @@ impl Wires {
                         uid: pod.uid.clone(),
                         has_runtime_class,
                     };
-                    self.provide(pod, wired, kit).await?
+                    self.provide(pod, wired, programs).await?
                 }
                 WireNeed::None => true,
                 WireNeed::Unknown => false,
@@ -257,14 +257,14 @@ impl Wires {
         self: &Arc<Self>,
         pod: &PodCgroup,
         wired: WiredPod,
-        kit: Arc<Mutex<WireKit>>,
+        programs: Arc<Mutex<WirePrograms>>,
     ) -> Result<bool> {
         let existing = self.laid.lock().get(&pod.uid).cloned();
         if let Some(existing) = existing {
             let mend = {
-                let kit = kit.clone();
+                let programs = programs.clone();
                 let wired = wired.clone();
-                move || kit.lock().mend(&wired)
+                move || programs.lock().mend(&wired)
             };
             if existing.is_open() && self.thread.inside(existing.netns.clone(), mend).await?? {
                 return Ok(true);
@@ -280,7 +280,7 @@ impl Wires {
             !self.is_wired(&netns)?,
             "its network namespace is another pod's"
         );
-        let lay = move || kit.lock().lay(&wired);
+        let lay = move || programs.lock().lay(&wired);
         let Some(listener) = self.thread.inside(netns.clone(), lay).await?? else {
             return Ok(false);
         };

@@ -34,7 +34,6 @@ pub struct Uplinks {
 }
 
 impl Uplinks {
-    /// Attaches nothing yet.
     pub fn new(pins: Pins, wanted: Attachment) -> Self {
         Self {
             pins,

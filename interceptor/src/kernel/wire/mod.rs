@@ -49,7 +49,7 @@ pub struct WiredPod {
 }
 
 /// The programs that wires are made with.
-pub struct WireKit {
+pub struct WirePrograms {
     pins: Pins,
     attachment: Attachment,
     into_wire: SchedClassifier,
@@ -60,8 +60,7 @@ pub struct WireKit {
     root_cgroup: (File, Option<CgroupId>),
 }
 
-impl WireKit {
-    /// Attaches nothing.
+impl WirePrograms {
     pub fn new(hooks: &mut Hooks, cgroups: &Cgroups, flags: &AgentFlags) -> Result<Self> {
         let note_nested =
             SockOps::from_program_info(hooks.program(NOTE_NESTED)?, NOTE_NESTED.into())?;

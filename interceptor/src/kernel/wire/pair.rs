@@ -30,7 +30,7 @@ use crate::kernel::{
     sys,
 };
 
-/// Of both ends.
+/// The name of the interface at both ends.
 const NAME: &str = "interceptor";
 /// The far end's index. Its namespace has only the loopback besides.
 const FAR_END: u32 = 2;

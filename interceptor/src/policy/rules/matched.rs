@@ -54,7 +54,10 @@ impl Policy {
         let pod = facts.pod;
         let fits_pod =
             |rule: &&Arc<AccessRule>| rule.selector.fits_pod(pod, || self.names_a_role(pod));
-        let is_own = self.rule_book.as_ref().is_some_and(|book| book.is_own(pod));
+        let is_own = self
+            .rules_config_map
+            .as_ref()
+            .is_some_and(|config_map| config_map.is_own(pod));
         let labels = facts.namespace.map(|namespace| &namespace.labels);
         let mut undecided = facts
             .rules

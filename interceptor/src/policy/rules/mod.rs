@@ -172,7 +172,7 @@ impl AccessRules {
         all
     }
 
-    /// In order.
+    /// The rules' names, in their order.
     pub fn names(&self) -> impl ExactSizeIterator<Item = &RuleName> {
         self.rules.iter().map(|rule| &rule.name)
     }
@@ -201,12 +201,12 @@ impl AccessRules {
 
 /// The ConfigMap that holds a release's rules. The chart calls it `NAME-rules`.
 #[derive(Clone, Debug)]
-pub struct RuleBook {
+pub struct RulesConfigMap {
     pub namespace: String,
     pub name: String,
 }
 
-impl RuleBook {
+impl RulesConfigMap {
     /// The key of the rules in its data.
     pub const KEY: &str = "rules.yaml";
 

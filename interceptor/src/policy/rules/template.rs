@@ -120,7 +120,7 @@ impl RuleTemplate {
         self.0.contains(&Piece::ServiceAccount)
     }
 
-    /// In order.
+    /// Its text, fields and stars, from left to right.
     pub(super) fn pieces(&self) -> &[Piece] {
         &self.0
     }

@@ -5,7 +5,7 @@ mod in_force;
 mod presets;
 mod steering;
 
-use super::{AccessRules, RuleBook, RulesInForce};
+use super::{AccessRules, RulesConfigMap, RulesInForce};
 use crate::{
     model::{AssumeRole, Pod, Request, ServiceAccount, Texts},
     policy::{Decision, Facts, MetadataPath, NamespaceRules, Policy},
@@ -63,12 +63,12 @@ fn case(rules: &str, who: &str) -> Case {
 
 impl Case {
     fn flags(mut self, flags: &str) -> Self {
-        let book = RuleBook {
+        let config_map = RulesConfigMap {
             namespace: "kube-system".into(),
             name: "interceptor-rules".into(),
         };
         self.policy = Policy {
-            rule_book: Some(book),
+            rules_config_map: Some(config_map),
             web_identity: true,
             ..policy(&Vec::from_iter(flags.split_whitespace()))
         };

@@ -6,9 +6,9 @@ use super::{
 };
 use crate::formats::report::Mode;
 
-/// One spell of duty.
+/// How the node stands while this agent serves it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Shift {
+pub struct NodeState {
     pub mode: Mode,
     pub hooks: Hooks,
     pub host_listener_fault: Option<String>,
@@ -35,7 +35,7 @@ pub enum NextStep {
     Cleared,
 }
 
-impl Shift {
+impl NodeState {
     /// It carries on in the `mode` that the previous agent left.
     pub fn new(mode: Mode) -> Self {
         Self {
@@ -53,7 +53,7 @@ impl Shift {
         self.next_step = NextStep::Untried;
     }
 
-    /// The shift after `event`.
+    /// The state after `event`.
     #[must_use]
     pub fn after(mut self, event: Event) -> Self {
         match event {

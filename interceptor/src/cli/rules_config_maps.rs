@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::daemons;
 use crate::{
     cluster::describe,
-    policy::{AccessRules, RuleBook},
+    policy::{AccessRules, RulesConfigMap},
 };
 
 const COMPONENT: &str = "app.kubernetes.io/component";
@@ -35,19 +35,20 @@ pub async fn of_cluster(client: &kube::Client) -> Result<Vec<Value>> {
 }
 
 /// The first among `objects`, and its rules.
-pub fn among(objects: &[Value]) -> Option<(RuleBook, Result<AccessRules>)> {
+pub fn among(objects: &[Value]) -> Option<(RulesConfigMap, Result<AccessRules>)> {
     let is_ours = |object: &&Value| {
         object["kind"] == "ConfigMap"
             && object["metadata"]["labels"][COMPONENT] == "rules"
-            && object["data"][RuleBook::KEY].is_string()
+            && object["data"][RulesConfigMap::KEY].is_string()
     };
     let object = objects.iter().find(is_ours)?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let book = RuleBook {
+    let config_map = RulesConfigMap {
         namespace: text(&object["metadata"]["namespace"]),
         name: text(&object["metadata"]["name"]),
     };
-    let rules = AccessRules::parse(&text(&object["data"][RuleBook::KEY]));
-    let rules = rules.with_context(|| format!("reading the rules in the ConfigMap {}", book.name));
-    Some((book, rules))
+    let rules = AccessRules::parse(&text(&object["data"][RulesConfigMap::KEY]));
+    let rules =
+        rules.with_context(|| format!("reading the rules in the ConfigMap {}", config_map.name));
+    Some((config_map, rules))
 }

@@ -23,9 +23,9 @@ use crate::{
 /// Between two checks of the hooks, and between two tries at anything that was objected to.
 pub const CHECK_PERIOD: Duration = Duration::from_secs(2);
 
-/// What they share.
+/// The parts that the tasks of an agent on duty work with.
 #[derive(Clone)]
-pub struct Chores {
+pub struct Upkeep {
     pub flags: Arc<AgentFlags>,
     pub duty: DutyCell,
     pub datapath: Arc<Datapath>,
@@ -33,7 +33,7 @@ pub struct Chores {
     pub instance: Arc<InstanceOptions>,
 }
 
-impl Chores {
+impl Upkeep {
     /// Repairs the hooks and tests them, again and again.
     pub async fn mend_hooks(self, changed_port: bool) {
         let Self { duty, datapath, .. } = &self;

@@ -26,7 +26,7 @@ pub struct Told {
 }
 
 /// The Events about one node's failed calls.
-pub struct Notices {
+pub struct FailureEvents {
     reasons: EventReasons,
     /// For a pod that gets no credentials.
     major: Events,
@@ -35,8 +35,7 @@ pub struct Notices {
     minor_of_namespace: KeyedLimiter<String>,
 }
 
-impl Notices {
-    /// With full allowances.
+impl FailureEvents {
     pub fn new(api: Arc<Api>, node: &str, reasons: EventReasons) -> Self {
         Self {
             reasons,

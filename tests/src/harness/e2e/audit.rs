@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{
-    process::{self, attempt, eventually, fails, has, pause},
+    process::{self, attempt, eventually, fails, has},
     stage,
     world::{
         self, agent,
@@ -120,7 +120,7 @@ pub fn audit() -> Result<()> {
 
     // What was seen outlasts an upgrade and a crash.
     cluster.upgrade(&["audit=true", "log.level=trace"])?;
-    pause(1);
+    agent::has_stored("CronJob/report")?;
     process::signal(agent::id()?, Signal::KILL)?;
     assert!(curious.leaks());
     let inventory = eventually(20, || {

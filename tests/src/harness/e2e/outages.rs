@@ -126,11 +126,10 @@ pub fn api_denied() -> Result<()> {
         cluster.proxy.set(Some(fault));
         eventually(40, || has(&pod_watch()?["error"], &[cause]))?;
         pause(3);
-        let status = status()?;
-        ensure!(
-            status["pods"] == 2 && status["ready"] == true,
-            "during {fault:?}: {status}"
-        );
+        assert_eq!(status()?["pods"], 2, "during {fault:?}");
+        // The agent stays ready, and `status` does not vouch for rules that it cannot hear of.
+        assert_eq!(agent::page(agent::METRICS_PORT, "/readyz")?.trim(), "ready");
+        eventually(40, || has(&status()?["waitingFor"]["rules"], &["unheard"]))?;
     }
     let attempts = cluster.proxy.connections() - before;
     assert!(

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use super::server;
 use crate::{
-    process::{self, eventually, fails, pause, sh, throughout, until},
+    process::{self, eventually, fails, sh, throughout, until},
     world::{agent, cluster::Cluster, fault_proxy::Fault, pod::pod},
 };
 
@@ -89,9 +89,8 @@ pub fn rotation_in_outage() -> Result<()> {
         );
         app.gets("app")
     };
-    renews()?;
+    agent::has_stored(&renews()?.key)?;
 
-    pause(1);
     let crashed = agent::id()?;
     process::signal(crashed, Signal::KILL)?;
     until(20, || Ok(agent::id()? != crashed))?;

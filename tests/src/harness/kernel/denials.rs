@@ -33,7 +33,7 @@ pub fn never_lost() -> Result<()> {
     for (name, denied) in [("first", &first), ("second", &second)] {
         denied.gets(name)?;
         bystander.gets("bystander")?;
-        eventually(5, || has(stored()?, &["role/bystander"]))?;
+        agent::has_stored("role/bystander")?;
         if name == "second" {
             fails(fill_run_folder(), &["No space left"])?;
         }
@@ -57,10 +57,6 @@ pub fn never_lost() -> Result<()> {
         assert_eq!(status.code, 1);
         has(status.out, &["slip", "cannot write the checkpoint"])
     })
-}
-
-fn stored() -> Result<String> {
-    Ok(fs::read_to_string(format!("{RUN_DIR}/checkpoint.json"))?)
 }
 
 fn fill_run_folder() -> Result<()> {

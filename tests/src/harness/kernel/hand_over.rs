@@ -80,7 +80,7 @@ pub fn stale_successor() -> Result<()> {
     eventually(10, || has(waiting_for("next")?, &["waiting for pods"]))?;
     let later = rig.run(pod("shop/later").role("later"))?;
     let key = later.gets("later")?.key;
-    pause(2);
+    agent::has_stored(&key)?;
     rig.proxy.set(Some(Fault::Down));
     drop(old);
     assert_eq!(later.gets("later")?.key, key);

@@ -191,7 +191,8 @@ pub fn impostors() -> Result<()> {
     pod("shop/lingering")
         .annotate("kubernetes.io/config.mirror", &lingering.uid)
         .create(&rig.api)?;
-    pause(1);
+    // The watch brings pods in order, so the agent has heard of that claim by now.
+    rig.run(pod("shop/later").role("later"))?.gets("later")?;
     assert!(!lingering.leaks());
     assert_eq!(agent::status()?["nodeRolePods"], serde_json::json!([]));
     assert_eq!(rig.sts.calls("forged").len(), 0);

@@ -62,6 +62,15 @@ pub fn status_becomes(seconds: u64, field: &str, wanted: impl serde::Serialize) 
     })
 }
 
+/// Waits until the checkpoint holds this text.
+pub fn has_stored(text: &str) -> Result<()> {
+    eventually(10, || {
+        let checkpoint = fs::read_to_string(format!("{RUN_DIR}/checkpoint.json"))?;
+        ensure!(checkpoint.contains(text), "the checkpoint lacks {text}");
+        Ok(())
+    })
+}
+
 /// The body of one of the agent's own HTTP pages.
 pub fn page(port: u16, path: &str) -> Result<String> {
     Dial::to(([127, 0, 0, 1], port).into())

@@ -55,7 +55,8 @@ mod kernel;
 mod replicas;
 #[cfg(target_os = "linux")]
 mod server;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod simulation;
 #[cfg(target_os = "linux")]
 mod startup;

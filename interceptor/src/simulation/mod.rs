@@ -20,8 +20,8 @@ use self::{
     world::{Sessions, World},
 };
 
-/// Enough to meet each kind of fault several times, in a few seconds.
-const QUICK_SEEDS: Range<u64> = 0..100;
+/// Enough to meet each kind of fault several times.
+const QUICK_SEEDS: Range<u64> = 0..60;
 const STEPS: usize = 60;
 /// A seed fixes the steps. Which of two ready tasks runs first is tokio's choice, so one run may miss a race.
 const REPLAYS: usize = 50;

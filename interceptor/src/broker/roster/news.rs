@@ -12,7 +12,8 @@ use crate::{
 /// One input of the roster's writer.
 pub(super) enum News {
     Pods(Vec<Versioned<Pod>>, Origin),
-    PodGone(Versioned<Pod>),
+    /// By its object's UID, with the version of the deletion.
+    PodGone(Versioned<String>),
     /// The list that was asked for then is complete, so the pods that it did not bring are gone.
     EndOfPods(Moment),
     /// Every static pod that the node has proven. This is their only way in.

@@ -71,12 +71,13 @@ impl Step<'_> {
                 self.effects.came_in_bulk = matches!(origin, Origin::List(_));
                 pods.into_iter().for_each(|pod| self.pod(pod, origin));
             }
-            News::PodGone(Versioned { object, version }) => {
+            News::PodGone(Versioned {
+                object: uid,
+                version,
+            }) => {
                 self.known.newest_pod = self.known.newest_pod.max(version);
-                self.known.mirrors.remove(&object.uid);
-                self.effects
-                    .gone
-                    .extend(self.known.pods.remove(&object.uid));
+                self.known.mirrors.remove(&uid);
+                self.effects.gone.extend(self.known.pods.remove(&uid));
             }
             News::EndOfPods(asked) => self.end_of_pods(asked),
             News::StaticPods(pods) => self.static_pods(pods),

@@ -70,7 +70,10 @@ impl Roster {
                 News::EndOfPods(asked)
             }
             Change::Put(pod) => News::Pods(vec![pod], Origin::Event),
-            Change::Gone(pod) => News::PodGone(pod),
+            Change::Gone(Versioned { object, version }) => News::PodGone(Versioned {
+                object: object.uid,
+                version,
+            }),
         };
         self.tell(last).await;
     }

@@ -122,9 +122,17 @@ fn a_slow_list_does_not_undo_what_the_checkpoint_has_brought() {
 
 #[test]
 fn a_pod_that_changes_in_the_midst_of_an_edit_keeps_its_session() {
-    let mut steps = vec![Freeze(Server), Edit(AllowAnotherRole("shop"))];
-    steps.extend((0..3).map(|place| Edit(RestartContainer(place))));
-    play(&steps);
+    let mut edits = vec![Edit(AllowAnotherRole("shop"))];
+    edits.extend((0..3).map(|place| Edit(RestartContainer(place))));
+    edits.push(A_MOMENT);
+    // Which watch is heard first is chance.
+    play(&[vec![Freeze(Server)], edits.repeat(30)].concat());
+}
+
+#[test]
+fn a_successor_takes_the_label_that_a_denial_reads_from_the_checkpoint() {
+    let held_back = [MAKE_WEB_RED, StartSuccessor, A_SECOND, CutOff(Successor)];
+    play(&[held_back, [DENY_RED, A_SECOND, A_SECOND, Kill(OnDuty)]].concat());
 }
 
 #[test]

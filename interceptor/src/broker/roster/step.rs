@@ -144,12 +144,12 @@ impl Step<'_> {
             Some(known) if *known.pod == pod => return known.stamp = stamp,
             Some(known) => {
                 known.stamp = stamp;
-                known.pod = Arc::new(pod);
+                known.pod = compact(&pod);
             }
             None => {
                 let known = KnownPod {
                     stamp,
-                    pod: Arc::new(pod),
+                    pod: compact(&pod),
                     entry: None,
                 };
                 self.known.pods.insert(uid.clone(), known);
@@ -328,6 +328,11 @@ impl Step<'_> {
         self.effects.was_newer |= !self.effects.changed_pods.is_empty();
         self.effects.came_in_bulk = true;
     }
+}
+
+/// The original lies among the freed remains of its JSON, and would keep their pages in memory.
+fn compact(pod: &Pod) -> Arc<Pod> {
+    Arc::new(pod.clone())
 }
 
 /// The labels with these `keys` that the `lender` has, and the `borrower` lacks.

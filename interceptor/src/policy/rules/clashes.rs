@@ -42,6 +42,8 @@ struct Claim<'a> {
     end: String,
     /// Its text holds the name of the rule's one namespace.
     spells_namespace: bool,
+    /// See [`fence`].
+    fence: Option<String>,
 }
 
 /// Fails at the first pair that clashes.
@@ -123,6 +125,22 @@ fn tenant_title(field: Option<&Piece>, name: &str) -> String {
     }
 }
 
+/// The fixed text before `{namespace}`, if nothing or a separator follows that, as in `team/{namespace}/*`.
+/// Templates with the same fence give a role only to the namespace that it names, so they need no search.
+fn fence(template: &RuleTemplate) -> Option<String> {
+    let (before, after) = match template.pieces() {
+        [Piece::Namespace, after @ ..] => ("", after),
+        [Piece::Text(before), Piece::Namespace, after @ ..] => (before.as_str(), after),
+        _ => return None,
+    };
+    let is_set_off = match after.first() {
+        None => true,
+        Some(Piece::Text(text)) => text.starts_with(['/', '@']),
+        Some(_) => false,
+    };
+    is_set_off.then(|| before.into())
+}
+
 fn text_of(template: &RuleTemplate) -> String {
     let pieces = template.without_account();
     pieces.iter().map(Piece::to_string).collect()
@@ -144,6 +162,7 @@ impl<'a> Claim<'a> {
                 template,
                 start: String::new(),
                 end: String::new(),
+                fence: fence(template),
                 spells_namespace: rule
                     .selector
                     .one_namespace()
@@ -183,6 +202,9 @@ impl<'a> Claim<'a> {
     }
 
     fn may_clash_with(&self, other: &Self) -> bool {
+        if self.fence.is_some() && self.fence == other.fence {
+            return false;
+        }
         let counts_against =
             |claim: &Self, other: &Self| claim.is_tenants_own() || other.is_anonymous_choice();
         if !counts_against(self, other) || !counts_against(other, self) {

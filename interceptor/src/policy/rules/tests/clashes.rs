@@ -132,8 +132,12 @@ fn thousands_of_tenants_pass_and_too_many_alike_are_refused() {
         format!("match: {{namespace: n{index}}}, allow: ['{{namespace}}/*']")
     })
     .unwrap();
+    rules(2000, |index| {
+        format!("match: {{namespace: 's*'}}, allow: ['{{namespace}}/{index}/*']")
+    })
+    .unwrap();
     let alike = rules(300, |index| {
-        format!("match: {{namespace: '*'}}, allow: ['{{namespace}}/{index}/*']")
+        format!("match: {{namespace: '*'}}, allow: ['{{namespace-label:team}}/{index}/*']")
     });
     assert!(alike.unwrap_err().to_string().contains("too many to check"));
 }

@@ -128,7 +128,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         metadata: metadata.clone(),
         instance: instance.clone(),
         replicas: replicas.clone(),
-        threads: Threads::start()?,
+        threads: Threads::for_agent()?,
     };
     let Core {
         broker,

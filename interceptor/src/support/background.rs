@@ -26,11 +26,22 @@ pub struct Threads {
 
 impl Threads {
     /// One for each kind, so that a large object of one delays none of another.
-    pub fn start() -> io::Result<Self> {
+    pub fn for_agent() -> io::Result<Self> {
         Ok(Self {
             pods: thread("pods")?,
             namespaces: thread("namespaces")?,
             roster: thread("roster")?,
+            rules: thread("rules")?,
+        })
+    }
+
+    /// A server has every pod of the cluster, and each thread that handles them keeps spare memory of its own.
+    pub fn for_server() -> io::Result<Self> {
+        let objects = thread("objects")?;
+        Ok(Self {
+            pods: objects.clone(),
+            namespaces: objects.clone(),
+            roster: objects,
             rules: thread("rules")?,
         })
     }

@@ -13,7 +13,6 @@ use crate::{
     world::{
         NODE, PROXIED_KUBECONFIG,
         agent::{self, BOOT_GUARD, Launch, launch, status_becomes},
-        cluster::NODE_PATH,
         pod::pod,
         rig::Rig,
     },
@@ -42,12 +41,8 @@ fn preflight() -> Result<String> {
 /// The agent measures the gap, and leaves a guard for just as long as it is needed.
 pub fn left_by_the_agent() -> Result<()> {
     let rig = Rig::start()?;
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
-    let label = |value: Option<&str>| {
-        rig.api
-            .patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}))
-    };
+    rig.add_node()?;
+    let label = |value: Option<&str>| rig.label_node(value);
     let start = |instance| {
         Launch {
             instance,

@@ -15,7 +15,6 @@ use crate::{
     world::{
         NODE, NODE_IP,
         agent::{self, Launch, launch, status_becomes},
-        cluster::NODE_PATH,
         old_agent,
         pod::pod,
         rig::Rig,
@@ -40,8 +39,7 @@ fn blocked(flags: &str, says: &[&str]) -> Result<Daemon> {
 pub fn tightening() -> Result<()> {
     let rig = Rig::start()?;
     rig.api.namespace("loose", &[])?;
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    rig.add_node()?;
     let old = agent_named("old", "--profile=kube2iam --supervise").start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
     let loose = rig.run(pod("loose/app").role("loose"))?;
@@ -182,16 +180,14 @@ pub fn following_the_instance() -> Result<()> {
     process::run(&mut agent::cli("detach"))?;
 
     // The previous tool has served IMDSv1 too.
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    rig.add_node()?;
     old_agent::start_stand_in(&rig)?;
     rig.wire(&app, 2)?;
     let flags = format!("--takeover-label=take --host-ip={NODE_IP}");
     let _standing_by = agent_named("new", &flags).start()?;
     app.get(ROLES)?.text()?;
     status_becomes(10, "imdsv1Pods", ["shop/app"])?;
-    rig.api
-        .patch(NODE_PATH, json!({"metadata": {"labels": {"take": "true"}}}))?;
+    rig.label_node(Some("true"))?;
     eventually(20, || {
         has(waiting_for("new")?, &["shop/app: it uses IMDSv1"])
     })
@@ -201,8 +197,7 @@ pub fn following_the_instance() -> Result<()> {
 pub fn takeover_proof() -> Result<()> {
     let rig = Rig::start()?;
     rig.api.namespace("loose", &[])?;
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    rig.add_node()?;
     old_agent::start_stand_in(&rig)?;
     let loose = rig.run(pod("loose/app").role("loose"))?;
     let plain = rig.run(pod("shop/plain"))?;
@@ -220,8 +215,7 @@ pub fn takeover_proof() -> Result<()> {
 
     // An upgrade that drops the label is a takeover too.
     blocked("", &named)?;
-    rig.api
-        .patch(NODE_PATH, json!({"metadata": {"labels": {"take": "true"}}}))?;
+    rig.label_node(Some("true"))?;
     eventually(20, || has(waiting_for("old")?, &named))?;
     assert_eq!(loose.gets("loose")?.session, old_agent::SESSION);
 

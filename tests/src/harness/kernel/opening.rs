@@ -1,15 +1,12 @@
 //! A node opens only for a cause that it has stored, even when no agent is left to object.
 
 use anyhow::{Result, ensure};
-use serde_json::json;
 
 use super::hand_over::waiting_for;
 use crate::{
     process::{self, Daemon, eventually, fails, has, throughout, until},
     world::{
-        NODE,
         agent::{self, Launch, launch},
-        cluster::NODE_PATH,
         old_agent,
         pod::pod,
         rig::{Rig, RigPod},
@@ -47,12 +44,8 @@ fn keeps_closed(before: Daemon, launch: Launch, app: &RigPod, hint: &str) -> Res
 /// Neither a label that was never on nor an acceptance that was used opens it.
 pub fn only_for_a_cause() -> Result<()> {
     let rig = Rig::start()?;
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
-    let label = |value: Option<&str>| {
-        rig.api
-            .patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}))
-    };
+    rig.add_node()?;
+    let label = |value: Option<&str>| rig.label_node(value);
     let named = |instance, flags| Launch {
         instance,
         ..launch(flags)

@@ -12,9 +12,8 @@ use crate::{
     process::{self, Daemon, eventually, has},
     seal, stage,
     world::{
-        FILES, NODE, NODE_IP,
+        FILES, NODE_IP,
         agent::{self, launch},
-        cluster::NODE_PATH,
         daemon, old_agent,
         pod::pod,
         rig::{self, Rig},
@@ -165,8 +164,7 @@ pub fn node_daemons() -> Result<()> {
 /// Standby records too, and tells the previous tool's answers from the real service's.
 pub fn standby_records() -> Result<()> {
     let rig = Rig::start()?;
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
+    rig.add_node()?;
     rig.api.namespace("kiam", &[])?;
     let flags = format!("--profile=kiam --takeover-label=take --host-ip={NODE_IP}");
     let _agent = launch(&flags).start()?;
@@ -178,8 +176,7 @@ pub fn standby_records() -> Result<()> {
     let elsewhere = rig.run(pod("kiam/server").account("my-kiam-server"))?;
     rig.wire(&usual, 2)?;
     rig.wire(&elsewhere, 3)?;
-    rig.api
-        .patch(NODE_PATH, json!({"metadata": {"labels": {"take": "true"}}}))?;
+    rig.label_node(Some("true"))?;
     eventually(20, || {
         has(waiting_for("agent")?, &["1 pod(s)", "kiam/server"])
     })?;
@@ -187,8 +184,7 @@ pub fn standby_records() -> Result<()> {
     agent::status_becomes(20, "mode", "active")?;
     usual.gets(NODE_ROLE)?;
 
-    rig.api
-        .patch(NODE_PATH, json!({"metadata": {"labels": {"take": null}}}))?;
+    rig.label_node(None)?;
     agent::status_becomes(10, "mode", "standby")?;
     old_agent::start_stand_in(&rig)?;
     assert_eq!(agent::status()?["warnings"], json!([]));

@@ -3,15 +3,12 @@
 use std::{fs, net::TcpListener};
 
 use anyhow::{Result, ensure};
-use serde_json::json;
 
 use crate::{
     process::{eventually, has, run, throughout},
     seal,
     world::{
-        NODE,
         agent::{self, LISTENER_PORT, launch, status_becomes},
-        cluster::NODE_PATH,
         old_agent,
         pod::pod,
         rig::Rig,
@@ -41,12 +38,8 @@ pub fn port_taken_first() -> Result<()> {
 /// Only `true`, `force` and `false` change the mode.
 pub fn label() -> Result<()> {
     let rig = Rig::start()?;
-    rig.api
-        .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
-    let set = |value: &str| {
-        rig.api
-            .patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}))
-    };
+    rig.add_node()?;
+    let set = |value: &str| rig.label_node(Some(value));
     let _agent = launch("--takeover-label=take").start()?;
     let leaves_mode = |value: &str, mode: &str| {
         set(value)?;

@@ -8,11 +8,12 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
-    World,
+    NODE, World,
     api::{items, text},
+    cluster::NODE_PATH,
     daemon,
     pod::{Pod, Spec},
 };
@@ -138,6 +139,18 @@ impl Rig {
             json!({"status": {"phase": "Running", "podIP": v4, "podIPs": [{"ip": v4}]}}),
         );
         Ok(())
+    }
+
+    /// Creates the Node's object, which only a takeover needs.
+    pub fn add_node(&self) -> Result<Value> {
+        self.api
+            .create("/api/v1/nodes", json!({"metadata": {"name": NODE}}))
+    }
+
+    /// Sets the Node's label `take`, or with `None` takes it off.
+    pub fn label_node(&self, value: Option<&str>) -> Result<Value> {
+        self.api
+            .patch(NODE_PATH, json!({"metadata": {"labels": {"take": value}}}))
     }
 
     /// Deletes its object, and ends it.

@@ -72,20 +72,20 @@ pub fn command(line: &str) -> Command {
 }
 
 /// Tries until it works, and otherwise fails with the last error.
+///
+/// The last try begins after the deadline. One that began earlier may have seen the old state, and been slow to say so.
 #[track_caller]
 pub fn eventually<T>(seconds: u64, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let began = Instant::now();
     let place = std::panic::Location::caller();
     loop {
-        match attempt() {
-            Err(_) if began.elapsed() < patience(seconds) => {
-                thread::sleep(
-                    (began.elapsed() / 10)
-                        .clamp(Duration::from_millis(2), Duration::from_millis(200)),
-                );
-            }
-            outcome => return outcome.with_context(|| format!("after {seconds} s at {place}")),
+        let is_last = began.elapsed() >= patience(seconds);
+        let outcome = attempt();
+        if outcome.is_ok() || is_last {
+            return outcome.with_context(|| format!("after {seconds} s at {place}"));
         }
+        let pause = began.elapsed() / 10;
+        thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_millis(200)));
     }
 }
 

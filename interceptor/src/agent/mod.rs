@@ -10,11 +10,11 @@ pub mod checkpoint;
 mod core;
 mod datapath;
 mod discovery;
-mod duty;
+pub(crate) mod duty;
 mod early_pods;
 mod first_reading;
 mod inspect;
-mod ledger;
+pub(crate) mod ledger;
 mod observer;
 mod run_folder;
 pub mod supervisor;
@@ -36,7 +36,7 @@ pub use self::{
 };
 use self::{
     datapath::{Datapath, Kernel},
-    duty::{Driver, DutyCell, Event, Proofs, Upkeep},
+    duty::{Driver, DutyCell, Event, Proofs, ThisNode, Upkeep},
     first_reading::FirstReading,
     inspect::Inspector,
     ledger::Ledger,
@@ -62,7 +62,7 @@ const RETRY: Duration = Duration::from_secs(1);
 
 /// The parts that `run` itself needs once all are built.
 struct Loaded {
-    driver: Driver,
+    driver: Driver<ThisNode>,
     inspector: Arc<Inspector>,
     imds: Arc<Imds>,
 }
@@ -211,15 +211,23 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         checkpoints: checkpoints.clone(),
     });
     inspector.serve_pages()?;
-    let upkeep = Upkeep {
+    let node = ThisNode::new(Upkeep {
         flags: flags.clone(),
         duty: duty.clone(),
         datapath,
-        ledger,
+        ledger: ledger.clone(),
+        checkpoints: checkpoints.clone(),
         instance,
+    })?;
+    let proofs = Proofs {
+        flags,
+        ledger,
+        gate,
+        broker,
+        admission,
+        around,
     };
-    let proofs = Proofs::new(&upkeep, gate, &broker, metadata, admission);
-    let driver = Driver::new(upkeep, checkpoints, proofs)?;
+    let driver = Driver::new(node, duty.clone(), checkpoints, proofs);
     Ok(Loaded {
         driver,
         inspector,

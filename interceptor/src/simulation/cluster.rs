@@ -11,6 +11,8 @@ use super::api_server::{ApiServer, Kind};
 use crate::policy::{ALLOWED_ROLES, ROLE, RulesConfigMap};
 
 pub const NAMESPACES: [&str; 2] = ["shop", "bank"];
+/// It comes only with [`Change::OpenLateNamespace`].
+pub const LATE: &str = "late";
 pub const ACCOUNTS: [&str; 3] = ["web", "batch", "admin"];
 pub const LABELS: [&str; 3] = ["red", "green", "blue"];
 /// One for each account in each namespace. The first is `shop/web`.
@@ -19,6 +21,7 @@ pub const PODS: usize = NAMESPACES.len() * ACCOUNTS.len();
 /// What a person does. A pod is named by its place.
 #[derive(Clone, Copy, Debug)]
 pub enum Change {
+    OpenLateNamespace,
     ReplacePod(usize),
     RestartContainer(usize),
     LabelPod(usize, &'static str),
@@ -107,24 +110,18 @@ impl Cluster {
     /// Every pod is allowed its role, and there are no rules.
     pub fn new() -> Self {
         let mut cluster = Self::default();
-        for namespace in NAMESPACES {
-            cluster.publish_namespace(namespace);
-            cluster.pods.extend(ACCOUNTS.map(|account| Pod {
-                uid: format!("{namespace}-{account}"),
-                namespace,
-                account,
-                role: format!("{namespace}-{account}"),
-                labels: BTreeSet::new(),
-                restarts: 0,
-            }));
-        }
-        (0..PODS).for_each(|place| cluster.publish_pod(place));
+        NAMESPACES.into_iter().for_each(|name| cluster.open(name));
         cluster.publish_rules();
         cluster
     }
 
     pub fn is_withdrawn(&self, pod: &Pod) -> bool {
         self.withdrawn_roles.contains(&pod.role)
+    }
+
+    /// Whether an administrator has ever said no to it.
+    pub fn has_refused(&self, pod: &Pod) -> bool {
+        self.is_withdrawn(pod) || self.denials.iter().any(|denial| denial.matches(pod))
     }
 
     /// Whether the pod is to get nothing, once the rules are usable.
@@ -137,6 +134,8 @@ impl Cluster {
         self.changes += 1;
         let name = format!("n{}", self.changes);
         match change {
+            Change::OpenLateNamespace if self.pods.len() > PODS => return,
+            Change::OpenLateNamespace => return self.open(LATE),
             Change::ReplacePod(place) => {
                 let pod = &mut self.pods[place];
                 self.api.delete(Kind::Pods, pod.object());
@@ -187,6 +186,21 @@ impl Cluster {
             }
         }
         self.publish_rules();
+    }
+
+    fn open(&mut self, namespace: &'static str) {
+        self.publish_namespace(namespace);
+        for account in ACCOUNTS {
+            self.pods.push(Pod {
+                uid: format!("{namespace}-{account}"),
+                namespace,
+                account,
+                role: format!("{namespace}-{account}"),
+                labels: BTreeSet::new(),
+                restarts: 0,
+            });
+            self.publish_pod(self.pods.len() - 1);
+        }
     }
 
     fn publish_pod(&self, place: usize) {
@@ -241,7 +255,7 @@ impl Pod {
                 "annotations": {ROLE: self.role},
             },
             "spec": {
-                "nodeName": super::daemons::NODE,
+                "nodeName": super::NODE,
                 "serviceAccountName": self.account,
                 "containers": [{"name": "app"}],
             },

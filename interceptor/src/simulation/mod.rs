@@ -1,14 +1,16 @@
-//! Runs two real agent cores and a server on paused time, and checks the promises after each step.
+//! Runs two real agents and a server on paused time, and checks the promises after each step.
 //!
 //! Only the API server, STS and the node are stand-ins. `CONTRIBUTING.md` says how to replay a seed.
 //!
-//! May use: agent, aws, broker, cluster, identity, kernel, policy, replicas, server, settings, startup.
+//! May use: agent, aws, broker, cluster, gate, identity, imds, kernel, policy, replicas, server, settings, startup.
 
+mod agent;
 mod api_server;
 mod cluster;
-mod daemons;
+mod node;
 mod process;
 mod promises;
+mod server;
 mod step;
 mod stories;
 mod world;
@@ -19,12 +21,26 @@ use self::{
     step::Step,
     world::{Sessions, World},
 };
+use crate::{
+    policy::{Discovered, Policy},
+    settings::CommonFlags,
+    startup,
+};
+
+const NODE: &str = "node";
 
 /// Enough to meet each kind of fault several times.
 const QUICK_SEEDS: Range<u64> = 0..60;
 const STEPS: usize = 60;
 /// A seed fixes the steps. Which of two ready tasks runs first is tokio's choice, so one run may miss a race.
 const REPLAYS: usize = 50;
+
+/// As it is once the real metadata service has answered.
+fn policy(flags: &CommonFlags) -> Policy {
+    let policy = startup::policy(flags).unwrap();
+    policy.discovered.get_or_init(Discovered::default);
+    policy
+}
 
 /// `SEEDS=7` replays one, and `SEEDS=0..100000` runs many.
 fn seeds() -> Box<dyn Iterator<Item = u64>> {

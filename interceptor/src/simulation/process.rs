@@ -2,10 +2,13 @@
 
 use tokio::{
     runtime::{Builder, Runtime},
+    task::LocalSet,
     time::{self, Instant},
 };
 
 pub struct Process {
+    /// For the tasks that share the node with other processes.
+    pub local: LocalSet,
     pub runtime: Runtime,
     pub is_frozen: bool,
 }
@@ -16,6 +19,7 @@ impl Process {
         let mut builder = Builder::new_current_thread();
         let runtime = builder.enable_time().start_paused(true).build().unwrap();
         let mut process = Self {
+            local: LocalSet::new(),
             runtime,
             is_frozen: true,
         };
@@ -33,8 +37,8 @@ impl Process {
     /// Does all that is due until `then`.
     pub fn run_until(&self, then: Instant) {
         if !self.is_frozen {
-            self.runtime
-                .block_on(async { time::sleep_until(then).await });
+            let wait = async { time::sleep_until(then).await };
+            self.local.block_on(&self.runtime, wait);
         }
     }
 }

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use tokio::time::Instant;
 
 use super::{
+    agent::Agent,
     cluster::{Cluster, Pod, Target},
-    daemons::Agent,
 };
 use crate::policy::{Decision, Refusal};
 
@@ -94,8 +94,7 @@ impl Promises {
     }
 
     fn an_outage_changes_nothing(&self, cluster: &Cluster, pod: &Pod) -> Result<()> {
-        let was_ever_denied = cluster.denials.iter().any(|denial| denial.matches(pod));
-        let has_cause = was_ever_denied || cluster.is_withdrawn(pod);
+        let has_cause = cluster.has_refused(pod);
         let was_served = self.served_since.contains_key(&pod.uid);
         ensure!(has_cause || !was_served, "4: {} lost its session", pod.uid);
         Ok(())
@@ -124,6 +123,18 @@ impl Promises {
             Some(no) => bail!("8: {} is served, and was refused by {no:?}", pod.uid),
         }
     }
+}
+
+/// An agent asks for the node only if it would serve every pod that it has heard is served.
+pub fn a_change_is_proven(cluster: &Cluster, agent: &Agent) -> Result<()> {
+    let vouched_for = agent.node.vouched_for.take();
+    for pod in &cluster.pods {
+        let would_lose = agent.image.is_worse_for == Some(pod.namespace)
+            && vouched_for.contains(&pod.uid)
+            && !cluster.has_refused(pod);
+        ensure!(!would_lose, "5: a change goes ahead that fails {}", pod.uid);
+    }
+    Ok(())
 }
 
 /// One that reads a label may have to wait for a list of pods. No other waits for anything.

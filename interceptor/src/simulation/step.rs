@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::{
     api_server::{Fault, Kind},
-    cluster::{ACCOUNTS, Change, LABELS, NAMESPACES, PODS, Target},
+    cluster::{ACCOUNTS, Change, LABELS, LATE, NAMESPACES, PODS, Target},
 };
 
 /// Only `Wait` takes time.
@@ -24,7 +24,11 @@ pub enum Step {
     Kill(Daemon),
     /// The session of the pod in this place, on duty.
     Flush(usize),
+    /// It is held back at the gate until `HandOver`.
     StartSuccessor,
+    /// The same, and STS does not trust it with the roles of this namespace.
+    StartWorseSuccessor(&'static str),
+    /// The successor goes ahead as soon as its proof passes.
     HandOver,
     StsIsDown(bool),
     DiskIsFull(bool),
@@ -50,7 +54,7 @@ impl Step {
         let daemon = one_of(random, [OnDuty, OnDuty, Successor, Successor, Server]);
         let kind = one_of(random, Kind::ALL);
         let fault = one_of(random, [Fault::Slow, Fault::Throttled, Fault::Silent]);
-        match random.u8(..32) {
+        match random.u8(..34) {
             0..3 => Self::Break(daemon, kind, fault),
             3..5 => Self::CutOff(daemon),
             5..9 => Self::Heal(daemon),
@@ -58,7 +62,8 @@ impl Step {
             10 => Self::Thaw(daemon),
             11..14 => Self::Kill(daemon),
             14..16 => Self::StartSuccessor,
-            16 => Self::HandOver,
+            16 | 32 => Self::HandOver,
+            33 => Self::StartWorseSuccessor(one_of(random, [NAMESPACES[0], LATE])),
             17 => Self::StsIsDown(random.bool()),
             18 => Self::DiskIsFull(random.bool()),
             19 => Self::Flush(random.usize(..PODS)),
@@ -72,7 +77,7 @@ fn change(random: &mut Rng) -> Change {
     let namespace = one_of(random, NAMESPACES);
     let label = one_of(random, LABELS);
     let account = one_of(random, ACCOUNTS);
-    match random.u8(..16) {
+    match random.u8(..17) {
         0 => Change::ReplacePod(pod),
         1..3 => Change::RestartContainer(pod),
         3..5 => Change::LabelPod(pod, label),
@@ -84,7 +89,8 @@ fn change(random: &mut Rng) -> Change {
         12 => Change::AddRuleWithNewLabel,
         13 => Change::AddInvalidRule,
         14 => Change::MistypeDenial,
-        _ => Change::MendRules,
+        15 => Change::MendRules,
+        _ => Change::OpenLateNamespace,
     }
 }
 

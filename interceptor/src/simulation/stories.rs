@@ -2,7 +2,7 @@
 
 use super::{
     api_server::{Fault::*, Kind::*},
-    cluster::{Change::*, Target},
+    cluster::{Change::*, LATE, Target},
     step::{
         Daemon::*,
         Step::{self, *},
@@ -22,7 +22,7 @@ const A_MOMENT: Step = Wait(100);
 #[track_caller]
 fn play(steps: &[Step]) {
     for sessions in [Sessions::FromSts, Sessions::FromServer] {
-        if let Err(broken) = World::play(sessions, &[steps, &[A_SECOND]].concat()) {
+        if let Err(broken) = World::play(sessions, &[steps, &[A_SECOND; 5]].concat()) {
             panic!("{broken:#}");
         }
     }
@@ -141,5 +141,22 @@ fn a_successor_drops_a_session_that_was_flushed_within_its_first_second() {
         let mut steps = vec![Wait(offset), Flush(WEB), Wait(400), StartSuccessor];
         steps.extend([Flush(WEB), A_SECOND, HandOver]);
         play(&steps);
+    }
+}
+
+#[test]
+fn a_namespace_that_is_read_in_the_midst_of_a_proof_hides_no_loss() {
+    for offset in (0..25).map(|tenths| tenths * 100) {
+        play(&[
+            StartWorseSuccessor(LATE),
+            A_SECOND,
+            Break(Successor, Namespaces, Throttled),
+            Edit(OpenLateNamespace),
+            Wait(3000 + offset),
+            HandOver,
+            Heal(Successor),
+            Wait(offset / 2),
+            Edit(AllowAnotherRole(LATE)),
+        ]);
     }
 }

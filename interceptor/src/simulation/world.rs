@@ -1,17 +1,20 @@
 //! One node with its agents, a server and the cluster, and how each step changes them.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{fs, mem, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 use tokio::time::Instant;
 
 use super::{
+    NODE,
+    agent::{Agent, AgentImage},
     api_server::{Fault, Kind, Link},
     cluster::{Change, Cluster},
-    daemons::{Agent, AgentImage, Directory, NODE},
+    node::Machine,
     process::Process,
-    promises::Promises,
+    promises::{self, Promises},
+    server::Directory,
     step::{Daemon, Step},
 };
 use crate::{
@@ -41,7 +44,11 @@ pub struct World {
     sts: Arc<FakeSource>,
     /// By [`Daemon`].
     links: [Arc<Link>; 3],
+    machine: Rc<Machine>,
     agent_image: AgentImage,
+    /// How many agents' pods there have been.
+    instances: usize,
+    /// The one that is on duty, or was last.
     on_duty: Option<Agent>,
     successor: Option<Agent>,
     server_flags: ServerFlags,
@@ -66,7 +73,11 @@ impl World {
 
     fn new(sessions: Sessions) -> Self {
         let run_folder = tempfile::tempdir().unwrap();
-        let run_dir = format!("--run-dir={}", run_folder.path().display());
+        let folder = run_folder.path().display();
+        let (run_dir, no_pins) = (
+            format!("--run-dir={folder}"),
+            format!("--bpf-mount={folder}"),
+        );
         let common = [
             "--rules-config-map=kube-system/rules",
             "--base-role-arn",
@@ -74,7 +85,7 @@ impl World {
         ];
         let mut agent_flags = [
             &common[..],
-            &[&run_dir, "--node", NODE, "--startup-spread=0s"],
+            &[&run_dir, &no_pins, "--node", NODE, "--startup-spread=0s"],
         ]
         .concat();
         let (cluster, sts) = (Cluster::new(), FakeSource::new());
@@ -93,10 +104,13 @@ impl World {
             cluster,
             promises: Promises::default(),
             sts,
+            machine: Rc::default(),
             agent_image: AgentImage {
                 flags: settings::agent(&agent_flags),
                 source,
+                is_worse_for: None,
             },
+            instances: 0,
             on_duty: None,
             successor: None,
             server_flags: settings::server(&common),
@@ -104,8 +118,9 @@ impl World {
             server: None,
             run_folder,
         };
+        world.agent_image.flags.on_node.run_dir().create().unwrap();
         world.start_server();
-        world.fill_duty();
+        world.start_on_duty(world.agent_image.clone());
         world
     }
 
@@ -114,7 +129,6 @@ impl World {
     }
 
     fn take(&mut self, step: Step) -> Result<()> {
-        let now = self.now;
         match step {
             Step::Wait(0) => {}
             Step::Wait(millis) => return self.wait(Duration::from_millis(millis)),
@@ -127,27 +141,16 @@ impl World {
                     Kind::ALL.map(|kind| (kind, Fault::Silent)).into()
             }
             Step::Heal(daemon) => self.link(daemon).faults.lock().clear(),
-            Step::Freeze(daemon) => {
-                if daemon == Daemon::OnDuty {
-                    self.promises.agent_stopped(now);
-                }
-                if let Some(process) = self.process(daemon) {
-                    process.is_frozen = true;
-                }
-            }
-            Step::Thaw(daemon) => {
-                if let Some(process) = self.process(daemon) {
-                    process.thaw(now);
-                }
-            }
+            Step::Freeze(daemon) => self.freeze(daemon, true),
+            Step::Thaw(daemon) => self.freeze(daemon, false),
             Step::Kill(Daemon::Server) => self.start_server(),
+            Step::Kill(Daemon::Successor) if self.on_duty.is_none() => {}
             Step::Kill(Daemon::Successor) => self.successor = None,
-            Step::Kill(Daemon::OnDuty) => {
-                self.promises.agent_stopped(now);
-                self.on_duty = None;
-                self.fill_duty();
-            }
-            Step::StartSuccessor => self.successor = Some(self.start_agent(Daemon::Successor)),
+            Step::Kill(Daemon::OnDuty) => self.kill_on_duty(),
+            Step::StartSuccessor => self.start_successor(None),
+            // With the server, no agent has rights of its own.
+            Step::StartWorseSuccessor(_) if self.sessions == Sessions::FromServer => {}
+            Step::StartWorseSuccessor(namespace) => self.start_successor(Some(namespace)),
             Step::Flush(place) => self.flush(place),
             Step::HandOver => self.hand_over(),
             Step::StsIsDown(is_down) => self.sts.set_down(is_down),
@@ -163,6 +166,10 @@ impl World {
             for process in agents.map(|agent| &agent.process).chain(&self.server) {
                 process.run_until(self.now);
             }
+            self.follow_duty();
+            for agent in self.on_duty.iter().chain(&self.successor) {
+                promises::a_change_is_proven(&self.cluster, agent)?;
+            }
             if let Some(agent) = self.on_duty.as_ref().filter(|_| self.is_answering()) {
                 let heard = *self.link(Daemon::OnDuty).rules_heard.lock();
                 self.promises.check(&self.cluster, agent, heard, self.now)?;
@@ -173,23 +180,59 @@ impl World {
 
     fn is_answering(&self) -> bool {
         let agent = self.on_duty.as_ref();
-        agent.is_some_and(|agent| !agent.process.is_frozen)
+        agent.is_some_and(|agent| agent.is_on_duty() && !agent.process.is_frozen)
     }
 
     fn link(&self, daemon: Daemon) -> &Arc<Link> {
         &self.links[daemon as usize]
     }
 
-    fn process(&mut self, daemon: Daemon) -> Option<&mut Process> {
-        match daemon {
-            Daemon::OnDuty => Some(&mut self.on_duty.as_mut()?.process),
-            Daemon::Successor => Some(&mut self.successor.as_mut()?.process),
-            Daemon::Server => self.server.as_mut(),
+    fn freeze(&mut self, daemon: Daemon, is_frozen: bool) {
+        if daemon == Daemon::OnDuty && is_frozen {
+            self.promises.agent_stopped(self.now);
+        }
+        let agent = match daemon {
+            Daemon::OnDuty => self.on_duty.as_mut(),
+            Daemon::Successor => self.successor.as_mut(),
+            Daemon::Server => None,
+        };
+        let process = match agent {
+            Some(agent) => {
+                agent.node.is_frozen.set(is_frozen);
+                Some(&mut agent.process)
+            }
+            None => self.server.as_mut().filter(|_| daemon == Daemon::Server),
+        };
+        match process {
+            Some(process) if is_frozen => process.is_frozen = true,
+            Some(process) => process.thaw(self.now),
+            None => {}
         }
     }
 
-    fn start_agent(&self, place: Daemon) -> Agent {
-        Agent::start(&self.agent_image, self.link(place), self.now)
+    fn start_on_duty(&mut self, image: AgentImage) {
+        let link = self.link(Daemon::OnDuty);
+        self.on_duty = Some(Agent::start(image, &self.machine, link, self.now));
+        self.forget_delegated_sessions();
+    }
+
+    fn start_successor(&mut self, is_worse_for: Option<&'static str>) {
+        self.instances += 1;
+        let mut image = self.agent_image.clone();
+        image.flags.on_node.instance = format!("successor{}", self.instances);
+        image.is_worse_for = is_worse_for;
+        self.successor = None;
+        let agent = Agent::start(image, &self.machine, self.link(Daemon::Successor), self.now);
+        agent.node.is_held_back.set(true);
+        self.successor = Some(agent);
+    }
+
+    fn kill_on_duty(&mut self) {
+        self.promises.agent_stopped(self.now);
+        let image = self.on_duty.take().map(|agent| agent.image);
+        if let (Some(image), None) = (image, &self.successor) {
+            self.start_on_duty(image);
+        }
     }
 
     fn start_server(&mut self) {
@@ -207,24 +250,22 @@ impl World {
         }
     }
 
-    fn hand_over(&mut self) {
-        if self.is_answering() && self.successor.is_some() {
-            self.on_duty.take().unwrap().leave();
-            self.fill_duty();
+    fn hand_over(&self) {
+        if let Some(successor) = &self.successor {
+            successor.node.is_held_back.set(false);
         }
     }
 
-    fn fill_duty(&mut self) {
-        let mut agent = match self.successor.take() {
-            Some(successor) => {
-                self.links.swap(Daemon::OnDuty as _, Daemon::Successor as _);
-                successor
-            }
-            None => self.start_agent(Daemon::OnDuty),
-        };
-        agent.process.thaw(self.now);
-        agent.begin();
-        self.on_duty = Some(agent);
+    /// An agent that has been relieved stays, in the successor's place.
+    fn follow_duty(&mut self) {
+        if self.successor.as_ref().is_some_and(Agent::is_on_duty) {
+            mem::swap(&mut self.on_duty, &mut self.successor);
+            self.links.swap(Daemon::OnDuty as _, Daemon::Successor as _);
+            self.forget_delegated_sessions();
+        }
+    }
+
+    fn forget_delegated_sessions(&mut self) {
         if self.sessions == Sessions::FromServer {
             self.promises.forget_sessions();
         }
@@ -245,11 +286,16 @@ impl World {
             self.take_all(&[Step::Heal(daemon), Step::Thaw(daemon)])?;
         }
         self.take_all(&[Step::StsIsDown(false), Step::Edit(Change::MendRules)])?;
+        let mut agents = self.on_duty.iter().chain(&self.successor);
+        if agents.any(|agent| agent.image.is_worse_for.is_some()) {
+            self.take_all(&[Step::StartSuccessor, Step::HandOver])?;
+        }
         self.take_all(&RECOVERY)
     }
 
     fn is_well(&self) -> Result<()> {
         let agent = self.on_duty.as_ref().unwrap();
+        ensure!(agent.is_on_duty(), "nobody is on duty");
         let rules_fault = agent.core.rules.health().error;
         ensure!(rules_fault.is_none(), "status says {rules_fault:?}");
         for pod in &self.cluster.pods {

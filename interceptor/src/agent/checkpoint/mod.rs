@@ -12,7 +12,7 @@ use std::{mem, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::{sync::Notify, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 #[cfg(test)]
@@ -22,7 +22,7 @@ pub use self::{
     file::{histories, read, remove},
 };
 use self::{contents::snapshot, token_key::TokenKey};
-use super::{Surroundings, run_folder};
+use super::Surroundings;
 use crate::{
     broker::{Broker, Storing},
     cluster::Watch,
@@ -51,6 +51,7 @@ pub struct Checkpoints {
     pub token_key: TokenKey,
     /// Held from a snapshot until it is saved, so that an older one cannot overtake it.
     writing: Mutex<()>,
+    needs_mending: Notify,
     /// Why the last write failed.
     pub fault: Warning,
 }
@@ -70,6 +71,7 @@ impl Checkpoints {
             watches,
             around: around.clone(),
             writing: Mutex::default(),
+            needs_mending: Notify::new(),
             fault: Warning::default(),
         }))
     }
@@ -133,7 +135,7 @@ impl Checkpoints {
                 _ = options.changed() => {}
                 _ = usage.changed() => {}
                 _ = histories.changed() => {}
-                () = self.needs_mending() => {}
+                () = self.needs_mending.notified() => {}
                 () = over.cancelled() => {}
             }
         }
@@ -148,12 +150,10 @@ impl Checkpoints {
         }
     }
 
-    async fn needs_mending(&self) {
-        loop {
-            sleep(run_folder::CHECK_PERIOD).await;
-            if self.fault.get().is_some() || file::is_missing(&self.run_dir) {
-                return;
-            }
+    /// Has it written again if it is gone, or if the last write failed.
+    pub fn restore(&self) {
+        if self.fault.get().is_some() || file::is_missing(&self.run_dir) {
+            self.needs_mending.notify_one();
         }
     }
 

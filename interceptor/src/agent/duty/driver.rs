@@ -4,23 +4,22 @@
 //! the kernel *holds* each call: it drops the SYN, and TCP sends it again within milliseconds, until
 //! the new agent answers.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, mem, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use tokio::time::sleep;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{
-    DutyCell, Event, Proofs,
-    machine::{Phase, Rest, Task},
+    DutyCell, DutyTasks, Event, Node, Proofs, Task,
+    machine::{Phase, Rest},
     predecessor::{COMEBACK, Predecessor},
-    upkeep::{CHECK_PERIOD, Upkeep},
+    upkeep::CHECK_PERIOD,
 };
 use crate::{
     agent::{
         checkpoint::Checkpoints,
-        datapath::{Datapath, Lock, LockFile, detach, owner},
+        datapath::{detach, owner},
         early_pods,
     },
     formats::report::Mode,
@@ -42,34 +41,25 @@ const AFTER_FAILURE: Backoff = Backoff {
 };
 
 /// The one task that changes who serves the node.
-pub struct Driver {
-    flags: NodeFlags,
+pub(crate) struct Driver<N: Node> {
+    node: N,
     duty: DutyCell,
-    datapath: Arc<Datapath>,
     checkpoints: Arc<Checkpoints>,
     proofs: Proofs,
-    lock_file: LockFile,
-    lock: Option<Lock>,
-    upkeep: Upkeep,
-    upkeep_tasks: TaskTracker,
-    duty_over: CancellationToken,
+    lock: Option<N::Lock>,
+    tasks: DutyTasks,
 }
 
-impl Driver {
-    pub fn new(upkeep: Upkeep, checkpoints: Arc<Checkpoints>, proofs: Proofs) -> Result<Self> {
-        let flags = upkeep.flags.on_node.clone();
-        Ok(Self {
-            lock_file: LockFile::open(flags.run_dir())?,
-            flags,
-            duty: upkeep.duty.clone(),
-            datapath: upkeep.datapath.clone(),
+impl<N: Node> Driver<N> {
+    pub fn new(node: N, duty: DutyCell, checkpoints: Arc<Checkpoints>, proofs: Proofs) -> Self {
+        Self {
+            node,
+            duty,
             checkpoints,
             proofs,
             lock: None,
-            upkeep,
-            upkeep_tasks: TaskTracker::new(),
-            duty_over: CancellationToken::new(),
-        })
+            tasks: DutyTasks::default(),
+        }
     }
 
     /// Returns after it is told to `stop`, with the listeners closed and the lock released.
@@ -111,14 +101,14 @@ impl Driver {
             Task::Challenge(rest) => self.challenge(rest).await?,
             Task::Queue => {
                 sleep(HEAD_START).await;
-                self.hold(self.lock_file.queue().await?)
+                self.hold(self.node.queue_for_lock().await?)
             }
-            Task::Demand => match owner::check(&self.flags) {
-                Ok(()) => self.hold(self.lock_file.demand().await?),
+            Task::Demand => match owner::check(self.flags()) {
+                Ok(()) => self.hold(self.node.demand_lock().await?),
                 Err(owned) => Event::Excluded(owned.to_string()),
             },
             Task::AwaitOwnership => {
-                while owner::check(&self.flags).is_err() {
+                while owner::check(self.flags()).is_err() {
                     sleep(CHECK_PERIOD).await;
                 }
                 Event::Admitted
@@ -126,7 +116,7 @@ impl Driver {
             Task::Begin => self.begin().await?,
             Task::ProveTakeover(rest) => {
                 sleep(length_of(rest)).await;
-                verdict(self.proofs.of_takeover().await)
+                verdict(self.proofs.of_takeover(&self.node).await)
             }
             Task::ProveOpening(rest) => {
                 sleep(length_of(rest)).await;
@@ -141,7 +131,11 @@ impl Driver {
         })
     }
 
-    fn hold(&mut self, lock: Lock) -> Event {
+    fn flags(&self) -> &NodeFlags {
+        &self.proofs.flags.on_node
+    }
+
+    fn hold(&mut self, lock: N::Lock) -> Event {
         self.lock = Some(lock);
         Event::GotLock
     }
@@ -155,10 +149,11 @@ impl Driver {
             // An agent that knows less than the one on duty must not replace it.
             self.duty.until(|duty| duty.listed).await;
             // Another release's agent must be told so, and not of pods that it would refuse.
-            if let Err(owned) = owner::check(&self.flags) {
+            if let Err(owned) = owner::check(self.flags()) {
                 return Event::Excluded(owned.to_string());
             }
-            verdict(self.proofs.of_succession(self.duty.now().intent).await)
+            let intent = self.duty.now().intent;
+            verdict(self.proofs.of_succession(&self.node, intent).await)
         };
         tokio::select! {
             biased;
@@ -171,15 +166,15 @@ impl Driver {
     }
 
     /// Any agent is better than none, so this needs no proof.
-    async fn abandoned_lock(&self) -> Result<Lock> {
+    async fn abandoned_lock(&self) -> Result<N::Lock> {
         loop {
-            let lock = self.lock_file.queue().await?;
-            match Predecessor::of(&self.flags) {
-                Some(predecessor) if predecessor.is_coming_back().await => drop(lock),
+            let lock = self.node.queue_for_lock().await?;
+            match Predecessor::of(self.flags()) {
+                Some(predecessor) if predecessor.is_coming_back(&self.node).await => drop(lock),
                 _ => return Ok(lock),
             }
             sleep(COMEBACK).await;
-            if let Some(lock) = self.lock_file.try_take()? {
+            if let Some(lock) = self.node.try_lock()? {
                 return Ok(lock);
             }
         }
@@ -187,75 +182,44 @@ impl Driver {
 
     async fn begin(&mut self) -> Result<Event> {
         let lock = self.lock.take();
-        if let Err(detached) = detach::check(&self.flags) {
+        if let Err(detached) = detach::check(self.flags()) {
             return Ok(Event::Detached(detached.to_string()));
         }
-        if let Err(owned) = owner::check(&self.flags) {
+        if let Err(owned) = owner::check(self.flags()) {
             return Ok(Event::Excluded(owned.to_string()));
         }
         self.lock = lock;
-        if Predecessor::of(&self.flags).is_some() {
+        if Predecessor::of(self.flags()).is_some() {
             self.checkpoints.read_again().await;
         }
-        if owner::current(&self.flags).is_none() {
-            owner::claim(&self.flags)?;
-        }
         let storing = self.checkpoints.begin();
-        let changed_port = self.datapath.changes_port()?;
-        let mode = self.datapath.open().await?;
-        let Upkeep { flags, ledger, .. } = &self.upkeep;
+        let mode = self.node.open(&self.tasks).await?;
+        let Proofs { flags, ledger, .. } = &self.proofs;
         ledger.sign(mode != Mode::Standby);
         early_pods::note_decision(flags, ledger);
-        self.flags.run_dir().point_socket_at(&self.flags.instance)?;
+        self.flags()
+            .run_dir()
+            .point_socket_at(&self.flags().instance)?;
         info!("on duty");
 
-        // They run on this thread, so none of them reports before `Began` is in.
-        self.duty_over = CancellationToken::new();
-        self.upkeep_tasks.spawn(
-            self.checkpoints
-                .clone()
-                .write_until(storing, self.duty_over.clone()),
-        );
-        self.start_task(self.checkpoints.clone().learn_facts());
-        self.start_task(self.upkeep.clone().mend_hooks(changed_port));
-        self.start_task(self.upkeep.clone().follow_uplinks());
-        self.start_task(self.upkeep.clone().mend_boot_guard());
-        self.start_task(self.upkeep.clone().note_label());
-        self.start_task(self.upkeep.clone().lay_first_wires());
-        self.start_task(self.upkeep.clone().hold_place(self.lock_file.clone()));
+        let write = |over| self.checkpoints.clone().write_until(storing, over);
+        self.tasks.spawn_to_finish(write);
         Ok(Event::Began(mode))
     }
 
-    fn start_task(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.upkeep_tasks
-            .spawn(self.duty_over.clone().run_until_cancelled_owned(task));
-    }
-
     async fn enter(&self, mode: Mode) -> Event {
-        if let Err(error) = self.datapath.enter(mode).await {
-            let objection = Event::Objection(format!("{error:#}"));
-            self.duty.report(objection.clone());
-            sleep(CHECK_PERIOD).await;
-            return objection;
-        }
-        if mode == Mode::Active {
-            early_pods::note_last(&self.upkeep.ledger, &self.datapath.kernel.callers);
-        }
-        self.upkeep.check_uplinks().await;
-        Event::ModeIs(mode)
+        let Err(error) = self.node.enter(mode).await else {
+            return Event::ModeIs(mode);
+        };
+        let objection = Event::Objection(format!("{error:#}"));
+        self.duty.report(objection.clone());
+        sleep(CHECK_PERIOD).await;
+        objection
     }
 
     async fn leave(&mut self) -> Event {
-        self.duty_over.cancel();
-        self.upkeep_tasks.close();
-        self.upkeep_tasks.wait().await;
-        self.datapath.close().await;
-        if let Err(error) = detach::clear_if_missed(&self.flags) {
-            warn!(
-                error = format!("{error:#}"),
-                "run `interceptor detach` again"
-            );
-        }
+        mem::take(&mut self.tasks).end().await;
+        self.node.close().await;
         self.lock = None;
         info!("left the node to the next agent");
         Event::Left

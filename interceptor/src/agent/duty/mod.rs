@@ -4,11 +4,12 @@
 //! an upgrade. In a *takeover* the node passes from the previous tool, such as kube2iam, to us.
 //! Each needs its [`proof`] first.
 //!
-//! [`machine`] and [`node_state`] decide, with no I/O. [`driver`] does what they say.
+//! [`machine`] and [`node_state`] decide, with no I/O. [`driver`] does what they say, to a [`Node`].
 
 mod driver;
 mod intent;
 mod machine;
+mod node;
 mod node_state;
 mod predecessor;
 mod previous_tool;
@@ -17,16 +18,19 @@ mod readiness;
 mod replay;
 #[cfg(test)]
 mod simulation;
+mod this_node;
 mod upkeep;
 
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+pub(crate) use self::{driver::Driver, node::Node};
 pub use self::{
-    driver::Driver,
     intent::{TakeoverIntent, follow_label},
-    machine::{Duty, Event},
+    machine::{Duty, Event, Task},
+    node::DutyTasks,
     proof::Proofs,
+    this_node::ThisNode,
     upkeep::Upkeep,
 };
 

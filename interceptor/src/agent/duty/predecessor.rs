@@ -7,6 +7,7 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
+use super::Node;
 use crate::{
     formats::{
         admin::Command,
@@ -16,7 +17,6 @@ use crate::{
         serving::Serving,
     },
     settings::NodeFlags,
-    support::admin,
 };
 
 /// How long one that has crashed has to come back. Its supervisor needs a fraction of this.
@@ -38,11 +38,11 @@ pub struct Account {
 
 impl Account {
     /// `None` if the agent at that socket does not answer.
-    pub async fn of(socket: &Path) -> Option<Self> {
+    pub async fn of(node: &impl Node, socket: &Path) -> Option<Self> {
         let (status, serving, inventory) = tokio::try_join!(
-            admin::ask(socket, &Command::Status),
-            admin::ask(socket, &Command::Serving),
-            admin::ask(socket, &Command::Inventory),
+            node.ask(socket, &Command::Status),
+            node.ask(socket, &Command::Serving),
+            node.ask(socket, &Command::Inventory),
         )
         .ok()?;
         Some(Self {
@@ -74,19 +74,19 @@ impl Predecessor {
     }
 
     /// Whether it has crashed, and is not on duty again yet. One that stops removes its socket.
-    pub async fn is_coming_back(&self) -> bool {
-        match admin::ask::<Outstanding>(&self.socket, &Command::Ready).await {
+    pub async fn is_coming_back(&self, node: &impl Node) -> bool {
+        match node.ask::<Outstanding>(&self.socket, &Command::Ready).await {
             Ok(outstanding) => outstanding.contains_key(START) || outstanding.contains_key(DUTY),
             Err(_) => self.socket.exists(),
         }
     }
 
     /// `None` if it has gone. One that is coming back is waited for, since its crash must not let a worse agent in.
-    pub async fn account(&self) -> Option<Account> {
+    pub async fn account(&self, node: &impl Node) -> Option<Account> {
         let mut deadline = None;
         loop {
-            let account = Account::of(&self.socket).await;
-            if !self.is_coming_back().await && account.is_some() {
+            let account = Account::of(node, &self.socket).await;
+            if !self.is_coming_back(node).await && account.is_some() {
                 return account;
             }
             let deadline = *deadline.get_or_insert(Instant::now() + COMEBACK);

@@ -8,18 +8,13 @@ use std::{
 use futures::{StreamExt, stream};
 
 use super::{
-    TakeoverIntent, Upkeep,
+    Node, TakeoverIntent,
     predecessor::{Account, Predecessor},
-    previous_tool::PreviousTool,
     replay::PastCalls,
 };
 use crate::{
-    agent::{datapath::Datapath, ledger::Ledger},
-    aws::{InstanceOptions, MetadataService},
-    broker::{
-        Broker, Entry, Roster,
-        usage::{self, Usage},
-    },
+    agent::{Surroundings, ledger::Ledger},
+    broker::{Broker, Entry, Roster, usage},
     compat,
     formats::{
         report::Mode,
@@ -29,7 +24,7 @@ use crate::{
     identity::PodCgroup,
     imds::Admission,
     policy::Platform,
-    settings::AgentFlags,
+    settings::{AgentFlags, Attachment},
 };
 
 /// So that a proof is no burst for the previous tool.
@@ -37,67 +32,35 @@ const QUESTIONS_AT_ONCE: usize = 32;
 
 /// This agent as the one that wants the node.
 pub struct Proofs {
-    flags: Arc<AgentFlags>,
-    datapath: Arc<Datapath>,
-    ledger: Arc<Ledger>,
-    instance: Arc<InstanceOptions>,
-    gate: Arc<Gate>,
-    roster: Arc<Roster>,
-    usage: Arc<Usage>,
-    metadata: Arc<MetadataService>,
-    admission: Arc<Admission>,
-    previous_tool: PreviousTool,
+    pub flags: Arc<AgentFlags>,
+    pub ledger: Arc<Ledger>,
+    pub gate: Arc<Gate>,
+    pub broker: Arc<Broker>,
+    pub admission: Arc<Admission>,
+    pub around: Surroundings,
 }
 
 impl Proofs {
-    pub fn new(
-        upkeep: &Upkeep,
-        gate: Arc<Gate>,
-        broker: &Broker,
-        metadata: Arc<MetadataService>,
-        admission: Arc<Admission>,
-    ) -> Self {
-        let Upkeep {
-            flags,
-            datapath,
-            ledger,
-            instance,
-            ..
-        } = upkeep.clone();
-        let previous_tool = PreviousTool {
-            callers: datapath.kernel.callers.clone(),
-            netns_thread: datapath.netns_thread.clone(),
-        };
-        Self {
-            flags,
-            datapath,
-            ledger,
-            instance,
-            gate,
-            roster: broker.resolver.roster.clone(),
-            usage: broker.usage.clone(),
-            metadata,
-            admission,
-            previous_tool,
-        }
-    }
-
     /// This agent, with its `intent`, would answer every call that the one on duty does.
-    pub async fn of_succession(&self, intent: Option<TakeoverIntent>) -> Result<(), Blocked> {
+    pub(super) async fn of_succession(
+        &self,
+        node: &impl Node,
+        intent: Option<TakeoverIntent>,
+    ) -> Result<(), Blocked> {
         let Some(predecessor) = Predecessor::of(&self.flags.on_node) else {
             return Ok(());
         };
-        let Some(account) = predecessor.account().await else {
+        let Some(account) = predecessor.account(node).await else {
             return Ok(());
         };
         self.ledger.hear(&account.serving.accepted);
         match (account.status.mode, intent) {
             (Mode::Standby, Some(TakeoverIntent::Always)) if account.stands_by() => {
-                self.takeover(&account).await
+                self.takeover(node, &account).await
             }
             (Mode::Standby, _) => Ok(()),
             (_, Some(TakeoverIntent::StandBy)) => self.of_opening(),
-            _ => self.succession(&predecessor, account).await,
+            _ => self.succession(node, &predecessor, account).await,
         }
     }
 
@@ -110,17 +73,22 @@ impl Proofs {
         self.gate.judge_opening(&self.ledger.spent())
     }
 
-    async fn succession(&self, predecessor: &Predecessor, account: Account) -> Result<(), Blocked> {
+    async fn succession(
+        &self,
+        node: &impl Node,
+        predecessor: &Predecessor,
+        account: Account,
+    ) -> Result<(), Blocked> {
         let spent = self.ledger.spent();
-        let cut_off = self.datapath.host_losses().await;
+        let cut_off = node.host_losses().await;
         self.gate.judge_host(cut_off, &spent)?;
 
         let mut losses = self.losses_against(&account).await;
         // Meanwhile a pod may have lost something to another cause than this change.
         if !losses.is_empty()
-            && let Some(now) = predecessor.account().await
+            && let Some(now) = predecessor.account(node).await
         {
-            let replayed = self.past_calls(&now).losses(&self.roster, &self.admission);
+            let replayed = self.past_calls(&now).losses(self.roster(), &self.admission);
             let served = now.serving.pods.iter();
             let still: HashSet<_> = served
                 .chain(replayed.iter().map(|loss| &loss.served))
@@ -137,7 +105,7 @@ impl Proofs {
         let needs_nothing = |pod: &Served| {
             let is_idle =
                 |entry: Arc<Entry>| entry.pod.brings_credentials() && !past.used_node_role(&entry);
-            pod.exempt && self.roster.get(&pod.uid).is_some_and(is_idle)
+            pod.exempt && self.roster().get(&pod.uid).is_some_and(is_idle)
         };
         let mut serving = account.serving.clone();
         serving
@@ -150,6 +118,7 @@ impl Proofs {
 
     fn past_calls<'a>(&self, account: &'a Account) -> PastCalls<'a> {
         let requires_tokens = self
+            .around
             .instance
             .known()
             .is_some_and(|options| options.requires_tokens);
@@ -158,7 +127,7 @@ impl Proofs {
 
     /// One cause is enough for each pod.
     fn add_replayed(&self, losses: &mut Vec<Loss>, past: &PastCalls) {
-        let mut replayed = past.losses(&self.roster, &self.admission);
+        let mut replayed = past.losses(self.roster(), &self.admission);
         replayed.retain(|new| losses.iter().all(|loss| loss.served.uid != new.served.uid));
         losses.append(&mut replayed);
     }
@@ -169,34 +138,36 @@ impl Proofs {
     }
 
     /// This agent would serve every pod that the previous tool does.
-    pub async fn of_takeover(&self) -> Result<(), Blocked> {
-        let own = Account::of(&self.flags.on_node.own_socket()).await;
-        self.takeover(&own.ok_or_else(Blocked::unproven)?).await
+    pub(super) async fn of_takeover(&self, node: &impl Node) -> Result<(), Blocked> {
+        let own = Account::of(node, &self.flags.on_node.own_socket()).await;
+        self.takeover(node, &own.ok_or_else(Blocked::unproven)?)
+            .await
     }
 
     /// `account` is that of the agent which has stood by.
-    async fn takeover(&self, account: &Account) -> Result<(), Blocked> {
+    async fn takeover(&self, node: &impl Node, account: &Account) -> Result<(), Blocked> {
         let has_audited = account.status.audit;
-        let nodes_role = self.metadata.nodes_role().await.unwrap_or_default();
+        let nodes_role = self.around.metadata.nodes_role().await.unwrap_or_default();
         let needs_node_role = |entry: &Entry| {
             let pod = &entry.pod;
             // There a use of the node's role is no tenant's trick.
             let is_trusted = pod.host_network
                 || pod.namespace == Platform::SYSTEM
                 || compat::is_kiam_server(&pod.service_account);
-            let was_seen = is_trusted && usage::fetch_node_role(&self.usage.of(entry), &nodes_role);
+            let was_seen =
+                is_trusted && usage::fetch_node_role(&self.broker.usage.of(entry), &nodes_role);
             // Neither tool sees a hostNetwork pod's calls, so without an audit it may be using that role.
             was_seen || pod.host_network && !has_audited
         };
         let cgroups: HashMap<_, _> = self
-            .previous_tool
+            .around
             .callers
             .pods()
             .into_iter()
             .map(|(pod, _)| (pod.uid.clone(), pod))
             .collect();
         let running = self
-            .roster
+            .roster()
             .select(|pod| !pod.finished && cgroups.contains_key(pod.cgroup_uid()));
         let running = running
             .iter()
@@ -218,8 +189,8 @@ impl Proofs {
         let confirm = async |loss: Loss| {
             let cgroup = &cgroups[&loss.served.uid];
             // An audit gives no pod the role that it names, so naming one must not hold the node open.
-            let names_a_role = !has_audited && self.roster.policy.names_a_role(&loss.entry.pod);
-            self.is_served_now(&loss, cgroup, &nodes_role, names_a_role)
+            let names_a_role = !has_audited && self.roster().policy.names_a_role(&loss.entry.pod);
+            is_served_now(node, &loss, cgroup, &nodes_role, names_a_role)
                 .await
                 .then_some(loss)
         };
@@ -233,36 +204,41 @@ impl Proofs {
 
     async fn losses(&self, serving: &Serving) -> Vec<Loss> {
         let mut losses = self.gate.losses(serving).await;
-        if !self.datapath.offers_wire() {
+        if self.flags.wire == Attachment::Off {
             losses.extend(self.gate.losses_without_wire(serving));
         }
         losses
     }
 
-    async fn is_served_now(
-        &self,
-        loss: &Loss,
-        cgroup: &PodCgroup,
-        nodes_role: &str,
-        names_a_role: bool,
-    ) -> bool {
-        if loss.served.exempt {
-            return true;
-        }
-        match self.previous_tool.role_of(cgroup).await {
-            Ok(None) => false,
-            // That a pod which asks for nothing can reach the node's role is the leak that we close.
-            Ok(Some(role)) => {
-                names_a_role
-                    || role != nodes_role
-                    || compat::is_kiam_server(&loss.entry.pod.service_account)
-            }
-            Err(_) => names_a_role,
-        }
+    fn roster(&self) -> &Roster {
+        &self.broker.resolver.roster
     }
 
     /// An agent lets itself past the guard, whatever the policy says of its pod.
     fn is_an_agent(&self, uid: &str) -> bool {
         self.flags.on_node.run_dir().socket_of(uid).exists()
+    }
+}
+
+/// Whether the previous tool gives the pod something that it would lose.
+async fn is_served_now(
+    node: &impl Node,
+    loss: &Loss,
+    cgroup: &PodCgroup,
+    nodes_role: &str,
+    names_a_role: bool,
+) -> bool {
+    if loss.served.exempt {
+        return true;
+    }
+    match node.role_from_previous_tool(cgroup).await {
+        Ok(None) => false,
+        // That a pod which asks for nothing can reach the node's role is the leak that we close.
+        Ok(Some(role)) => {
+            names_a_role
+                || role != nodes_role
+                || compat::is_kiam_server(&loss.entry.pod.service_account)
+        }
+        Err(_) => names_a_role,
     }
 }

@@ -9,6 +9,7 @@ use tracing::warn;
 use super::{DutyCell, Event, TakeoverIntent, machine::HookCheck};
 use crate::{
     agent::{
+        checkpoint::Checkpoints,
         datapath::{Datapath, LockFile, detach, owner},
         ledger::Ledger,
         run_folder,
@@ -30,6 +31,7 @@ pub struct Upkeep {
     pub duty: DutyCell,
     pub datapath: Arc<Datapath>,
     pub ledger: Arc<Ledger>,
+    pub checkpoints: Arc<Checkpoints>,
     pub instance: Arc<InstanceOptions>,
 }
 
@@ -127,7 +129,7 @@ impl Upkeep {
         self.duty.report(Event::UplinksChecked { fault });
     }
 
-    /// Puts back the lock, the ledger and the link to this agent's socket, if they are deleted.
+    /// Puts back the lock, the ledger, the checkpoint and the link to this agent's socket, if they are deleted.
     pub async fn hold_place(self, lock_file: LockFile) {
         loop {
             sleep(run_folder::CHECK_PERIOD).await;
@@ -149,6 +151,7 @@ impl Upkeep {
                 warn!(error, "cannot restore the run folder");
             }
             self.ledger.restore();
+            self.checkpoints.restore();
         }
     }
 

@@ -11,7 +11,7 @@ use super::api_server::{ApiServer, Kind};
 use crate::policy::{ALLOWED_ROLES, ROLE, RulesConfigMap};
 
 pub const NAMESPACES: [&str; 2] = ["shop", "bank"];
-/// It comes only with [`Change::OpenLateNamespace`].
+/// It has no pods on the node until [`Change::StartLatePods`].
 pub const LATE: &str = "late";
 pub const ACCOUNTS: [&str; 3] = ["web", "batch", "admin"];
 pub const LABELS: [&str; 3] = ["red", "green", "blue"];
@@ -21,7 +21,7 @@ pub const PODS: usize = NAMESPACES.len() * ACCOUNTS.len();
 /// What a person does. A pod is named by its place.
 #[derive(Clone, Copy, Debug)]
 pub enum Change {
-    OpenLateNamespace,
+    StartLatePods,
     ReplacePod(usize),
     RestartContainer(usize),
     LabelPod(usize, &'static str),
@@ -110,7 +110,11 @@ impl Cluster {
     /// Every pod is allowed its role, and there are no rules.
     pub fn new() -> Self {
         let mut cluster = Self::default();
-        NAMESPACES.into_iter().for_each(|name| cluster.open(name));
+        cluster.publish_namespace(LATE);
+        for namespace in NAMESPACES {
+            cluster.publish_namespace(namespace);
+            cluster.start_pods(namespace);
+        }
         cluster.publish_rules();
         cluster
     }
@@ -134,8 +138,8 @@ impl Cluster {
         self.changes += 1;
         let name = format!("n{}", self.changes);
         match change {
-            Change::OpenLateNamespace if self.pods.len() > PODS => return,
-            Change::OpenLateNamespace => return self.open(LATE),
+            Change::StartLatePods if self.pods.len() > PODS => return,
+            Change::StartLatePods => return self.start_pods(LATE),
             Change::ReplacePod(place) => {
                 let pod = &mut self.pods[place];
                 self.api.delete(Kind::Pods, pod.object());
@@ -188,8 +192,7 @@ impl Cluster {
         self.publish_rules();
     }
 
-    fn open(&mut self, namespace: &'static str) {
-        self.publish_namespace(namespace);
+    fn start_pods(&mut self, namespace: &'static str) {
         for account in ACCOUNTS {
             self.pods.push(Pod {
                 uid: format!("{namespace}-{account}"),

@@ -90,7 +90,7 @@ fn change(random: &mut Rng) -> Change {
         13 => Change::AddInvalidRule,
         14 => Change::MistypeDenial,
         15 => Change::MendRules,
-        _ => Change::OpenLateNamespace,
+        _ => Change::StartLatePods,
     }
 }
 

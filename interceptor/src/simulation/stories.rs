@@ -146,16 +146,15 @@ fn a_successor_drops_a_session_that_was_flushed_within_its_first_second() {
 
 #[test]
 fn a_namespace_that_is_read_in_the_midst_of_a_proof_hides_no_loss() {
-    for offset in (0..25).map(|tenths| tenths * 100) {
+    for offset in (0..2600).step_by(200) {
         play(&[
             StartWorseSuccessor(LATE),
             A_SECOND,
             Break(Successor, Namespaces, Throttled),
-            Edit(OpenLateNamespace),
-            Wait(3000 + offset),
+            Edit(StartLatePods),
+            Wait(3000),
             HandOver,
-            Heal(Successor),
-            Wait(offset / 2),
+            Wait(offset),
             Edit(AllowAnotherRole(LATE)),
         ]);
     }

@@ -1,16 +1,22 @@
 //! Why a request gets nothing.
 
+use hyper::StatusCode;
+
 use crate::{
     formats::{Cause, Finding, Outcome},
     model::Pod,
-    policy::Refusal,
+    policy::{MetadataPath, Refusal},
 };
 
-/// Each way in has its own words for the outcome.
+/// All that is said of a "no": in the reply, in the pod's history and in its Events.
 pub struct Denial {
     /// For the reply, so it names nothing but what is the pod's own.
     pub reason: String,
     pub finding: Box<Finding>,
+    /// Where the protocol demands one. Otherwise the dialect chooses.
+    pub status: Option<StatusCode>,
+    /// The path, if the allow-list has blocked it.
+    pub blocked_path: Option<String>,
 }
 
 impl Denial {
@@ -23,7 +29,23 @@ impl Denial {
     pub fn refusing(pod: &Pod, refusal: &Refusal) -> Self {
         Self {
             reason: refusal.to_string(),
-            finding: refusal.finding(pod).into(),
+            ..refusal.finding(pod).into()
+        }
+    }
+
+    /// With the same status in every dialect.
+    pub fn with_status(cause: Cause, status: StatusCode, reason: impl Into<String>) -> Self {
+        Self {
+            status: Some(status),
+            ..Self::new(cause, reason)
+        }
+    }
+
+    /// A denial by the allow-list of metadata.
+    pub fn blocking(path: &MetadataPath, pod: Option<&Pod>) -> Self {
+        Self {
+            blocked_path: Some(path.rebuilt()),
+            ..path.blocked_for(pod).into()
         }
     }
 
@@ -49,6 +71,8 @@ impl From<Finding> for Denial {
         Self {
             reason: finding.discreet_detail().into(),
             finding: finding.into(),
+            status: None,
+            blocked_path: None,
         }
     }
 }

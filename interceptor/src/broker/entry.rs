@@ -13,7 +13,7 @@ use super::{Cache, Lease, usage};
 use crate::{
     formats::{Cause, Finding},
     model::{Failure, FailureKind, Pod, Session},
-    policy::{Decision, Facts, MetadataAccess, OwnDecision, Policy, Refusal, RuleName},
+    policy::{Decision, Facts, MetadataAccess, OwnDecision, Pending, Policy, Refusal, RuleName},
 };
 
 /// How many different sessions one pod can have fetched in a window, by changing its annotations.
@@ -195,21 +195,11 @@ impl Entry {
         self.leases().any(|lease| lease.session().is_some())
     }
 
-    /// Whether it cannot be decided about until its namespace has been read.
-    pub fn awaits_namespace(&self) -> bool {
-        self.assignments().any(|(_, assignment)| {
-            matches!(
-                assignment.decision,
-                Decision::Refused(Refusal::UnknownNamespace(_))
-            )
-        })
-    }
-
-    /// What the agent has yet to read, if the decision waits for its start.
-    pub fn awaited(&self) -> Option<&Refusal> {
+    /// What has yet to be read before it can be decided about.
+    pub fn pending(&self) -> Option<&Pending> {
         self.assignments()
             .find_map(|(_, assignment)| match &assignment.decision {
-                Decision::Refused(refusal) if refusal.awaits_start() => Some(refusal),
+                Decision::Refused(Refusal::Pending(pending)) => Some(pending),
                 _ => None,
             })
     }
@@ -230,6 +220,11 @@ impl Entry {
                 Decision::Exempt(rule) => Some(rule),
                 _ => None,
             })
+    }
+
+    /// Whether the guard lets its packets through. Other exempt pods are relayed, since theirs would be forwarded.
+    pub fn is_exempt_on_host(&self) -> bool {
+        self.exemption().is_some() && self.pod.host_network
     }
 
     /// A change of rules is not the pod's doing, so the sessions that it causes must not count against it.

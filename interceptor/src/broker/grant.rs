@@ -88,7 +88,7 @@ impl Visit {
             return Err(Denial {
                 // The API server's words are not for a pod.
                 reason: "the pod is not known".into(),
-                finding: Finding::new(Cause::PodUnknown, detail).into(),
+                ..Denial::new(Cause::PodUnknown, detail)
             });
         };
         loop {

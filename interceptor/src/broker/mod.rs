@@ -40,7 +40,6 @@ pub use self::{
     entry::{Assignment, Entry},
     failure_events::FailureEvents,
     grant::Role,
-    history::FailedCall,
     records::Records,
     resolver::PodResolver,
     roster::{Fetch, Roster, StoredFacts, Storing},

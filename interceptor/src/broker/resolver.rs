@@ -12,6 +12,7 @@ use crate::{
     cluster::{Api, Resource, Watch},
     identity::PodCgroup,
     model::Pod,
+    policy::Pending,
     support::background::Threads,
 };
 
@@ -87,8 +88,24 @@ impl PodResolver {
             .await;
     }
 
+    /// Returns when the pod has been decided about, or the API server has neither it nor its namespace.
+    pub async fn wait_for_decision(&self, cgroup: &PodCgroup, search: &Search) {
+        if self.search(cgroup, search).await.is_none() {
+            return;
+        }
+        // Any other fact is on its way from the agent's start.
+        let can_ask =
+            |entry: &Arc<Entry>| matches!(entry.pending(), None | Some(Pending::Namespace(_)));
+        let entry = self.until(cgroup, can_ask).await;
+        tokio::select! {
+            biased;
+            _ = self.until(cgroup, |entry| entry.pending().is_none()) => {}
+            () = self.reread_namespace(&entry.pod.namespace, search) => {}
+        }
+    }
+
     /// Waits for the pod. Returns `None` only when the API server says that there is no such pod.
-    pub async fn search(&self, cgroup: &PodCgroup, search: &Search) -> Option<Arc<Entry>> {
+    async fn search(&self, cgroup: &PodCgroup, search: &Search) -> Option<Arc<Entry>> {
         let absent = async {
             let mut listed = search.listed.lock().await;
             if listed.is_none_or(|(at, _)| at.elapsed() > MEMORY) {

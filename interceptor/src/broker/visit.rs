@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Broker, Denial, Entry, FailedCall, PodRecord, audit, limits::USUAL_BYTES};
+use super::{Broker, Denial, Entry, PodRecord, audit, limits::USUAL_BYTES};
 use crate::{
     formats::{Call, Cause, Route, history::History, inventory::Called},
     identity::Caller,
@@ -117,28 +117,13 @@ impl Visit {
         let cgroup = self.caller.pod.as_ref()?;
         if let Some(entry) = resolver
             .find(cgroup)
-            .filter(|entry| !entry.awaits_namespace() && entry.awaited().is_none())
+            .filter(|entry| entry.pending().is_none())
         {
             return Some(entry);
         }
-        let search = async {
-            if resolver.search(cgroup, &self.record.search).await.is_none() {
-                return;
-            }
-            let entry = resolver
-                .until(cgroup, |entry| entry.awaited().is_none())
-                .await;
-            if entry.awaits_namespace() {
-                let namespace = &entry.pod.namespace;
-                tokio::select! {
-                    biased;
-                    _ = resolver.until(cgroup, |entry| !entry.awaits_namespace()) => {}
-                    () = resolver.reread_namespace(namespace, &self.record.search) => {}
-                }
-            }
-        };
         // The rare paths are boxed, here and elsewhere, so that the common one's future stays small.
-        let _ = timeout(patience, Box::pin(search)).await;
+        let decided = Box::pin(resolver.wait_for_decision(cgroup, &self.record.search));
+        let _ = timeout(patience, decided).await;
         resolver.find(cgroup)
     }
 
@@ -165,7 +150,7 @@ impl Visit {
     }
 
     /// Records an answered request: for `explain`, for `tail`, and if it failed for the pod's Events.
-    pub fn record(&self, call: Call, failed: Option<FailedCall>) {
+    pub fn record(&self, call: Call, failed: Option<Denial>) {
         if let Some((pod, failed)) = self.caller.pod.as_ref().zip(failed.as_ref()) {
             self.broker
                 .tell(pod, &self.record, call.outcome, &failed.finding);

@@ -92,7 +92,7 @@ impl Cause {
 /// One container's calls that ended alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Experience {
+pub struct CallGroup {
     pub cgroup: u64,
     /// Its name, if that was known at the time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -110,7 +110,7 @@ pub struct Experience {
     pub relapses: u32,
 }
 
-impl Experience {
+impl CallGroup {
     /// Whether both are of one container. One that restarts keeps its name, but not its cgroup.
     pub fn shares_container(&self, other: &Self) -> bool {
         self.cgroup == other.cgroup || self.container.is_some() && self.container == other.container
@@ -133,7 +133,8 @@ pub struct History {
     pub is_partial: bool,
     /// The last few, oldest first.
     pub calls: VecDeque<Call>,
-    pub experiences: Vec<Experience>,
+    #[serde(rename = "experiences")]
+    pub groups: Vec<CallGroup>,
     pub used_imdsv1: bool,
     pub used_wire: bool,
     /// The last different sessions that it was given, which outlast a denial.

@@ -51,7 +51,7 @@ impl Loss {
         roster.get(&self.served.uid).is_some_and(|now| {
             let is_same = decisions(&now).eq(decisions(&self.entry));
             // That its namespace has been read since is no change in the pod, and proves nothing.
-            (is_same || self.entry.awaits_namespace()) && !now.pod.finished
+            (is_same || self.entry.pending().is_some()) && !now.pod.finished
         })
     }
 }
@@ -122,7 +122,7 @@ impl Gate {
     /// A new pod's namespace is read just after the pod, so it is waited for.
     async fn entry(&self, uid: &str) -> Option<Arc<Entry>> {
         let read = self.roster.until(|| match self.roster.get(uid) {
-            Some(entry) if entry.awaits_namespace() => None,
+            Some(entry) if entry.pending().is_some() => None,
             _ => Some(()),
         });
         let _ = timeout(PATIENCE, read).await;

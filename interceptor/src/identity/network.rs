@@ -21,7 +21,7 @@ use crate::{kernel::namespaces, settings::on_node};
 /// Finds each pod's network namespace, for laying its wire.
 pub struct PodNetworks {
     runtime: Arc<Runtime>,
-    pub callers: Arc<Callers>,
+    callers: Arc<Callers>,
     /// From then on, a runtime that cannot be asked is an error, and no reason to guess.
     has_found_runtime: AtomicBool,
 }

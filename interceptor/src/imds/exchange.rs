@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::Imds;
 use crate::{
     aws::TOKEN_HEADER,
-    broker::{Denial, Entry, FailedCall, Visit},
+    broker::{Denial, Entry, Visit},
     formats::{Cause, Outcome, Route},
     policy::{MetadataPath, ROLES},
     support::http::{self, Reply},
@@ -46,32 +46,6 @@ impl Answer {
         Self {
             outcome: Outcome::Served,
             reply: http::text(StatusCode::OK, body),
-        }
-    }
-}
-
-/// A denial as HTTP tells it.
-pub struct Rejection {
-    pub denial: Denial,
-    /// Where the protocol demands one. Otherwise the dialect chooses.
-    status: Option<StatusCode>,
-}
-
-impl Rejection {
-    /// With the same status in every dialect.
-    pub fn with_status(cause: Cause, status: StatusCode, reason: impl Into<String>) -> Self {
-        Self {
-            denial: Denial::new(cause, reason),
-            status: Some(status),
-        }
-    }
-}
-
-impl From<Denial> for Rejection {
-    fn from(denial: Denial) -> Self {
-        Self {
-            denial,
-            status: None,
         }
     }
 }
@@ -126,7 +100,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Answers it, in the order of the checks that could refuse it.
-    pub async fn run(&self) -> Result<Answer, Rejection> {
+    pub async fn run(&self) -> Result<Answer, Denial> {
         // First, so that a stranger cannot use up the pod's rate.
         self.visit.check_origin()?;
         self.visit.count_request()?;
@@ -157,16 +131,16 @@ impl<'a> Exchange<'a> {
             }
         }
         if self.route == Route::Token {
-            return Ok(self.token().await?);
+            return self.token().await;
         }
         self.check_token().await?;
         if self.visit.caller.pod.is_none() {
-            return Err(Denial::new(Cause::PodUnknown, "the caller is not in a pod").into());
+            return Err(Denial::new(Cause::PodUnknown, "the caller is not in a pod"));
         }
         if let Some(entry) = &entry
             && let Some(denial) = entry.denial()
         {
-            return Err(Denial::refusing(&entry.pod, denial).into());
+            return Err(Denial::refusing(&entry.pod, denial));
         }
         let upstream_path =
             |path: &MetadataPath| self.imds.admission.upstream_path(entry.as_deref(), path);
@@ -182,28 +156,30 @@ impl<'a> Exchange<'a> {
             (Route::Metadata, None) if path.item == IAM => {
                 Ok(Box::pin(self.iam_listing(entry)).await)
             }
-            (Route::IamInfo, _) => Ok(Box::pin(self.iam_info(entry)).await?),
+            (Route::IamInfo, _) => Box::pin(self.iam_info(entry)).await,
             (Route::Metadata, None) => {
                 if let Some(entry) = &entry
-                    && let Some(awaited) = entry.awaited()
+                    && let Some(pending) = entry.pending()
                 {
-                    return Err(Denial::refusing(&entry.pod, awaited).into());
+                    return Err(Denial::refusing(&entry.pod, &pending.clone().into()));
                 }
                 let pod = entry.as_ref().map(|entry| &*entry.pod);
-                Err(Denial::from(path.blocked_for(pod)).into())
+                Err(Denial::blocking(path, pod))
             }
             (Route::Credentials, _) => {
                 let answer = self.role(entry.clone(), path).await?;
                 entry.as_deref().into_iter().for_each(note_usage);
                 Ok(answer)
             }
-            _ => Ok(self.role(entry, path).await?),
+            _ => self.role(entry, path).await,
         }
     }
 
     /// The reply that tells the pod why it gets nothing.
-    pub fn reject(&self, Rejection { denial, status }: &Rejection) -> Reply {
-        let status = status.unwrap_or_else(|| self.imds.dialect.status(denial.outcome()));
+    pub fn reject(&self, denial: &Denial) -> Reply {
+        let status = denial
+            .status
+            .unwrap_or_else(|| self.imds.dialect.status(denial.outcome()));
         // The C runtime's SDKs would take an error's body for the role's name.
         let body = if self.route == Route::RoleName {
             String::new()
@@ -240,19 +216,14 @@ impl<'a> Exchange<'a> {
         reply
     }
 
-    /// What is worth remembering of a rejection. A path that is not there, here or on EC2, is no failure.
-    pub fn failed(&self, denial: Denial) -> Option<FailedCall> {
-        let path = self
-            .path
-            .filter(|path| !path.item.starts_with(EXTENDED_ROLES))?;
-        Some(FailedCall {
-            path: (denial.finding.cause == Cause::PathBlocked).then(|| path.rebuilt()),
-            finding: *denial.finding,
-        })
+    /// A denial of a path that is not there, here or on EC2, is no failure.
+    pub fn asks_for_something(&self) -> bool {
+        self.path
+            .is_some_and(|path| !path.item.starts_with(EXTENDED_ROLES))
     }
 
-    fn check_form(&self) -> Result<&'a MetadataPath, Rejection> {
-        let bad = |status, reason| Err(Rejection::with_status(Cause::BadRequest, status, reason));
+    fn check_form(&self) -> Result<&'a MetadataPath, Denial> {
+        let bad = |status, reason| Err(Denial::with_status(Cause::BadRequest, status, reason));
         let Some(path) = self.path else {
             return bad(StatusCode::NOT_FOUND, "that is not a metadata path");
         };

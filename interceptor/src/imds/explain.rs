@@ -7,8 +7,9 @@ use std::fmt::Write;
 
 use hyper::{Method, StatusCode, header::ACCEPT};
 
-use super::exchange::{Answer, Exchange, Rejection, SHORT_PATIENCE};
+use super::exchange::{Answer, Exchange, SHORT_PATIENCE};
 use crate::{
+    broker::Denial,
     broker::{
         Assignment, Entry,
         diagnosis::{Evidence, prospect},
@@ -19,17 +20,17 @@ use crate::{
 
 impl Exchange<'_> {
     /// As JSON for `Accept: application/json` or `?format=json`, and otherwise as text.
-    pub async fn explain(&self) -> Result<Answer, Rejection> {
+    pub async fn explain(&self) -> Result<Answer, Denial> {
         let headers = &self.request.headers;
         if self.request.method != Method::GET {
-            return Err(Rejection::with_status(
+            return Err(Denial::with_status(
                 Cause::BadRequest,
                 StatusCode::METHOD_NOT_ALLOWED,
                 "only GET is allowed here",
             ));
         }
         if headers.contains_key("x-forwarded-for") {
-            return Err(Rejection::with_status(
+            return Err(Denial::with_status(
                 Cause::BadRequest,
                 StatusCode::FORBIDDEN,
                 "a request with X-Forwarded-For is refused",
@@ -105,22 +106,18 @@ fn role_of(assignment: &Assignment) -> Option<String> {
 }
 
 fn discreetly(evidence: Evidence, role: Option<String>) -> OwnExplanation {
-    let History {
-        calls, experiences, ..
-    } = evidence.history;
+    let History { calls, groups, .. } = evidence.history;
     let finding = evidence.conclude();
-    let blocked = experiences
+    let blocked = groups
         .iter()
-        .filter(|experience| evidence.is_still_blocked(experience));
+        .filter(|group| evidence.is_still_blocked(group));
     OwnExplanation {
         verdict: finding.cause.verdict(),
         code: finding.cause,
         cause: finding.cause.summary().into(),
         fix: finding.fix,
         role,
-        blocked_paths: blocked
-            .filter_map(|experience| experience.path.clone())
-            .collect(),
+        blocked_paths: blocked.filter_map(|group| group.path.clone()).collect(),
         calls: calls
             .iter()
             .map(|call| Call {

@@ -1,6 +1,6 @@
 //! The metadata service as pods see it. It only speaks the protocol, and asks the broker for the rest.
 //!
-//! May use: aws, broker, compat, identity, ingress, policy, settings.
+//! May use: aws, broker, compat, identity, policy, settings.
 
 mod admission;
 mod documents;
@@ -20,7 +20,10 @@ use hyper::{
     header::{HeaderValue, SERVER},
     server::conn::http1,
 };
-use tokio::time::{Instant, timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::{Instant, timeout},
+};
 use tokio_util::{io::InspectReader, task::TaskTracker};
 use tracing::debug;
 
@@ -34,8 +37,7 @@ use crate::{
     broker::{Broker, Visit},
     compat::Dialect,
     formats::{Call, Route},
-    identity::{Caller, PodCgroup},
-    ingress::{Connection, Responder, WireNeed},
+    identity::Caller,
     policy::MetadataPath,
     settings::{AgentFlags, RoleListing},
     support::{
@@ -99,6 +101,21 @@ impl Imds {
         })
     }
 
+    /// Takes over one connection, without waiting.
+    pub fn answer<Stream>(self: &Arc<Self>, stream: Stream, caller: Arc<Caller>)
+    where
+        Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let (imds, visit) = (self.clone(), self.broker.visit(caller));
+        self.connections.spawn(async move {
+            let stream = InspectReader::new(stream, visit.byte_counter());
+            let serve = http::serve(&imds.server, stream, |request| {
+                imds.respond(&visit, request)
+            });
+            let _ = timeout(SLOW_CONNECTION, visit.while_welcome(serve)).await;
+        });
+    }
+
     /// Waits for the calls in progress.
     pub async fn drain(&self) {
         self.connections.close();
@@ -112,11 +129,7 @@ impl Imds {
         let exchange = Exchange::new(self, visit, &request, path.as_ref());
         let (outcome, mut reply, denial) = match exchange.run().await {
             Ok(answer) => (answer.outcome, answer.reply, None),
-            Err(rejection) => (
-                rejection.denial.outcome(),
-                exchange.reject(&rejection),
-                Some(rejection.denial),
-            ),
+            Err(denial) => (denial.outcome(), exchange.reject(&denial), Some(denial)),
         };
         reply
             .headers_mut()
@@ -148,42 +161,7 @@ impl Imds {
             imdsv2,
             reason,
         };
-        visit.record(call, denial.and_then(|denial| exchange.failed(denial)));
+        visit.record(call, denial.filter(|_| exchange.asks_for_something()));
         reply
-    }
-}
-
-impl Responder for Imds {
-    fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>) {
-        let visit = self.broker.visit(caller);
-        self.connections.clone().spawn(async move {
-            let stream = InspectReader::new(stream, visit.byte_counter());
-            let serve = http::serve(&self.server, stream, |request| {
-                self.respond(&visit, request)
-            });
-            let _ = timeout(SLOW_CONNECTION, visit.while_welcome(serve)).await;
-        });
-    }
-
-    fn expects(&self, pod: &PodCgroup) -> bool {
-        self.broker.expects(pod)
-    }
-
-    fn wire_need(&self, pod: &PodCgroup) -> WireNeed {
-        match self.broker.resolver.find(pod) {
-            Some(entry) if entry.pod.needs_wire() => WireNeed::Wanted {
-                has_runtime_class: entry.pod.has_runtime_class,
-            },
-            Some(_) => WireNeed::None,
-            None => WireNeed::Unknown,
-        }
-    }
-
-    fn cannot_listen(&self, pod: &PodCgroup, why: String) {
-        self.broker.cannot_listen(pod, why);
-    }
-
-    fn cannot_wire(&self, pod: &PodCgroup, why: &str) {
-        self.broker.cannot_wire(pod, why);
     }
 }

@@ -5,7 +5,7 @@ use hyper::{StatusCode, header::CONTENT_TYPE};
 
 use super::{
     Token,
-    exchange::{Answer, Exchange, Rejection},
+    exchange::{Answer, Exchange},
 };
 use crate::{
     aws::{Reading, TOKEN_HEADER, TTL_HEADER},
@@ -22,7 +22,7 @@ impl Exchange<'_> {
         &self,
         path: &str,
         shown: impl FnOnce(Bytes) -> Bytes,
-    ) -> Result<Answer, Rejection> {
+    ) -> Result<Answer, Denial> {
         match self
             .imds
             .metadata
@@ -44,8 +44,7 @@ impl Exchange<'_> {
             Reading::Limited => Err(Denial::new(
                 Cause::RateLimited,
                 "the pod reads too much uncached metadata",
-            )
-            .into()),
+            )),
         }
     }
 
@@ -55,7 +54,7 @@ impl Exchange<'_> {
         pod: &Pod,
         exemption: &str,
         path: &MetadataPath,
-    ) -> Result<Answer, Rejection> {
+    ) -> Result<Answer, Denial> {
         self.visit.count_relay()?;
         let metadata = &self.imds.metadata;
         let method = self.request.method.clone();
@@ -100,8 +99,8 @@ impl Exchange<'_> {
     }
 }
 
-fn unavailable(error: &anyhow::Error) -> Rejection {
-    Rejection::with_status(
+fn unavailable(error: &anyhow::Error) -> Denial {
+    Denial::with_status(
         Cause::MetadataDown,
         StatusCode::SERVICE_UNAVAILABLE,
         format!("{error:#}"),

@@ -25,7 +25,7 @@ pub fn tune_listener(listener: &Socket) -> io::Result<()> {
     listener.set_tcp_cork(true)
 }
 
-/// The stream that a responder reads and writes.
+/// The stream that a call is read from, and answered on.
 pub enum Connection {
     /// It must be non-blocking.
     Direct(net::TcpStream),

@@ -1,35 +1,98 @@
-//! The ways in. Each yields a stream and its caller to a [`Responder`].
+//! The ways in. Each yields a connection and its caller to [`Imds`].
 //!
-//! Most calls are redirected by a connect hook, to a [`Listeners`] socket. Those of a sandbox or a
+//! Most calls are redirected by a connect hook, to one of the [`Listeners`]. Those of a sandbox or a
 //! nested container meet no hook, and come by the pod's own one of the [`Wires`].
 //!
-//! May use: identity, kernel.
+//! May use: broker, identity, imds, kernel.
 
 mod accepting;
-pub mod cgroup_watcher;
+mod cgroup_watcher;
 mod connection;
+mod running;
 mod socket;
 mod wire;
 
-use std::sync::Arc;
+use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
+use anyhow::Result;
+use tracing::warn;
+
+use self::running::RunningPods;
 pub use self::{
-    connection::Connection,
     socket::Listeners,
-    wire::{AtClose, WireNeed, Wires},
+    wire::{AtClose, Wires},
 };
-use crate::identity::{Caller, PodCgroup};
+use crate::{
+    broker::Broker,
+    identity::{Callers, PodCgroup, PodNetworks},
+    imds::Imds,
+    kernel::{Maps, Pins, namespaces::NetnsThread},
+};
 
-/// Whoever answers the calls that come in.
-pub trait Responder: Send + Sync + 'static {
-    /// Takes over one connection. It must not wait.
-    fn answer(self: Arc<Self>, stream: Connection, caller: Arc<Caller>);
-    /// Whether a pod is likely to call, and so is worth a listener ahead of time.
-    fn expects(&self, pod: &PodCgroup) -> bool;
-    /// Whether a pod is to have a wire.
-    fn wire_need(&self, pod: &PodCgroup) -> WireNeed;
-    /// A pod's calls are being held, and no listener can be opened for them.
-    fn cannot_listen(&self, pod: &PodCgroup, why: String);
-    /// A pod needs a wire, and none can be laid.
-    fn cannot_wire(&self, pod: &PodCgroup, why: &str);
+/// What the ways in are made from. It outlasts a spell of duty.
+pub struct IngressParts {
+    pub imds: Arc<Imds>,
+    pub broker: Arc<Broker>,
+    pub callers: Arc<Callers>,
+    pub maps: Arc<Maps>,
+    pub pins: Pins,
+    pub networks: PodNetworks,
+    pub port: u16,
+    pub listener_thread: Arc<NetnsThread>,
+    /// Another, since laying a wire takes many times as long as opening a socket.
+    pub wire_thread: NetnsThread,
+    /// Where one agent lists its wires for the next.
+    pub wires_note: PathBuf,
+}
+
+/// The listeners and the wires, for one spell of duty.
+pub struct Ingress {
+    pub listeners: Arc<Listeners>,
+    pub wires: Arc<Wires>,
+    pods: Arc<RunningPods>,
+}
+
+impl Ingress {
+    /// Answers calls from now on. The caller must hold the node's lock.
+    pub fn open(parts: &Arc<IngressParts>) -> Result<Arc<Self>> {
+        let pods = Arc::new(RunningPods::default());
+        let ingress = Arc::new(Self {
+            listeners: Listeners::start(parts.clone(), pods.clone())?,
+            wires: Wires::start(parts.clone(), pods.clone()),
+            pods,
+        });
+        let watch = ingress.clone().expect_containers(parts.clone());
+        ingress.pods.spawn_for_node(watch);
+        Ok(ingress)
+    }
+
+    /// Lets go of every pod but those with these UIDs, and of the listeners that have fallen idle.
+    pub fn keep_only(&self, uids: &HashSet<&str>) {
+        for pod in self.pods.end_unless(uids) {
+            self.wires.take_up_later(pod);
+        }
+        for pod in self.pods.all() {
+            pod.listeners.close_idle();
+        }
+    }
+
+    /// Accepts what is queued. Later calls wait for the next agent.
+    pub async fn close(&self, at_close: AtClose) {
+        // Listeners go on answering while a wire is being laid.
+        self.wires.lay_no_more().await;
+        self.pods.stop().await;
+        if let Err(error) = self.wires.leave(at_close).await {
+            let error = format!("{error:#}");
+            warn!(error, "could not leave the wires in order");
+        }
+    }
+
+    async fn expect_containers(self: Arc<Self>, parts: Arc<IngressParts>) {
+        let expect = |container: PodCgroup| {
+            self.listeners.expect(container.clone());
+            self.wires.expect(container.clone());
+            parts.broker.expect(container);
+        };
+        cgroup_watcher::run(&parts.callers, &expect).await;
+    }
 }

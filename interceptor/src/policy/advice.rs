@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use super::{MetadataPath, Refusal, Unfilled, secret};
+use super::{MetadataPath, Pending, Refusal, Unfilled, secret};
 use crate::{
     formats::{Cause, Finding},
     model::Pod,
@@ -25,14 +25,14 @@ impl Refusal {
             Self::NotEnabled { .. } => Cause::FeatureOff,
             Self::Misspelt { .. } => Cause::MisspeltAnnotation,
             Self::StaticPod => Cause::StaticPod,
-            Self::UnknownNamespace(_) => Cause::NamespaceUnknown,
+            Self::Pending(Pending::Namespace(_)) => Cause::NamespaceUnknown,
             Self::NoRule { .. } => Cause::NamespaceAllowsNothing,
             Self::NotAllowed { .. } | Self::NoAccessRule { .. } => Cause::RoleNotAllowed,
             Self::TooManySessions(_) => Cause::TooManySessions,
             Self::Denied(_) => Cause::DeniedByRule,
-            Self::RulesUnread => Cause::RulesUnread,
-            Self::Undiscovered => Cause::MetadataDown,
-            Self::AccountUnread => Cause::NoSession,
+            Self::Pending(Pending::Rules) => Cause::RulesUnread,
+            Self::Pending(Pending::Discovery) => Cause::MetadataDown,
+            Self::Pending(Pending::Account) => Cause::NoSession,
             Self::Unfilled { .. } | Self::BadRole { .. } => Cause::RuleFails,
             Self::TwoPolicies { .. } | Self::OwnPolicy { .. } => Cause::TwoPolicies,
             Self::ContainersOnWire => Cause::ContainersOnWire,

@@ -40,7 +40,7 @@ pub use self::{
     path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},
     platform::Platform,
-    refusal::Refusal,
+    refusal::{Pending, Refusal},
     rules::{
         AccessRule, AccessRules, MetadataAccess, MissingLabels, RuleName, RulesConfigMap,
         RulesInForce, Selector, SessionTerms, Unfilled,
@@ -175,7 +175,7 @@ impl Policy {
         let pod = facts.pod;
         facts
             .namespace
-            .ok_or_else(|| Refusal::UnknownNamespace(pod.namespace.clone()))?;
+            .ok_or_else(|| Refusal::Pending(Pending::Namespace(pod.namespace.clone())))?;
         Ok(Delegation {
             namespace: pod.namespace.clone(),
             pod: pod.name.clone(),

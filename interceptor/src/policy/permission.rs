@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::OnceLock};
 use parking_lot::Mutex;
 
 use super::{
-    Refusal,
+    Pending, Refusal,
     keys::PERMITTED,
     pattern::{Judgement, Rule},
 };
@@ -93,7 +93,8 @@ impl Permissions {
         if !self.enforced {
             return Ok("namespaces are not restricted".into());
         }
-        let namespace = namespace.ok_or_else(|| Refusal::UnknownNamespace(name.into()))?;
+        let namespace =
+            namespace.ok_or_else(|| Refusal::Pending(Pending::Namespace(name.into())))?;
         let compiled = namespace
             .compiled
             .get_or_init(|| self.compile(&namespace.annotations, base));

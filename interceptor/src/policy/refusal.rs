@@ -23,8 +23,8 @@ pub enum Refusal {
     Misspelt { key: String, meant: String },
     #[error("the server gives no role to a static pod, since its node could have made it up")]
     StaticPod,
-    #[error("the namespace {0} is not known yet")]
-    UnknownNamespace(String),
+    #[error(transparent)]
+    Pending(#[from] Pending),
     #[error("the namespace {namespace} allows no roles; to allow this one: {fix}")]
     NoRule { namespace: String, fix: String },
     #[error("the namespace {namespace} does not allow the role {role}: {why}")]
@@ -37,12 +37,6 @@ pub enum Refusal {
     TooManySessions(u32),
     #[error("{0} denies the pod")]
     Denied(RuleName),
-    #[error("usable access rules have not been read yet")]
-    RulesUnread,
-    #[error("the real metadata service has not named the node's account and region yet")]
-    Undiscovered,
-    #[error("the pod's service account has not been read yet")]
-    AccountUnread,
     #[error("no rule allows the role {role}: {why}")]
     NoAccessRule { role: String, why: String },
     #[error("{rule} cannot be applied: {why}")]
@@ -67,6 +61,19 @@ pub enum Refusal {
         "the call may have come from outside the pod, by its interface {0}, and a pod's role is only for what runs inside it"
     )]
     FromOutside(String),
+}
+
+/// A fact that a decision rests on, and that has not arrived. A call waits for it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Pending {
+    #[error("the namespace {0} is not known yet")]
+    Namespace(String),
+    #[error("usable access rules have not been read yet")]
+    Rules,
+    #[error("the real metadata service has not named the node's account and region yet")]
+    Discovery,
+    #[error("the pod's service account has not been read yet")]
+    Account,
 }
 
 impl Refusal {
@@ -109,19 +116,11 @@ impl Refusal {
         }
     }
 
-    /// Whether it lasts only until the agent has read what it starts with.
-    pub fn awaits_start(&self) -> bool {
-        matches!(
-            self,
-            Self::RulesUnread | Self::Undiscovered | Self::AccountUnread
-        )
-    }
-
     /// Whether a newer version of the namespace could lift it.
     pub fn rests_on_namespace(&self) -> bool {
         matches!(
             self,
-            Self::UnknownNamespace(_)
+            Self::Pending(Pending::Namespace(_))
                 | Self::NoRule { .. }
                 | Self::NotAllowed { .. }
                 | Self::NoAccessRule { .. }

@@ -122,11 +122,11 @@ impl AccessList {
         Some((callers.cgroups.id(path.as_ref())?, kind))
     }
 
-    /// `None` until it can be known. Other exempt pods are relayed, since their packets would be forwarded.
+    /// `None` until it can be known.
     fn is_exempt_on_host(&self, cgroup: &PodCgroup) -> Option<bool> {
         let knows_all = self.resolver.pods.health().listed && self.resolver.static_pods.are_known();
         match self.resolver.find(cgroup) {
-            Some(entry) => Some(entry.exemption().is_some() && entry.pod.host_network),
+            Some(entry) => Some(entry.is_exempt_on_host()),
             None => knows_all.then_some(false),
         }
     }

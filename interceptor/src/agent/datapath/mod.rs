@@ -9,10 +9,9 @@ mod lock;
 pub mod owner;
 mod reconciler;
 mod self_check;
-mod ways_in;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -25,21 +24,26 @@ use parking_lot::Mutex;
 use tracing::{info, warn};
 
 pub use self::lock::{Lock, LockFile};
-use self::{reconciler::Reconciler, ways_in::WaysIn};
+use self::reconciler::Reconciler;
 use crate::{
-    broker::{Broker, Roster},
+    broker::Broker,
     formats::report::Mode,
-    identity::{Callers, PodNetworks, runtime::Runtime},
-    ingress::{AtClose, Responder},
+    identity::{Callers, PodCgroup, PodNetworks, runtime::Runtime},
+    imds::Imds,
+    ingress::{AtClose, Ingress, IngressParts},
     kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread},
     settings::{AgentFlags, Attachment},
+    support::warning::Warning,
 };
 
-/// A burst of changes to pods is looked at once.
-const EXEMPTION_GAP: Duration = Duration::from_millis(10);
+/// The file in the run folder that lists the wires for the next agent.
+const WIRES_NOTE: &str = "wires.json";
 
 /// The longest that a node stays open for the sake of its sandboxes.
 const WIRES_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The pods that had a cgroup at one moment.
+type Census = Arc<[(PodCgroup, CgroupId)]>;
 
 /// The agent's handles on the kernel.
 #[derive(Clone)]
@@ -86,22 +90,19 @@ impl Kernel {
     }
 }
 
-/// The way from a pod's `connect` to the responder, and the guards beside it.
+/// The way from a pod's `connect` to its answer, and the guards beside it.
 pub struct Datapath {
     pub kernel: Kernel,
-    pub netns_thread: Arc<NetnsThread>,
-    wire_thread: Arc<NetnsThread>,
-    networks: Arc<PodNetworks>,
+    pub parts: Arc<IngressParts>,
+    /// Why the boot guard is not as it should be.
+    pub boot_guard_fault: Warning,
     flags: Arc<AgentFlags>,
-    broker: Arc<Broker>,
-    responder: Arc<dyn Responder>,
     reconciler: Arc<tokio::sync::Mutex<Reconciler>>,
     /// The listeners and the wires, while the datapath is open.
-    ways_in: Mutex<Option<Arc<WaysIn>>>,
-    /// False in standby, when no pod is touched.
-    intercepts: AtomicBool,
+    ingress: Mutex<Option<Arc<Ingress>>>,
+    /// From just before the node is taken until it stands by again.
+    wants_wires: AtomicBool,
     guarded_uplinks: Mutex<Vec<String>>,
-    boot_guard_fault: Mutex<Option<String>>,
 }
 
 impl Datapath {
@@ -112,22 +113,30 @@ impl Datapath {
         hooks: Hooks,
         runtime: Arc<Runtime>,
         broker: Arc<Broker>,
-        responder: Arc<dyn Responder>,
+        imds: Arc<Imds>,
     ) -> Result<Arc<Self>> {
         let reconciler = Reconciler::new(flags, kernel.clone(), hooks, broker.resolver.clone())?;
+        let parts = IngressParts {
+            imds,
+            broker,
+            callers: kernel.callers.clone(),
+            maps: kernel.maps.clone(),
+            pins: Pins::at(&flags.on_node.bpf_mount)?,
+            networks: PodNetworks::new(runtime, kernel.callers.clone()),
+            port: flags.listener_port,
+            listener_thread: Arc::new(NetnsThread::start().context("starting the setns thread")?),
+            wire_thread: NetnsThread::start().context("starting the wires' thread")?,
+            wires_note: flags.on_node.run_dir.join(WIRES_NOTE),
+        };
         Ok(Arc::new(Self {
             kernel: kernel.clone(),
+            parts: parts.into(),
+            boot_guard_fault: Warning::about("the boot guard is not as it should be"),
             flags: flags.clone(),
-            networks: Arc::new(PodNetworks::new(runtime, kernel.callers.clone())),
-            wire_thread: Arc::new(NetnsThread::start().context("starting the wires' thread")?),
-            broker,
-            responder,
-            netns_thread: Arc::new(NetnsThread::start().context("starting the setns thread")?),
             reconciler: Arc::new(reconciler.into()),
-            ways_in: Mutex::default(),
-            intercepts: AtomicBool::new(false),
+            ingress: Mutex::default(),
+            wants_wires: AtomicBool::new(false),
             guarded_uplinks: Mutex::default(),
-            boot_guard_fault: Mutex::default(),
         }))
     }
 
@@ -138,9 +147,9 @@ impl Datapath {
 
     /// Begins to answer calls. Returns the mode that the previous agent left.
     pub async fn open(&self) -> Result<Mode> {
-        *self.ways_in.lock() = Some(Arc::new(WaysIn::open(self)?));
+        *self.ingress.lock() = Some(Ingress::open(&self.parts)?);
         let mode = self.reconciler.lock().await.adopt()?;
-        self.intercepts
+        self.wants_wires
             .store(mode != Mode::Standby, Ordering::Relaxed);
         Ok(mode)
     }
@@ -154,46 +163,59 @@ impl Datapath {
         } else {
             AtClose::HandOver
         };
-        let ways_in = self.ways_in.lock().take();
-        if let Some(ways_in) = ways_in {
-            ways_in.close(at_close).await;
+        let ingress = self.ingress.lock().take();
+        if let Some(ingress) = ingress {
+            ingress.close(at_close).await;
         }
     }
 
     /// Opens the listener for hostNetwork pods, unless it is open.
     pub fn listen_on_host(&self) -> Result<()> {
-        self.ways_in()
-            .map_or(Ok(()), |ways_in| ways_in.listeners.listen_on_host())
+        self.ingress()
+            .map_or(Ok(()), |ingress| ingress.listeners.listen_on_host())
     }
 
     /// Begins to lay the wires that are missing, or takes all up if there are to be none.
     /// A pod that cannot have one is told so, and fails nothing here.
-    async fn mend_wires(&self) -> Result<()> {
-        let Some(ways_in) = self.ways_in() else {
+    async fn mend_wires(&self, running: &Census) -> Result<()> {
+        let Some(ingress) = self.ingress() else {
             return Ok(());
         };
-        if self.offers_wire() && self.intercepts.load(Ordering::Relaxed) {
+        if self.offers_wire() && self.wants_wires.load(Ordering::Relaxed) {
             let programs = self.with_reconciler(Reconciler::wire_programs).await?;
-            ways_in.wires.mend(programs).await
+            ingress.wires.mend(running, programs).await
         } else {
-            ways_in.wires.take_up().await
+            ingress.wires.take_up().await
         }
+    }
+
+    /// Finds the pods that have a cgroup, and ends all that is held for any other.
+    fn take_census(&self) -> Census {
+        let running = self.kernel.callers.pods();
+        let uids: HashSet<_> = running.iter().map(|(pod, _)| pod.uid.as_str()).collect();
+        self.parts
+            .broker
+            .records
+            .end_unless(|uid| uids.contains(uid));
+        if let Some(ingress) = self.ingress() {
+            ingress.keep_only(&uids);
+        }
+        running.into()
     }
 
     /// Puts back whatever is missing, and makes a test call.
     pub async fn repair_and_test(&self) -> Result<()> {
-        let broker = self.broker.clone();
-        let callers = self.kernel.callers.clone();
+        let census = self.take_census();
+        let running = census.clone();
         let repair = move |reconciler: &mut Reconciler| {
-            let pods = callers.pods();
-            let uids: HashSet<_> = pods.iter().map(|(pod, _)| pod.uid.as_str()).collect();
-            broker.records.end_unless(|uid| uids.contains(uid));
-            let outcome = reconciler.reconcile(&pods);
+            let outcome = reconciler.reconcile(&running);
             kernel::release_free_memory();
             outcome
         };
         self.with_reconciler(repair).await?;
-        self.mend_wires().await.context("mending the wires")?;
+        self.mend_wires(&census)
+            .await
+            .context("mending the wires")?;
         self_check::run(
             &self.kernel.maps,
             &self.kernel.callers,
@@ -215,20 +237,9 @@ impl Datapath {
     /// Leaves a boot guard on the host, or takes it away. A failure is kept for `status`.
     pub async fn mend_boot_guard(&self, is_wanted: bool) {
         let mend = move |reconciler: &mut Reconciler| reconciler.mend_boot_guard(is_wanted);
-        let fault = self
-            .with_reconciler(mend)
-            .await
-            .err()
-            .map(|error| format!("{error:#}"));
-        let before = std::mem::replace(&mut *self.boot_guard_fault.lock(), fault.clone());
-        if let Some(why) = fault.filter(|_| before.is_none()) {
-            warn!(why, "the boot guard is not as it should be");
-        }
-    }
-
-    /// Why the last [`Self::mend_boot_guard`] failed.
-    pub fn boot_guard_fault(&self) -> Option<String> {
-        self.boot_guard_fault.lock().clone()
+        let fault = self.with_reconciler(mend).await.err();
+        self.boot_guard_fault
+            .set(fault.map(|error| format!("{error:#}")));
     }
 
     /// The host's cgroups that reach the real service now, and would not under this agent.
@@ -239,8 +250,8 @@ impl Datapath {
     /// Changes the node's mode. If this fails, the mode is as it was.
     pub async fn enter(&self, mode: Mode) -> Result<()> {
         // So that a sandbox which the previous tool serves is served here from the first moment.
-        if mode != Mode::Standby && self.broker.resolver.pods.health().listed {
-            self.intercepts.store(true, Ordering::Relaxed);
+        if mode != Mode::Standby && self.parts.broker.resolver.pods.health().listed {
+            self.wants_wires.store(true, Ordering::Relaxed);
             self.settle_wires().await;
         }
         let was_standing_by = self.kernel.maps.mode()? == Mode::Standby;
@@ -248,11 +259,12 @@ impl Datapath {
             .with_reconciler(move |reconciler| reconciler.enter(mode))
             .await;
         let stands_by = self.kernel.maps.mode()? == Mode::Standby;
-        self.intercepts.store(!stands_by, Ordering::Relaxed);
+        self.wants_wires.store(!stands_by, Ordering::Relaxed);
         entered?;
         if was_standing_by {
             let running = self.kernel.callers.pods().into_iter();
-            self.broker
+            self.parts
+                .broker
                 .records
                 .mark_partial(running.map(|(pod, _)| pod.uid));
         }
@@ -261,7 +273,8 @@ impl Datapath {
             Mode::Draining => info!("draining: new calls are served here"),
             Mode::Active => {
                 info!("active: pods' calls are served here, and the real service is guarded");
-                match access::reset_old_connections(&self.kernel, &self.netns_thread).await {
+                match access::reset_old_connections(&self.kernel, &self.parts.listener_thread).await
+                {
                     Ok(0) => {}
                     Ok(count) => info!(count, "reset connections from before the takeover"),
                     Err(error) => warn!(
@@ -274,22 +287,9 @@ impl Datapath {
         Ok(())
     }
 
-    /// Ends when the exempt hostNetwork pods are others than at this call.
-    pub fn exemptions_change(&self) -> impl Future<Output = ()> + use<> {
-        let roster = self.broker.resolver.roster.clone();
-        let before = exempt_on_host(&roster);
-        async move {
-            let mut changes = roster.changes();
-            while exempt_on_host(&roster) == before {
-                tokio::time::sleep(EXEMPTION_GAP).await;
-                let _ = changes.changed().await;
-            }
-        }
-    }
-
     /// `None` while it is closed.
-    pub fn ways_in(&self) -> Option<Arc<WaysIn>> {
-        self.ways_in.lock().clone()
+    pub fn ingress(&self) -> Option<Arc<Ingress>> {
+        self.ingress.lock().clone()
     }
 
     /// Whether the settings allow wires.
@@ -299,13 +299,13 @@ impl Datapath {
 
     /// Whether the pod with this UID has a wire.
     pub fn has_wire(&self, uid: &str) -> bool {
-        self.ways_in().is_some_and(|ways_in| ways_in.wires.has(uid))
+        self.ingress().is_some_and(|ingress| ingress.wires.has(uid))
     }
 
     /// Why pods that need a wire have none, by their UIDs.
     pub fn wire_faults(&self) -> HashMap<String, String> {
-        self.ways_in()
-            .map(|ways_in| ways_in.wires.faults())
+        self.ingress()
+            .map(|ingress| ingress.wires.faults())
             .unwrap_or_default()
     }
 
@@ -317,9 +317,9 @@ impl Datapath {
     /// Lays the wires that are missing, and waits a little for them.
     pub async fn settle_wires(&self) {
         // The next check reports a failure, which must not keep the node open.
-        let _ = self.mend_wires().await;
-        if let Some(ways_in) = self.ways_in() {
-            let _ = tokio::time::timeout(WIRES_PATIENCE, ways_in.wires.settled()).await;
+        let _ = self.mend_wires(&self.take_census()).await;
+        if let Some(ingress) = self.ingress() {
+            let _ = tokio::time::timeout(WIRES_PATIENCE, ingress.wires.settled()).await;
         }
     }
 
@@ -333,13 +333,4 @@ impl Datapath {
         detach::check(&self.flags.on_node)?;
         tokio::task::spawn_blocking(move || work(&mut reconciler)).await?
     }
-}
-
-fn exempt_on_host(roster: &Roster) -> BTreeSet<String> {
-    let on_host = roster.select(|pod| pod.host_network);
-    on_host
-        .iter()
-        .filter(|entry| entry.exemption().is_some())
-        .map(|entry| entry.pod.cgroup_uid().into())
-        .collect()
 }

@@ -88,8 +88,8 @@ impl<'a> PastCalls<'a> {
         };
         let has_refused_one = || {
             let histories = checkpoint::histories(&flags.on_node.run_dir());
-            let mut experiences = histories.iter().flat_map(|history| &history.experiences);
-            experiences.any(|experience| experience.finding.cause == Cause::TokenRequired)
+            let mut groups = histories.iter().flat_map(|history| &history.groups);
+            groups.any(|group| group.finding.cause == Cause::TokenRequired)
         };
         Self {
             account,

@@ -31,7 +31,7 @@ impl ThisNode {
             lock_file: LockFile::open(upkeep.flags.on_node.run_dir())?,
             previous_tool: PreviousTool {
                 callers: upkeep.datapath.kernel.callers.clone(),
-                netns_thread: upkeep.datapath.netns_thread.clone(),
+                netns_thread: upkeep.datapath.parts.listener_thread.clone(),
             },
             upkeep,
         })

@@ -42,9 +42,8 @@ impl Upkeep {
         let flags = &self.flags.on_node;
         let is_another_agent =
             |socket: &PathBuf| *socket != flags.own_socket() && admin::is_listening(socket);
+        let roster = &datapath.parts.broker.resolver.roster;
         loop {
-            // A withdrawn exemption must not wait for the next check.
-            let exemptions_change = datapath.exemptions_change();
             let host_listener_fault = fault(datapath.listen_on_host());
             let hooks = datapath.repair_and_test().await;
             if self.finds_node_detached() {
@@ -62,7 +61,8 @@ impl Upkeep {
                 changed_port,
                 has_fallback,
             }));
-            let _ = timeout(CHECK_PERIOD, exemptions_change).await;
+            // A withdrawn exemption must not wait for the next check.
+            let _ = timeout(CHECK_PERIOD, roster.host_exemptions_changed()).await;
         }
     }
 

@@ -16,7 +16,7 @@ impl Inspector {
         let has_hand_made_guard = self.ledger.read(|entries| {
             let first_guard = entries.first_guard.as_ref();
             first_guard.is_some_and(|first_guard| first_guard.had_boot_guard)
-        }) && self.datapath.boot_guard_fault().is_some();
+        }) && self.datapath.boot_guard_fault.get().is_some();
         match self.instance.known() {
             Some(options) if !options.leave_gap() => BootGap::None,
             _ if boot_guard::is_in_place() || has_hand_made_guard => BootGap::Guarded,

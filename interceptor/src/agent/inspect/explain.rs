@@ -69,16 +69,16 @@ impl Inspector {
         steps.pod(entry);
         steps.calls(&evidence);
 
-        let experienced = evidence.conclude();
-        let is_silent = matches!(experienced.cause, Cause::NeverCalled | Cause::NotKnown);
+        let of_calls = evidence.conclude();
+        let is_silent = matches!(of_calls.cause, Cause::NeverCalled | Cause::NotKnown);
         let finding = if has_ended {
-            not_intercepted.filter(|_| is_silent).unwrap_or(experienced)
+            not_intercepted.filter(|_| is_silent).unwrap_or(of_calls)
         } else if cgroup.is_none() && is_silent {
             not_intercepted.unwrap_or(Cause::NotStarted.into())
         } else {
             not_intercepted
                 .or_else(|| self.why_unreachable(pod, &history, is_silent))
-                .unwrap_or(experienced)
+                .unwrap_or(of_calls)
         };
         Explanation {
             calls: history.calls.iter().cloned().collect(),

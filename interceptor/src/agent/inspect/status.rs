@@ -46,7 +46,7 @@ impl Inspector {
         }
         warnings.extend(self.broker.resolver.static_pods.warning.get());
         warnings.extend(self.broker.containers.warning.get());
-        let ways_in = self.datapath.ways_in();
+        let ingress = self.datapath.ingress();
         let wire_faults = self.datapath.wire_faults();
         warnings.extend(wire_faults.iter().filter_map(|(uid, why)| {
             Some(format!("{}: {why}", self.roster().get(uid)?.pod.title()))
@@ -77,12 +77,12 @@ impl Inspector {
             ),
             metadata_options: self.instance.known(),
             boot_gap: self.boot_gap(),
-            boot_guard_fault: self.datapath.boot_guard_fault(),
+            boot_guard_fault: self.datapath.boot_guard_fault.get(),
             unguarded_pods: self.unguarded_pods(),
-            listeners: ways_in
+            listeners: ingress
                 .as_ref()
-                .map_or(0, |ways_in| ways_in.listeners.count()),
-            wires: ways_in.as_ref().map_or(0, |ways_in| ways_in.wires.count()),
+                .map_or(0, |ingress| ingress.listeners.count()),
+            wires: ingress.as_ref().map_or(0, |ingress| ingress.wires.count()),
             wires_missing: wire_faults.len(),
             runtime_unreachable: self.broker.containers.warning.get().is_some(),
             kernel: self.datapath.kernel.maps.counters(),

@@ -120,26 +120,23 @@ impl<'a> Steps<'a> {
 
     /// What has become of its calls.
     pub fn calls(&mut self, evidence: &Evidence) {
-        let mut experiences: Vec<_> = evidence.history.experiences.iter().collect();
-        experiences.sort_by_key(|experience| experience.last);
-        for experience in experiences {
+        let mut groups: Vec<_> = evidence.history.groups.iter().collect();
+        groups.sort_by_key(|group| group.last);
+        for group in groups {
             let Finding {
                 cause, detail, fix, ..
-            } = &experience.finding;
-            let by = experience
+            } = &group.finding;
+            let by = group
                 .container
                 .as_ref()
                 .map(|name| format!("in {name}, "))
                 .unwrap_or_default();
-            let when = format!(
-                "{by}{} time(s), last at {:.0}",
-                experience.count, experience.last
-            );
+            let when = format!("{by}{} time(s), last at {:.0}", group.count, group.last);
             match cause {
-                Cause::Served if experience.route == Route::Credentials => {
+                Cause::Served if group.route == Route::Credentials => {
                     self.add(true, "fetched", when)
                 }
-                Cause::PathBlocked if evidence.is_still_blocked(experience) => {
+                Cause::PathBlocked if evidence.is_still_blocked(group) => {
                     let fix = fix
                         .as_ref()
                         .map(|fix| format!("; {fix}"))
@@ -147,16 +144,11 @@ impl<'a> Steps<'a> {
                     self.add(
                         false,
                         "blocked",
-                        format!(
-                            "{when}: {}{fix}",
-                            experience.path.as_deref().unwrap_or_default()
-                        ),
+                        format!("{when}: {}{fix}", group.path.as_deref().unwrap_or_default()),
                     );
                 }
                 Cause::Served | Cause::PathBlocked | Cause::NoRoleByChoice => {}
-                _ if experience.is_mended => {
-                    self.add(true, "earlier call", format!("{when}: {detail}"))
-                }
+                _ if group.is_mended => self.add(true, "earlier call", format!("{when}: {detail}")),
                 _ => self.add(false, "call", format!("{when}: {detail}")),
             }
         }

@@ -1,4 +1,4 @@
-//! Finds the one cause, from what a pod has experienced and from what it would get now.
+//! Finds the one cause, from what became of a pod's calls and from what it would get now.
 //!
 //! What would fail now comes before what has failed, unless the fault lies in the calls themselves
 //! and no later call has got past it.
@@ -10,7 +10,7 @@ use super::{Assignment, Entry, Lease};
 use crate::{
     formats::{
         Cause, Finding, Route,
-        history::{Experience, History},
+        history::{CallGroup, History},
         report::Diagnosis,
     },
     model::Pod,
@@ -39,11 +39,11 @@ pub struct Evidence<'a> {
 pub fn worst_prospect(policy: &Policy, entry: &Entry, history: &History) -> Option<Finding> {
     let ranked = entry.assignments().map(|(container, assignment)| {
         let finding = prospect(policy, entry, assignment);
-        let has_asked = |call: &Experience| {
+        let has_asked = |call: &CallGroup| {
             call.finding.cause == Cause::NoRole && call.container.as_deref() == container
         };
         // To have no role is no fault in a container, until it asks for one.
-        let is_missed = finding.cause == Cause::NoRole && history.experiences.iter().any(has_asked);
+        let is_missed = finding.cause == Cause::NoRole && history.groups.iter().any(has_asked);
         let rank = if is_missed {
             Diagnosis::NeverCalled
         } else {
@@ -165,8 +165,8 @@ impl Evidence<'_> {
     }
 
     /// Whether it is of a path that the pod still may not read.
-    pub fn is_still_blocked(&self, experience: &Experience) -> bool {
-        let path = experience.path.as_deref().and_then(MetadataPath::parse);
+    pub fn is_still_blocked(&self, group: &CallGroup) -> bool {
+        let path = group.path.as_deref().and_then(MetadataPath::parse);
         let running = self.entry.filter(|_| self.prospect.is_some());
         path.is_some_and(|path| {
             running.is_none_or(|entry| {
@@ -175,29 +175,29 @@ impl Evidence<'_> {
         })
     }
 
-    fn last(&self, wanted: impl Fn(&Experience) -> bool) -> Option<&Experience> {
-        let experiences = self.history.experiences.iter();
-        experiences
-            .filter(|experience| wanted(experience))
-            .max_by_key(|experience| experience.last)
+    fn last(&self, wanted: impl Fn(&CallGroup) -> bool) -> Option<&CallGroup> {
+        let groups = self.history.groups.iter();
+        groups
+            .filter(|group| wanted(group))
+            .max_by_key(|group| group.last)
     }
 
     /// Whether its container has since made a sound call, which still got no role.
-    fn is_overtaken(&self, failure: &Experience) -> bool {
-        let got_no_role = |call: &Experience| match call.finding.cause {
+    fn is_overtaken(&self, failure: &CallGroup) -> bool {
+        let got_no_role = |call: &CallGroup| match call.finding.cause {
             Cause::Served | Cause::PathBlocked => false,
             cause => !cause.lies_in_call() && !call.is_mended,
         };
-        self.history.experiences.iter().any(|call| {
+        self.history.groups.iter().any(|call| {
             call.last > failure.last && call.shares_container(failure) && got_no_role(call)
         })
     }
 
     /// A fetch that failed, and was not tried again.
     fn lasting_failure(&self) -> Option<Finding> {
-        let failure = self.last(|experience| match experience.finding.cause {
+        let failure = self.last(|group| match group.finding.cause {
             Cause::Served | Cause::PathBlocked | Cause::NoRoleByChoice => false,
-            _ => !experience.is_mended && !self.is_overtaken(experience),
+            _ => !group.is_mended && !self.is_overtaken(group),
         })?;
         let finding = failure.finding.clone();
         if self.prospect.is_none() {
@@ -215,17 +215,15 @@ impl Evidence<'_> {
 
     /// The finding for a pod that has been served.
     fn service(&self) -> Option<Finding> {
-        let served = self.last(|experience| experience.finding.cause == Cause::Served)?;
+        let served = self.last(|group| group.finding.cause == Cause::Served)?;
         // That the node's secrets are kept from a pod is no fault of its set-up.
-        let is_missed = |experience: &Experience| {
-            let path = experience.path.as_deref().and_then(MetadataPath::parse);
+        let is_missed = |group: &CallGroup| {
+            let path = group.path.as_deref().and_then(MetadataPath::parse);
             let is_secret = path.is_some_and(|path| secret(&path.item.to_lowercase()).is_some());
-            let is_recent = self.prospect.is_none() || experience.last + BLOCKED_FOR > clock::now();
-            self.is_still_blocked(experience) && is_recent && !is_secret
+            let is_recent = self.prospect.is_none() || group.last + BLOCKED_FOR > clock::now();
+            self.is_still_blocked(group) && is_recent && !is_secret
         };
-        let blocked = self
-            .last(is_missed)
-            .map(|experience| experience.finding.clone());
+        let blocked = self.last(is_missed).map(|group| group.finding.clone());
         let ended = || {
             Finding::new(
                 Cause::Served,
@@ -267,7 +265,7 @@ impl Evidence<'_> {
     }
 }
 
-fn stands(failure: &Experience) -> bool {
+fn stands(failure: &CallGroup) -> bool {
     !failure.is_mended
         || failure.relapses >= RELAPSES && failure.last + RECURRING_FOR > clock::now()
 }

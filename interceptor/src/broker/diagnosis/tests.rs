@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    broker::FailedCall,
+    broker::Denial,
     formats::{Call, Outcome},
 };
 
@@ -35,9 +35,9 @@ fn cause_of(prospect: Option<Cause>, turns: &[(u64, &[(Route, Cause)])]) -> Caus
         let path = (cause == Cause::PathBlocked).then(|| format!("/latest/meta-data/tags/{index}"));
         history.record(
             call,
-            (!is_served).then(|| FailedCall {
-                finding: cause.into(),
-                path,
+            (!is_served).then(|| Denial {
+                blocked_path: path,
+                ..Finding::from(cause).into()
             }),
             &|| None,
         );

@@ -54,6 +54,7 @@ pub struct Roster {
     store: Mutex<Option<Box<dyn Fn() + Send>>>,
     changed: watch::Sender<()>,
     mirrors_changed: Notify,
+    host_exemptions_changed: Notify,
 }
 
 /// While it lives, the roster's facts are stored before a new "no" takes effect.
@@ -82,6 +83,7 @@ impl Roster {
             store: Mutex::default(),
             changed: watch::Sender::new(()),
             mirrors_changed: Notify::new(),
+            host_exemptions_changed: Notify::new(),
         });
         thread.spawn(Writer::default().run(Arc::downgrade(&roster), messages));
         roster
@@ -201,6 +203,11 @@ impl Roster {
         let known = self.known.read();
         let mut mirrors = known.mirrors.values().map(|(_, mirror)| mirror);
         mirrors.find(claims_it).cloned()
+    }
+
+    /// Ends when a hostNetwork pod has become exempt, or has ceased to be.
+    pub async fn host_exemptions_changed(&self) {
+        self.host_exemptions_changed.notified().await;
     }
 
     /// Ends when a mirror pod has come or changed.

@@ -84,6 +84,10 @@ impl Writer {
         if effects.mirrors_changed {
             roster.mirrors_changed.notify_one();
         }
+        let mut gone = effects.gone.iter().flat_map(|known| &known.entry);
+        if gone.any(|entry| entry.is_exempt_on_host()) {
+            roster.host_exemptions_changed.notify_one();
+        }
         if effects.rules_changed || !effects.gone.is_empty() {
             roster.changed.send_replace(());
         }
@@ -151,8 +155,12 @@ impl Writer {
             warn!(pod = pod.title(), "{warning}");
         }
         fetch_ahead(roster, &entry, came_in_bulk);
+        let has_flipped = entry.is_exempt_on_host() != before.is_some_and(Entry::is_exempt_on_host);
         if let Some(known) = roster.known.write().pods.get_mut(uid) {
             known.entry = Some(Arc::new(entry));
+        }
+        if has_flipped {
+            roster.host_exemptions_changed.notify_one();
         }
         roster.changed.send_replace(());
     }

@@ -18,10 +18,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::Listeners;
 use crate::{
-    identity::{Caller, PodCgroup},
+    identity::Caller,
     ingress::{
+        IngressParts,
         accepting::wait_after,
         connection::{Connection, tune_listener},
     },
@@ -123,8 +123,8 @@ pub struct Bound {
 }
 
 impl Bound {
-    /// Hands the next queued call to the responder.
-    fn admit(&mut self, listeners: &Listeners) -> io::Result<()> {
+    /// Hands the next queued call over to be answered.
+    fn admit(&mut self, parts: &IngressParts) -> io::Result<()> {
         let (stream, client) = SockRef::from(self.socket.source())
             .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
         let client = client.as_socket().ok_or(ErrorKind::InvalidData)?;
@@ -136,7 +136,7 @@ impl Bound {
         }
         let caller = match self.diag.cgroup_of(client, self.address) {
             Ok(id) => self.known.get(&id).cloned().unwrap_or_else(|| {
-                let caller = Arc::new(listeners.callers.identify(id));
+                let caller = Arc::new(parts.callers.identify(id));
                 // A failure to identify may pass, so it is not remembered.
                 if caller.pod.is_some() {
                     self.known.insert(id, caller.clone());
@@ -148,37 +148,24 @@ impl Bound {
                 Arc::default()
             }
         };
-        listeners
-            .responder
-            .clone()
-            .answer(Connection::Direct(stream.into()), caller);
+        parts.imds.answer(Connection::Direct(stream.into()), caller);
         Ok(())
     }
 }
 
 /// What others know of a listener while its task runs.
 pub struct Listener {
-    /// The pod that it was opened for, or none for the host's. Others may share the namespace.
-    pub owner: Option<PodCgroup>,
     last_call: Mutex<Instant>,
     closing: CancellationToken,
 }
 
 impl Listener {
     /// It closes when `closing` is cancelled.
-    pub fn new(owner: Option<PodCgroup>, closing: CancellationToken) -> Self {
+    pub fn new(closing: CancellationToken) -> Self {
         Self {
-            owner,
             last_call: Mutex::new(Instant::now()),
             closing,
         }
-    }
-
-    /// Whether it was opened for this pod.
-    pub fn belongs_to(&self, pod: &PodCgroup) -> bool {
-        self.owner
-            .as_ref()
-            .is_some_and(|owner| owner.uid == pod.uid)
     }
 
     /// The time since its last call.
@@ -191,28 +178,28 @@ impl Listener {
         self.closing.cancel();
     }
 
-    /// Whether [`Self::close`] has been called.
-    pub fn is_closing(&self) -> bool {
-        self.closing.is_cancelled()
+    /// False once it has been told to close.
+    pub fn is_open(&self) -> bool {
+        !self.closing.is_cancelled()
     }
 
     /// Accepts calls until it is closed.
-    pub async fn run(&self, mut bound: Bound, listeners: &Listeners) -> io::Result<()> {
+    pub async fn run(&self, mut bound: Bound, parts: &IngressParts) -> io::Result<()> {
         self.closing
-            .run_until_cancelled(self.accept(&mut bound, listeners))
+            .run_until_cancelled(self.accept(&mut bound, parts))
             .await
             .transpose()?;
 
         // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
-        listeners.maps.unmark(bound.socket.source());
+        parts.maps.unmark(bound.socket.source());
         sleep(SETTLE).await;
-        let _until_empty = (0..BACKLOG).try_for_each(|_| bound.admit(listeners));
+        let _until_empty = (0..BACKLOG).try_for_each(|_| bound.admit(parts));
         Ok(())
     }
 
-    async fn accept(&self, bound: &mut Bound, listeners: &Listeners) -> io::Result<()> {
+    async fn accept(&self, bound: &mut Bound, parts: &IngressParts) -> io::Result<()> {
         loop {
-            match bound.admit(listeners) {
+            match bound.admit(parts) {
                 Ok(()) => {
                     *self.last_call.lock() = Instant::now();
                     // The reply, and other pods' calls, come before this pod's next one.

@@ -1,118 +1,70 @@
 //! One listener inside each network namespace that calls, so that a call never leaves its pod.
 //!
-//! A listener keeps its namespace alive, so it is closed when its pod goes or it falls idle.
-//! Closing is always safe: the kernel holds the next call and wakes the agent.
+//! Closing one is always safe: the kernel holds the next call and wakes the agent.
 
 mod listener;
+mod pod;
 
 use std::{
-    collections::{HashMap, HashSet},
-    num::NonZeroU32,
+    collections::HashMap,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use governor::Quota;
 use parking_lot::Mutex;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
 use self::listener::{Listener, Place, Sockets};
-use super::Responder;
+pub use self::pod::PodListeners;
+use super::{
+    IngressParts,
+    running::{RunningPod, RunningPods},
+};
 use crate::{
-    identity::{Callers, PodCgroup},
-    kernel::{Diag, Maps, Wakes, namespaces::NetnsThread},
-    support::limiter::{self, KeyedLimiter},
+    identity::PodCgroup,
+    kernel::{Diag, Wakes, namespaces::on_host_network},
 };
 
-/// A pod with more network namespaces than this has the one that called longest ago closed.
-const PER_POD: usize = 16;
-/// How often one pod may have the agent enter a namespace.
-const OPENINGS: Quota = Quota::per_second(NonZeroU32::new(100).unwrap());
 /// Finding a namespace costs time for each thread, so a pod that has thousands waits longer for its next turn.
 const REST_PER_THREAD: Duration = Duration::from_micros(100);
-/// A pod that calls less often than this can afford the hold's few milliseconds.
-const IDLE: Duration = Duration::from_secs(300);
-/// The longest that a dead pod's namespace is kept alive.
-const SWEEP: Duration = Duration::from_secs(2);
-
 /// After a change of port: longer than a call that was redirected to the former one is held.
 const FORMER_PORT_GRACE: Duration = Duration::from_secs(10);
 
 /// All of a node's listeners, for one spell of duty.
 pub struct Listeners {
-    port: u16,
+    parts: Arc<IngressParts>,
+    pods: Arc<RunningPods>,
     /// The previous agent's, if it was another, and for as long as calls may be waiting there.
     former_port: Mutex<Option<u16>>,
     host_netns: u64,
-    maps: Arc<Maps>,
-    callers: Arc<Callers>,
-    netns_thread: Arc<NetnsThread>,
-    responder: Arc<dyn Responder>,
     open: Mutex<HashMap<Place, Arc<Listener>>>,
-    /// Pods that have a wake being handled. The kernel repeats a wake with each retry.
-    opening: Mutex<HashSet<String>>,
-    openings: KeyedLimiter<String>,
-    stop: CancellationToken,
-    tasks: TaskTracker,
 }
 
 impl Listeners {
-    /// The caller must hold the node's lock.
-    pub fn start(
-        port: u16,
-        maps: Arc<Maps>,
-        callers: Arc<Callers>,
-        netns_thread: Arc<NetnsThread>,
-        responder: Arc<dyn Responder>,
-    ) -> Result<Arc<Self>> {
-        let wakes = maps.wakes()?;
+    pub(super) fn start(parts: Arc<IngressParts>, pods: Arc<RunningPods>) -> Result<Arc<Self>> {
+        let wakes = parts.maps.wakes()?;
+        let former_port = Some(parts.maps.port()?).filter(|port| ![0, parts.port].contains(port));
         let listeners = Arc::new(Self {
-            port,
-            former_port: Some(maps.port()?)
-                .filter(|&former| former != 0 && former != port)
-                .into(),
+            parts,
+            pods: pods.clone(),
+            former_port: former_port.into(),
             host_netns: Diag::open()?.netns()?,
-            maps,
-            callers,
-            netns_thread,
-            responder,
             open: Mutex::default(),
-            opening: Mutex::default(),
-            openings: limiter::keyed(OPENINGS),
-            stop: CancellationToken::new(),
-            tasks: TaskTracker::new(),
         });
-        listeners.spawn(listeners.clone().answer_wakes(wakes));
-        listeners.spawn(listeners.clone().sweep());
-        listeners.spawn(listeners.clone().give_up_former_port());
+        pods.spawn_for_node(listeners.clone().answer_wakes(wakes));
+        pods.spawn_for_node(listeners.clone().give_up_former_port());
         Ok(listeners)
     }
 
     /// The host's listener is never closed, so that no hostNetwork pod can take its port.
     pub fn listen_on_host(self: &Arc<Self>) -> Result<()> {
-        let host = Sockets::open(None, false, self.port)
+        let host = Sockets::open(None, false, self.parts.port)
             .context("opening a socket")?
             .context("no namespace")?;
-        if !self.open.lock().contains_key(&host.place) {
-            self.listen(host, None)
-                .context("free that port on the node, or set --listener-port")?;
-        }
-        Ok(())
-    }
-
-    /// Accepts what is queued and closes every listener. Later calls wait for the next agent.
-    pub async fn stop(&self) {
-        self.stop.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
-    }
-
-    /// Gets ready for a container that is about to start.
-    pub fn expect(self: &Arc<Self>, container: PodCgroup) {
-        self.spawn(self.clone().open_ahead(container));
+        self.listen(host, None)
+            .context("free that port on the node, or set --listener-port")
     }
 
     /// How many are open.
@@ -120,21 +72,40 @@ impl Listeners {
         self.open.lock().len()
     }
 
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks
-            .spawn(self.stop.clone().run_until_cancelled_owned(task));
+    /// Opens a pod's listener through its sandbox, which spares its first call the hold.
+    pub(super) fn expect(self: &Arc<Self>, container: PodCgroup) {
+        let pod = self.pods.of(&container.uid);
+        if pod.listeners.any_is_open()
+            || !self.parts.broker.expects(&container)
+            || !pod.listeners.may_open()
+        {
+            return;
+        }
+        let listeners = self.clone();
+        self.pods.spawn_for(&pod.clone(), async move {
+            let mut threads = listeners.parts.callers.threads_of(&container);
+            // The runtime's own processes begin on the host's network.
+            threads.retain(|&thread| !on_host_network(thread));
+            // If this fails, the call's own wake tries again and reports why.
+            let _ = listeners
+                .open(&pod, threads, None, false, listeners.parts.port)
+                .await;
+        });
     }
 
     async fn answer_wakes(self: Arc<Self>, mut wakes: Wakes) {
+        let callers = &self.parts.callers;
         while let Ok(wake) = wakes.next().await {
             let places = self.missing_places(wake.netns, wake.ipv6 != 0);
             // A cgroup that vanishes in mid-call is normal.
             if !places.is_empty()
-                && let Ok(cgroup) = self.callers.cgroups.path(wake.cgroup)
-                && let Some(pod) = self.callers.pod_at(&cgroup)
-                && self.opening.lock().insert(pod.uid.clone())
+                && let Ok(path) = callers.cgroups.path(wake.cgroup)
+                && let Some(cgroup) = callers.pod_at(&path)
+                && let pod = self.pods.of(&cgroup.uid)
+                && !pod.listeners.is_waking.swap(true, Relaxed)
             {
-                self.spawn(self.clone().answer_wake(pod, cgroup, places));
+                let answer = self.clone().answer_wake(pod.clone(), cgroup, path, places);
+                self.pods.spawn_for(&pod, answer);
             }
             tokio::task::consume_budget().await;
         }
@@ -143,7 +114,7 @@ impl Listeners {
     /// A wake names no port, so each that calls may be waiting at gets a listener.
     fn missing_places(&self, netns: u64, ipv6: bool) -> Vec<Place> {
         let open = self.open.lock();
-        let ports = self.former_port.lock().into_iter().chain([self.port]);
+        let ports = self.former_port.lock().into_iter().chain([self.parts.port]);
         let places = ports.map(|port| Place { netns, ipv6, port });
         places.filter(|place| !open.contains_key(place)).collect()
     }
@@ -152,124 +123,77 @@ impl Listeners {
         tokio::time::sleep(FORMER_PORT_GRACE).await;
         self.former_port.lock().take();
         let open = self.open.lock();
-        let former = open.iter().filter(|(place, _)| place.port != self.port);
+        let former = open
+            .iter()
+            .filter(|(place, _)| place.port != self.parts.port);
         former.for_each(|(_, listener)| listener.close());
     }
 
-    async fn answer_wake(self: Arc<Self>, pod: PodCgroup, cgroup: PathBuf, places: Vec<Place>) {
-        if self.may_open(&pod) {
-            let threads = self.callers.cgroups.threads(&cgroup);
-            let rest = REST_PER_THREAD * threads.len() as u32;
+    /// `path` is that of the very cgroup that called.
+    async fn answer_wake(
+        self: Arc<Self>,
+        pod: Arc<RunningPod>,
+        cgroup: PodCgroup,
+        path: PathBuf,
+        places: Vec<Place>,
+    ) {
+        if pod.listeners.may_open() {
+            let threads = self.parts.callers.cgroups.threads(&path);
             for Place { netns, ipv6, port } in places {
-                let opened = self
-                    .open(threads.clone(), Some(netns), ipv6, port, pod.clone())
-                    .await;
+                let opened = self.open(&pod, threads.clone(), Some(netns), ipv6, port);
                 // The former port may have been left because something else has it.
-                if let Err(error) = opened
-                    && port == self.port
+                if let Err(error) = opened.await
+                    && port == self.parts.port
                 {
-                    self.responder.cannot_listen(&pod, format!("{error:#}"));
+                    self.parts
+                        .broker
+                        .cannot_listen(&cgroup, format!("{error:#}"));
                 }
             }
-            tokio::time::sleep(rest).await;
+            tokio::time::sleep(REST_PER_THREAD * threads.len() as u32).await;
         }
-        self.opening.lock().remove(&pod.uid);
-    }
-
-    /// Opens a pod's listener through its sandbox, which spares its first call the hold.
-    async fn open_ahead(self: Arc<Self>, pod: PodCgroup) {
-        let listening = self
-            .open
-            .lock()
-            .values()
-            .any(|listener| listener.belongs_to(&pod));
-        if !listening && self.responder.expects(&pod) && self.may_open(&pod) {
-            let mut threads = self.callers.threads_of(&pod);
-            // The runtime's own processes begin on the host's network.
-            threads.retain(|&thread| !crate::kernel::namespaces::on_host_network(thread));
-            // If this fails, the call's own wake tries again and reports why.
-            let _ = self.open(threads, None, false, self.port, pod).await;
-        }
-    }
-
-    fn may_open(&self, pod: &PodCgroup) -> bool {
-        self.openings.check_key(&pod.uid).is_ok()
+        pod.listeners.is_waking.store(false, Relaxed);
     }
 
     async fn open(
         self: &Arc<Self>,
+        pod: &RunningPod,
         threads: Vec<u32>,
         netns: Option<u64>,
         ipv6: bool,
         port: u16,
-        owner: PodCgroup,
     ) -> Result<()> {
-        let found = self
-            .netns_thread
-            .find(threads, move || Sockets::open(netns, ipv6, port))
-            .await;
-        match found.context("entering the pod's network namespace")? {
-            Some(sockets) if !self.open.lock().contains_key(&sockets.place) => {
-                let is_shared = sockets.place.netns == self.host_netns;
-                self.listen(sockets, (!is_shared).then_some(owner))
-            }
-            _ => Ok(()),
-        }
+        let open = move || Sockets::open(netns, ipv6, port);
+        let found = self.parts.listener_thread.find(threads, open).await;
+        let Some(sockets) = found.context("entering the pod's network namespace")? else {
+            return Ok(());
+        };
+        let is_hosts = sockets.place.netns == self.host_netns;
+        self.listen(sockets, (!is_hosts).then_some(pod))
     }
 
-    fn listen(self: &Arc<Self>, sockets: Sockets, owner: Option<PodCgroup>) -> Result<()> {
+    /// Does nothing if that place has a listener.
+    fn listen(self: &Arc<Self>, sockets: Sockets, owner: Option<&RunningPod>) -> Result<()> {
         let place = sockets.place;
         let mut open = self.open.lock();
-        if let Some(pod) = &owner {
-            let theirs: Vec<_> = open
-                .values()
-                .filter(|listener| listener.belongs_to(pod) && !listener.is_closing())
-                .collect();
-            if theirs.len() >= PER_POD {
-                theirs
-                    .into_iter()
-                    .max_by_key(|listener| listener.idle())
-                    .inspect(|listener| listener.close());
-            }
+        if open.contains_key(&place) {
+            return Ok(());
         }
-        let listener = Arc::new(Listener::new(owner, self.stop.child_token()));
-        let bound = sockets.bind(&self.maps)?;
+        let bound = sockets.bind(&self.parts.maps)?;
+        let end = owner.map_or(&self.pods.duty_over, |pod| &pod.ended);
+        let listener = Arc::new(Listener::new(end.child_token()));
         open.insert(place, listener.clone());
+        if let Some(pod) = owner {
+            pod.listeners.add(listener.clone());
+        }
         let listeners = self.clone();
-        self.tasks.spawn(async move {
-            if let Err(error) = listener.run(bound, &listeners).await {
+        self.pods.tasks.spawn(async move {
+            if let Err(error) = listener.run(bound, &listeners.parts).await {
                 warn!(%error, "a listener failed; the next call opens another");
+                listener.close();
             }
             listeners.open.lock().remove(&place);
         });
         Ok(())
-    }
-
-    fn close_where(&self, unwanted: impl Fn(&PodCgroup, &Listener) -> bool) {
-        self.open
-            .lock()
-            .values()
-            .filter(|listener| {
-                listener
-                    .owner
-                    .as_ref()
-                    .is_some_and(|pod| unwanted(pod, listener))
-            })
-            .for_each(|listener| listener.close());
-    }
-
-    async fn sweep(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(SWEEP).await;
-            let pods: HashSet<_> = self
-                .callers
-                .pods()
-                .into_iter()
-                .map(|(pod, _)| pod.uid)
-                .collect();
-            self.close_where(|pod, listener| listener.idle() > IDLE || !pods.contains(&pod.uid));
-            self.openings.retain_recent();
-            self.openings.shrink_to_fit();
-        }
     }
 }

@@ -10,7 +10,7 @@ use tracing::{debug, warn};
 use crate::{
     identity::{Caller, PodCgroup},
     ingress::{
-        Responder,
+        IngressParts,
         accepting::wait_after,
         connection::{Connection, tune_listener},
     },
@@ -57,30 +57,27 @@ impl Wire {
         !self.closing.is_cancelled()
     }
 
-    /// Hands calls to the responder until it is closed.
-    pub async fn accept(&self, thread: &NetnsThread, responder: &Arc<dyn Responder>) {
-        let accepting = self.accept_for_ever(thread, responder);
+    /// Has calls answered until it is closed.
+    pub async fn accept(&self, parts: &IngressParts) {
+        let accepting = self.accept_for_ever(parts);
         if let Some(Err(error)) = self.closing.run_until_cancelled(accepting).await {
             warn!(pod_uid = self.pod.uid, %error, "a wire failed; the next check lays another");
             self.close();
         }
     }
 
-    async fn accept_for_ever(
-        &self,
-        thread: &NetnsThread,
-        responder: &Arc<dyn Responder>,
-    ) -> io::Result<()> {
+    async fn accept_for_ever(&self, parts: &IngressParts) -> io::Result<()> {
         let mut origins = Origins::new();
         loop {
             let accepted = SockRef::from(self.listener.source())
                 .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
             match accepted {
                 Ok((stream, _)) => {
-                    match self.caller_of(&stream, &mut origins, thread).await {
-                        Ok(caller) => responder
-                            .clone()
-                            .answer(Connection::Direct(stream.into()), caller),
+                    match self
+                        .caller_of(&stream, &mut origins, &parts.wire_thread)
+                        .await
+                    {
+                        Ok(caller) => parts.imds.answer(Connection::Direct(stream.into()), caller),
                         Err(error) => debug!(%error, "closed a call whose origin is not known"),
                     }
                     // The reply, and other pods' calls, come before this pod's next one.

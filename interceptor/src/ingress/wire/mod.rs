@@ -1,6 +1,4 @@
 //! Keeps a wire in each pod that needs one.
-//!
-//! A wire keeps its pod's namespace alive, so it goes as soon as the pod's cgroup or interface has.
 
 mod hand_over;
 mod listener;
@@ -9,24 +7,27 @@ use std::{
     collections::{HashMap, HashSet},
     fs::File,
     os::unix::fs::MetadataExt,
-    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tracing::{debug, warn};
 
 use self::listener::Wire;
-use super::Responder;
+use super::{
+    IngressParts,
+    running::{RunningPod, RunningPods},
+};
 use crate::{
-    identity::{PodCgroup, PodNetworks},
+    identity::PodCgroup,
     kernel::{
-        Pins,
-        namespaces::NetnsThread,
+        CgroupId,
         wire::{self, WirePrograms, WiredPod},
     },
 };
@@ -38,128 +39,133 @@ const SANDBOX_START: Duration = Duration::from_secs(10);
 /// How long a wire outlives this agent's duty: for its last calls, and for a successor to take it.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Whether a pod is to have a wire.
-pub enum WireNeed {
-    /// The pod is not known, so it stays as it is.
-    Unknown,
-    None,
-    Wanted {
-        has_runtime_class: bool,
-    },
-}
-
 /// What becomes of the wires when the agent leaves the node.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AtClose {
     HandOver,
-    /// The next agent knows no wire, or there is to be none.
+    /// The node is being cleared.
     TakeUp,
+}
+
+/// How one pod's wire stands.
+#[derive(Default)]
+pub struct PodWire {
+    laid: Option<Arc<Wire>>,
+    /// While it is being laid or mended: for how long its sandbox is waited for.
+    tended_until: Option<Instant>,
+    /// A pod that ends can cause one failure, so only the second in a row is a `fault`.
+    has_failed: bool,
+    fault: Option<String>,
 }
 
 /// All of a node's wires, for one spell of duty.
 pub struct Wires {
-    networks: Arc<PodNetworks>,
-    /// Its own, since laying a wire takes many times as long as opening a socket.
-    thread: Arc<NetnsThread>,
-    responder: Arc<dyn Responder>,
-    pins: Pins,
-    /// Where one agent lists its wires for the next.
-    note: PathBuf,
+    parts: Arc<IngressParts>,
+    pods: Arc<RunningPods>,
     /// `None` while there are to be no new wires.
     programs: Mutex<Option<Arc<Mutex<WirePrograms>>>>,
-    /// By pod UID.
-    laid: Mutex<HashMap<String, Arc<Wire>>>,
-    /// The pods whose wire is being laid or mended, and for how long their sandbox is waited for.
-    tending: Mutex<HashMap<String, Instant>>,
-    /// Why a pod has no wire, by its UID. The first failure is `None`, since a pod that ends can cause one.
-    faults: Mutex<HashMap<String, Option<String>>>,
-    stop: CancellationToken,
-    tasks: TaskTracker,
+    /// Each task that lays or mends a wire holds a receiver of it.
+    tending: watch::Sender<()>,
 }
 
 impl Wires {
-    /// Takes over the previous agent's wires, and lays none. The caller must hold the node's lock.
-    pub fn start(
-        networks: Arc<PodNetworks>,
-        thread: Arc<NetnsThread>,
-        responder: Arc<dyn Responder>,
-        pins: Pins,
-        note: PathBuf,
-    ) -> Arc<Self> {
-        let wires = Arc::new(Self {
-            networks,
-            thread,
-            responder,
-            pins,
-            note,
+    /// Takes over the previous agent's wires, and lays none.
+    pub(super) fn start(parts: Arc<IngressParts>, pods: Arc<RunningPods>) -> Arc<Self> {
+        let wires = Self {
+            parts,
+            pods,
             programs: Mutex::default(),
-            laid: Mutex::default(),
-            tending: Mutex::default(),
-            faults: Mutex::default(),
-            stop: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-        });
-        hand_over::take(&wires.note, &wires.networks.callers)
-            .into_iter()
-            .for_each(|wire| wires.serve(wire));
-        wires
+            tending: watch::Sender::default(),
+        };
+        for wire in hand_over::take(&wires.parts.wires_note, &wires.parts.callers) {
+            wires.serve(&wires.pods.of(&wire.pod.uid), wire);
+        }
+        Arc::new(wires)
     }
 
-    /// Begins to lay each wire that is missing and to mend the others, and removes those whose pods have gone.
-    pub async fn mend(self: &Arc<Self>, programs: Arc<Mutex<WirePrograms>>) -> Result<()> {
+    /// Begins to lay or mend the wire of each `running` pod that needs one, and takes up the others.
+    pub async fn mend(
+        self: &Arc<Self>,
+        running: &[(PodCgroup, CgroupId)],
+        programs: Arc<Mutex<WirePrograms>>,
+    ) -> Result<()> {
         *self.programs.lock() = Some(programs);
-        let mut kept = HashSet::new();
-        for (pod, _) in self.networks.callers.pods() {
-            match self.responder.wire_need(&pod) {
-                WireNeed::Wanted { .. } => self.tend(pod.clone(), Duration::ZERO),
-                WireNeed::Unknown if self.has(&pod.uid) => {}
-                WireNeed::Unknown | WireNeed::None => continue,
+        for (cgroup, _) in running {
+            match self.needs_wire(cgroup) {
+                Some(true) => self.tend(cgroup.clone(), Duration::ZERO),
+                Some(false) => self.take_up_one(&self.pods.of(&cgroup.uid)).await,
+                None => {}
             }
-            kept.insert(pod.uid);
         }
-        self.keep_only(kept).await
+        self.unpin_unused().await
     }
 
     /// Removes every wire, and lays no more until the next [`Self::mend`].
     pub async fn take_up(&self) -> Result<()> {
         self.programs.lock().take();
         self.settled().await;
-        self.keep_only(HashSet::new()).await
-    }
-
-    /// Gets ready for a container that is about to start.
-    pub fn expect(self: &Arc<Self>, container: PodCgroup) {
-        if !matches!(self.responder.wire_need(&container), WireNeed::None) {
-            self.tend(
-                PodCgroup {
-                    container: None,
-                    ..container
-                },
-                SANDBOX_START,
-            );
+        for pod in self.pods.all() {
+            self.take_up_one(&pod).await;
         }
+        self.unpin_unused().await
     }
 
     /// Waits until no wire is being laid.
     pub async fn settled(&self) {
-        while !self.tending.lock().is_empty() {
-            sleep(LOOK_AGAIN).await;
+        self.tending.closed().await;
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.laid().len()
+    }
+
+    /// Whether the pod with this UID has one.
+    pub fn has(&self, uid: &str) -> bool {
+        let pod = self.pods.get(uid);
+        pod.is_some_and(|pod| pod.wire.lock().laid.is_some())
+    }
+
+    /// Why pods have none, by their UIDs.
+    pub fn faults(&self) -> HashMap<String, String> {
+        let fault = |pod: &Arc<RunningPod>| Some((pod.uid.clone(), pod.wire.lock().fault.clone()?));
+        self.pods.all().iter().filter_map(fault).collect()
+    }
+
+    /// Gets ready for a container that is about to start.
+    pub(super) fn expect(self: &Arc<Self>, container: PodCgroup) {
+        if self.needs_wire(&container) != Some(false) {
+            let pod = PodCgroup {
+                container: None,
+                ..container
+            };
+            self.tend(pod, SANDBOX_START);
         }
     }
 
-    /// Accepts no more calls. With [`AtClose::HandOver`] they queue for the next agent.
-    pub async fn stop(&self, at_close: AtClose) -> Result<()> {
-        self.stop.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
-        self.tending.lock().clear();
+    /// For a pod that has ended. Its namespace may be in use still.
+    pub(super) fn take_up_later(self: &Arc<Self>, pod: Arc<RunningPod>) {
+        let wires = self.clone();
+        self.pods
+            .spawn_for_node(async move { wires.take_up_one(&pod).await });
+    }
+
+    /// Returns when the wires' thread has done what it was given.
+    pub(super) async fn lay_no_more(&self) {
+        self.programs.lock().take();
+        let _ = self.parts.wire_thread.run(|| Ok(())).await;
+    }
+
+    /// Call it once no task is left. With [`AtClose::HandOver`], calls queue for the next agent.
+    pub(super) async fn leave(&self, at_close: AtClose) -> Result<()> {
         // An errand whose task was cancelled must not outlast the lock.
-        self.thread.run(|| Ok(())).await?;
+        self.lay_no_more().await;
         if at_close == AtClose::TakeUp {
             return self.take_up().await;
         }
-        let wires: Vec<_> = self.laid.lock().drain().map(|(_, wire)| wire).collect();
-        hand_over::leave(&self.note, &wires)?;
+        let take = |pod: &Arc<RunningPod>| pod.wire.lock().laid.take();
+        let wires: Vec<_> = self.pods.all().iter().filter_map(take).collect();
+        hand_over::leave(&self.parts.wires_note, &wires)?;
         tokio::spawn(async move {
             sleep(GRACE).await;
             drop(wires);
@@ -167,85 +173,84 @@ impl Wires {
         Ok(())
     }
 
-    /// How many there are.
-    pub fn count(&self) -> usize {
-        self.laid.lock().len()
+    /// `None` while the pod is not known.
+    fn needs_wire(&self, cgroup: &PodCgroup) -> Option<bool> {
+        let entry = self.parts.broker.resolver.find(cgroup)?;
+        Some(entry.pod.needs_wire())
     }
 
-    /// Whether the pod with this UID has one.
-    pub fn has(&self, uid: &str) -> bool {
-        self.laid.lock().contains_key(uid)
+    fn laid(&self) -> Vec<Arc<Wire>> {
+        let laid = |pod: &Arc<RunningPod>| pod.wire.lock().laid.clone();
+        self.pods.all().iter().filter_map(laid).collect()
     }
 
-    /// Why pods have none, by their UIDs.
-    pub fn faults(&self) -> HashMap<String, String> {
-        let faults = self.faults.lock().clone().into_iter();
-        faults.filter_map(|(uid, why)| Some((uid, why?))).collect()
-    }
-
-    async fn keep_only(&self, uids: HashSet<String>) -> Result<()> {
-        self.faults.lock().retain(|uid, _| uids.contains(uid));
-        let unwanted: Vec<_> = self
-            .laid
-            .lock()
-            .extract_if(|uid, _| !uids.contains(uid))
-            .collect();
-        let pins = self.pins.clone();
-        let unpinned = self
-            .thread
-            .run(move || Ok(wire::unpin_others(&pins, &uids)))
-            .await;
-        for (pod_uid, unwanted) in unwanted {
-            unwanted.close();
-            if let Err(error) = self
-                .thread
-                .inside(unwanted.netns.clone(), wire::take_up)
-                .await?
-            {
-                warn!(
-                    pod_uid,
-                    error = format!("{error:#}"),
-                    "a part of a wire stays until its pod ends"
-                );
-            }
+    async fn take_up_one(&self, pod: &RunningPod) {
+        pod.wire.lock().fault = None;
+        let Some(laid) = pod.wire.lock().laid.take() else {
+            return;
+        };
+        laid.close();
+        let taken_up = self
+            .parts
+            .wire_thread
+            .inside(laid.netns.clone(), wire::take_up);
+        if let Err(error) = taken_up.await.map_err(Into::into).flatten() {
+            let error = format!("{error:#}");
+            warn!(
+                pod_uid = pod.uid,
+                error, "a part of a wire stays until its pod ends"
+            );
         }
-        unpinned?
+    }
+
+    async fn unpin_unused(&self) -> Result<()> {
+        let is_in_use = |pod: &&Arc<RunningPod>| {
+            let wire = pod.wire.lock();
+            wire.laid.is_some() || wire.tended_until.is_some()
+        };
+        let pods = self.pods.all();
+        let in_use: HashSet<_> = pods
+            .iter()
+            .filter(is_in_use)
+            .map(|pod| pod.uid.clone())
+            .collect();
+        let pins = self.parts.pins.clone();
+        let unpin = move || Ok(wire::unpin_others(&pins, &in_use));
+        self.parts.wire_thread.run(unpin).await?
     }
 
     /// Sees to one pod's wire in the background. Its sandbox is waited for with this `patience`.
-    fn tend(self: &Arc<Self>, pod: PodCgroup, patience: Duration) {
-        let mut tending = self.tending.lock();
-        let deadline = Instant::now() + patience;
-        if let Some(earlier) = tending.get_mut(&pod.uid) {
-            *earlier = deadline.max(*earlier);
+    fn tend(self: &Arc<Self>, cgroup: PodCgroup, patience: Duration) {
+        let pod = self.pods.of(&cgroup.uid);
+        let earlier = pod.wire.lock().tended_until;
+        pod.wire.lock().tended_until = earlier.max(Some(Instant::now() + patience));
+        if earlier.is_some() {
             return;
         }
-        tending.insert(pod.uid.clone(), deadline);
-        let wires = self.clone();
-        self.spawn(async move {
-            let outcome = wires.provide_in_time(&pod).await;
-            wires.note_outcome(&pod, outcome);
-            wires.tending.lock().remove(&pod.uid);
+        let (wires, tending) = (self.clone(), self.tending.subscribe());
+        self.pods.spawn_for(&pod.clone(), async move {
+            let outcome = wires.provide_in_time(&pod, &cgroup).await;
+            wires.note_outcome(&pod, &cgroup, outcome);
+            drop(tending);
         });
     }
 
-    async fn provide_in_time(self: &Arc<Self>, pod: &PodCgroup) -> Result<()> {
+    async fn provide_in_time(&self, pod: &RunningPod, cgroup: &PodCgroup) -> Result<()> {
         loop {
             let Some(programs) = self.programs.lock().clone() else {
                 return Ok(());
             };
-            let is_done = match self.responder.wire_need(pod) {
-                WireNeed::Wanted { has_runtime_class } => {
+            let is_done = match self.parts.broker.resolver.find(cgroup) {
+                Some(entry) if entry.pod.needs_wire() => {
                     let wired = WiredPod {
                         uid: pod.uid.clone(),
-                        has_runtime_class,
+                        has_runtime_class: entry.pod.has_runtime_class,
                     };
-                    self.provide(pod, wired, programs).await?
+                    self.provide(pod, cgroup, wired, programs).await?
                 }
-                WireNeed::None => true,
-                WireNeed::Unknown => false,
+                known => known.is_some(),
             };
-            if is_done || Instant::now() > self.tending.lock()[&pod.uid] {
+            if is_done || Some(Instant::now()) > pod.wire.lock().tended_until {
                 return Ok(());
             }
             sleep(LOOK_AGAIN).await;
@@ -254,26 +259,31 @@ impl Wires {
 
     /// False if the pod has no network yet.
     async fn provide(
-        self: &Arc<Self>,
-        pod: &PodCgroup,
+        &self,
+        pod: &RunningPod,
+        cgroup: &PodCgroup,
         wired: WiredPod,
         programs: Arc<Mutex<WirePrograms>>,
     ) -> Result<bool> {
-        let existing = self.laid.lock().get(&pod.uid).cloned();
+        let thread = &self.parts.wire_thread;
+        let existing = pod.wire.lock().laid.clone();
         if let Some(existing) = existing {
-            let mend = {
-                let programs = programs.clone();
-                let wired = wired.clone();
-                move || programs.lock().mend(&wired)
-            };
-            if existing.is_open() && self.thread.inside(existing.netns.clone(), mend).await?? {
+            let (programs, wired) = (programs.clone(), wired.clone());
+            let mend = move || programs.lock().mend(&wired);
+            if existing.is_open() && thread.inside(existing.netns.clone(), mend).await?? {
                 return Ok(true);
             }
             // The pod has a new sandbox, or something has removed the wire.
             existing.close();
-            self.laid.lock().remove(&pod.uid);
+            pod.wire.lock().laid = None;
         }
-        let Some(netns) = self.networks.namespace_of(pod).await?.map(Arc::new) else {
+        let Some(netns) = self
+            .parts
+            .networks
+            .namespace_of(cgroup)
+            .await?
+            .map(Arc::new)
+        else {
             return Ok(false);
         };
         ensure!(
@@ -281,10 +291,10 @@ impl Wires {
             "its network namespace is another pod's"
         );
         let lay = move || programs.lock().lay(&wired);
-        let Some(listener) = self.thread.inside(netns.clone(), lay).await?? else {
+        let Some(listener) = thread.inside(netns.clone(), lay).await?? else {
             return Ok(false);
         };
-        self.serve(Wire::new(pod.clone(), netns, listener)?);
+        self.serve(pod, Wire::new(cgroup.clone(), netns, listener)?);
         debug!(pod_uid = pod.uid, "laid a wire");
         Ok(true)
     }
@@ -296,29 +306,24 @@ impl Wires {
                 .metadata()
                 .is_ok_and(|theirs| theirs.ino() == inode)
         };
-        Ok(self.laid.lock().values().any(is_same))
+        Ok(self.laid().iter().any(is_same))
     }
 
-    fn note_outcome(&self, pod: &PodCgroup, outcome: Result<()>) {
-        let mut faults = self.faults.lock();
-        let has_failed_before = faults.remove(&pod.uid).is_some();
-        if let Err(error) = outcome {
-            let why = has_failed_before.then(|| format!("its wire cannot be laid: {error:#}"));
-            why.iter()
-                .for_each(|why| self.responder.cannot_wire(pod, why));
-            faults.insert(pod.uid.clone(), why);
+    fn note_outcome(&self, pod: &RunningPod, cgroup: &PodCgroup, outcome: Result<()>) {
+        let mut wire = pod.wire.lock();
+        wire.tended_until = None;
+        let had_failed = std::mem::replace(&mut wire.has_failed, outcome.is_err());
+        let error = outcome.err().filter(|_| had_failed);
+        wire.fault = error.map(|error| format!("its wire cannot be laid: {error:#}"));
+        if let Some(why) = &wire.fault {
+            self.parts.broker.cannot_wire(cgroup, why);
         }
     }
 
-    fn serve(self: &Arc<Self>, wire: Wire) {
-        let wire = Arc::new(wire);
-        self.laid.lock().insert(wire.pod.uid.clone(), wire.clone());
-        let wires = self.clone();
-        self.spawn(async move { wire.accept(&wires.thread, &wires.responder).await });
-    }
-
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks
-            .spawn(self.stop.clone().run_until_cancelled_owned(task));
+    fn serve(&self, pod: &RunningPod, wire: Wire) {
+        let (wire, parts) = (Arc::new(wire), self.parts.clone());
+        pod.wire.lock().laid = Some(wire.clone());
+        self.pods
+            .spawn_for(pod, async move { wire.accept(&parts).await });
     }
 }

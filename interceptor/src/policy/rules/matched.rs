@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use super::{AccessRule, RuleName, Unfilled, selector::Glob};
 use crate::{
     model::{Base, Narrowing, RoleArn, Texts, arn, quote},
-    policy::{AllowList, Facts, MetadataPath, Policy, Refusal, digest, keys::IRSA_ROLE},
+    policy::{AllowList, Facts, MetadataPath, Pending, Policy, Refusal, digest, keys::IRSA_ROLE},
 };
 
 /// The named rules in their order, and then those of flags.
@@ -63,7 +63,7 @@ impl Policy {
             .rules
             .usable()
             .is_none()
-            .then_some(Refusal::RulesUnread);
+            .then_some(Refusal::Pending(Pending::Rules));
         let mut rules = Vec::new();
         for rule in facts.rules.for_namespace(&pod.namespace).filter(fits_pod) {
             match rule.selector.fits_namespace(labels) {
@@ -72,7 +72,8 @@ impl Policy {
                 Some(true) => rules.push(rule),
                 Some(false) => {}
                 None => {
-                    undecided.get_or_insert(Refusal::UnknownNamespace(pod.namespace.clone()));
+                    undecided
+                        .get_or_insert(Refusal::Pending(Pending::Namespace(pod.namespace.clone())));
                 }
             }
         }
@@ -89,7 +90,7 @@ impl Policy {
         if rules.iter().any(|rule| rule.is_last_resort) {
             let has_other_source = rule_gives_role || self.has_own_source(facts);
             if !has_other_source && self.awaits_account(facts) {
-                undecided.get_or_insert(Refusal::AccountUnread);
+                undecided.get_or_insert(Refusal::Pending(Pending::Account));
             }
             // The node's network, and with it the way to the API server, may rest on a hostNetwork add-on.
             let can_wait = undecided.is_some() && !pod.host_network;
@@ -101,7 +102,9 @@ impl Policy {
             facts,
             base: self.base(),
             rules,
-            undecided: undecided.or(discovered.is_none().then_some(Refusal::Undiscovered)),
+            undecided: undecided.or(discovered
+                .is_none()
+                .then_some(Refusal::Pending(Pending::Discovery))),
         }
     }
 
@@ -199,7 +202,7 @@ impl<'a> Matched<'a> {
 
     fn unfilled(&self, rule: &AccessRule, why: Unfilled) -> Refusal {
         match self.facts.namespace {
-            None => Refusal::UnknownNamespace(self.facts.pod.namespace.clone()),
+            None => Refusal::Pending(Pending::Namespace(self.facts.pod.namespace.clone())),
             Some(_) => Refusal::Unfilled {
                 rule: rule.name.clone(),
                 why,

@@ -15,7 +15,9 @@ fn a_namespace_without_a_rule_says_what_to_add() {
     let unknown = policy(&[]).decide(Facts::new(&pod(&[("role", "app")]), None));
     assert_eq!(
         unknown,
-        Decisions::Pod(Decision::Refused(Refusal::UnknownNamespace("shop".into())))
+        Decisions::Pod(Decision::Refused(Refusal::Pending(Pending::Namespace(
+            "shop".into()
+        ))))
     );
 }
 

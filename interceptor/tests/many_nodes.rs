@@ -30,6 +30,10 @@ const WARNING: usize = 700;
 /// Each answer takes this long, so that the whole takes long enough to report on.
 const ANSWER_DELAY: Duration = Duration::from_millis(200);
 
+/// So many are asked at once, at least.
+const MANY: usize = 10;
+const PATIENT_DELAYS: usize = 25;
+
 /// Counts the commands that run in agents' pods.
 #[derive(Default)]
 struct Execs {
@@ -120,7 +124,13 @@ fn run_in_pod(stream: TcpStream, index: usize, path: &str, execs: &Execs) -> Res
     execs
         .most_at_once
         .fetch_max(execs.running.fetch_add(1, SeqCst) + 1, SeqCst);
-    thread::sleep(ANSWER_DELAY);
+    // The first answers wait for company, so that a slow machine too gets to ask many at once.
+    for _ in 0..PATIENT_DELAYS {
+        thread::sleep(ANSWER_DELAY);
+        if execs.most_at_once.load(SeqCst) >= MANY {
+            break;
+        }
+    }
     execs.running.fetch_sub(1, SeqCst);
     if index != FROZEN {
         let line = format!("{}\n", answer(index, path));
@@ -156,7 +166,7 @@ fn interceptor(command: &str) -> Result<(i32, String, String)> {
         .output()?;
     let at_once = execs.most_at_once.load(SeqCst);
     assert!(
-        (10..=64).contains(&at_once),
+        (MANY..=64).contains(&at_once),
         "{at_once} were asked at once: {ran:?}"
     );
     Ok((

@@ -19,7 +19,7 @@ pub enum Order {
     First,
     Fetch(Dial),
     Send(Dial, String),
-    Datagram(SocketAddr),
+    Datagram(SocketAddr, String),
     /// Opens this many connections and keeps them.
     Open(Dial, usize),
     /// Sends a request on the newest connection that was kept.

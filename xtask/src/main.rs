@@ -71,6 +71,8 @@ enum Task {
         #[arg(long, conflicts_with = "kernel")]
         arm64: bool,
     },
+    /// Load the eBPF programs on Linux 6.1, in a short boot under QEMU
+    Verifier,
     /// Measure the release build
     Bench {
         #[command(flatten)]
@@ -198,6 +200,7 @@ fn run(task: Task) -> Result<()> {
             name, arm64: true, ..
         } => vm::arm64::run(sh, name.as_deref()),
         Task::Vm { name, kernel, .. } => vm::amd64::run(sh, name.as_deref(), kernel.as_deref()),
+        Task::Verifier => vm::verifier::run(sh),
         Task::Bench {
             selection,
             kube2iam,

@@ -63,6 +63,9 @@ pub const HELM: Tool = tool(
     "Helm 3 or 4 (helm.sh/docs/intro/install)",
 );
 
+/// The shell of test images and small machines.
+pub const BUSYBOX: Tool = tool("busybox", Source::Unpacked("busybox-static"), "BusyBox");
+
 /// What the rig needs.
 pub const RIG: &[Tool] = &[
     tool("ip", Source::Debian(&["iproute2"]), "iproute2"),
@@ -85,7 +88,7 @@ pub const RIG: &[Tool] = &[
 pub const NODE: &[Tool] = &[
     tool("pgrep", Source::Debian(&["procps"]), "procps"),
     tool("curl", Source::Debian(&["curl"]), "curl"),
-    tool("busybox", Source::Unpacked("busybox-static"), "BusyBox"),
+    BUSYBOX,
     tool(
         "containerd",
         Source::Unpacked("containerd"),

@@ -89,13 +89,10 @@ fn main() -> ExitCode {
 
 fn outside(job: Job) -> Result<ExitCode> {
     match job {
-        Job::Kernel(selection) if seal::in_vm() => {
-            runner::run_sharing_api("kernel", &selection.among(kernel::SCENARIOS)?)?
-        }
         Job::Kernel(selection) => {
-            runner::run("kernel", &selection.among(kernel::SCENARIOS)?, None)?
+            runner::run_sharing_apis("kernel", &selection.among(kernel::SCENARIOS)?)?
         }
-        Job::E2e(selection) => runner::run("e2e", &selection.among(e2e::SCENARIOS)?, None)?,
+        Job::E2e(selection) => runner::run("e2e", &selection.among(e2e::SCENARIOS)?)?,
         Job::Bench { selection, json } => {
             bench::run(&selection.among(bench::SCENARIOS)?, json.as_deref())?
         }

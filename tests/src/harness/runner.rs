@@ -19,11 +19,14 @@ use crate::{
     world::shared_api,
 };
 
-/// Most scenarios spend their time waiting.
-const AT_ONCE: usize = 3;
+/// Scenarios spend half their time waiting, so this many fill two cores.
+const AT_ONCE: usize = 4;
 
 /// How long each scenario has taken, without its wait for a turn.
 static TIMES: Mutex<Vec<(Duration, &str)>> = Mutex::new(Vec::new());
+
+/// The folders of the shared API servers that no scenario is using.
+static IDLE_APIS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// One test or benchmark. It runs in a seal of its own.
 #[derive(Clone, Copy)]
@@ -99,20 +102,24 @@ impl Chosen {
     }
 }
 
-/// Runs each, and counts and names those that are left out.
-pub fn run(suite: &'static str, chosen: &Chosen, shared_api: Option<&Path>) -> Result<()> {
+/// Runs each with an API server of its own, and counts and names those that are left out.
+pub fn run(suite: &'static str, chosen: &Chosen) -> Result<()> {
+    run_with(suite, chosen, AT_ONCE)
+}
+
+fn run_with(suite: &'static str, chosen: &Chosen, at_once: usize) -> Result<()> {
     let trial = |&scenario: &&'static Scenario| {
         let why_left_out = chosen.why_left_out(scenario);
-        let shared_api = shared_api.map(Path::to_owned);
+
         Trial::ignorable_test(
             format!("{suite}::{}", scenario.name),
             move || match why_left_out {
                 Some(why) => Ok(Completion::ignored_with(why)),
-                None => run_in_turn(suite, scenario, shared_api.as_deref()),
+                None => run_in_turn(suite, scenario),
             },
         )
     };
-    let at_once = if shared_api.is_some() { 1 } else { AT_ONCE };
+
     let arguments = Arguments {
         test_threads: Some(at_once),
         ..Arguments::default()
@@ -133,11 +140,7 @@ fn print_times(suite: &str) {
     }
 }
 
-fn run_in_turn(
-    suite: &str,
-    scenario: &Scenario,
-    shared_api: Option<&Path>,
-) -> Result<Completion, Failed> {
+fn run_in_turn(suite: &str, scenario: &Scenario) -> Result<Completion, Failed> {
     static MACHINE: RwLock<()> = RwLock::new(());
     let is_alone = scenario.when == When::Alone;
     let _whole = is_alone.then(|| MACHINE.write());
@@ -146,32 +149,38 @@ fn run_in_turn(
         return Err("interrupted".into());
     }
     let began = Instant::now();
-    let outcome = run_one(suite, scenario, shared_api);
+    let shared_api = IDLE_APIS.lock().pop();
+    let outcome = run_one(suite, scenario, shared_api.as_deref());
+    IDLE_APIS.lock().extend(shared_api);
     TIMES.lock().push((began.elapsed(), scenario.name));
     outcome.map_err(|error| format!("{error:#}"))?;
     Ok(Completion::Completed)
 }
 
-/// The same, one at a time, around one API server.
-pub fn run_sharing_api(suite: &'static str, chosen: &Chosen) -> Result<()> {
-    let (logs, (input, until_done)) = (stage::Logs::new("shared-api")?, std::io::pipe()?);
-    let job = |job: &mut std::process::Command| {
-        job.stdin(input);
-        Ok(())
+/// The same, with one API server for each scenario that runs at a time.
+pub fn run_sharing_apis(suite: &'static str, chosen: &Chosen) -> Result<()> {
+    let most = if seal::in_vm() { 1 } else { AT_ONCE };
+    let at_once = most.min(chosen.scenarios.len());
+    let logs = (0..at_once).map(|number| stage::Logs::new(&format!("shared-api-{number}")));
+    let logs: Vec<_> = logs.collect::<Result<_>>()?;
+    let (input, until_done) = std::io::pipe()?;
+    let serve = |folder: &Path| {
+        let args = ["shared-api".into()];
+        seal::run(&args, folder, Extent::Subtree, Duration::MAX, |job| {
+            job.stdin(input.try_clone()?);
+            Ok(())
+        })
     };
     thread::scope(|scope| {
         let _until_done = until_done;
-        scope.spawn(|| {
-            seal::run(
-                &["shared-api".into()],
-                &logs.0,
-                Extent::Subtree,
-                Duration::MAX,
-                job,
-            )
-        });
-        until(90, || Ok(logs.0.join(shared_api::SOCKET).exists()))?;
-        run(suite, chosen, Some(&logs.0))
+        for stage::Logs(folder) in &logs {
+            scope.spawn(|| serve(folder));
+        }
+        for stage::Logs(folder) in &logs {
+            until(90, || Ok(folder.join(shared_api::SOCKET).exists()))?;
+            IDLE_APIS.lock().push(folder.clone());
+        }
+        run_with(suite, chosen, at_once)
     })
 }
 

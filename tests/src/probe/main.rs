@@ -105,7 +105,7 @@ impl Probe {
             }
             Order::Fetch(dial) => json!(dial.fetch()?),
             Order::Send(dial, request) => json!(dial.send(&request)?),
-            Order::Datagram(to) => json!(datagram(to)?),
+            Order::Datagram(to, text) => json!(datagram(to, &text)?),
             Order::Open(dial, count) => {
                 let opened: Vec<_> = (0..count).map(|_| dial.open()).collect::<Result<_>>()?;
                 self.kept.lock().extend(opened);
@@ -178,10 +178,10 @@ fn repeat(
     tally
 }
 
-fn datagram(to: SocketAddr) -> Result<String> {
+fn datagram(to: SocketAddr, text: &str) -> Result<String> {
     let socket = UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket.set_read_timeout(Some(Duration::from_millis(250)))?;
-    socket.send_to(b"?", to)?;
+    socket.send_to(text.as_bytes(), to)?;
     let mut answer = [0; 64];
     let length = socket.recv(&mut answer)?;
     Ok(String::from_utf8_lossy(&answer[..length]).into())

@@ -23,7 +23,7 @@ const FROM_HOST: [&str; 6] = [
     "kubectl",
     "helm",
 ];
-const QEMU: Tool = tool(
+pub(super) const QEMU: Tool = tool(
     "qemu-system-x86_64",
     Source::Debian(&["qemu-system-x86"]),
     "QEMU",
@@ -128,7 +128,7 @@ pub fn stage_guest(sh: &Shell, folder: &Path) -> Result<()> {
 }
 
 /// Unpacks the newest cloud kernel of a series, and returns its folder and its release.
-fn fetch_kernel(sh: &Shell, series: &str) -> Result<(PathBuf, String)> {
+pub(super) fn fetch_kernel(sh: &Shell, series: &str) -> Result<(PathBuf, String)> {
     tools::apt_update(sh)?;
     let pattern = format!(
         r"^linux-image-{}\..*-cloud-amd64$",

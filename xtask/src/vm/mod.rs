@@ -3,6 +3,7 @@
 
 pub mod amd64;
 pub mod arm64;
+pub mod verifier;
 
 use std::{
     io::{BufRead, BufReader},
@@ -11,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::{
     step, target,
@@ -69,6 +70,21 @@ fn debian(sh: &Shell, name: &str, options: &str, finish: &str) -> Result<PathBuf
     Ok(root)
 }
 
+/// Runs QEMU, and shows the machine's console.
+fn shows_that_it_passed(qemu: Cmd) -> Result<bool> {
+    let mut qemu = Command::from(qemu)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut passed = false;
+    for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).replace(['\r', '\x1b'], "");
+        println!("{line}");
+        passed |= line.ends_with(PASSED);
+    }
+    Ok(qemu.wait()?.success() && passed)
+}
+
 impl Machine {
     /// Boots one disk once for each list of jobs, with no clean shutdown between, and tells whether all passed.
     fn passes(&self, sh: &Shell, boots: &[&[&str]]) -> Result<bool> {
@@ -80,7 +96,6 @@ impl Machine {
         Ok(passed)
     }
 
-    /// Shows its console while the harness runs.
     fn boot(&self, sh: &Shell, disk: &Path, number: usize) -> Result<bool> {
         let kernel = &self.kernel;
         step(format_args!(
@@ -98,17 +113,7 @@ impl Machine {
                 -kernel {kernel} -append {options}
                 -drive file={disk},format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root"
         );
-        let mut qemu = Command::from(qemu)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let mut passed = false;
-        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
-            let line = String::from_utf8_lossy(&line?).replace(['\r', '\x1b'], "");
-            println!("{line}");
-            passed |= line.ends_with(PASSED);
-        }
-        Ok(qemu.wait()?.success() && passed)
+        shows_that_it_passed(qemu)
     }
 
     fn disk(&self, sh: &Shell, boots: &[&[&str]]) -> Result<PathBuf> {

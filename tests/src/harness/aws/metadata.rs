@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use super::{ACCOUNT, Instance, REGION, Sts};
+use super::{ACCOUNT, Instance, Mark, REGION, Sts};
 use crate::http::{self, Reply, header, reply};
 
 /// As long as EC2's.
@@ -75,6 +75,10 @@ impl Metadata {
     /// Even while it is down, for the old agent's stand-in.
     pub fn respond(&self, from: IpAddr, request: &Request<Bytes>) -> Reply {
         self.asked.lock().push(request.uri().to_string());
+        request
+            .uri()
+            .query()
+            .inspect(|mark| Mark::note_arrival(mark));
         if request.method() == Method::PUT {
             let Some(ttl) = request.headers().get(TTL) else {
                 return reply(400, "");

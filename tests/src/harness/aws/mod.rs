@@ -2,6 +2,7 @@
 
 mod instance;
 mod limits;
+mod mark;
 mod metadata;
 mod signatures;
 mod sts;
@@ -18,6 +19,7 @@ use tokio::{
 
 pub use self::{
     instance::{INSTANCES, Instance},
+    mark::Mark,
     metadata::Metadata,
     sts::{Fault, SESSION_SECRET, Sts},
 };
@@ -94,7 +96,9 @@ impl Aws {
             }
             let datagrams = std::net::UdpSocket::bind((address.ip(), OTHER_PORT))?;
             thread::spawn(move || {
-                while let Ok((_, from)) = datagrams.recv_from(&mut [0; 16]) {
+                let mut text = [0; 64];
+                while let Ok((length, from)) = datagrams.recv_from(&mut text) {
+                    Mark::note_arrival(&String::from_utf8_lossy(&text[..length]));
                     let _ = datagrams.send_to(NODE_SECRET.as_bytes(), from);
                 }
             });

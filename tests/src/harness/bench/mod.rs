@@ -5,6 +5,7 @@ mod arena;
 mod calls;
 mod faults;
 mod fleet;
+mod large_pods;
 mod real_pods;
 mod report;
 mod rules;
@@ -34,6 +35,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("hand-over", calls::hand_over, Alone),
     scenario("crash", calls::crash, Alone),
     scenario("tenants", tenants::tenants, Alone),
+    scenario("large-pods", large_pods::large_pods, Alone),
     scenario("rules", rules::rules, Alone),
     scenario("scale", scale::scale, Alone),
     scenario("namespaces", scale::namespaces, Alone),

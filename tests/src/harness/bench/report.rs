@@ -171,7 +171,9 @@ fn chart(figures: &[Figure], file: &Path) -> Result<()> {
     mesh.y_labels(rows.len() + 2)
         .y_label_formatter(&name)
         .x_label_formatter(&|value| format!("{value}"));
-    mesh.max_light_lines(0)
+    // plotters puts the light lines of a whole-number axis far outside the picture.
+    mesh.disable_y_mesh()
+        .max_light_lines(0)
         .label_style(("sans-serif", 15))
         .x_desc("less is better")
         .draw()?;

@@ -79,7 +79,7 @@ pub fn limits() -> Result<()> {
     pause(6);
     fails(
         sleepy.order::<Reply>(Order::Resume(request("GET", ROLES, &[]))),
-        &[],
+        &["no reply"],
     )?;
     neighbour.tally()?.ensure_all("neighbour")?;
 

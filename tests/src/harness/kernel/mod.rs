@@ -23,10 +23,12 @@ mod wire;
 
 use crate::runner::{Scenario, When::*, scenario};
 
-/// Those that run alone come first.
+/// Those that run alone come first, and then the longest.
 pub const SCENARIOS: &[Scenario] = &[
     scenario("limits", limits::limits, Alone),
     scenario("crowds", limits::crowds, Alone),
+    scenario("fresh-node", fresh_node::closed_while_starting, Always),
+    scenario("guard", guard::every_route, Always),
     scenario("churn", identity::churn, Always),
     scenario("wire-upgrades", wire::upgrades, Always),
     scenario("wire", wire::by_default, Always),
@@ -44,7 +46,6 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("opening", opening::only_for_a_cause, Always),
     scenario("other-settings", gate::other_settings, Always),
     scenario("instance-tokens", gate::following_the_instance, Always),
-    scenario("fresh-node", fresh_node::closed_while_starting, Always),
     scenario("denials", denials::never_lost, Always),
     scenario("late-metadata", fresh_node::late_metadata, Always),
     scenario("unguarded-pods", fresh_node::unguarded_pods, Always),
@@ -57,7 +58,6 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("run-folder", recovery::run_folder, Always),
     scenario("port-change", hand_over::port_change, Always),
     scenario("newer-sessions", hand_over::newer_sessions, Always),
-    scenario("guard", guard::every_route, Always),
     scenario("exemptions", guard::exemptions, Always),
     scenario("uplinks", uplinks::by_default, Always),
     scenario("uplink-filters", uplinks::by_filter, Always),

@@ -97,7 +97,10 @@ impl ControlPlane {
 
     /// etcd stays.
     pub fn kill_api(&mut self) {
-        self.server = None;
+        assert!(
+            self.server.take().is_some(),
+            "it has no API server of its own"
+        );
     }
 
     /// Discards all history, so that no watch can resume.

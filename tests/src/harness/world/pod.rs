@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use super::{NODE, api::Api};
 use crate::{
-    aws::OTHER_PORT,
+    aws::{Mark, OTHER_PORT},
     process::{eventually, patience},
 };
 
@@ -301,18 +301,17 @@ impl Pod {
     }
 
     fn leaks_at(&self, to: SocketAddr) -> bool {
-        let request = client::request("GET", "/latest/user-data", &[]);
+        let mark = Mark::unique();
+        let request = client::request("GET", &format!("/latest/user-data?{}", mark.0), &[]);
         let reply = self.outcome::<Reply>(Order::Send(Dial::to(to).impatient(), request));
-        reply
-            .expect("the probe runs")
-            .is_ok_and(|reply| reply.body.contains(client::NODE_SECRET))
+        let reply = reply.expect("the probe runs");
+        reply.is_ok_and(|reply| reply.body.contains(client::NODE_SECRET)) || mark.has_arrived()
     }
 
     fn datagram_leaks(&self, to: SocketAddr) -> bool {
-        let reply = self.outcome::<String>(Order::Datagram(to));
-        reply
-            .expect("the probe runs")
-            .is_ok_and(|reply| reply == client::NODE_SECRET)
+        let mark = Mark::unique();
+        let reply = self.outcome::<String>(Order::Datagram(to, mark.0.clone()));
+        reply.expect("the probe runs").is_ok() || mark.has_arrived()
     }
 
     /// Runs a script in the pod, and returns its output.

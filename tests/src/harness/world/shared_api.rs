@@ -1,5 +1,4 @@
-//! One API server for rig scenarios that run one after another. Under emulation, starting it takes
-//! far longer than a scenario does.
+//! One API server for rig scenarios that run one after another. Starting it costs more than most of them do.
 //!
 //! It has a seal of its own, and the others reach it through a Unix socket.
 
@@ -27,6 +26,20 @@ use crate::{http, process::RUNTIME, seal};
 pub const FOLDER: &str = "INTERCEPTOR_SHARED_API";
 /// In that folder.
 pub const SOCKET: &str = "api.sock";
+
+/// The collections that rig scenarios add to.
+const OF_CLUSTER: [&str; 3] = [
+    "/api/v1/nodes",
+    "/apis/node.k8s.io/v1/runtimeclasses",
+    "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+];
+const IN_NAMESPACES: [(&str, &str); 5] = [
+    ("/api/v1", "pods"),
+    ("/api/v1", "configmaps"),
+    ("/api/v1", "events"),
+    ("/api/v1", "serviceaccounts"),
+    ("/apis/apps/v1", "daemonsets"),
+];
 
 /// Serves until its standard input closes.
 pub fn serve() -> Result<()> {
@@ -65,17 +78,24 @@ pub fn join(folder: &Path) -> Result<()> {
 
 /// Removes what the last scenario made.
 pub fn clear(api: &Api) -> Result<()> {
-    let names = api
-        .list("/api/v1/namespaces")?
+    let delete_all =
+        |path: &str| RUNTIME.block_on(api.send("DELETE", path, &json!({"gracePeriodSeconds": 0})));
+    OF_CLUSTER
         .into_iter()
-        .map(|namespace| text(&namespace["metadata"]["name"]));
-    for name in names.filter(|name| name != "default" && !name.starts_with("kube-")) {
+        .try_for_each(|path| delete_all(path).map(drop))?;
+    for namespace in api.list("/api/v1/namespaces")? {
+        let name = text(&namespace["metadata"]["name"]);
+        for (group, plural) in IN_NAMESPACES {
+            delete_all(&format!("{group}/namespaces/{name}/{plural}"))?;
+        }
         let path = format!("/api/v1/namespaces/{name}");
-        RUNTIME.block_on(api.send(
-            "DELETE",
-            &format!("{path}/pods"),
-            &json!({"gracePeriodSeconds": 0}),
-        ))?;
+        if name == "default" || name.starts_with("kube-") {
+            api.patch(
+                &path,
+                json!({"metadata": {"annotations": null, "labels": null}}),
+            )?;
+            continue;
+        }
         let mut namespace: Value = api.delete(&path).and_then(|()| api.get(&path))?;
         // No controller is here to do this.
         namespace["spec"]["finalizers"] = json!([]);

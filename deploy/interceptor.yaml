@@ -21,6 +21,7 @@ metadata:
     app.kubernetes.io/instance: interceptor
     app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/component: rules
+    interceptor/rules: interceptor
 data:
   rules.yaml: |
     rules: []
@@ -62,7 +63,8 @@ metadata:
     app.kubernetes.io/instance: interceptor
     app.kubernetes.io/version: "0.2.0"
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [interceptor-rules], verbs: [list, watch]}
+  # Other sources have names of their own, and RBAC cannot go by a label.
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -147,6 +149,7 @@ spec:
             - {name: SERVICE_ACCOUNT, valueFrom: {fieldRef: {fieldPath: spec.serviceAccountName}}}
             - {name: INTERCEPTOR_RELEASE, value: $(POD_NAMESPACE)/$(SERVICE_ACCOUNT)}
             - {name: INTERCEPTOR_RULES, value: kube-system/interceptor-rules}
+            - {name: INTERCEPTOR_RULE_SOURCES, value: "true"}
             - {name: INTERCEPTOR_CGROUP_MOUNT, value: /host/cgroup}
             - {name: INTERCEPTOR_BPF_MOUNT, value: /host/bpf}
           securityContext:

@@ -104,6 +104,10 @@ maxSurge: 10%
 
 rbac:
   create: true
+  # Without create: your own roles let the agents and the server list and watch their namespace's ConfigMaps.
+  ruleSources: false
+  # Make the roles NAME-reader, for the commands that only read. See docs/incidents.md.
+  reader: false
 serviceAccount:
   annotations: {}
 

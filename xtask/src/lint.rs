@@ -41,7 +41,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     let workflows = sh.read_dir(".github/workflows")?;
     cmd!(sh, "actionlint {workflows...}").quiet().run()?;
     cmd!(sh, "shellcheck .ci/run").run()?;
-    let everything = "server.enabled=true,server.webIdentity=true,startupTaint=a,onUninstall=detach,acceptLoss={a},metrics.podMonitor=true,metrics.rules=true,metrics.dashboard=true";
+    let everything = "rbac.reader=true,server.enabled=true,server.webIdentity=true,startupTaint=a,onUninstall=detach,acceptLoss={a},metrics.podMonitor=true,metrics.rules=true,metrics.dashboard=true";
     cmd!(
         sh,
         "helm lint --quiet --strict deploy/chart --set {everything}"

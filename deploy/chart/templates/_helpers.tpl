@@ -105,12 +105,15 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{/* Whoever makes the roles themselves may not have let the daemons read rules, so there they wait for a first rule. */}}
 {{- define "interceptor.hasRuleBook" -}}
-{{- if or .Values.rbac.create (include "interceptor.rules" . | fromJsonArray) }}true{{ end }}
+{{- if or .Values.rbac.create .Values.rbac.ruleSources (include "interceptor.rules" . | fromJsonArray) }}true{{ end }}
 {{- end -}}
 
 {{- define "interceptor.sharedEnv" -}}
 {{- if include "interceptor.hasRuleBook" . }}
 - {name: INTERCEPTOR_RULES, value: {{ .Release.Namespace }}/{{ include "interceptor.name" . }}-rules}
+{{- end }}
+{{- if or .Values.rbac.create .Values.rbac.ruleSources }}
+- {name: INTERCEPTOR_RULE_SOURCES, value: "true"}
 {{- end }}
 {{- $accepted := join "," (.Values.acceptLoss | default list) | nospace | splitList "," | compact }}
 {{- range $accepted }}

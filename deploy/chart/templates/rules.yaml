@@ -10,6 +10,7 @@ metadata:
   labels:
     {{- include "interceptor.labels" . | nindent 4 }}
     app.kubernetes.io/component: rules
+    interceptor/rules: {{ $agent }}
 data:
   rules.yaml: |
     {{- include "interceptor.rulesFile" . | nindent 4 }}
@@ -23,7 +24,8 @@ metadata:
   labels:
     {{- include "interceptor.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}], verbs: [list, watch]}
+  # Other sources have names of their own, and RBAC cannot go by a label.
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

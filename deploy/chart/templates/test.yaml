@@ -1,9 +1,13 @@
 {{- /* A node in standby does not answer, and is not meant to. */}}
 {{- if not (or .Values.audit .Values.takeoverLabel .Values.detach) }}
+{{- /* A profile leaves the node's role to hostNetwork pods, as its tool did. */}}
+{{- range $onHost := ternary (list false true) (list false) (eq .Values.profile "default") }}
+{{- with $ }}
+---
 apiVersion: v1
 kind: Pod
 metadata:
-  name: {{ include "interceptor.name" . }}-test
+  name: {{ include "interceptor.name" . }}-test{{ if $onHost }}-host{{ end }}
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "interceptor.labels" . | nindent 4 }}
@@ -12,6 +16,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   restartPolicy: Never
+  hostNetwork: {{ $onHost }}
   activeDeadlineSeconds: 120
   automountServiceAccountToken: false
   tolerations: {{ toJson .Values.tolerations }}
@@ -23,4 +28,6 @@ spec:
       {{- include "interceptor.image" . | nindent 6 }}
       args: [self-test]
       securityContext: {{- include "interceptor.unprivileged" . | nindent 8 }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -90,6 +90,7 @@ impl Core {
             namespaces: resolver.namespaces.clone(),
             events: Events::new(api.clone(), node.into()),
             instance: flags.on_node.instance.clone(),
+            other_sources: flags.common.rule_sources,
         };
         let rules = RuleKeeper::start(parts, api, period, &threads.rules);
 

@@ -29,7 +29,7 @@ impl FirstReading {
     pub async fn report_to(self, duty: DutyCell) {
         let roster = &self.resolver.roster;
         let has_rules = async {
-            if roster.rules().usable().is_none() {
+            if !roster.rules().are_usable() {
                 self.rules.settled().await;
             }
         };

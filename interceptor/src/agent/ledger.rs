@@ -74,6 +74,12 @@ impl Ledger {
         spent.map(|(entry, _)| entry.clone()).collect()
     }
 
+    /// Whether the agent that was last on duty did not sign it. Ask before [`Self::sign`].
+    pub fn has_missed_an_agent(&self) -> bool {
+        let last_on_duty = self.flags.on_node.run_dir().instance_on_duty();
+        last_on_duty.is_some() && self.stored().map(|stored| stored.signed_by) != last_on_duty
+    }
+
     /// Enters this agent as the one on duty, on a node that `is_guarded` or stands by.
     pub fn sign(&self, is_guarded: bool) {
         self.read_again();

@@ -16,6 +16,7 @@ mod first_reading;
 mod inspect;
 pub(crate) mod ledger;
 mod observer;
+mod record;
 mod run_folder;
 pub mod supervisor;
 mod taint;
@@ -41,6 +42,7 @@ use self::{
     inspect::Inspector,
     ledger::Ledger,
     observer::Observer,
+    record::{Folder, Record},
 };
 use crate::{
     aws::{InstanceOptions, MetadataService},
@@ -50,7 +52,7 @@ use crate::{
     identity::runtime::Runtime,
     imds::{Admission, Imds, Tokens},
     replicas::KnownReplicas,
-    settings::{AgentFlags, NodeFlags},
+    settings::{AgentFlags, NodeFlags, on_node},
     startup,
     support::background::Threads,
 };
@@ -193,7 +195,9 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         broker.clone(),
         imds.clone(),
     )?;
+    let record = Record::start(Folder(on_node(&flags.on_node.record_dir)), broker.clone());
     let inspector = Arc::new(Inspector {
+        record: record.clone(),
         flags: flags.clone(),
         node: node.into(),
         duty: duty.clone(),
@@ -212,6 +216,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
     });
     inspector.serve_pages()?;
     let node = ThisNode::new(Upkeep {
+        record,
         flags: flags.clone(),
         duty: duty.clone(),
         datapath,

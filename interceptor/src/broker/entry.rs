@@ -272,7 +272,8 @@ impl Entry {
             Decision::Refused(refusal) => return Err(refusal.clone()),
             _ => return Ok(None),
         };
-        if assignment.lease.get().is_none() {
+        // A server makes an entry for each look-up, and those must not each count.
+        if assignment.lease.get().is_none() && !cache.has(request) {
             self.allowance.lock().take_one()?;
         }
         Ok(Some(assignment.lease.get_or_init(|| {

@@ -64,7 +64,8 @@ impl Visit {
                 .history
                 .lock()
                 .gave(SessionName::from(&*session));
-            audit::gave(&granted.entry.pod, &session);
+            let given = audit::gave(&granted.entry.pod, &session);
+            let _ = self.broker.given.send(given.into());
         }
         Ok(session)
     }

@@ -20,7 +20,7 @@ mod records;
 mod resolver;
 mod roster;
 mod rule_keeper;
-mod rule_losses;
+
 #[cfg(test)]
 mod simulation;
 mod static_pods;
@@ -34,6 +34,7 @@ use std::sync::Arc;
 use tokio::sync::broadcast;
 
 pub use self::{
+    audit::Given,
     cache::{Cache, Lease},
     containers::ContainerNames,
     denial::Denial,
@@ -56,6 +57,9 @@ use crate::{
 /// How many calls a slow `tail` may fall behind before it misses some.
 const TAIL_BACKLOG: usize = 256;
 
+/// The same for new keys and a slow disk: ten seconds at the most that STS is called.
+const GIVEN_BACKLOG: usize = 2048;
+
 /// All that an agent needs to answer a caller, whichever way it came in.
 pub struct Broker {
     pub resolver: Arc<PodResolver>,
@@ -65,6 +69,7 @@ pub struct Broker {
     limits: NodeLimits,
     failure_events: FailureEvents,
     tail: broadcast::Sender<(Arc<Caller>, Call)>,
+    given: broadcast::Sender<Arc<Given>>,
 }
 
 impl Broker {
@@ -82,6 +87,7 @@ impl Broker {
             limits: NodeLimits::default(),
             failure_events,
             tail: broadcast::Sender::new(TAIL_BACKLOG),
+            given: broadcast::Sender::new(GIVEN_BACKLOG),
         })
     }
 
@@ -133,6 +139,11 @@ impl Broker {
             Outcome::Unavailable,
             &Finding::new(Cause::NoWire, why),
         );
+    }
+
+    /// Each key that a pod is given from here on, once.
+    pub fn given(&self) -> broadcast::Receiver<Arc<Given>> {
+        self.given.subscribe()
     }
 
     /// Every call from here on.

@@ -51,7 +51,7 @@ fn versioned<T>(object: T) -> Versioned<T> {
 
 fn list<T: Clone>(objects: &BTreeMap<String, T>) -> Change<Versioned<T>> {
     let all = objects.values().cloned().map(versioned);
-    Change::All(all.collect(), Moment::now())
+    Change::All(all.collect(), Moment::now(), 0)
 }
 
 struct Simulation {

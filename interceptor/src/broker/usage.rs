@@ -7,7 +7,10 @@ use tokio::sync::watch;
 
 use super::Entry;
 use crate::{
-    formats::inventory::{Called, Calls, Remembered},
+    formats::{
+        inventory::{Called, Calls, Remembered},
+        record::Coverage,
+    },
     model::Pod,
     policy::{self, MetadataPath, ROLES},
     support::{clock, fair_share::least_missed},
@@ -19,7 +22,7 @@ const MOST_WORKLOADS: usize = 500;
 /// credentials and secrets go last.
 const MOST_PATHS: usize = 48;
 /// Long enough to have seen a monthly job.
-const MEMORY: Duration = Duration::from_hours(35 * 24);
+pub const MEMORY: Duration = Duration::from_hours(35 * 24);
 /// Deeper paths name an interface or a device, and are counted as one.
 const DEEPEST_PATH: usize = 4;
 const LONGEST_PATH: usize = 160;
@@ -31,6 +34,8 @@ const STALE_TIME: Duration = Duration::from_secs(600);
 pub struct Usage {
     /// By [`Entry::workload_key`].
     workloads: Mutex<HashMap<String, (Pod, Calls)>>,
+    /// It has no beginning until the agent is on duty.
+    pub coverage: Mutex<Coverage>,
     changed: watch::Sender<()>,
 }
 
@@ -61,7 +66,7 @@ impl Usage {
                 return;
             }
         } else {
-            add(
+            self.add(
                 &mut workloads,
                 Pod::clone(&entry.pod),
                 [(item.into(), called)].into(),
@@ -74,8 +79,17 @@ impl Usage {
     pub fn restore(&self, remembered: Vec<Remembered>) {
         let mut workloads = self.workloads.lock();
         for Remembered { pod, calls } in remembered {
-            add(&mut workloads, pod.into(), calls);
+            self.add(&mut workloads, pod.into(), calls);
         }
+    }
+
+    /// All of it for storing, with this `change` made to each pod.
+    pub fn remembered(&self, change: impl Fn(Pod) -> Pod) -> Vec<Remembered> {
+        let remembered = |(pod, calls)| Remembered {
+            pod: change(pod).into(),
+            calls,
+        };
+        self.all().into_iter().map(remembered).collect()
     }
 
     /// Each workload's last pod that called, and all of its calls.
@@ -101,6 +115,38 @@ impl Usage {
     /// Signals each call that is news.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
+    }
+
+    fn add(&self, workloads: &mut HashMap<String, (Pod, Calls)>, pod: Pod, more: Calls) {
+        let key = key_of(&pod);
+        if !workloads.contains_key(&key) && workloads.len() >= MOST_WORKLOADS {
+            self.forget_one(workloads);
+        }
+        let (last_pod, calls) = workloads.entry(key).or_default();
+        *last_pod = pod;
+        for (item, called) in more {
+            calls.entry(item).or_insert(called).add(called);
+        }
+        while calls.len() > MOST_PATHS {
+            let oldest = calls
+                .iter()
+                .min_by_key(|(item, called)| (is_sensitive(item), called.last));
+            let oldest = oldest.map(|(item, _)| item.clone()).unwrap_or_default();
+            calls.remove(&oldest);
+        }
+    }
+
+    fn forget_one(&self, workloads: &mut HashMap<String, (Pod, Calls)>) {
+        let all = workloads.iter().map(|(key, (pod, calls))| {
+            let last_call = calls.values().map(|called| called.last).max();
+            (key, &pod.namespace, last_call)
+        });
+        if let Some(key) = least_missed(all).cloned()
+            && let Some((pod, calls)) = workloads.remove(&key)
+            && let Some(last_call) = calls.values().map(|called| called.last).max()
+        {
+            self.coverage.lock().cut(&pod.namespace, last_call);
+        }
     }
 }
 
@@ -131,37 +177,8 @@ fn collapsed(item: &str) -> Option<String> {
     (end < item.len()).then(|| format!("{}*", &item[..end]))
 }
 
-fn add(workloads: &mut HashMap<String, (Pod, Calls)>, pod: Pod, more: Calls) {
-    let key = key_of(&pod);
-    if !workloads.contains_key(&key) && workloads.len() >= MOST_WORKLOADS {
-        forget_one(workloads);
-    }
-    let (last_pod, calls) = workloads.entry(key).or_default();
-    *last_pod = pod;
-    for (item, called) in more {
-        calls.entry(item).or_insert(called).add(called);
-    }
-    while calls.len() > MOST_PATHS {
-        let oldest = calls
-            .iter()
-            .min_by_key(|(item, called)| (is_sensitive(item), called.last));
-        let oldest = oldest.map(|(item, _)| item.clone()).unwrap_or_default();
-        calls.remove(&oldest);
-    }
-}
-
 fn is_sensitive(item: &str) -> bool {
     item.starts_with(ROLES) || policy::secret(item).is_some()
-}
-
-fn forget_one(workloads: &mut HashMap<String, (Pod, Calls)>) {
-    let all = workloads.iter().map(|(key, (pod, calls))| {
-        let last_call = calls.values().map(|called| called.last).max();
-        (key, &pod.namespace, last_call)
-    });
-    if let Some(key) = least_missed(all).cloned() {
-        workloads.remove(&key);
-    }
 }
 
 #[cfg(test)]
@@ -198,6 +215,10 @@ mod tests {
             call("noisy", &format!("job{index}"), "meta-data");
         }
         assert_eq!(usage.all().len(), MOST_WORKLOADS);
+        assert_eq!(
+            Vec::from_iter(usage.coverage.lock().namespaces.keys()),
+            ["noisy"]
+        );
         (0..2 * MOST_PATHS)
             .for_each(|index| drop(call("quiet", "cni", &format!("meta-data/{index}"))));
         let calls = call(

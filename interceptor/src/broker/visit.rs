@@ -139,13 +139,14 @@ impl Visit {
     }
 
     /// Audits what an exempt pod has read: once for each access key, and once for each other path.
-    pub fn audit_relay(&self, pod: &Pod, exemption: &str, path: &str, body: &[u8]) {
+    pub fn audit_relay(&self, pod: &Arc<Pod>, exemption: &str, path: &str, body: &[u8]) {
         let key = audit::RelayedKey::of(path, body);
         if self
             .record
             .is_unaudited(key.access_key_id.as_deref().unwrap_or(path))
+            && let Some(given) = audit::relayed(pod, exemption, path, key)
         {
-            audit::relayed(pod, exemption, path, &key);
+            let _ = self.broker.given.send(given.into());
         }
     }
 

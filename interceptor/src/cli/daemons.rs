@@ -29,6 +29,12 @@ use crate::{
     support::admin::{self, RunDir},
 };
 
+/// The labels by which our pods are found.
+pub const NAME: &str = "app.kubernetes.io/name";
+pub const COMPONENT: &str = "app.kubernetes.io/component";
+/// Nodes of these kinds are no EC2 instances that an agent could run on.
+const COULD_HAVE_AGENT: &str = "eks.amazonaws.com/compute-type notin (fargate,hybrid)";
+
 /// Each is a connection through the API server to a kubelet.
 pub const DAEMONS_AT_ONCE: usize = 64;
 
@@ -194,7 +200,7 @@ impl Way {
         };
         let covered: HashSet<_> = agents.iter().map(Daemon::node).collect();
         let nodes = Api::<Node>::all(client.clone())
-            .list_metadata(&ListParams::default())
+            .list_metadata(&ListParams::default().labels(COULD_HAVE_AGENT))
             .await;
         let names = nodes
             .map_err(describe)?
@@ -211,24 +217,16 @@ impl Way {
             return Ok(Vec::new());
         };
         // A server needs no privilege, so it is known by its namespace, which only administrators can write to.
-        let ours = our_namespaces(client).await?;
+        let agents = agent_pods(client, None).await?;
+        let ours: BTreeSet<_> = agents.iter().filter_map(ResourceExt::namespace).collect();
         let mut servers = labelled(client, "server", None).await?;
         servers.retain(|pod| ours.contains(&pod.namespace().unwrap_or_default()));
         Ok(remote(client, servers))
     }
 }
 
-/// Those that agents run in.
-pub async fn our_namespaces(client: &Client) -> Result<BTreeSet<String>> {
-    Ok(agent_pods(client, None)
-        .await?
-        .iter()
-        .filter_map(ResourceExt::namespace)
-        .collect())
-}
-
 /// Anyone can wear the labels, but only an administrator's pod shares the node's processes.
-async fn agent_pods(client: &Client, node: Option<&str>) -> Result<Vec<Pod>> {
+pub async fn agent_pods(client: &Client, node: Option<&str>) -> Result<Vec<Pod>> {
     let mut pods = labelled(client, "agent", node).await?;
     pods.retain(|pod| {
         pod.spec
@@ -239,9 +237,8 @@ async fn agent_pods(client: &Client, node: Option<&str>) -> Result<Vec<Pod>> {
 }
 
 /// Without mirror pods, which a node can make up in any namespace.
-async fn labelled(client: &Client, component: &str, node: Option<&str>) -> Result<Vec<Pod>> {
-    let labels =
-        format!("app.kubernetes.io/name=interceptor,app.kubernetes.io/component={component}");
+pub async fn labelled(client: &Client, component: &str, node: Option<&str>) -> Result<Vec<Pod>> {
+    let labels = format!("{NAME}=interceptor,{COMPONENT}={component}");
     let mut wanted = ListParams::default().labels(&labels);
     wanted.field_selector = node.map(|node| format!("spec.nodeName={node}"));
     let mut pods = Api::<Pod>::all(client.clone())

@@ -3,6 +3,7 @@
 //! May use: cluster, compat, policy, settings.
 
 mod acknowledge;
+mod coverage;
 mod daemons;
 mod explain;
 mod files;
@@ -10,13 +11,17 @@ mod inspect;
 mod inventory;
 #[cfg(target_os = "linux")]
 mod node;
+mod objects;
 mod output;
 mod plan;
 mod pod_state;
 mod progress;
+mod release;
 mod revoke;
-mod rules_config_maps;
 mod status;
+mod trace;
+mod verify;
+mod who_can;
 
 use std::{env, process::ExitCode};
 
@@ -72,16 +77,18 @@ enum Cli {
         after_help = "Examples:\n  interceptor acknowledge\n  interceptor acknowledge --node worker-3"
     )]
     Acknowledge(Reach),
-    /// Print the rule that cuts a workload off, and the IAM policy that voids its keys; it changes nothing
-    #[command(
-        after_help = "Examples:\n  interceptor revoke shop/cart-7d9f8-x2x4b\n  interceptor revoke shop -o json"
-    )]
-    Revoke {
-        /// NAMESPACE, or NAMESPACE/POD for the pods that have that one's service account
-        target: String,
-        #[command(flatten)]
-        reach: Reach,
-    },
+    /// Cut a workload off, and print the IAM policy that voids its keys; without --apply it only prints
+    #[command(after_help = revoke::EXAMPLES)]
+    Revoke(revoke::Flags),
+    /// Which pods were given an access key or a role, when, and by which rule
+    #[command(after_help = trace::EXAMPLES)]
+    Trace(trace::Flags),
+    /// Which namespaces and accounts could get a role, or the node's
+    #[command(after_help = who_can::EXAMPLES)]
+    WhoCan(who_can::Flags),
+    /// Show from pods on every node that its role and secrets cannot be reached
+    #[command(after_help = verify::EXAMPLES)]
+    Verify(verify::Flags),
     /// Compare each workload's role today with the one that it would get; exits 1 on a difference or a warning
     #[command(after_help = plan::EXAMPLES)]
     Plan(Box<plan::Flags>),
@@ -210,7 +217,10 @@ async fn run() -> Result<bool> {
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
         Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,
         Cli::Acknowledge(reach) => return acknowledge::run(&reach).await,
-        Cli::Revoke { target, reach } => return revoke::run(&reach, &target).await,
+        Cli::Revoke(flags) => return revoke::run(&flags).await,
+        Cli::Trace(flags) => return trace::run(&flags).await,
+        Cli::WhoCan(flags) => return who_can::run(&flags).await,
+        Cli::Verify(flags) => return verify::run(&flags).await,
         Cli::Plan(flags) => {
             invocation
                 .warnings

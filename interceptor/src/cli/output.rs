@@ -122,3 +122,11 @@ pub fn table<const N: usize>(
         .for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
+
+/// What an answer leaves out, one line for each.
+pub fn not_known(limits: &[String]) -> String {
+    let lines = limits
+        .iter()
+        .map(|limit| format!("\n- {}", paint(PLAIN, limit)));
+    paint(STRONG, "Not known:") + &lines.collect::<String>()
+}

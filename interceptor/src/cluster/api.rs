@@ -29,6 +29,8 @@ pub struct Resource {
     pub namespace: Option<String>,
     /// A field selector. With one, the collection is small and is listed in one piece.
     pub fields: Option<String>,
+    /// A label selector.
+    pub labels: Option<String>,
     /// With these, a list reads only the objects of those names. The watch still hears of all.
     pub names: Option<Names>,
 }
@@ -43,6 +45,7 @@ impl Resource {
             plural: T::PLURAL,
             namespace: None,
             fields: None,
+            labels: None,
             names: None,
         }
     }

@@ -1,6 +1,6 @@
-//! Follows one ConfigMap.
+//! Follows some ConfigMaps of one namespace.
 
-use std::{future, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -15,43 +15,76 @@ use crate::{
 /// The part of a ConfigMap that is read.
 #[derive(Clone)]
 pub struct ConfigMap {
+    pub name: String,
+    pub annotations: Texts,
     pub data: Texts,
     pub created: Option<Timestamp>,
 }
 
-/// What was last heard of it.
+/// What was last heard of them.
 #[derive(Clone, Default)]
 pub struct Reading {
-    /// `None` if there is no such object.
-    pub found: Option<Versioned<ConfigMap>>,
-    /// When it was last asked for by a list. What the watch has told since is newer still.
+    /// By name.
+    pub found: BTreeMap<String, Arc<Versioned<ConfigMap>>>,
+    /// The cluster's version at the last list or change.
+    pub version: u64,
+    /// When they were last asked for by a list. What the watch has told since is newer still.
     pub asked: Moment,
+}
+
+impl Reading {
+    fn take(&mut self, change: Change<Versioned<ConfigMap>>) {
+        let named = |one: Versioned<ConfigMap>| (one.object.name.clone(), Arc::new(one));
+        match change {
+            Change::All(all, asked, version) => {
+                let found = all.into_iter().map(named).collect();
+                *self = Self {
+                    found,
+                    version,
+                    asked,
+                };
+            }
+            Change::Put(one) => {
+                self.version = one.version;
+                self.found.extend([named(one)]);
+            }
+            Change::Gone(one) => {
+                self.version = one.version;
+                self.found.remove(&one.object.name);
+            }
+        }
+    }
+}
+
+/// Those in the `namespace` that have this `name`.
+pub fn named(namespace: &str, name: &str) -> Resource {
+    Resource {
+        namespace: Some(namespace.into()),
+        ..Resource::with_field::<ConfigMap>("metadata.name", name)
+    }
+}
+
+/// Those in the `namespace` that fit a label `selector`.
+pub fn labelled(namespace: &str, selector: String) -> Resource {
+    Resource {
+        namespace: Some(namespace.into()),
+        labels: Some(selector),
+        ..Resource::all::<ConfigMap>()
+    }
 }
 
 /// The receiver signals the first reading, and each change.
 pub fn follow(
     api: &Arc<Api>,
-    namespace: &str,
-    name: &str,
+    wanted: Resource,
     period: Duration,
 ) -> (Arc<Watch>, watch::Receiver<Reading>) {
-    let resource = Resource {
-        namespace: Some(namespace.into()),
-        ..Resource::with_field::<ConfigMap>("metadata.name", name)
-    };
     let (latest, readings) = watch::channel(Reading::default());
     let report = move |change| {
-        latest.send_modify(|latest| match change {
-            Change::All(mut all, asked) => {
-                let found = all.pop();
-                *latest = Reading { found, asked };
-            }
-            Change::Put(one) => latest.found = Some(one),
-            Change::Gone(_) => latest.found = None,
-        });
+        latest.send_modify(|latest| latest.take(change));
         future::ready(())
     };
-    let watch = Watch::start(api, resource, period, Arc::new(Everything), report);
+    let watch = Watch::start(api, wanted, period, Arc::new(Everything), report);
     (watch, readings)
 }
 
@@ -73,8 +106,10 @@ impl Object for ConfigMap {
     const METADATA_ONLY: bool = false;
     type Raw = RawData;
 
-    fn from_raw(raw: RawData, _: &SharedInterest) -> Self {
+    fn from_raw(mut raw: RawData, interest: &SharedInterest) -> Self {
         Self {
+            annotations: raw.metadata.kept(interest),
+            name: raw.metadata.name,
             data: raw.data.unwrap_or_default(),
             created: raw.metadata.creation_timestamp,
         }

@@ -43,13 +43,14 @@ impl Directory {
 
     /// Reports it now and whenever it changes.
     pub fn follow(&self, period: Duration, report: impl Fn(Replicas) + Send + Sync + 'static) {
-        let (_, mut readings) = config_map::follow(&self.api, &self.namespace, &self.name, period);
+        let wanted = config_map::named(&self.namespace, &self.name);
+        let (_, mut readings) = config_map::follow(&self.api, wanted, period);
         tokio::spawn(async move {
             while readings.changed().await.is_ok() {
-                let found = readings.borrow_and_update().found.clone();
+                let found = readings.borrow_and_update().found.values().next().cloned();
                 // If it has been deleted, its servers may still be running.
                 if let Some(found) = found {
-                    report(understood(Some(found.object.data)));
+                    report(understood(Some(found.object.data.clone())));
                 }
             }
         });

@@ -39,7 +39,7 @@ pub async fn read<T: Object>(
 ) -> Result<(Vec<T>, Option<String>)> {
     let request = collection(resource.namespace.as_deref(), resource.plural);
     let Some(names) = &resource.names else {
-        return all(client, &request, resource.fields.clone(), interest).await;
+        return all(client, &request, resource, interest).await;
     };
     let version = page::<T>(client, &request, &ListParams::default().limit(1))
         .await?
@@ -56,13 +56,14 @@ pub async fn read<T: Object>(
 async fn all<T: Object>(
     client: &Client,
     request: &Request,
-    fields: Option<String>,
+    resource: &Resource,
     interest: &SharedInterest,
 ) -> Result<(Vec<T>, Option<String>)> {
     let mut params = ListParams {
         // With a limit, older API servers would scan every pod in etcd for this node's.
-        limit: fields.is_none().then_some(PAGE),
-        field_selector: fields,
+        limit: resource.fields.is_none().then_some(PAGE),
+        field_selector: resource.fields.clone(),
+        label_selector: resource.labels.clone(),
         ..ListParams::default()
     };
     let mut objects = Vec::new();

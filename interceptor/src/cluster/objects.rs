@@ -123,7 +123,7 @@ impl Metadata {
             .find_map(|&key| Some((key.into(), labels.get(key)?.clone())))
     }
 
-    fn kept(&mut self, interest: &SharedInterest) -> Texts {
+    pub(super) fn kept(&mut self, interest: &SharedInterest) -> Texts {
         interest.annotations(self.annotations.take().unwrap_or_default())
     }
 }

@@ -32,8 +32,8 @@ const LIST_GAP_FAILING: Duration = Duration::from_secs(2);
 
 /// What a watch reports.
 pub enum Change<T> {
-    /// The whole collection, and when it was asked for. A failed or partial list is never reported.
-    All(Vec<T>, Moment),
+    /// The whole collection, when it was asked for, and its version. A failed or partial list is never reported.
+    All(Vec<T>, Moment, u64),
     Put(T),
     Gone(T),
 }
@@ -223,8 +223,9 @@ impl<T: Object> Watcher<T> {
         let began = Moment::now();
         let listed = match list::read(client, &self.resource, &self.interest).await {
             Ok((objects, version)) => {
+                let number = version.as_ref().and_then(|text| text.parse().ok());
                 self.version = version;
-                (self.report)(Change::All(objects, began)).await;
+                (self.report)(Change::All(objects, began, number.unwrap_or_default())).await;
                 self.watch.heard();
                 Ok(())
             }
@@ -251,6 +252,7 @@ impl<T: Object> Watcher<T> {
         let deadline = Duration::from_secs(period) + TIMEOUT;
         let params = WatchParams {
             field_selector: self.resource.fields.clone(),
+            label_selector: self.resource.labels.clone(),
             ..WatchParams::default()
         };
         let request = if T::METADATA_ONLY {

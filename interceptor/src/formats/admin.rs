@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::record::KeyQuery;
+
 /// `{"Ok": ...}`, or `{"Err": "..."}` with a message for a person.
 pub type Answer<T> = Result<T, String>;
 
@@ -45,6 +47,8 @@ pub enum Command {
     },
     /// A `Status`, from before the agent forgets its unguarded pods.
     Acknowledge,
+    /// A `FoundKeys`.
+    Trace(KeyQuery),
     /// A `Tailed` for each call.
     Tail,
     /// A `Flushed`.

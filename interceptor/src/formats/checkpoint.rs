@@ -39,21 +39,36 @@ pub struct Checkpoint {
     /// The server's directory, without which no session could be renewed.
     #[serde(default, skip_serializing_if = "Replicas::is_empty")]
     pub replicas: Replicas,
-    /// The text of the last access rules that could be used.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rules: Option<String>,
-    /// The version of the ConfigMap that had them.
-    #[serde(default, rename = "rulesVersion", skip_serializing_if = "is_unknown")]
-    pub rules_version: u64,
-    /// The denials of its later versions. Each is the text of a list of one rule, with its version.
+    /// The chart's access rules.
+    #[serde(flatten)]
+    pub chart: StoredRules,
+    /// The other sources, by their ConfigMaps' names.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub denials: BTreeMap<String, u64>,
+    pub sources: BTreeMap<String, StoredRules>,
+    /// The cluster's version at which there was no other source.
+    #[serde(default, rename = "sourcesVersion", skip_serializing_if = "is_unknown")]
+    pub sources_version: u64,
     /// Who has called.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inventory: Vec<Remembered>,
     /// What has become of each pod's calls.
     #[serde(default, skip_serializing_if = "Histories::is_empty")]
     pub histories: Histories,
+}
+
+/// What is in force of one source of rules.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct StoredRules {
+    /// The text of the last version that could be used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rules: Option<String>,
+    /// The version of the ConfigMap that had it.
+    #[serde(skip_serializing_if = "is_unknown")]
+    pub rules_version: u64,
+    /// The denials of its later versions. Each is the text of a list of one rule, with its version.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub denials: BTreeMap<String, u64>,
 }
 
 /// Why a checkpoint cannot be used.
@@ -84,9 +99,9 @@ impl Checkpoint {
     pub fn rules_alone(&self) -> Self {
         Self {
             version: self.version,
-            rules: self.rules.clone(),
-            rules_version: self.rules_version,
-            denials: self.denials.clone(),
+            chart: self.chart.clone(),
+            sources: self.sources.clone(),
+            sources_version: self.sources_version,
             ..Self::default()
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::Pod;
+use super::{checkpoint::Pod, record::Coverage};
 
 /// A workload's calls, by what follows the version in their path.
 pub type Calls = BTreeMap<String, Called>;
@@ -47,6 +47,8 @@ pub struct Inventory {
     pub blocked_host_cgroups: BTreeSet<String>,
     /// Calls that came too fast to be recorded.
     pub unseen_calls: u64,
+    /// The time that it covers, by node.
+    pub coverage: BTreeMap<String, Coverage>,
 }
 
 /// The pods of one controller, or one pod that has none.

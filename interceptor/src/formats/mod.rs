@@ -13,11 +13,14 @@ pub mod boot;
 mod call;
 mod cause;
 pub mod checkpoint;
+pub mod exposure;
 pub mod history;
 pub mod inventory;
 pub mod ledger;
 pub mod readiness;
+pub mod record;
 pub mod report;
+pub mod revocation;
 pub mod server;
 pub mod serving;
 #[cfg(test)]

@@ -11,6 +11,7 @@ use super::{
     Call, Cause, Finding,
     boot::{BootGap, MetadataOptions},
     readiness::Outstanding,
+    revocation::Revocation,
 };
 use crate::model::Session;
 
@@ -75,8 +76,13 @@ pub struct Status {
 pub struct RulesHealth {
     /// How many rules are in force.
     pub count: usize,
-    /// Why the ConfigMap's newest rules are not in force, or may not be.
+    /// Why a source's newest rules are not in force, or may not be.
     pub error: Option<String>,
+    /// Whether it follows other sources than the chart's.
+    #[serde(rename = "otherSources")]
+    pub other_sources: bool,
+    /// The revocations that every pod has been decided by.
+    pub revoked: Vec<Revocation>,
 }
 
 /// What one pod has been given, or holds ready.

@@ -25,7 +25,8 @@ const IAM: &str = "meta-data/iam";
 const EXTENDED_ROLES: &str = "meta-data/iam/security-credentials-extended";
 /// Our own, where a pod asks about itself.
 const EXPLAIN: &str = "/interceptor/explain";
-const REASON_HEADER: &str = "x-interceptor-reason";
+/// In each refusal of ours.
+pub const REASON_HEADER: &str = "x-interceptor-reason";
 /// Some clients refuse a reply with longer headers.
 const LONGEST_REASON: usize = 2048;
 

@@ -30,6 +30,7 @@ use tracing::debug;
 use self::exchange::Exchange;
 pub use self::{
     admission::{Admission, Habits},
+    exchange::REASON_HEADER,
     token::{Token, Tokens},
 };
 use crate::{

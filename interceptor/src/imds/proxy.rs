@@ -1,5 +1,7 @@
 //! The requests that the real service answers.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use hyper::{StatusCode, header::CONTENT_TYPE};
 
@@ -51,7 +53,7 @@ impl Exchange<'_> {
     /// An exempt pod's request goes to the real service, with the one header that matters to it.
     pub async fn relay(
         &self,
-        pod: &Pod,
+        pod: &Arc<Pod>,
         exemption: &str,
         path: &MetadataPath,
     ) -> Result<Answer, Denial> {

@@ -9,6 +9,9 @@ use crate::{
     model::Pod,
 };
 
+/// How the reason for a blocked path ends.
+pub const NOT_ON_THE_LIST: &str = "is not on the list of metadata that pods may read";
+
 impl Refusal {
     /// What it means for this pod, and the fix.
     pub fn finding(&self, pod: &Pod) -> Finding {
@@ -58,6 +61,10 @@ impl Refusal {
                 format!("correct {key} in the workload's pod template")
             }
             Self::Misspelt { key, meant } => format!("rename the annotation {key} to {meant}"),
+            Self::Denied(rule) if let Some(config_map) = rule.other_source() => format!(
+                "once the pod may have credentials again, take the rule out of the ConfigMap {config_map}; \
+for a revocation, `interceptor status` shows the command"
+            ),
             Self::Denied(rule) => format!(
                 "remove {rule} from the chart's `rules`, once the pod may have credentials again"
             ),
@@ -79,10 +86,7 @@ impl Refusal {
 impl MetadataPath {
     /// That a pod may not read it, and the rule that would let it.
     pub fn blocked_for(&self, pod: Option<&Pod>) -> Finding {
-        let detail = format!(
-            "{} is not on the list of metadata that pods may read",
-            self.rebuilt()
-        );
+        let detail = format!("{} {NOT_ON_THE_LIST}", self.rebuilt());
         let finding = Finding::new(Cause::PathBlocked, detail);
         let Some(pod) = pod else {
             return finding;

@@ -32,6 +32,7 @@ mod tests;
 use std::sync::{Arc, OnceLock};
 
 pub use self::{
+    advice::NOT_ON_THE_LIST,
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
     decision::{Decision, Decisions},
     exemption::Exemption,
@@ -42,8 +43,8 @@ pub use self::{
     platform::Platform,
     refusal::{Pending, Refusal},
     rules::{
-        AccessRule, AccessRules, MetadataAccess, MissingLabels, RuleName, RulesConfigMap,
-        RulesInForce, Selector, SessionTerms, Unfilled,
+        AccessRule, AccessRules, Edition, MetadataAccess, MissingLabels, RuleName, RuleSource,
+        RulesConfigMap, RulesInForce, Selector, SessionTerms, SourceRules, Unfilled, Witness,
     },
     session::{Sessions, Tag, Template, digest},
 };

@@ -164,6 +164,7 @@ pub fn watch(
     let namespaces = roster.follow_namespaces(api, period);
     let mut watches = vec![pods.clone(), namespaces.clone()];
     let parts = RuleKeeperParts {
+        other_sources: flags.common.rule_sources,
         roster: roster.clone(),
         pods,
         namespaces,

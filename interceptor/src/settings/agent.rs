@@ -170,6 +170,9 @@ pub struct NodeFlags {
         default_value = "/run/interceptor"
     )]
     pub run_dir: PathBuf,
+    /// A root-only folder on the node's disk, for the record of keys and the inventory
+    #[arg(long, value_name = "FOLDER", env = "INTERCEPTOR_RECORD_DIR", default_value = "/var/lib/interceptor", value_parser = not_empty)]
+    pub record_dir: String,
     /// Tells this agent from another on the node; the same across a container's restarts
     #[arg(long, value_name = "NAME", env = "POD_UID", default_value = "agent")]
     pub instance: String,

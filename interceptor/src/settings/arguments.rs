@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use rapidfuzz::distance::osa;
 use serde_json::Value;
 
@@ -153,6 +153,27 @@ pub fn expand(
         arguments,
         warnings: warnings.into_values().collect(),
     })
+}
+
+/// The settings that a daemon of this `name` would take from these flags in its pod.
+pub fn of_daemon<Flags: Args + FromArgMatches>(
+    name: &'static str,
+    typed: &[String],
+) -> Result<Flags> {
+    ensure!(
+        peek(typed, "--config").is_none(),
+        "its settings file cannot be read from here"
+    );
+    // This process's environment is not the daemon's.
+    let command =
+        overridable(Flags::augment_args(Command::new(name))).mut_args(|flag| flag.env(None));
+    let profile = profile(typed, "--profile").unwrap_or(Profile::Default);
+    let mut arguments = expand(&command, typed, profile, profile)?.arguments;
+    arguments.push("--check-config".into());
+    let matches = command
+        .no_binary_name(true)
+        .try_get_matches_from(arguments)?;
+    Ok(Flags::from_arg_matches(&matches)?)
 }
 
 /// Recognises a flag that the agent has and `command` lacks, and passes over its value.

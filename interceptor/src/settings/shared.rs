@@ -50,6 +50,9 @@ pub struct CommonFlags {
     /// Follow the access rules in this ConfigMap, as NAMESPACE/NAME
     #[arg(long, value_name = "CONFIGMAP", env = "INTERCEPTOR_RULES")]
     pub rules_config_map: Option<super::Namespaced>,
+    /// Follow every ConfigMap of that namespace with the label interceptor/rules=NAME, less its -rules; it needs the label too
+    #[arg(long, env = "INTERCEPTOR_RULE_SOURCES")]
+    pub rule_sources: bool,
     /// Whose status codes, Event reasons and metric names to use
     #[arg(long, value_enum, default_value = "interceptor")]
     pub dialect: Dialect,

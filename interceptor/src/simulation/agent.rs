@@ -66,7 +66,10 @@ impl Source for AgentImage {
     }
 
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
-        Box::pin(async move { Ok(format!("{:?}", self.is_worse_for)) })
+        let own = self
+            .is_worse_for
+            .map(|_| self.flags.on_node.instance.clone());
+        Box::pin(async move { Ok(own.unwrap_or("the node".into())) })
     }
 }
 

@@ -1,4 +1,4 @@
-//! An API server in memory, which kube's real client talks to. It has one node and one ConfigMap, so it
+//! An API server in memory, which kube's real client talks to. It has one node and only sources of rules, so it
 //! needs no selectors.
 
 use std::{
@@ -22,6 +22,8 @@ use tokio::{
 
 use crate::cluster::Api;
 
+/// The name of the chart's ConfigMap.
+pub const CHART_RULES: &str = "rules";
 const LATENCY: Duration = Duration::from_millis(2);
 /// Just within the time that a list is given.
 const SLOW: Duration = Duration::from_secs(12);
@@ -176,7 +178,9 @@ impl Link {
         let Some(found) = found else {
             return failure(StatusCode::NOT_FOUND);
         };
-        self.note_arrival(kind, &found["items"][0]);
+        for object in found["items"].as_array().into_iter().flatten() {
+            self.note_arrival(kind, object);
+        }
         whole(StatusCode::OK, &found)
     }
 
@@ -197,7 +201,7 @@ impl Link {
     }
 
     fn note_arrival(&self, kind: Kind, object: &Value) {
-        if kind == Kind::ConfigMaps {
+        if kind == Kind::ConfigMaps && object["metadata"]["name"] == CHART_RULES {
             *self.rules_heard.lock() = Some(version_of(object));
         }
     }

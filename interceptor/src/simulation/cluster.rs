@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::api_server::{ApiServer, Kind};
+use super::api_server::{ApiServer, CHART_RULES, Kind};
 use crate::policy::{ALLOWED_ROLES, ROLE, RulesConfigMap};
 
 pub const NAMESPACES: [&str; 2] = ["shop", "bank"];
@@ -30,6 +30,10 @@ pub enum Change {
     Deny(&'static str, Target),
     /// The oldest.
     LiftDenial,
+    /// In a source of its own.
+    Revoke(&'static str, Target),
+    /// The oldest.
+    LiftRevocation,
     AddRuleWithNewLabel,
     AddInvalidRule,
     /// The newest, which makes the rules invalid.
@@ -78,11 +82,18 @@ impl Denial {
         };
         selector["namespace"] = self.namespace.into();
         let deny = if self.is_mistyped { "denny" } else { "deny" };
-        json!({"name": self.name, "match": selector, deny: true})
+        json!({"name": self.name.rsplit('/').next(), "match": selector, deny: true})
+    }
+
+    fn config_map(&self) -> Value {
+        config_map(
+            self.name.split('/').next().unwrap(),
+            &json!([self.rule()]).to_string(),
+        )
     }
 }
 
-/// One version of the ConfigMap.
+/// One version of the chart's ConfigMap.
 pub struct Edition {
     pub text: String,
     pub valid_denials: Vec<Denial>,
@@ -100,6 +111,7 @@ pub struct Cluster {
     pub lifted: BTreeSet<String>,
     withdrawn_roles: BTreeSet<String>,
     written_denials: Vec<Denial>,
+    revocations: Vec<Denial>,
     other_rules: Vec<Value>,
     has_invalid_rule: bool,
     /// Makes names unique.
@@ -130,7 +142,7 @@ impl Cluster {
 
     /// Whether the pod is to get nothing, once the rules are usable.
     pub fn refuses(&self, pod: &Pod) -> bool {
-        let mut denials = self.written_denials.iter();
+        let mut denials = self.written_denials.iter().chain(&self.revocations);
         self.is_withdrawn(pod) || denials.any(|denial| denial.matches(pod))
     }
 
@@ -161,14 +173,20 @@ impl Cluster {
             }
             Change::AllowAnotherRole(namespace) => return self.publish_namespace(namespace),
             Change::Deny(namespace, target) => {
-                let denial = Denial {
-                    name,
-                    namespace,
-                    target,
-                    is_mistyped: false,
-                };
-                self.denials.push(denial.clone());
+                let denial = self.denial(name, namespace, target);
                 self.written_denials.insert(0, denial);
+            }
+            Change::Revoke(namespace, target) => {
+                let denial = self.denial(format!("{name}/{name}"), namespace, target);
+                self.api.put(Kind::ConfigMaps, denial.config_map());
+                return self.revocations.insert(0, denial);
+            }
+            Change::LiftRevocation => {
+                if let Some(denial) = self.revocations.pop() {
+                    self.api.delete(Kind::ConfigMaps, denial.config_map());
+                    self.lifted.insert(denial.name);
+                }
+                return;
             }
             Change::LiftDenial => drop(self.written_denials.pop()),
             Change::AddRuleWithNewLabel => self.other_rules.push(json!({
@@ -190,6 +208,17 @@ impl Cluster {
             }
         }
         self.publish_rules();
+    }
+
+    fn denial(&mut self, name: String, namespace: &'static str, target: Target) -> Denial {
+        let denial = Denial {
+            name,
+            namespace,
+            target,
+            is_mistyped: false,
+        };
+        self.denials.push(denial.clone());
+        denial
     }
 
     fn start_pods(&mut self, namespace: &'static str) {
@@ -226,8 +255,9 @@ impl Cluster {
         let invalid = json!({"name": "invalid", "match": {"namespace": NAMESPACES[0]}});
         rules.extend(self.has_invalid_rule.then_some(invalid));
         let text = json!(rules).to_string();
-        let object = json!({"metadata": {"name": "rules"}, "data": {RulesConfigMap::KEY: text}});
-        let version = self.api.put(Kind::ConfigMaps, object);
+        let version = self
+            .api
+            .put(Kind::ConfigMaps, config_map(CHART_RULES, &text));
 
         let mut valid_denials = self.written_denials.clone();
         valid_denials.retain(|denial| !denial.is_mistyped);
@@ -235,7 +265,8 @@ impl Cluster {
             let names = |denials: &[Denial]| -> BTreeSet<_> {
                 denials.iter().map(|denial| denial.name.clone()).collect()
             };
-            self.lifted = &names(&self.denials) - &names(&valid_denials);
+            self.lifted =
+                &(&names(&self.denials) - &names(&valid_denials)) - &names(&self.revocations);
         }
         let edition = Edition {
             text,
@@ -243,6 +274,10 @@ impl Cluster {
         };
         self.editions.insert(version, edition);
     }
+}
+
+fn config_map(name: &str, rules: &str) -> Value {
+    json!({"metadata": {"name": name}, "data": {RulesConfigMap::KEY: rules}})
 }
 
 impl Pod {

@@ -10,7 +10,7 @@ use super::{
     agent::Agent,
     cluster::{Cluster, Pod, Target},
 };
-use crate::policy::{Decision, Refusal};
+use crate::policy::{Decision, Refusal, RuleSource};
 
 /// Time for a new session to reach the checkpoint.
 const STORED: Duration = Duration::from_secs(1);
@@ -150,7 +150,7 @@ fn denials_apply(cluster: &Cluster, version: u64, pod: &Pod) -> Result<()> {
 
 fn status_is_true(cluster: &Cluster, agent: &Agent, version: u64) -> Result<()> {
     let rules = agent.roster().rules();
-    let in_force = rules.usable().map(|rules| &rules.object.text);
+    let in_force = rules.usable(&RuleSource::Chart).map(|rules| &rules.text);
     let mut newest = cluster.editions.range(version..);
     let is_current = newest.any(|(_, edition)| Some(&edition.text) == in_force);
     let is_green = agent.core.rules.health().error.is_none();

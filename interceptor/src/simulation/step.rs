@@ -77,7 +77,7 @@ fn change(random: &mut Rng) -> Change {
     let namespace = one_of(random, NAMESPACES);
     let label = one_of(random, LABELS);
     let account = one_of(random, ACCOUNTS);
-    match random.u8(..17) {
+    match random.u8(..20) {
         0 => Change::ReplacePod(pod),
         1..3 => Change::RestartContainer(pod),
         3..5 => Change::LabelPod(pod, label),
@@ -90,6 +90,9 @@ fn change(random: &mut Rng) -> Change {
         13 => Change::AddInvalidRule,
         14 => Change::MistypeDenial,
         15 => Change::MendRules,
+        16 => Change::Revoke(namespace, Target::Account(account)),
+        17 => Change::Revoke(namespace, Target::Label(label)),
+        18 => Change::LiftRevocation,
         _ => Change::StartLatePods,
     }
 }

@@ -29,9 +29,10 @@ fn play(steps: &[Step]) {
 }
 
 /// Each makes the node refuse `shop/web`.
-fn each_no() -> [Vec<Step>; 5] {
+fn each_no() -> [Vec<Step>; 6] {
     [
         vec![DENY_WEB],
+        vec![Edit(Revoke("shop", Target::Account("web")))],
         vec![Edit(WithdrawRole(WEB))],
         vec![MAKE_WEB_RED, A_SECOND, DENY_RED, Wait(200)],
         vec![DENY_RED, A_SECOND, MAKE_WEB_RED],
@@ -158,4 +159,11 @@ fn a_namespace_that_is_read_in_the_midst_of_a_proof_hides_no_loss() {
             Edit(AllowAnotherRole(LATE)),
         ]);
     }
+}
+
+#[test]
+fn a_server_that_is_asked_many_times_at_once_about_a_new_pod_serves_it() {
+    let mut steps = vec![Freeze(Server), Edit(ReplacePod(WEB))];
+    steps.extend([Wait(30_000); 30]);
+    play(&steps);
 }

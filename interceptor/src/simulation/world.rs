@@ -80,6 +80,7 @@ impl World {
         );
         let common = [
             "--rules-config-map=kube-system/rules",
+            "--rule-sources",
             "--base-role-arn",
             settings::BASE,
         ];

@@ -6,9 +6,9 @@ use tracing::info;
 
 use crate::{
     broker::{Lease, Roster, StoredFacts},
-    formats::checkpoint::{Checkpoint, VERSION},
+    formats::checkpoint::{Checkpoint, StoredRules, VERSION},
     model::{Request, Session},
-    policy::RulesInForce,
+    policy::{RuleSource, RulesInForce, SourceRules},
 };
 
 /// What has come of restoring a checkpoint.
@@ -45,32 +45,69 @@ pub async fn restore(checkpoint: &mut Checkpoint, roster: &Roster) -> Restored {
 }
 
 fn rules_of(checkpoint: &Checkpoint, in_force: &RulesInForce) -> RulesInForce {
-    let version = checkpoint.rules_version;
-    let of_text = |text: &String| match in_force.read(text) {
-        Ok(usable) => RulesInForce::of(usable, version),
-        // Another release may have taken what this one refuses.
-        Err(_) => RulesInForce::denials_in(text, version),
-    };
-    let mut rules = checkpoint.rules.as_ref().map(of_text).unwrap_or_default();
-    if version == 0
-        && let (Some(stored), Some(ours)) = (&checkpoint.rules, in_force.usable())
-        && ours.object.text != *stored
-    {
-        // With no version they may be newer than ours, so their denials hold until a list tells.
-        rules.merge(RulesInForce::denials_in(stored, u64::MAX));
+    let others = checkpoint.sources.iter();
+    let others = others.map(|(name, stored)| (RuleSource::Other(name.clone()), stored));
+    let sources = others
+        .chain([(RuleSource::Chart, &checkpoint.chart)])
+        .map(|(source, stored)| {
+            let rules = of_source(&source, stored, in_force);
+            (source, rules)
+        });
+    RulesInForce {
+        sources: sources.collect(),
+        complete_at: checkpoint.sources_version,
     }
-    for (text, &version) in &checkpoint.denials {
-        rules.merge(RulesInForce::denials_in(text, version));
+}
+
+fn of_source(source: &RuleSource, stored: &StoredRules, in_force: &RulesInForce) -> SourceRules {
+    let denials_in = |text, version| SourceRules::denials_in(source, text, version);
+    let version = stored.rules_version;
+    let mut rules = SourceRules::default();
+    if let Some(text) = &stored.rules {
+        rules = match in_force.read(source, text) {
+            Ok(usable) => SourceRules::of(usable, version),
+            // Another release may have taken what this one refuses.
+            Err(_) => denials_in(text, version),
+        };
+        if version == 0
+            && in_force
+                .usable(source)
+                .is_some_and(|ours| ours.text != *text)
+        {
+            // With no version they may be newer than ours, so their denials hold until a list tells.
+            rules.merge(denials_in(text, u64::MAX));
+        }
+    }
+    for (text, &version) in &stored.denials {
+        rules.merge(denials_in(text, version));
     }
     rules
+}
+
+fn to_store(rules: &SourceRules) -> StoredRules {
+    let denials = rules.newer_denials();
+    StoredRules {
+        rules: rules.usable().map(|usable| usable.object.text.clone()),
+        rules_version: rules.usable_version().unwrap_or_default(),
+        denials: denials
+            .map(|(text, version)| (text.clone(), version))
+            .collect(),
+    }
 }
 
 /// The roster's part of a checkpoint.
 pub fn snapshot(roster: &Roster) -> Checkpoint {
     let facts = roster.facts_to_store();
-    let usable = facts.rules.usable();
-    let usable = usable.filter(|_| roster.policy.rules_config_map.is_some());
-    let denials = facts.rules.newer_denials();
+    let chart = facts.rules.sources.get(&RuleSource::Chart);
+    let chart = chart.filter(|_| roster.policy.rules_config_map.is_some());
+    let others = facts
+        .rules
+        .sources
+        .iter()
+        .filter_map(|(source, rules)| match source {
+            RuleSource::Chart => None,
+            RuleSource::Other(name) => Some((name.clone(), to_store(rules))),
+        });
     let stored = |lease: Lease| {
         let session = Session::clone(&*lease.session()?);
         Some((Request::clone(lease.request()).into(), session.into()))
@@ -78,11 +115,9 @@ pub fn snapshot(roster: &Roster) -> Checkpoint {
     let leases = roster.cache.leases().into_iter();
     Checkpoint {
         version: VERSION,
-        rules: usable.map(|rules| rules.object.text.clone()),
-        rules_version: usable.map_or(0, |rules| rules.version),
-        denials: denials
-            .map(|(text, version)| (text.clone(), version))
-            .collect(),
+        chart: chart.map(to_store).unwrap_or_default(),
+        sources: others.collect(),
+        sources_version: facts.rules.complete_at,
         namespaces: converted(facts.namespaces),
         pods: converted(facts.pods),
         sessions: leases.filter_map(stored).collect(),

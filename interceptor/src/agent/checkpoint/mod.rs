@@ -26,8 +26,7 @@ use super::Surroundings;
 use crate::{
     broker::{Broker, Storing},
     cluster::Watch,
-    formats::{checkpoint::Checkpoint, history::Histories, inventory::Remembered},
-    model::Pod,
+    formats::{checkpoint::Checkpoint, history::Histories},
     support::{admin::RunDir, warning::Warning},
 };
 
@@ -159,13 +158,8 @@ impl Checkpoints {
 
     fn write(&self, is_final: bool) {
         let _turn = self.writing.lock();
-        let remembered = |(pod, calls): (Pod, _)| Remembered {
-            pod: pod.into(),
-            calls,
-        };
-        let inventory = self.broker.usage.all().into_iter().map(remembered);
         let checkpoint = Checkpoint {
-            inventory: inventory.collect(),
+            inventory: self.broker.usage.remembered(|pod| pod),
             histories: Histories {
                 is_final,
                 pods: self.broker.records.all(),

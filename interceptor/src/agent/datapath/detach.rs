@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::{LockFile, boot_guard, owner};
 use crate::{
-    agent::{checkpoint, ledger},
+    agent::{checkpoint, ledger, record::Folder},
     formats::report::Removed,
     kernel::{Pins, rules, uplinks},
-    settings::NodeFlags,
+    settings::{NodeFlags, on_node},
     support::admin,
 };
 
@@ -81,6 +81,7 @@ fn clear(flags: &NodeFlags) -> Result<Removed> {
     let rules = rules::remove()?;
     checkpoint::remove(&flags.run_dir());
     ledger::remove(&flags.run_dir());
+    Folder(on_node(&flags.record_dir)).remove();
     Ok(Removed {
         links,
         rules,

@@ -64,7 +64,7 @@ pub fn follow_label(
     let report = move |change: Change<Node>| {
         // A Node that is missing or deleted says nothing, and must not drop the guard.
         let node = match &change {
-            Change::All(nodes, _) => nodes.first(),
+            Change::All(nodes, ..) => nodes.first(),
             Change::Put(node) => Some(node),
             Change::Gone(_) => None,
         };

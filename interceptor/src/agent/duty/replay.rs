@@ -27,6 +27,7 @@ fn every_flag_is_gated(flags: &AgentFlags) {
             CommonFlags {
                 policy: _,
                 rules_config_map: _,
+                rule_sources: _,
                 aws: _,
                 ..
             },

@@ -11,6 +11,7 @@ use crate::{
     agent::{
         datapath::{Lock, LockFile, detach, owner},
         early_pods,
+        record::Earlier,
     },
     formats::{admin::Command, report::Mode},
     identity::PodCgroup,
@@ -67,7 +68,10 @@ impl Node for ThisNode {
 
     async fn open(&self, tasks: &DutyTasks) -> Result<Mode> {
         let Upkeep {
-            flags, datapath, ..
+            flags,
+            datapath,
+            ledger,
+            ..
         } = &self.upkeep;
         if owner::current(&flags.on_node).is_none() {
             owner::claim(&flags.on_node)?;
@@ -80,6 +84,13 @@ impl Node for ThisNode {
         tasks.spawn(upkeep().mend_hooks(changed_port));
         tasks.spawn(upkeep().follow_uplinks());
         tasks.spawn(upkeep().checkpoints.learn_facts());
+        // The releases that keep no record keep no ledger either.
+        let earlier = if ledger.has_missed_an_agent() {
+            Earlier::Unrecorded
+        } else {
+            Earlier::Recorded
+        };
+        tasks.spawn(upkeep().record.keep_inventory(earlier));
         tasks.spawn(upkeep().mend_boot_guard());
         tasks.spawn(upkeep().note_label());
         tasks.spawn(upkeep().lay_first_wires());

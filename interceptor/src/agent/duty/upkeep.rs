@@ -12,6 +12,7 @@ use crate::{
         checkpoint::Checkpoints,
         datapath::{Datapath, LockFile, detach, owner},
         ledger::Ledger,
+        record::Record,
         run_folder,
     },
     aws::InstanceOptions,
@@ -31,6 +32,7 @@ pub struct Upkeep {
     pub duty: DutyCell,
     pub datapath: Arc<Datapath>,
     pub ledger: Arc<Ledger>,
+    pub record: Arc<Record>,
     pub checkpoints: Arc<Checkpoints>,
     pub instance: Arc<InstanceOptions>,
 }

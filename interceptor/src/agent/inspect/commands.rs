@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use tokio::sync::broadcast::error::RecvError;
 
 use super::Inspector;
@@ -15,7 +15,8 @@ use crate::{
     formats::{
         admin::Command,
         readiness,
-        report::{Holder, SessionName, Status, Tailed},
+        record::FoundKeys,
+        report::{Holder, Mode, SessionName, Status, Tailed},
         serving::Serving,
     },
     support::admin::{Answers, answer, answer_later, refuse},
@@ -91,6 +92,18 @@ impl Inspector {
                 uid,
                 ..
             } => answer(self.explain(&namespace, &pod, uid.as_deref())),
+            Command::Trace(query) => {
+                let (record, stands_by) = (self.record.clone(), self.mode() == Mode::Standby);
+                let found = async move {
+                    answer(
+                        record
+                            .find(query)
+                            .await
+                            .map(|found| FoundKeys { stands_by, ..found }),
+                    )
+                };
+                found.flatten_stream().take(1).boxed()
+            }
             Command::Tail => self.clone().tail(),
             Command::Flush { role } => {
                 answer_later(self.roster().cache.flush(&role, self.node.clone()))

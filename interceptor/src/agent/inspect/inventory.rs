@@ -37,6 +37,7 @@ impl Inspector {
         Inventory {
             workloads: workloads.into_values().map(describe).collect(),
             blocked_host_cgroups: self.observer.blocked_host_cgroups(),
+            coverage: [(self.node.clone(), self.broker.usage.coverage.lock().clone())].into(),
             unseen_calls: self.datapath.kernel.maps.counters().unseen,
         }
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use self::commands::handler;
 use super::{
     checkpoint::Checkpoints, datapath::Datapath, discovery::Discovery, duty::DutyCell,
-    ledger::Ledger, observer::Observer,
+    ledger::Ledger, observer::Observer, record::Record,
 };
 use crate::{
     aws::{InstanceOptions, MetadataService},
@@ -44,6 +44,7 @@ pub struct Inspector {
     pub instance: Arc<InstanceOptions>,
     pub admission: Arc<Admission>,
     pub ledger: Arc<Ledger>,
+    pub record: Arc<Record>,
     pub checkpoints: Arc<Checkpoints>,
 }
 

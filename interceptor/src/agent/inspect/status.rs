@@ -41,6 +41,8 @@ impl Inspector {
         warnings.extend(self.cut_off_add_ons_warning());
         warnings.extend(self.imdsv1_warning());
         warnings.extend(self.checkpoints.fault.get());
+        warnings.extend(self.record.key_fault.get());
+        warnings.extend(self.record.inventory_fault.get());
         if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {
             warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
         }

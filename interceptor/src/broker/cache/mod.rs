@@ -173,6 +173,11 @@ impl Cache {
         Lease(slot)
     }
 
+    /// Whether some lease holds this request, so that another costs no call.
+    pub fn has(&self, request: &Request) -> bool {
+        self.slots.lock().contains_key(request)
+    }
+
     /// One for each request that is held.
     pub fn leases(&self) -> Vec<Lease> {
         self.slots

@@ -185,7 +185,7 @@ impl Step<'_> {
     fn namespaces(&mut self, change: Change<Versioned<Namespace>>) {
         let mut changed = HashSet::new();
         match change {
-            Change::All(all, asked) => {
+            Change::All(all, asked, _) => {
                 self.effects.came_in_bulk = true;
                 for namespace in all {
                     changed.extend(self.namespace(namespace, Origin::List(asked)));
@@ -243,7 +243,7 @@ impl Step<'_> {
         let key = |account: &ServiceAccount| (account.namespace.clone(), account.name.clone());
         let accounts = &mut self.known.accounts;
         let (namespace, name) = match change {
-            Change::All(all, _) => {
+            Change::All(all, ..) => {
                 let is_watched = move |name: &str| watched.is_none_or(|watched| watched == name);
                 accounts.retain(|(namespace, _), _| !is_watched(namespace));
                 accounts.extend(all.into_iter().map(|new| (key(&new), Arc::new(new))));
@@ -279,7 +279,7 @@ impl Step<'_> {
         if !rules.says_the_same_as(&before) {
             self.effects.rules_changed = true;
             self.effects.was_newer = true;
-            self.effects.came_in_bulk = before.usable().is_none();
+            self.effects.came_in_bulk = !before.are_usable();
             self.affect(Changed::Rules, |_| true);
         }
         self.known.rules = Arc::new(rules);

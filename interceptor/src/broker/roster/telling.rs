@@ -61,7 +61,7 @@ impl Roster {
     /// Takes what the API server says of pods.
     pub async fn on_pods(&self, change: Change<Versioned<Pod>>) {
         let last = match change {
-            Change::All(all, asked) => {
+            Change::All(all, asked, _) => {
                 let mut all = all.into_iter();
                 while all.len() > 0 {
                     let some = all.by_ref().take(PODS_IN_A_MESSAGE).collect();

@@ -58,9 +58,13 @@ async fn an_older_version_counts_only_if_it_was_asked_for_later() {
     let roster = serving(policy(&[]), FakeSource::new()).await;
     roster.on_checkpoint(StoredFacts::default()).await;
     let take_older = async |kind, asked| match kind {
-        "pods" => roster.on_pods(Change::All(vec![pod("x", 5)], asked)).await,
+        "pods" => {
+            roster
+                .on_pods(Change::All(vec![pod("x", 5)], asked, 0))
+                .await
+        }
         "rules" => roster.on_rules(rules(DENY, 5), asked).await,
-        _ => (roster.on_namespaces(Change::All(vec![shop("x", 5)], asked))).await,
+        _ => (roster.on_namespaces(Change::All(vec![shop("x", 5)], asked, 0))).await,
     };
     for kind in ["pods", "namespaces", "rules"] {
         take_older(kind, before).await;

@@ -2,17 +2,22 @@
 
 mod suggest;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 
 use super::{
+    coverage,
     daemons::{Place, ask_all},
     output::{self, BAD, NOTE, PLAIN, paint, table},
 };
-use crate::formats::{
-    admin::Command,
-    inventory::{Inventory, Workload},
+use crate::{
+    formats::{
+        admin::Command,
+        inventory::{Inventory, Workload},
+        record::Coverage,
+    },
+    support::clock,
 };
 
 /// The end of `inventory --help`.
@@ -66,7 +71,14 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         .zip(ask_all::<Inventory>(&agents, &Command::Inventory).await)
     {
         match answer {
-            Ok(inventory) => of_nodes.push(inventory),
+            Ok(mut inventory) => {
+                if inventory.coverage.is_empty() {
+                    inventory
+                        .coverage
+                        .insert(agent.node().into(), Coverage::default());
+                }
+                of_nodes.push(inventory);
+            }
             Err(error) => {
                 output::warning(&format!("{} is left out: {error:#}", agent.node()));
                 silent.push(agent.node());
@@ -97,9 +109,21 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             inventory.unseen_calls
         ));
     }
+    let covered = covered_time(&inventory, flags.namespace.as_deref());
+    let lines = |start: &str| {
+        String::from_iter(
+            covered
+                .iter()
+                .map(|line| format!("\n{start}{}", paint(PLAIN, line))),
+        )
+    };
     output::print(match flags.output {
-        _ if flags.suggest => suggest::values(&inventory, &flags.trust),
-        Format::Text => text(&inventory),
+        _ if flags.suggest => format!(
+            "{}\n{}",
+            suggest::values(&inventory, &flags.trust),
+            lines("# ")
+        ),
+        Format::Text => format!("{}\n{}", text(&inventory), lines("")),
         Format::Json => format!("{:#}", serde_json::json!(inventory)),
         Format::Csv => csv(&inventory)?,
     });
@@ -115,12 +139,25 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     Ok(silent.is_empty())
 }
 
+/// An operator enforces on this word, so it names the shortest time that any node has recorded.
+fn covered_time(inventory: &Inventory, namespace: Option<&str>) -> Vec<String> {
+    let whole = coverage::beginning(&inventory.coverage).map(|(since, node)| {
+        let span = Duration::try_from(clock::now().duration_since(since)).unwrap_or_default();
+        format!("It covers the last {} (since {since:.0}, when {node} began to record). Nodes that have gone are not in it.", clock::spoken(span))
+    });
+    whole
+        .into_iter()
+        .chain(coverage::limits(&inventory.coverage, None, namespace))
+        .collect()
+}
+
 fn merge(of_nodes: Vec<Inventory>) -> Inventory {
     let mut all = Inventory::default();
     let mut workloads = BTreeMap::<_, Workload>::new();
     for inventory in of_nodes {
         all.blocked_host_cgroups
             .extend(inventory.blocked_host_cgroups);
+        all.coverage.extend(inventory.coverage);
         all.unseen_calls += inventory.unseen_calls;
         for more in inventory.workloads {
             // In a rollout, one workload's pods can differ in what they get.

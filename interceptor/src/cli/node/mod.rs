@@ -1,6 +1,6 @@
 //! The commands that run on a node or in a daemon's container. They need Linux.
 //!
-//! May use: agent, aws, cluster, identity, kernel, policy, replicas, server, settings, startup.
+//! May use: agent, aws, cluster, identity, imds, kernel, policy, replicas, server, settings, startup.
 
 mod detach;
 mod preflight;
@@ -54,7 +54,7 @@ pub enum Command {
         after_help = "Example, from a unit that runs before the kubelet:\n  interceptor guard"
     )]
     Guard,
-    /// Remove the hooks, pins, rules, boot guard and checkpoint from this node; pods then reach the node's role
+    /// Remove the hooks, pins, rules, boot guard, checkpoint and record from this node; pods then reach the node's role
     #[command(after_help = "Example, as root on the node:\n  interceptor detach")]
     Detach(Box<detach::Flags>),
     /// Succeed if the daemon in this container is ready, and else say what it waits for
@@ -67,9 +67,9 @@ pub enum Command {
     },
     /// Succeed if the daemon in this container answers
     Alive(NodeFlags),
-    /// Calls the metadata address from this pod, as the chart's test
+    /// Tries to reach the node's role and secrets from this pod, for `verify` and the chart's test
     #[command(hide = true)]
-    SelfTest,
+    SelfTest { report: Option<PathBuf> },
     /// Fails if the agents would refuse the rules in this file, as the chart's hook
     #[command(hide = true)]
     CheckRules { file: PathBuf },
@@ -121,7 +121,7 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
             ));
         }
         Command::Detach(flags) => detach::run(&flags, termination()?).await?,
-        Command::SelfTest => self_test::run().await?,
+        Command::SelfTest { report } => return self_test::run(report.as_deref()).await,
         Command::CheckRules { file } => {
             AccessRules::parse(&fs::read_to_string(file)?)
                 .context("the agents would refuse these rules")?;

@@ -4,13 +4,9 @@ use anyhow::Result;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde_json::Value;
 
-use super::{
-    network_policies::denying_policy,
-    rule_change,
-    workloads::Workload,
-    world::{self, Side},
-};
+use super::{network_policies::denying_policy, rule_change};
 use crate::{
+    cli::objects::{self, Side, workloads::Workload},
     compat::Profile,
     formats::report::PlannedWorkload,
     model::{Bypass, Pod, Request},
@@ -95,7 +91,7 @@ pub(super) fn compare(
     planned: &Side,
 ) -> Result<Vec<PlannedWorkload>> {
     let network_policies =
-        world::of_kind(objects, "NetworkPolicy").map(|object| world::parse(object, object));
+        objects::of_kind(objects, "NetworkPolicy").map(|object| objects::parse(object, object));
     let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
     let as_kiam_v3 = as_kiam_v3(planned, objects)?;
     let row = |workload: &Workload| {

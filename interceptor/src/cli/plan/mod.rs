@@ -1,17 +1,12 @@
 //! `plan`: what each workload gets today, beside what it would get.
 
 mod compare;
-mod manifests;
+
 mod network_policies;
 mod previous_tool;
 mod rule_change;
-mod workloads;
-mod world;
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::FromArgMatches;
@@ -19,21 +14,18 @@ use serde_json::Value;
 
 use self::{
     compare::{Today, compare},
-    manifests::Cluster,
     previous_tool::Part,
-    world::Side,
 };
 use super::{
-    daemons::ClusterFlags,
     files::read_text,
+    objects::{Origin, OriginFlags, Side, workloads},
     output::{BAD, NOTE, Output, PLAIN, paint, table},
-    rules_config_maps,
 };
 use crate::{
     compat::Profile,
     formats::report::PlannedWorkload,
     model::Base,
-    policy::{AccessRules, Policy, RulesConfigMap},
+    policy::{AccessRules, Policy, RulesInForce},
     settings::{Namespaced, PolicyFlags, arguments},
 };
 
@@ -48,12 +40,8 @@ const LARGEST_RULES: u64 = 2 * 1024 * 1024;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// Read these manifests or folders instead of the cluster; - is standard input
-    #[arg(short, long, value_name = "PATH")]
-    filename: Vec<PathBuf>,
-    /// Only this namespace of the cluster; for manifests, the namespace of those that name none
-    #[arg(short, long, value_name = "NAME")]
-    namespace: Option<String>,
+    #[command(flatten)]
+    origin: OriginFlags,
     /// Take the profile and the flags from this DaemonSet or Deployment of kube2iam or kiam
     #[arg(long, value_name = "NAMESPACE/NAME")]
     flags_from: Vec<Namespaced>,
@@ -77,8 +65,7 @@ pub struct Flags {
     config: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
-    #[command(flatten)]
-    cluster: ClusterFlags,
+
     #[command(flatten, next_help_heading = "Policy")]
     policy: PolicyFlags,
 }
@@ -104,17 +91,10 @@ impl Flags {
 
 /// `typed` holds the flags before any profile was applied.
 pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
-    let namespace = flags.namespace.as_deref();
-    let source = match &flags.filename[..] {
-        [] => Source::Cluster(Cluster {
-            client: flags.cluster.client().await?,
-            namespace,
-        }),
-        files => Source::Files(manifests::of_files(files, namespace.unwrap_or("default"))?),
-    };
+    let source = flags.origin.open().await?;
     let mut parts = Vec::new();
     for named in &flags.flags_from {
-        parts.push(Part::of(&source.controller(named).await?)?);
+        parts.push(Part::of(&controller(&source, named).await?)?);
     }
     let Some(tool) = parts.first().map(|part| part.tool) else {
         return compare_by(flags, typed, source).await;
@@ -138,47 +118,39 @@ pub async fn run(flags: &Flags, typed: &[String]) -> Result<bool> {
     compare_by(&with_theirs, &typed, source).await
 }
 
-/// Where the objects come from.
-enum Source<'a> {
-    Cluster(Cluster<'a>),
-    Files(Vec<Value>),
+/// A DaemonSet, or else a Deployment.
+async fn controller(origin: &Origin, Namespaced { namespace, name }: &Namespaced) -> Result<Value> {
+    let found = match origin {
+        Origin::Cluster(cluster) => {
+            let get = async |plural: &str| {
+                cluster
+                    .get(&format!(
+                        "/apis/apps/v1/namespaces/{namespace}/{plural}/{name}"
+                    ))
+                    .await
+            };
+            match get("daemonsets").await {
+                Err(error) => get("deployments").await.map_err(|_| error),
+                found => found,
+            }
+        }
+        Origin::Files(objects) => {
+            let is_meant = |object: &&Value| {
+                object["spec"]["template"].is_object()
+                    && object["metadata"]["name"] == *name
+                    && object["metadata"]["namespace"] == *namespace
+            };
+            objects
+                .iter()
+                .find(is_meant)
+                .cloned()
+                .context("it is not among the manifests")
+        }
+    };
+    found.with_context(|| format!("reading the flags of {namespace}/{name}"))
 }
 
-impl Source<'_> {
-    /// A DaemonSet, or else a Deployment.
-    async fn controller(&self, Namespaced { namespace, name }: &Namespaced) -> Result<Value> {
-        let found = match self {
-            Self::Cluster(cluster) => {
-                let get = async |plural: &str| {
-                    cluster
-                        .get(&format!(
-                            "/apis/apps/v1/namespaces/{namespace}/{plural}/{name}"
-                        ))
-                        .await
-                };
-                match get("daemonsets").await {
-                    Err(error) => get("deployments").await.map_err(|_| error),
-                    found => found,
-                }
-            }
-            Self::Files(objects) => {
-                let is_meant = |object: &&Value| {
-                    object["spec"]["template"].is_object()
-                        && object["metadata"]["name"] == *name
-                        && object["metadata"]["namespace"] == *namespace
-                };
-                objects
-                    .iter()
-                    .find(is_meant)
-                    .cloned()
-                    .context("it is not among the manifests")
-            }
-        };
-        found.with_context(|| format!("reading the flags of {namespace}/{name}"))
-    }
-}
-
-async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Result<bool> {
+async fn compare_by(flags: &Flags, typed: &[String], source: Origin) -> Result<bool> {
     flags
         .policy
         .warnings()
@@ -191,31 +163,26 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
         );
     }
     let proposed = flags.rules.as_deref().map(read_rules).transpose()?;
-    let objects = match source {
-        Source::Cluster(cluster) => {
-            cluster
-                .objects(&planned.role_key, flags.web_identity)
-                .await?
-        }
-        Source::Files(objects) => objects,
-    };
-    let (config_map, in_force) = rules_config_maps::among(&objects).unzip();
-    let in_force = match in_force.transpose() {
-        // The new rules may be their repair.
-        Err(error) if proposed.is_some() => {
-            super::output::warning(&format!("today's rules are taken as none: {error:#}"));
-            Arc::default()
-        }
-        rules => Arc::new(rules?.unwrap_or_default()),
-    };
-    let config_map = config_map.unwrap_or_else(|| RulesConfigMap {
-        namespace: "kube-system".into(),
-        name: "interceptor-rules".into(),
-    });
+    let sources = source
+        .rule_sources(source.release().await?.as_ref())
+        .await?;
+    let objects = source
+        .objects(&planned.role_key, flags.web_identity)
+        .await?;
+    let (in_force, mut faults) = sources.applied_to(&RulesInForce::default());
     let policy = Policy {
-        rules_config_map: Some(config_map),
+        rules_config_map: Some(sources.chart.clone()),
         ..planned
     };
+    let mut rules = in_force.clone();
+    if let Some(text) = &proposed {
+        // The new rules may be their repair.
+        for error in faults {
+            super::output::warning(&format!("today's rules are taken as none: {error:#}"));
+        }
+        (rules, faults) = sources.with_charts(text.clone()).applied_to(&in_force);
+    }
+    faults.into_iter().try_for_each(Err)?;
     let today = match (flags.from, flags.from.unwrap_or(flags.profile)) {
         (None, _) if proposed.is_some() => {
             Today::OtherRules(Side::new(policy.clone(), in_force.clone(), &objects)?)
@@ -233,18 +200,26 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
         }
         (_, tool) => Today::PreviousTool(
             tool,
-            Side::new(policy_of(tool, typed)?, Arc::default(), &objects)?,
+            Side::new(
+                policy_of(tool, typed)?,
+                RulesInForce::none().clone(),
+                &objects,
+            )?,
         ),
     };
-    let planned = Side::new(policy, proposed.map_or(in_force, Arc::new), &objects)?;
+    let planned = Side::new(policy, rules, &objects)?;
 
     let workloads = workloads::among(&objects, &planned.policy.role_key)?;
     ensure!(!workloads.is_empty(), "there is no workload to compare");
     let rows = compare(&objects, &workloads, &today, &planned)?;
     flags.output.show(&rows, |rows| text(rows));
     let mut of_rules = rule_change::idle_rules(&workloads, &planned);
-    let too_wide = planned.rules.allowing_any_role();
-    of_rules.extend(too_wide.map(|name| format!("{name} lets every namespace name any role")));
+    let too_wide = planned
+        .rules
+        .all()
+        .filter(|rule| rule.allows_any_role_everywhere());
+    of_rules
+        .extend(too_wide.map(|rule| format!("{} lets every namespace name any role", rule.name)));
     of_rules
         .iter()
         .for_each(|warning| super::output::warning(warning));
@@ -255,8 +230,8 @@ async fn compare_by(flags: &Flags, typed: &[String], source: Source<'_>) -> Resu
             .all(|row| !row.differs && row.warnings.is_empty()))
 }
 
-fn read_rules(file: &Path) -> Result<AccessRules> {
-    let rules = read_text(file, LARGEST_RULES).and_then(|text| Ok(AccessRules::parse(&text)?));
+fn read_rules(file: &Path) -> Result<String> {
+    let rules = read_text(file, LARGEST_RULES).and_then(|text| Ok(AccessRules::parse(&text)?.text));
     rules.with_context(|| format!("reading {}", file.display()))
 }
 

@@ -4,8 +4,10 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use super::world::title;
-use crate::compat::{Profile, Translation};
+use crate::{
+    cli::objects::title,
+    compat::{Profile, Translation},
+};
 
 /// The chart sets these itself, or they would move its own ports. A token must not be printed.
 const NOT_CARRIED_OVER: [&str; 5] = ["node", "host-ip", "host", "bind", "api-token"];

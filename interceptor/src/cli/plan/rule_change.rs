@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{workloads::Workload, world::Side};
-use crate::{model::Pod, policy::RuleName};
+use crate::{
+    cli::objects::{Side, workloads::Workload},
+    model::Pod,
+    policy::RuleName,
+};
 
 /// What changes in a pod's session and metadata.
 pub fn changes(pod: &Pod, today: &Side, planned: &Side) -> Vec<String> {
@@ -77,8 +80,8 @@ pub fn idle_rules(workloads: &[Workload], planned: &Side) -> Vec<String> {
     };
     planned
         .rules
-        .names()
-        .filter_map(RuleName::named)
+        .all()
+        .filter_map(|rule| rule.name.named())
         .filter_map(warning)
         .collect()
 }

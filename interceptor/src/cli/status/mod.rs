@@ -8,6 +8,7 @@ use futures::{StreamExt, stream};
 use super::{
     daemons::{DAEMONS_AT_ONCE, Daemon, Reach, Way, ask_all},
     output,
+    revoke::Revocations,
 };
 use crate::formats::{
     admin::Command,
@@ -42,11 +43,12 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     add_unguarded(&mut nodes);
     add_held_up(&mut nodes, &way, reach.place.node.as_deref()).await?;
     add_rule_faults(&mut nodes, &way, reach.place.node.is_none()).await?;
+    add_unenforced(&mut nodes, &way).await;
     if reach.place.node.is_none() {
         add_missing_server(&mut nodes, &way).await?;
     }
     reach.output.show(&nodes, |nodes| text::of(nodes));
-    // Windows and Fargate nodes never have one, so this is no failure.
+    // Windows nodes never have one, so this is no failure.
     if reach.place.node.is_none() {
         match way.nodes_without(&agents).await {
             Ok(bare) if bare.is_empty() => {}
@@ -127,6 +129,31 @@ async fn add_rule_faults(nodes: &mut [Status], way: &Way, with_servers: bool) ->
         fail(nodes, &node, what, why);
     }
     Ok(())
+}
+
+/// An agent that has been rolled back to a release without revocations knows of none, and thinks itself well.
+async fn add_unenforced(nodes: &mut [Status], way: &Way) {
+    let is_deaf = |status: &Status| !status.version.is_empty() && !status.rules.other_sources;
+    let (Way::Cluster(client), true) = (way, nodes.iter().any(is_deaf)) else {
+        return;
+    };
+    let written = async { Revocations::of(client).await?.written().await };
+    let written = written.await.unwrap_or_else(|error| {
+        output::warning(&format!(
+            "cannot tell whether a revocation goes unenforced: {error:#}"
+        ));
+        Vec::new()
+    });
+    for status in nodes.iter_mut().filter(|status| is_deaf(status)) {
+        for revocation in &written {
+            let why = "its agent reads only the chart's rules, so it does not enforce that";
+            status.waiting_for.insert(
+                format!("the revocation of {}", revocation.target),
+                why.into(),
+            );
+            status.ready = false;
+        }
+    }
 }
 
 /// It counts against that node, or against the first if that has no agent.

@@ -1,6 +1,6 @@
 //! The nodes' status for a terminal: the troubled first, and a summary last.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::NO_ANSWER;
 use crate::{
@@ -8,6 +8,7 @@ use crate::{
     formats::{
         boot::{BootGap, CLOSING_THE_GAP},
         report::{Mode, Status},
+        revocation::Revocation,
     },
     support::clock::spoken,
 };
@@ -50,10 +51,35 @@ pub fn of(nodes: &[Status]) -> String {
             nodes.len() - shown.len()
         ));
     }
+    parts.extend(revocations(nodes));
     if nodes.len() > 1 {
         parts.push(summary(nodes));
     }
     parts.join("\n\n")
+}
+
+/// Each once, however many nodes enforce it.
+fn revocations(nodes: &[Status]) -> Option<String> {
+    let all: BTreeSet<_> = nodes
+        .iter()
+        .flat_map(|status| &status.rules.revoked)
+        .collect();
+    let row = |revocation: &&Revocation| {
+        let since = revocation.since.map(|since| format!("{since:.0}"));
+        let lift = format!("interceptor revoke {} --lift", revocation.target);
+        [
+            paint(NOTE, revocation.subject()),
+            since.unwrap_or_default(),
+            paint(PLAIN, &revocation.by),
+            paint(PLAIN, lift),
+        ]
+    };
+    (!all.is_empty()).then(|| {
+        table(
+            Some(["REVOKED", "SINCE", "BY", "TO LIFT IT"]),
+            all.iter().map(row),
+        )
+    })
 }
 
 fn summary(nodes: &[Status]) -> String {

@@ -47,8 +47,8 @@ struct Claim<'a> {
 }
 
 /// Fails at the first pair that clashes.
-pub fn check(rules: &[AccessRule]) -> Result<(), Clash> {
-    let mut claims: Vec<_> = rules.iter().flat_map(Claim::all_of).collect();
+pub fn check<'a>(rules: impl Iterator<Item = &'a AccessRule>) -> Result<(), Clash> {
+    let mut claims: Vec<_> = rules.flat_map(Claim::all_of).collect();
     claims.sort_by(|left, right| left.start.cmp(&right.start));
     let mut searches = 0;
     for (place, first) in claims.iter().enumerate() {

@@ -1,30 +1,31 @@
-//! The named rules that a daemon applies: the last usable version, and the denials of every newer one.
-//!
-//! A denial only takes away, so it need not wait for the rules beside it. Only newer usable rules lift it.
+//! The named rules that a daemon applies, from all of their sources.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock},
 };
 
-use super::{
-    AccessRule, AccessRules,
-    parse::{self, InvalidRules},
-};
-use crate::model::Versioned;
+use super::{AccessRule, AccessRules, RuleSource, SourceRules};
 
-/// Versions are those of the ConfigMap. The default has no usable rules, and so gives no role.
+/// The default has no usable rules, and so gives no role.
 #[derive(Clone, Default)]
 pub struct RulesInForce {
-    usable: Option<Versioned<Arc<AccessRules>>>,
-    /// By their text, which is a JSON list of that one rule.
-    newer_denials: BTreeMap<String, Versioned<Arc<AccessRule>>>,
+    pub sources: BTreeMap<RuleSource, SourceRules>,
+    /// The cluster's version at which there was no other source. Zero if it is not known.
+    pub complete_at: u64,
 }
 
 /// The keys that new rules read, and that objects may lack until they are listed again.
 pub struct MissingLabels {
     pub pods: BTreeSet<String>,
     pub namespaces: BTreeSet<String>,
+}
+
+impl MissingLabels {
+    /// Whether the rules can apply at once.
+    pub fn is_empty(&self) -> bool {
+        self.pods.is_empty() && self.namespaces.is_empty()
+    }
 }
 
 impl RulesInForce {
@@ -34,90 +35,69 @@ impl RulesInForce {
         &NONE
     }
 
-    /// One usable version, whole.
+    /// One usable version of the chart's.
     pub fn of(rules: Arc<AccessRules>, version: u64) -> Self {
+        Self::of_one(RuleSource::Chart, SourceRules::of(rules, version))
+    }
+
+    /// It says nothing of other sources.
+    pub fn of_one(source: RuleSource, rules: SourceRules) -> Self {
         Self {
-            usable: Some(Versioned {
-                object: rules,
-                version,
-            }),
-            ..Self::default()
+            sources: [(source, rules)].into(),
+            complete_at: 0,
         }
     }
 
-    /// Only the valid denials of one version, whatever else its `text` holds.
-    pub fn denials_in(text: &str, version: u64) -> Self {
-        let versioned = |(text, rule)| {
-            let object = Arc::new(rule);
-            (text, Versioned { object, version })
-        };
-        Self {
-            usable: None,
-            newer_denials: parse::denials(text).into_iter().map(versioned).collect(),
-        }
+    /// Whether roles can be given, which needs a usable version of the chart's rules.
+    pub fn are_usable(&self) -> bool {
+        self.usable(&RuleSource::Chart).is_some()
     }
 
-    /// Parses `text`, unless it is that of the usable rules.
-    pub fn read(&self, text: &str) -> Result<Arc<AccessRules>, InvalidRules> {
-        match &self.usable {
-            Some(same) if same.object.text == text => Ok(same.object.clone()),
-            _ => AccessRules::parse(text).map(Arc::new),
-        }
-    }
-
-    /// The last version that could be used whole.
-    pub fn usable(&self) -> Option<&Versioned<Arc<AccessRules>>> {
-        self.usable.as_ref()
-    }
-
-    /// A text from which [`Self::denials_in`] reads each again, with its version.
-    pub fn newer_denials(&self) -> impl Iterator<Item = (&String, u64)> {
-        let denials = self.newer_denials.iter();
-        denials.map(|(text, denial)| (text, denial.version))
+    /// The last version of that source that could be used whole.
+    pub fn usable(&self, source: &RuleSource) -> Option<&Arc<AccessRules>> {
+        Some(&self.sources.get(source)?.usable()?.object)
     }
 
     /// The highest version of any part.
     pub fn newest(&self) -> Option<u64> {
-        let of_denials = self.newer_denials().map(|(_, version)| version);
-        of_denials.max().max(self.usable_version())
+        let of_sources = self.sources.values().filter_map(SourceRules::newest);
+        of_sources
+            .max()
+            .max(Some(self.complete_at).filter(|&version| version > 0))
     }
 
-    /// Takes what is newer in `other`. The order in which versions arrive makes no difference.
-    pub fn merge(&mut self, other: Self) {
-        if other.usable_version() >= self.usable_version() {
-            self.usable = other.usable;
+    /// Takes what is newer in `other`. The later of the two says which sources there are.
+    pub fn merge(&mut self, mut other: Self) {
+        let (later, earlier) = if other.complete_at >= self.complete_at {
+            (&other.sources, &mut self.sources)
+        } else {
+            (&self.sources, &mut other.sources)
+        };
+        // The chart's rules outlast their ConfigMap, since without them no pod would have a role.
+        earlier.retain(|source, _| *source == RuleSource::Chart || later.contains_key(source));
+        for (source, rules) in other.sources {
+            self.sources.entry(source).or_default().merge(rules);
         }
-        for (text, denial) in other.newer_denials {
-            let kept = self.newer_denials.entry(text).or_insert(denial.clone());
-            kept.version = kept.version.max(denial.version);
-        }
-        let usable = self.usable_version();
-        self.newer_denials
-            .retain(|_, denial| Some(denial.version) > usable);
+        self.complete_at = self.complete_at.max(other.complete_at);
     }
 
     /// Keeps the same rules, as older than any to come. Versions go back when etcd is restored.
     pub fn rewind(&mut self) {
-        if let Some(usable) = &mut self.usable {
-            usable.version = 0;
-        }
-        // They stay newer than the usable rules.
-        for denial in self.newer_denials.values_mut() {
-            denial.version = 1;
-        }
+        self.sources.values_mut().for_each(SourceRules::rewind);
+        self.complete_at = 0;
     }
 
     /// Whether both say the same of every pod, whatever their versions.
     pub fn says_the_same_as(&self, other: &Self) -> bool {
-        self.usable_text() == other.usable_text()
-            && self.newer_denials.keys().eq(other.newer_denials.keys())
+        self.texts().eq(other.texts())
     }
 
     /// Only the labels that rules read are kept, so objects are sure to have just those that the
     /// usable rules `before` read.
     pub fn missing_labels(&self, before: &Self) -> MissingLabels {
         let missing = |keys_of: fn(&AccessRule) -> Vec<&str>| {
-            let kept: BTreeSet<_> = before.usable_rules().flat_map(keys_of).collect();
+            let usable = before.sources.values().flat_map(SourceRules::usable_rules);
+            let kept: BTreeSet<_> = usable.flat_map(|rule| keys_of(rule)).collect();
             let read = self.all().flat_map(keys_of);
             read.filter(|key| !kept.contains(key))
                 .map(String::from)
@@ -129,32 +109,26 @@ impl RulesInForce {
         }
     }
 
-    /// Every rule, in no order that matters.
+    /// Every rule, source by source.
     pub fn all(&self) -> impl Iterator<Item = &AccessRule> {
-        self.denials().map(Arc::as_ref).chain(self.usable_rules())
+        let sources = self.sources.values();
+        let all = sources.flat_map(|rules| rules.denials().chain(rules.usable_rules()));
+        all.map(Arc::as_ref)
     }
 
     /// Those that could match a pod of this namespace, in order.
     pub(super) fn for_namespace(&self, name: &str) -> impl Iterator<Item = &Arc<AccessRule>> {
-        let usable = self.usable.iter();
-        let usable = usable.flat_map(move |rules| rules.object.for_namespace(name));
-        self.denials().chain(usable)
+        self.sources.values().flat_map(move |rules| {
+            let usable = rules.usable().into_iter();
+            rules
+                .denials()
+                .chain(usable.flat_map(move |usable| usable.object.for_namespace(name)))
+        })
     }
 
-    fn denials(&self) -> impl Iterator<Item = &Arc<AccessRule>> {
-        self.newer_denials.values().map(|denial| &denial.object)
-    }
-
-    fn usable_rules(&self) -> impl Iterator<Item = &AccessRule> {
-        let rules = self.usable.iter().flat_map(|rules| &rules.object.rules);
-        rules.map(Arc::as_ref)
-    }
-
-    fn usable_version(&self) -> Option<u64> {
-        Some(self.usable.as_ref()?.version)
-    }
-
-    fn usable_text(&self) -> Option<&str> {
-        Some(&self.usable.as_ref()?.object.text)
+    fn texts(&self) -> impl Iterator<Item = impl PartialEq> {
+        self.sources
+            .iter()
+            .map(|(source, rules)| (source, rules.texts()))
     }
 }

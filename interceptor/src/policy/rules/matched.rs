@@ -59,11 +59,7 @@ impl Policy {
             .as_ref()
             .is_some_and(|config_map| config_map.is_own(pod));
         let labels = facts.namespace.map(|namespace| &namespace.labels);
-        let mut undecided = facts
-            .rules
-            .usable()
-            .is_none()
-            .then_some(Refusal::Pending(Pending::Rules));
+        let mut undecided = (!facts.rules.are_usable()).then_some(Refusal::Pending(Pending::Rules));
         let mut rules = Vec::new();
         for rule in facts.rules.for_namespace(&pod.namespace).filter(fits_pod) {
             match rule.selector.fits_namespace(labels) {

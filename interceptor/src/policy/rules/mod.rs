@@ -1,29 +1,36 @@
 //! Access rules: the administrator's word on who gets what.
 //!
-//! Those with a name come from a ConfigMap, by way of `parse`. Flags such as `--exempt` and
+//! Those with a name come from ConfigMaps, their `source`s, by way of `parse`. Flags such as `--exempt` and
 //! `--default-role` become rules too. `matched` says what the rules that fit one pod add up to.
 
 mod clashes;
+mod editions;
 mod in_force;
 mod matched;
 mod overlap;
 mod parse;
 mod selector;
+mod source;
 mod template;
 #[cfg(test)]
 mod tests;
+mod witness;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use self::template::RuleTemplate;
 pub use self::{
+    editions::Edition,
     in_force::{MissingLabels, RulesInForce},
     matched::{Matched, MetadataAccess, SessionTerms},
+    parse::InvalidRules,
     selector::{Selector, TextPattern},
+    source::{RuleSource, RulesConfigMap, SourceRules},
     template::Unfilled,
+    witness::Witness,
 };
 use super::AllowList;
-use crate::model::{Narrowing, Pod};
+use crate::model::Narrowing;
 
 /// What the pods that it matches get, or are denied.
 #[derive(Default)]
@@ -65,6 +72,11 @@ impl Default for RuleName {
 }
 
 impl RuleName {
+    /// The ConfigMap of a rule that is not the chart's.
+    pub fn other_source(&self) -> Option<&str> {
+        Some(self.named()?.split_once('/')?.0)
+    }
+
     /// `None` for a flag.
     pub fn named(&self) -> Option<&str> {
         match self {
@@ -124,6 +136,20 @@ impl AccessRule {
         })
     }
 
+    /// Whether a pod of any namespace may name any role by it.
+    pub fn allows_any_role_everywhere(&self) -> bool {
+        let Selector {
+            namespace,
+            namespace_labels,
+            ..
+        } = &self.selector;
+        namespace
+            .as_ref()
+            .is_some_and(TextPattern::matches_anything)
+            && namespace_labels.is_empty()
+            && self.allow.iter().any(RuleTemplate::is_only_wildcard)
+    }
+
     /// The keys of the pod labels that it reads.
     pub fn pod_label_keys(&self) -> Vec<&str> {
         self.selector.pod_label_keys().collect()
@@ -172,22 +198,10 @@ impl AccessRules {
         all
     }
 
-    /// The rules' names, in their order.
-    pub fn names(&self) -> impl ExactSizeIterator<Item = &RuleName> {
-        self.rules.iter().map(|rule| &rule.name)
-    }
-
-    /// Those by which a pod of any namespace may name any role.
-    pub fn allowing_any_role(&self) -> impl Iterator<Item = &RuleName> {
-        let allows_any = |rule: &&Arc<AccessRule>| {
-            rule.selector
-                .namespace
-                .as_ref()
-                .is_some_and(TextPattern::matches_anything)
-                && rule.selector.namespace_labels.is_empty()
-                && rule.allow.iter().any(RuleTemplate::is_only_wildcard)
-        };
-        self.rules.iter().filter(allows_any).map(|rule| &rule.name)
+    fn give_roles(&self) -> bool {
+        self.rules
+            .iter()
+            .any(|rule| rule.role.is_some() || !rule.allow.is_empty())
     }
 
     /// Those that could match a pod of this namespace, in order.
@@ -196,24 +210,5 @@ impl AccessRules {
         let mut places: Vec<_> = own.chain(&self.for_many).copied().collect();
         places.sort_unstable();
         places.into_iter().map(|place| &self.rules[place])
-    }
-}
-
-/// The ConfigMap that holds a release's rules. The chart calls it `NAME-rules`.
-#[derive(Clone, Debug)]
-pub struct RulesConfigMap {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl RulesConfigMap {
-    /// The key of the rules in its data.
-    pub const KEY: &str = "rules.yaml";
-
-    /// Whether the pod is an agent or a server of this release.
-    fn is_own(&self, pod: &Pod) -> bool {
-        let release = self.name.strip_suffix("-rules").unwrap_or(&self.name);
-        let component = pod.service_account.strip_prefix(release);
-        pod.namespace == self.namespace && matches!(component, Some("" | "-server"))
     }
 }

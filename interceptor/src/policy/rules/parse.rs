@@ -13,7 +13,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    AccessRule, AccessRules, RuleName, RuleTemplate, Selector, SessionRule, TextPattern, clashes,
+    AccessRule, AccessRules, RuleName, RuleSource, RuleTemplate, Selector, SessionRule,
+    TextPattern,
+    clashes::{self, Clash},
 };
 use crate::{
     model::{Base, Narrowing, RoleArn, Texts, is_label_key, is_object_name, quote},
@@ -35,6 +37,12 @@ const LONGEST_TAG: usize = 256;
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 pub struct InvalidRules(anyhow::Error);
+
+impl From<Clash> for InvalidRules {
+    fn from(clash: Clash) -> Self {
+        Self(clash.into())
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -79,18 +87,23 @@ struct WrittenSession {
 impl AccessRules {
     /// From a list of rules, or from chart values that have one under `rules`.
     pub fn parse(text: &str) -> Result<Self, InvalidRules> {
-        let rules = all(text).map_err(InvalidRules)?;
+        Self::parse_from(&RuleSource::Chart, text)
+    }
+
+    /// The same for any source, whose name then goes before each rule's.
+    pub fn parse_from(source: &RuleSource, text: &str) -> Result<Self, InvalidRules> {
+        let rules = all(source, text).map_err(InvalidRules)?;
         Ok(Self::new(text.into(), rules))
     }
 }
 
 /// Each valid denial, with the text of a list that holds it alone.
-pub(super) fn denials(text: &str) -> Vec<(String, AccessRule)> {
+pub(super) fn denials(source: &RuleSource, text: &str) -> Vec<(String, AccessRule)> {
     // A key that another rule has twice must not hide them.
     let written = list(text, DuplicateKeyPolicy::LastWins).unwrap_or_default();
     let denials = written.iter().filter(|written| written["deny"] == true);
     denials
-        .filter_map(|written| Some((format!("[{written}]"), rule(written).ok()?)))
+        .filter_map(|written| Some((format!("[{written}]"), rule(source, written).ok()?)))
         .collect()
 }
 
@@ -106,7 +119,7 @@ fn list(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>> {
     }
 }
 
-fn all(text: &str) -> Result<Vec<AccessRule>> {
+fn all(source: &RuleSource, text: &str) -> Result<Vec<AccessRule>> {
     let written = list(text, DuplicateKeyPolicy::Error)?;
     ensure!(
         written.len() <= MOST_RULES,
@@ -119,7 +132,7 @@ fn all(text: &str) -> Result<Vec<AccessRule>> {
             .as_str()
             .map(|name| format!(" ({})", quote(name)));
         let place = format!("rules[{index}]{}", name.unwrap_or_default());
-        let rule = rule(&written).context(place.clone())?;
+        let rule = rule(source, &written).context(place.clone())?;
         ensure!(
             names.insert(rule.name.to_string()),
             "{place}: an earlier rule has that name"
@@ -131,7 +144,7 @@ fn all(text: &str) -> Result<Vec<AccessRule>> {
         .enumerate()
         .map(read)
         .collect::<Result<_>>()?;
-    clashes::check(&rules)?;
+    clashes::check(rules.iter())?;
     Ok(rules)
 }
 
@@ -149,7 +162,7 @@ fn of_chart_values(values: &mut Value) -> Result<Vec<Value>> {
     }
 }
 
-fn rule(value: &Value) -> Result<AccessRule> {
+fn rule(source: &RuleSource, value: &Value) -> Result<AccessRule> {
     if let Some(key) = key_without_value(value) {
         bail!("{} has no value: give it one, or leave it out", quote(key));
     }
@@ -176,7 +189,7 @@ fn rule(value: &Value) -> Result<AccessRule> {
         .map(|pattern| role_template(pattern, &selector));
     let rule = AccessRule {
         is_last_resort: false,
-        name: RuleName::Named(written.name.clone()),
+        name: RuleName::Named(source.qualify(&written.name)),
         deny: written.deny,
         exempt: written.exempt,
         role,

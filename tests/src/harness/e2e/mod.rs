@@ -9,6 +9,7 @@ mod diagnosis;
 mod fresh_node;
 mod gate;
 mod impostors;
+mod incident;
 mod kiam;
 mod leaving;
 mod migration;
@@ -41,6 +42,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("released-defaults", released::stricter_defaults, Full),
     scenario("released-servers", released::servers, Full),
     scenario("diagnosis", diagnosis::every_cause, Always),
+    scenario("incident", incident::in_agents, Always),
+    scenario("incident-with-server", incident::with_server, Always),
     scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("stuck-servers", gate::stuck_servers, Always),
     scenario("gvisor", sandboxes::gvisor, Always),

@@ -13,6 +13,7 @@ mod namespaces;
 mod opening;
 mod platforms;
 mod protocol;
+mod record;
 mod recovery;
 mod redirect;
 mod sessions;
@@ -52,6 +53,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("first-install", fresh_node::first_install, Always),
     scenario("boot-guard", boot_guard::left_by_the_agent, Always),
     scenario("kops-boot-guard", boot_guard::of_kops, Always),
+    scenario("record", record::outlives_a_reboot, Always),
+    scenario("record-full-disk", record::on_a_full_disk, Always),
     scenario("supervisor", recovery::supervisor, Always),
     scenario("frozen-detach", recovery::frozen_detach, Always),
     scenario("listeners", recovery::listeners, Always),

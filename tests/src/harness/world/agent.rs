@@ -19,6 +19,8 @@ use crate::{
 
 /// The agent's defaults, as the node sees them.
 pub const RUN_DIR: &str = "/run/interceptor";
+/// On the node's disk.
+pub const RECORD_DIR: &str = "/var/lib/interceptor";
 /// On the node's eBPF file system.
 pub const PINS: &str = "/sys/fs/bpf/interceptor";
 /// Among the node's units.
@@ -115,6 +117,8 @@ pub fn traces() -> Result<Vec<String>> {
     let files = [
         PINS.into(),
         BOOT_GUARD.into(),
+        format!("{RECORD_DIR}/keys-v1.jsonl"),
+        format!("{RECORD_DIR}/inventory-v1.json"),
         format!("{RUN_DIR}/ledger.json"),
         format!("{RUN_DIR}/checkpoint.json"),
         format!("{RUN_DIR}/token.key"),

@@ -1,6 +1,7 @@
 //! Denials that stand alone, and versions that arrive in any order.
 
 use super::{AccessRules, Case, RulesInForce, case};
+use crate::policy::{RuleSource::Chart, SourceRules};
 
 const GRANT: &str = "{name: grant, match: {namespace: shop}, role: app}";
 const DENY: &str = "{name: stop, match: {namespace: shop}, deny: true}";
@@ -10,7 +11,7 @@ fn edition(rules: &[&str], version: u64) -> RulesInForce {
     let text = format!("[{}]", rules.join(", "));
     match AccessRules::parse(&text) {
         Ok(usable) => RulesInForce::of(usable.into(), version),
-        Err(_) => RulesInForce::denials_in(&text, version),
+        Err(_) => RulesInForce::of_one(Chart, SourceRules::denials_in(&Chart, &text, version)),
     }
 }
 

@@ -3,6 +3,7 @@
 mod clashes;
 mod in_force;
 mod presets;
+mod sources;
 mod steering;
 
 use super::{AccessRules, RulesConfigMap, RulesInForce};
@@ -357,7 +358,7 @@ fn only_a_change_that_bears_on_a_pods_role_changes_its_fingerprint() {
 fn chart_values_count_with_their_suggested_rules() {
     let names = |text: &str| {
         let rules = AccessRules::parse(text).unwrap();
-        Vec::from_iter(rules.names().map(ToString::to_string))
+        Vec::from_iter(rules.rules.iter().map(|rule| rule.name.to_string()))
     };
     let suggested = "suggested: {rules: [{name: seen, match: {namespace: a}, role: x}]}";
     let own = "rules: [{name: own, match: {namespace: a}, role: z}]";

@@ -1,24 +1,14 @@
-//! The objects of a cluster, or of manifest files.
+//! The objects of a cluster.
 
-use std::{
-    collections::HashSet,
-    fs,
-    path::{Path, PathBuf},
-};
+use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
 use serde_json::{Value, json};
 
-use super::workloads::mentions;
-use crate::{
-    cli::{files::read_text, output, rules_config_maps},
-    cluster::describe,
-    support::yaml::{self, DuplicateKeyPolicy},
-};
+use super::{tidy, workloads::mentions};
+use crate::{cli::output, cluster::describe};
 
-/// It is read whole, and takes several times its size once parsed. 150,000 pods fit.
-const LARGEST_FILE: u64 = 2 * 1024 * 1024 * 1024;
 /// kubectl's own size.
 const PAGE: u32 = 500;
 
@@ -40,23 +30,16 @@ const KINDS: [(&str, &str, &str); 9] = [
 ];
 
 /// A cluster, or one namespace of it.
-pub struct Cluster<'a> {
+pub struct Cluster {
     pub client: kube::Client,
-    pub namespace: Option<&'a str>,
+    pub namespace: Option<String>,
 }
 
-impl Cluster<'_> {
+impl Cluster {
     /// Every kind that matters, and each custom resource that has the annotation `role_key` anywhere.
     pub async fn objects(&self, role_key: &str, with_accounts: bool) -> Result<Vec<Value>> {
-        let mut objects = rules_config_maps::of_cluster(&self.client)
-            .await
-            .unwrap_or_else(|error| {
-                output::warning(&format!(
-                    "the access rules in force are taken as none: {error:#}"
-                ));
-                Vec::new()
-            });
-        objects.extend(match self.namespace {
+        let mut objects = Vec::new();
+        objects.extend(match &self.namespace {
             Some(name) => vec![self.get(&format!("/api/v1/namespaces/{name}")).await?],
             None => {
                 self.list("Namespace", "/api/v1/namespaces", |_| true)
@@ -134,7 +117,7 @@ impl Cluster<'_> {
     }
 
     fn path(&self, group: &str, plural: &str) -> String {
-        match self.namespace {
+        match &self.namespace {
             Some(namespace) => format!("/{group}/namespaces/{namespace}/{plural}"),
             None => format!("/{group}/{plural}"),
         }
@@ -173,82 +156,5 @@ impl Cluster<'_> {
                 return Ok(objects);
             }
         }
-    }
-}
-
-/// Files, folders of them, or `-` for standard input. An object with no namespace is in this one.
-pub fn of_files(paths: &[PathBuf], namespace: &str) -> Result<Vec<Value>> {
-    let mut objects = Vec::new();
-    for path in paths {
-        if path.is_dir() {
-            let is_manifest = |path: &Path| {
-                path.is_dir()
-                    || path.extension().is_some_and(|extension| {
-                        extension == "yaml" || extension == "yml" || extension == "json"
-                    })
-            };
-            let mut inside: Vec<_> = fs::read_dir(path)?
-                .flatten()
-                .map(|entry| entry.path())
-                .filter(|path| is_manifest(path))
-                .collect();
-            inside.sort();
-            objects.extend(of_files(&inside, namespace)?);
-        } else {
-            let file = if path == "-" {
-                Path::new("/dev/stdin")
-            } else {
-                path
-            };
-            let documents = read_text(file, LARGEST_FILE).and_then(|text| parse(&text));
-            objects.extend(documents.with_context(|| format!("reading {}", path.display()))?);
-        }
-    }
-    for metadata in objects
-        .iter_mut()
-        .filter_map(|object| object.get_mut("metadata")?.as_object_mut())
-    {
-        metadata.entry("namespace").or_insert(namespace.into());
-    }
-    Ok(objects)
-}
-
-fn parse(text: &str) -> Result<Vec<Value>> {
-    // Many charts repeat a label, and kubectl takes the last.
-    let documents = serde_json::from_str(text)
-        .map(|document| vec![document])
-        .or_else(|_| yaml::documents(text, DuplicateKeyPolicy::LastWins))?;
-    let unlisted =
-        |mut document: Value| match document.get_mut("items").and_then(Value::as_array_mut) {
-            Some(items) => std::mem::take(items),
-            None => vec![document],
-        };
-    let mut objects: Vec<_> = documents
-        .into_iter()
-        .flat_map(unlisted)
-        .filter(Value::is_object)
-        .collect();
-    objects.iter_mut().for_each(tidy);
-    Ok(objects)
-}
-
-/// Drops what is most of an object's size, and says nothing of what it will run.
-fn tidy(object: &mut Value) {
-    object["status"] = Value::Null;
-    if let Some(fields) = object.pointer_mut("/metadata/managedFields") {
-        *fields = Value::Null;
-    }
-    drop_nulls(object);
-}
-
-/// To Kubernetes, a key with no value is no key.
-fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => fields.retain(|_, field| {
-            drop_nulls(field);
-            !field.is_null()
-        }),
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
     }
 }

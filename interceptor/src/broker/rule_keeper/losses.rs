@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::{Entry, Roster};
 use crate::{
+    broker::{Entry, Roster},
     cluster::Events,
     policy::{Decision, Facts, OwnDecision, RulesInForce},
     support::metrics::Gauges,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::world::{namespace_of, read, title};
+use super::{namespace_of, read, title};
 use crate::model::Pod;
 
 /// More than any chain of real owners. It ends a circle.

@@ -1,25 +1,27 @@
-//! Brings each version of the rules' ConfigMap into force: its denials at once, and the rest if it is usable.
+//! Brings each version of each source of rules into force: its denials at once, and the rest if it is usable.
+
+mod losses;
+mod update;
 
 use std::{
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use anyhow::{Context, Result};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
 use tracing::{info, warn};
 
-use super::{Roster, rule_losses::RuleLosses};
+use self::{losses::RuleLosses, update::Update};
+use super::Roster;
 use crate::{
     cluster::{
         Api, Events, Watch,
-        config_map::{self, ConfigMap, Reading},
+        config_map::{self, Reading},
     },
-    formats::{readiness::Outstanding, report::RulesHealth},
-    model::Versioned,
-    policy::{MissingLabels, RulesConfigMap, RulesInForce},
+    formats::{readiness::Outstanding, report::RulesHealth, revocation::Revocation},
+    policy::{MissingLabels, RuleSource, RulesConfigMap, RulesInForce, SourceRules},
     support::{clock::Moment, metrics::Gauges},
 };
 
@@ -31,37 +33,36 @@ pub struct RuleKeeperParts {
     pub events: Events,
     /// The UID of this daemon's own pod, which gets the Events about the rules themselves.
     pub instance: String,
+    /// Follow every source, and not only the chart's.
+    pub other_sources: bool,
 }
 
-/// Follows the rules' ConfigMap. It does nothing if the daemon is to have no named rules.
+/// Follows the sources of rules. It does nothing if the daemon is to have no named rules.
 pub struct RuleKeeper {
     roster: Arc<Roster>,
     pods: Arc<Watch>,
     namespaces: Arc<Watch>,
     instance: String,
+    other_sources: bool,
     losses: RuleLosses,
     watch: OnceLock<Arc<Watch>>,
-    /// The ConfigMap has been read and dealt with, and there are usable rules in force.
+    /// The sources have been read and dealt with, and there are usable rules in force.
     has_settled: watch::Sender<bool>,
     newest: Mutex<Newest>,
-    installed: Mutex<Option<Timestamp>>,
 }
 
-/// How the ConfigMap's newest version stands.
-#[derive(Clone, PartialEq)]
-enum Newest {
-    InForce,
-    /// It reads a new label, which only a list can bring.
-    AwaitsList {
-        version: u64,
-    },
-    Unusable {
-        why: String,
-    },
+/// How the last reading stands.
+#[derive(Default)]
+struct Newest {
+    /// The sources that read a new label, which only a list can bring, with their versions.
+    waiting: Vec<(RuleSource, u64)>,
+    faults: Vec<String>,
+    revocations: Vec<Revocation>,
+    installed: Option<Timestamp>,
 }
 
 impl RuleKeeper {
-    /// Follows the policy's rules' ConfigMap, on that `thread`.
+    /// Follows the policy's sources, on that `thread`.
     pub fn start(
         parts: RuleKeeperParts,
         api: &Arc<Api>,
@@ -75,27 +76,31 @@ impl RuleKeeper {
             pods: parts.pods,
             namespaces: parts.namespaces,
             instance: parts.instance,
+            other_sources: parts.other_sources,
             watch: OnceLock::new(),
             has_settled: watch::Sender::new(config_map.is_none()),
-            newest: Mutex::new(Newest::InForce),
-            installed: Mutex::default(),
+            newest: Mutex::default(),
         });
         if let Some(config_map) = config_map {
             let _there = thread.enter();
-            let (watch, readings) =
-                config_map::follow(api, &config_map.namespace, &config_map.name, period);
+            let wanted = if keeper.other_sources {
+                config_map::labelled(&config_map.namespace, config_map.selector())
+            } else {
+                config_map::named(&config_map.namespace, &config_map.name)
+            };
+            let (watch, readings) = config_map::follow(api, wanted, period);
             keeper.watch.get_or_init(|| watch);
             thread.spawn(keeper.clone().follow(config_map, readings));
         }
         keeper
     }
 
-    /// The ConfigMap's watch.
+    /// The sources' watch.
     pub fn watch(&self) -> Option<Arc<Watch>> {
         self.watch.get().cloned()
     }
 
-    /// Waits until the ConfigMap has been read, and there are usable rules in force.
+    /// Waits until the sources have been read, and there are usable rules in force.
     pub async fn settled(&self) {
         let mut has_settled = self.has_settled.subscribe();
         let _ = has_settled.wait_for(|&settled| settled).await;
@@ -107,9 +112,9 @@ impl RuleKeeper {
         Outstanding::from_iter(fault.map(|fault| ("rules".into(), fault)))
     }
 
-    /// When the release was installed, as the ConfigMap's age shows.
+    /// When the release was installed, as the age of the chart's ConfigMap shows.
     pub fn installed(&self) -> Option<Timestamp> {
-        *self.installed.lock()
+        self.newest.lock().installed
     }
 
     /// For `status`, which is green only if the newest rules are known to be in force.
@@ -117,7 +122,10 @@ impl RuleKeeper {
         let watch_error = self.watch.get().and_then(|watch| watch.health().error);
         let doubt =
             watch_error.map(|error| format!("a change of the rules would go unheard: {error}"));
+        let revoked = self.newest.lock().revocations.clone();
         RulesHealth {
+            other_sources: self.other_sources,
+            revoked,
             count: self.roster.rules().all().count(),
             error: self.fault().or(doubt),
         }
@@ -129,75 +137,74 @@ impl RuleKeeper {
         gauges.one("rules", "Named access rules in force", count as u64);
         gauges.one(
             "rules_unusable",
-            "1 if the ConfigMap's newest rules are not in force",
+            "1 if a source's newest rules are not in force",
             self.fault().is_some().into(),
         );
         self.losses.measure(gauges);
     }
 
-    /// Why the ConfigMap's rules are not the ones in force.
+    /// Why a source's newest rules are not the ones in force.
     fn fault(&self) -> Option<String> {
-        let in_force = self.roster.rules().usable().map(|rules| rules.version);
-        match self.newest.lock().clone() {
-            Newest::AwaitsList { version } if in_force < Some(version) => Some(
-                "the newest rules read a new label, and wait for a list from the API server".into(),
-            ),
-            Newest::Unusable { why } => Some(why),
-            _ => None,
-        }
+        let (rules, newest) = (self.roster.rules(), self.newest.lock());
+        // A checkpoint may have brought them meanwhile.
+        let is_behind = |(source, version): &(RuleSource, u64)| {
+            rules
+                .sources
+                .get(source)
+                .and_then(SourceRules::usable_version)
+                < Some(*version)
+        };
+        let waiting = newest.waiting.iter().any(is_behind);
+        let waiting = waiting.then_some(
+            "the newest rules read a new label, and wait for a list from the API server",
+        );
+        let faults = Vec::from_iter(newest.faults.iter().map(String::as_str).chain(waiting));
+        (!faults.is_empty()).then(|| faults.join("; "))
     }
 
     async fn follow(
         self: Arc<Self>,
-        config_map: RulesConfigMap,
+        chart: RulesConfigMap,
         mut readings: watch::Receiver<Reading>,
     ) {
         while readings.changed().await.is_ok() {
-            let Reading { found, asked } = readings.borrow_and_update().clone();
-            *self.installed.lock() = found.as_ref().and_then(|found| found.object.created);
-            let outcome = self.apply(found, asked, readings.clone()).await;
-            self.note(outcome.unwrap_or_else(|why| Newest::Unusable {
-                why: format!(
-                    "the rules in the ConfigMap {}/{} cannot be used: {why:#}",
-                    config_map.namespace, config_map.name
-                ),
-            }));
+            let reading = readings.borrow_and_update().clone();
+            let update = Update::of(&reading, &chart, &self.roster.rules());
+            let installed = reading
+                .found
+                .get(&chart.name)
+                .and_then(|found| found.object.created);
+            self.newest.lock().installed = installed;
+            self.apply(update, reading.asked, readings.clone()).await;
         }
     }
 
     /// Gives up waiting as soon as there are `later` readings.
     async fn apply(
-        &self,
-        found: Option<Versioned<ConfigMap>>,
+        self: &Arc<Self>,
+        update: Update,
         asked: Moment,
         mut later: watch::Receiver<Reading>,
-    ) -> Result<Newest> {
-        let Versioned { object, version } = found.context("it does not exist")?;
-        let text = object.data.get(RulesConfigMap::KEY);
-        let text = text.with_context(|| format!("it has no key {}", RulesConfigMap::KEY))?;
-        let denials = || RulesInForce::denials_in(text, version);
-        let rules = match self.roster.rules().read(text) {
-            Ok(rules) => RulesInForce::of(rules, version),
-            Err(why) => {
-                let denials = denials();
-                self.lists_for(&denials).for_each(Watch::ask_for_list);
-                self.put_in_force(denials, asked).await;
-                return Err(why.into());
-            }
-        };
-        let lists: Vec<_> = self.lists_for(&rules).collect();
-        if !lists.is_empty() {
-            let waiting = Newest::AwaitsList { version };
-            *self.newest.lock() = waiting.clone();
-            self.put_in_force(denials(), asked).await;
+    ) {
+        let lists: Vec<_> = self.lists_for(&update.whole).collect();
+        let must_wait = !update.waiting.is_empty();
+        self.newest.lock().waiting = update.waiting;
+        self.put_in_force(update.at_once, asked).await;
+        self.newest.lock().revocations = update.revocations;
+        self.note_faults(update.faults);
+        if must_wait {
             let list = async |watch: &Watch| while !watch.relist().await {};
             tokio::select! {
                 _ = futures::future::join_all(lists.into_iter().map(list)) => {}
-                _ = later.changed() => return Ok(waiting),
+                _ = later.changed() => return,
             }
+            self.put_in_force(update.whole, asked).await;
+        } else {
+            // A denial beside an invalid rule may read a new label.
+            lists.into_iter().for_each(Watch::ask_for_list);
         }
-        self.put_in_force(rules, asked).await;
-        Ok(Newest::InForce)
+        self.has_settled
+            .send_replace(self.roster.rules().are_usable());
     }
 
     /// Has the labels that these rules read kept, and returns the watches whose objects lack some.
@@ -219,16 +226,10 @@ impl RuleKeeper {
         }
     }
 
-    fn note(self: &Arc<Self>, newest: Newest) {
-        let before = std::mem::replace(&mut *self.newest.lock(), newest.clone());
-        if !matches!(newest, Newest::AwaitsList { .. }) {
-            let has_rules = self.roster.rules().usable().is_some();
-            self.has_settled.send_replace(has_rules);
-        }
-        if newest != before
-            && let Newest::Unusable { why } = newest
-        {
-            warn!("{why}; its valid denials apply, beside the last good rules");
+    fn note_faults(self: &Arc<Self>, faults: Vec<String>) {
+        let before = std::mem::replace(&mut self.newest.lock().faults, faults.clone());
+        for why in faults.into_iter().filter(|why| !before.contains(why)) {
+            warn!("{why}; its valid denials apply, beside its last good rules");
             tokio::spawn(self.clone().tell_own_pod(why));
         }
     }

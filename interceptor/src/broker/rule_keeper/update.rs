@@ -1,0 +1,100 @@
+//! What one reading of the sources is to change: some of it at once, and the rest after a list.
+
+use crate::{
+    cluster::config_map::Reading,
+    formats::revocation::Revocation,
+    policy::{Edition, RuleSource, RulesConfigMap, RulesInForce, SourceRules},
+};
+
+/// The two stages of one reading, and what is wrong with it.
+#[derive(Default)]
+pub struct Update {
+    /// Every valid denial, and the usable sources that read no new label.
+    pub at_once: RulesInForce,
+    /// The same with every usable source.
+    pub whole: RulesInForce,
+    /// The sources that `at_once` holds back, with their versions.
+    pub waiting: Vec<(RuleSource, u64)>,
+    /// One for each source that cannot be used.
+    pub faults: Vec<String>,
+    pub revocations: Vec<Revocation>,
+}
+
+impl Update {
+    /// Works it out against the rules that are `in_force`.
+    pub fn of(reading: &Reading, chart: &RulesConfigMap, in_force: &RulesInForce) -> Self {
+        let mut update = Self::default();
+        let mut editions = Vec::new();
+        if !reading.found.contains_key(&chart.name) {
+            update.refuse(chart, &chart.name, "it does not exist");
+        }
+        for (name, found) in &reading.found {
+            let source = chart.source_called(name);
+            update
+                .whole
+                .sources
+                .insert(source.clone(), SourceRules::default());
+            match found.object.data.get(RulesConfigMap::KEY) {
+                Some(text) => editions.push(Edition {
+                    source,
+                    text,
+                    version: found.version,
+                }),
+                None => update.refuse(
+                    chart,
+                    name,
+                    format!("it has no key {}", RulesConfigMap::KEY),
+                ),
+            }
+        }
+        let denials = |edition: &Edition| {
+            SourceRules::denials_in(&edition.source, edition.text, edition.version)
+        };
+        for (edition, verdict) in editions.iter().zip(in_force.judge(&editions)) {
+            let name = chart.name_of(&edition.source);
+            let rules = match verdict {
+                Ok(usable) => {
+                    let found = &reading.found[name].object;
+                    update.revocations.extend(Revocation::of(
+                        name,
+                        &found.annotations,
+                        found.created,
+                    ));
+                    SourceRules::of(usable, edition.version)
+                }
+                Err(why) => {
+                    update.refuse(chart, name, why);
+                    denials(edition)
+                }
+            };
+            update.whole.sources.insert(edition.source.clone(), rules);
+        }
+        update.whole.complete_at = reading.version;
+
+        update.at_once = update.whole.clone();
+        // No role is given yet, and none must be before every denial can find its pods.
+        let all_wait = !in_force.are_usable() && !update.whole.missing_labels(in_force).is_empty();
+        for edition in &editions {
+            let rules = &update.whole.sources[&edition.source];
+            let alone = RulesInForce::of_one(edition.source.clone(), rules.clone());
+            if rules.usable().is_some() && (all_wait || !alone.missing_labels(in_force).is_empty())
+            {
+                update
+                    .at_once
+                    .sources
+                    .insert(edition.source.clone(), denials(edition));
+                update
+                    .waiting
+                    .push((edition.source.clone(), edition.version));
+            }
+        }
+        update
+    }
+
+    fn refuse(&mut self, chart: &RulesConfigMap, name: &str, why: impl std::fmt::Display) {
+        let namespace = &chart.namespace;
+        self.faults.push(format!(
+            "the rules in the ConfigMap {namespace}/{name} cannot be used: {why}"
+        ));
+    }
+}

@@ -1,0 +1,189 @@
+//! `who-can`: who could get a role, whether or not any pod has it.
+
+mod ways;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use self::ways::{Goal, Way};
+use super::{
+    objects::{OriginFlags, Side},
+    output::{self, NOTE, Output, PLAIN, paint, table},
+};
+use crate::{
+    model::{Base, RoleArn, arn},
+    policy::{Decision, RulesInForce},
+    settings::AgentFlags,
+};
+
+/// For `--help`.
+pub const EXAMPLES: &str = "Examples:
+  interceptor who-can payments-writer
+  interceptor who-can --node-role -o json
+  helm template interceptor deploy/chart -f values.yaml | interceptor who-can admin -f - -f manifests/";
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A name or an ARN
+    #[arg(required_unless_present = "node_role")]
+    role: Option<String>,
+    /// Every way to the node's own role
+    #[arg(long, conflicts_with = "role")]
+    node_role: bool,
+    #[command(flatten)]
+    origin: OriginFlags,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// With `-o json`, this is the output.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Answer {
+    role: String,
+    ways: Vec<Way>,
+    not_known: Vec<String>,
+}
+
+/// Returns whether every source of rules could be read.
+pub async fn run(flags: &Flags) -> Result<bool> {
+    let origin = flags.origin.open().await?;
+    let release = origin.release().await?.context(
+        "no Interceptor agent was found, and the answer rests on its settings: \
+         beside manifests, give the output of `helm template` too",
+    )?;
+    let settings = release.flags()?;
+    let typed = flags
+        .role
+        .as_deref()
+        .map(|role| arn::expand(role.trim(), None));
+    let of_role = typed.as_ref().and_then(|role| Base::of_account(role).ok());
+    let policy = release.policy(of_role.unwrap_or_else(Base::unknown_account))?;
+    let sources = origin.rule_sources(Some(&release)).await?;
+    let (rules, faults) = sources.applied_to(&RulesInForce::default());
+    let objects = origin
+        .objects(&policy.role_key, policy.web_identity)
+        .await?;
+    let side = Side::new(policy, rules, &objects)?;
+
+    let mut answer = match typed {
+        Some(role) => to_role(
+            &side,
+            &settings,
+            RoleArn::resolve(&role, side.policy.base())?,
+        ),
+        None => to_node_role(&side, &settings)?,
+    };
+    if let Some(only) = flags
+        .origin
+        .namespace
+        .as_ref()
+        .filter(|_| flags.origin.filename.is_empty())
+    {
+        answer
+            .ways
+            .retain(|way| way.namespace_exists && [only, "*"].contains(&way.namespace.as_str()));
+    }
+    let unread = faults
+        .iter()
+        .map(|fault| format!("Agents may have earlier rules in force: {fault:#}"));
+    answer.not_known.extend(unread);
+    flags.output.show(&answer, text);
+    Ok(faults.is_empty())
+}
+
+fn to_role(side: &Side, settings: &AgentFlags, role: RoleArn) -> Answer {
+    let mut not_known = vec![
+        "The role's trust policy is not read, and STS may refuse some of these.".to_owned(),
+        "Whoever has the node's role may be able to assume this one too: see --node-role.".into(),
+    ];
+    let given = &settings.common.policy;
+    if given.base_role_arn.is_none() && given.role_arn_prefix.is_none() {
+        not_known
+            .push("With no baseRoleArn, the role is taken to be in the nodes' own account.".into());
+    }
+    if side.policy.web_identity {
+        not_known.push("Whoever may edit a service account can name the role there, and only the trust policy stops that.".into());
+    }
+    let shown = role.relative_to(Some(&Base::unknown_account())).into();
+    Answer {
+        role: shown,
+        ways: Goal::Role(role).ways(side).into_iter().collect(),
+        not_known,
+    }
+}
+
+fn to_node_role(side: &Side, settings: &AgentFlags) -> Result<Answer> {
+    let of_settings = [
+        (settings.audit, "--audit, which guards nothing"),
+        (
+            settings.takeover_label.is_some(),
+            "--takeover-label, on each node that stands by with no previous tool",
+        ),
+        (
+            settings.common.policy.discover_default_role,
+            "--discover-default-role",
+        ),
+    ];
+    let of_settings = of_settings.into_iter().filter(|(is_on, _)| *is_on);
+    let mut ways: Vec<_> = of_settings.map(|(_, by)| Way::for_all(by)).collect();
+    ways.extend(Goal::NodeRole.ways(side));
+    // Whoever may name a role that nobody has heard of may name the node's.
+    let unheard_of = RoleArn::resolve("NoRuleForesawThis", side.policy.base())?;
+    ways.extend(
+        Goal::Role(unheard_of)
+            .ways(side)
+            .into_iter()
+            .map(|way| Way {
+                by: format!(
+                    "{}, which allows any role, if the node's trusts itself",
+                    way.by
+                ),
+                ..way
+            }),
+    );
+    let not_known = [
+        "A privileged pod, or one with the node's processes or files, is root there and can take its role.",
+        "A rule may name the node's role like any other: run who-can with that name too.",
+        "Pods that ran before their node was guarded, and add-ons that are spared, are in `interceptor status`.",
+    ];
+    Ok(Answer {
+        role: Decision::NODE_ROLE.into(),
+        ways,
+        not_known: not_known.map(String::from).into(),
+    })
+}
+
+fn text(
+    Answer {
+        role,
+        ways,
+        not_known,
+    }: &Answer,
+) -> String {
+    let row = |way: &Way| {
+        let namespace = if way.namespace_exists {
+            paint(PLAIN, &way.namespace)
+        } else {
+            paint(NOTE, format_args!("{} (if it is made)", way.namespace))
+        };
+        [
+            namespace,
+            paint(PLAIN, &way.service_account),
+            paint(PLAIN, way.needs.join(", ")),
+            paint(PLAIN, &way.by),
+        ]
+    };
+    let found = if ways.is_empty() {
+        paint(
+            PLAIN,
+            format_args!("No pod can get {role} from Interceptor."),
+        )
+    } else {
+        table(
+            Some(["NAMESPACE", "ACCOUNT", "WITH", "BY"]),
+            ways.iter().map(row),
+        )
+    };
+    format!("{found}\n\n{}", output::not_known(not_known))
+}

@@ -10,6 +10,25 @@ metadata:
     app.kubernetes.io/instance: interceptor
     app.kubernetes.io/version: "0.2.0"
 ---
+# `helm uninstall` prints the names of what it keeps, and nothing else of a chart's.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: interceptor-hooks-stay-on-nodes.describe-this-to-clear-them
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/component: leftovers
+  annotations:
+data:
+  README: |
+    Removing Interceptor's agents leaves its hooks, its boot guard and its record on each node.
+    Pods there get no credentials, and cannot reach the node's role. To clear the nodes, and this notice:
+      helm -n kube-system install interceptor CHART -f YOUR-VALUES --set detach=true --wait
+      helm -n kube-system uninstall interceptor
+---
 # Agents and servers watch it. Whoever may write it can give any pod any role.
 apiVersion: v1
 kind: ConfigMap

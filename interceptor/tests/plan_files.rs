@@ -128,7 +128,7 @@ fn no_role_annotation_goes_unreported() -> Result<()> {
     assert_eq!(roles(&stream(&objects), &["-n", "shop"])?, expected);
     has(
         &plan(&stream(&objects), &[BASE])?.out,
-        &["is on the ServiceAccount, and counts only if"],
+        &["is on the ServiceAccount, and counts only on a pod template"],
     );
     Ok(())
 }
@@ -299,5 +299,108 @@ fn a_role_cannot_climb_out_of_its_path_and_a_rule_for_any_role_is_a_warning() ->
         &["the rule wide lets every namespace name any role"],
     );
     assert_eq!(ran.status, 1);
+    Ok(())
+}
+
+fn old_tool(name: &str, image: &str, args: &[&str]) -> Value {
+    let spec = json!({"serviceAccountName": name, "containers": [{"name": "old", "image": image, "args": args}]});
+    json!({"kind": "DaemonSet", "metadata": {"name": name, "namespace": "old"}, "spec": {"template": {"spec": spec}}})
+}
+
+#[test]
+fn a_typed_flag_is_planned_and_printed_and_is_not_todays() -> Result<()> {
+    let agent = old_tool("agent", "kube2iam", &["--auto-discover-default-role"]);
+    let manifests = stream(&[agent, pod("app", "app"), pod("bare", "")]);
+    let flags = [
+        "--flags-from=old/agent",
+        "--namespace-restrictions",
+        "--session-duration",
+        "20m",
+    ];
+    let ran = plan(&manifests, &flags)?;
+    has(&ran.out, &["role/app  none"]);
+    has(
+        &ran.errors,
+        &["session names change when a node is taken over"],
+    );
+    assert!(
+        roles(&manifests, &flags[..1])?.contains(&"old/DaemonSet/agent the node's role".into())
+    );
+    let printed = plan(&manifests, &[&flags[..], &["--print-values"]].concat())?;
+    has(
+        &printed.out,
+        &[
+            "--auto-discover-default-role",
+            "--namespace-restrictions",
+            "--session-duration=20m",
+        ],
+    );
+    Ok(())
+}
+
+#[test]
+fn two_agents_that_decide_differently_are_not_merged() -> Result<()> {
+    let manifests = stream(&[
+        old_tool("a", "kube2iam", &[BASE, "--host-interface=eni+"]),
+        old_tool("b", "kube2iam", &[BASE, "--host-interface=cali+"]),
+        old_tool("c", "kube2iam", &[BASE, "--default-role=admin"]),
+    ]);
+    assert_eq!(
+        plan(&manifests, &["--flags-from=old/a", "--flags-from=old/b"])?.status,
+        0
+    );
+    let ran = plan(&manifests, &["--flags-from=old/a", "--flags-from=old/c"])?;
+    assert_eq!(ran.status, 2);
+    has(&ran.errors, &["a and c differ in --default-role=admin"]);
+    Ok(())
+}
+
+#[test]
+fn kiams_server_has_the_nodes_role_and_keeps_it() -> Result<()> {
+    let manifests = stream(&[old_tool("hub", "kiam:v4", &["server"])]);
+    has(
+        &plan(&manifests, &["--flags-from=old/hub"])?.out,
+        &["the node's role  the same"],
+    );
+    has(
+        &plan(&manifests, &["--flags-from=old/hub", "--print-values"])?.out,
+        &["exempt:", "serviceAccount: hub"],
+    );
+    has(
+        &plan(&manifests, &["--profile=kiam"])?.out,
+        &["the node's role  none", "it is kiam's server"],
+    );
+    Ok(())
+}
+
+#[test]
+fn a_role_in_an_odd_place_is_told_of() -> Result<()> {
+    let annotated = |key: &str| json!({"kind": "Pod", "metadata": {"generateName": "run-", "annotations": {key: "app"}}, "spec": {"containers": []}});
+    let texts = json!({"config.toml": format!("\"{ROLE}\" = \"build\"\n"), "pod.yaml": format!("annotations:\n  {ROLE}: ship # why\n"), "README": format!("Use {ROLE} there.")});
+    let runner = json!({"kind": "ConfigMap", "metadata": {"name": "runner"}, "data": texts});
+    let manifests = stream(&[
+        annotated(ROLE),
+        annotated("vault.hashicorp.com/role"),
+        runner,
+    ]);
+    assert_eq!(
+        roles(&manifests, &[])?,
+        [
+            "default/ConfigMap/runner .data.config.toml build",
+            "default/ConfigMap/runner .data.pod.yaml ship",
+            "default/Pod/run-xxxxx app",
+            "default/Pod/run-xxxxx none"
+        ]
+    );
+    assert!(!plan(&manifests, &[BASE])?.out.contains("misspelling"));
+    let misspelt = plan(
+        &stream(&[annotated("iam.aws.amazon.com/role")]),
+        &[BASE, "--check"],
+    )?;
+    has(
+        &misspelt.out,
+        &["iam.aws.amazon.com/role looks like a misspelling"],
+    );
+    assert_eq!(misspelt.status, 1);
     Ok(())
 }

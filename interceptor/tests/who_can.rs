@@ -33,6 +33,10 @@ metadata: {name: denied, annotations: {iam.amazonaws.com/allowed-roles: '["*"]'}
 "#;
 const WIDE: &str = "wide * [] the namespace's iam.amazonaws.com/allowed-roles";
 
+fn arn(name: &str) -> String {
+    format!("arn:aws:iam::123456789012:role/{name}")
+}
+
 /// Each way, as `NAMESPACE ACCOUNT [NEEDS] BY`, with these `flags` added to the agent's.
 fn ways(question: &str, flags: &str) -> Result<Vec<String>> {
     let folder = tempfile::tempdir()?;
@@ -56,8 +60,12 @@ fn ways(question: &str, flags: &str) -> Result<Vec<String>> {
         .output()?;
     let answer: Value = serde_json::from_slice(&ran.stdout).with_context(|| format!("{ran:?}"))?;
     let line = |way: &Value| {
+        let spelling = way
+            .get("spelling")
+            .map(|role| format!(", as {role}"))
+            .unwrap_or_default();
         format!(
-            "{} {} {} {}",
+            "{} {} {} {}{spelling}",
             way["namespace"], way["serviceAccount"], way["needs"], way["by"]
         )
         .replace('"', "")
@@ -73,7 +81,7 @@ fn ways(question: &str, flags: &str) -> Result<Vec<String>> {
 #[test]
 fn it_finds_the_accounts_and_labels_that_a_tenant_could_make() -> Result<()> {
     assert_eq!(
-        ways("reports", "")?,
+        ways(&arn("reports"), "")?,
         [
             "shop job-* [the label tier=batch] the rule team/batch",
             WIDE
@@ -97,10 +105,13 @@ fn it_finds_the_accounts_and_labels_that_a_tenant_could_make() -> Result<()> {
 
 #[test]
 fn it_goes_by_the_agents_own_flags() -> Result<()> {
-    assert_eq!(ways("admin", "")?, [WIDE]);
-    assert_eq!(ways("admin", "--namespace-annotations=false")?, [""; 0]);
+    assert_eq!(ways(&arn("admin"), "")?, [WIDE]);
+    assert_eq!(
+        ways(&arn("admin"), "--namespace-annotations=false")?,
+        [""; 0]
+    );
     let everyone = ["*", "shop", "wide"].map(|name| format!("{name} * [] --default-role"));
-    assert_eq!(ways("admin", "--default-role=admin")?, everyone);
+    assert_eq!(ways(&arn("admin"), "--default-role=admin")?, everyone);
     Ok(())
 }
 
@@ -125,5 +136,24 @@ fn every_way_to_the_nodes_role_is_listed() -> Result<()> {
         );
     }
     assert!(!found.iter().any(|way| way.starts_with("denied")));
+    Ok(())
+}
+
+#[test]
+fn a_name_alone_is_found_under_any_path_and_in_any_case() -> Result<()> {
+    let by_template = "the rule team/own, as own";
+    assert_eq!(
+        ways("api", "")?,
+        [
+            &format!("* api [] {by_template}/*/api"),
+            "shop * [] the rule team/teams, as team/pay/api",
+            &format!("shop api [] {by_template}/shop/api"),
+            WIDE,
+            &format!("wide api [] {by_template}/wide/api"),
+        ]
+    );
+    let found = ways("Reports", "")?;
+    let by_rule = "shop job-* [the label tier=batch] the rule team/batch, as reports";
+    assert!(found.contains(&by_rule.into()), "{found:#?}");
     Ok(())
 }

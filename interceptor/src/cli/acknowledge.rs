@@ -2,27 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{
-    daemons::{Reach, ask_all},
-    output::{self, PLAIN, paint, table},
+    daemons::ask_all,
+    output::{self, Output, PLAIN, paint, table},
+    reach::Fleet,
 };
 use crate::formats::{admin::Command, report::Status};
 
 /// Returns whether every agent has taken note.
-pub async fn run(reach: &Reach) -> Result<bool> {
-    let way = reach.place.way().await?;
-    let agents = way.agents(reach.place.node.as_deref()).await?;
+pub async fn run(fleet: &Fleet, output: &Output) -> Result<bool> {
+    let agents = fleet.choose().await?.agents;
     let answers = ask_all::<Status>(&agents, &Command::Acknowledge).await;
     let is_complete = answers.iter().all(Result::is_ok);
+    let any_answered = answers.iter().any(Result::is_ok);
     let pods_by_node: BTreeMap<_, _> = answers
         .into_iter()
         .filter_map(|answer| answer.inspect_err(output::error).ok())
         .filter(|status| !status.unguarded_pods.is_empty())
         .map(|status| (status.node, status.unguarded_pods))
         .collect();
-    reach.output.show(&pods_by_node, |pods_by_node| {
+    ensure!(any_answered, "nothing was acknowledged");
+    output.show(&pods_by_node, |pods_by_node| {
         if pods_by_node.is_empty() {
             return "No pod was waiting for it.".into();
         }

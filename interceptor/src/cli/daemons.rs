@@ -3,27 +3,26 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
-    env,
     path::PathBuf,
     pin::Pin,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client, ResourceExt,
     api::{AttachParams, ListParams},
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{output::Output, pod_state::PodState, progress::Progress};
+use super::{pod_state::PodState, progress::Progress, release::container_of};
 use crate::{
     cluster::describe,
     formats::{
         admin::Command,
         readiness::{self, Outstanding},
+        report::Status,
     },
     model::MIRROR,
     support::admin::{self, RunDir},
@@ -32,69 +31,12 @@ use crate::{
 /// The labels by which our pods are found.
 pub const NAME: &str = "app.kubernetes.io/name";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
-/// Nodes of these kinds are no EC2 instances that an agent could run on.
-const COULD_HAVE_AGENT: &str = "eks.amazonaws.com/compute-type notin (fargate,hybrid)";
+/// No agent could run on nodes of these kinds.
+const COULD_HAVE_AGENT: &str =
+    "eks.amazonaws.com/compute-type notin (fargate,hybrid),kubernetes.io/os!=windows";
 
 /// Each is a connection through the API server to a kubelet.
 pub const DAEMONS_AT_ONCE: usize = 64;
-
-#[derive(clap::Args)]
-pub struct Reach {
-    #[command(flatten)]
-    pub output: Output,
-    /// The namespace, unless the argument names one
-    #[arg(short, long, value_name = "NAME")]
-    pub namespace: Option<String>,
-    #[command(flatten)]
-    pub place: Place,
-}
-
-// Not a doc comment, which clap would show in place of the command's own.
-#[derive(clap::Args)]
-pub struct Place {
-    /// Only the agent on this node
-    #[arg(long, value_name = "NAME")]
-    pub node: Option<String>,
-    #[command(flatten)]
-    cluster: ClusterFlags,
-    /// Where the node's admin socket is; it is used when no kubeconfig is named
-    #[arg(
-        long,
-        value_name = "FOLDER",
-        env = "INTERCEPTOR_RUN_DIR",
-        default_value = "/run/interceptor"
-    )]
-    run_dir: PathBuf,
-}
-
-#[derive(clap::Args)]
-pub struct ClusterFlags {
-    /// The kubeconfig file [default: KUBECONFIG, else ~/.kube/config]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
-}
-
-impl ClusterFlags {
-    /// Nothing is sent yet.
-    pub async fn client(&self) -> Result<Client> {
-        let file = self
-            .kubeconfig
-            .as_ref()
-            .map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-        let options = KubeConfigOptions {
-            context: self.context.clone(),
-            ..KubeConfigOptions::default()
-        };
-        let file = file.context("there is no kubeconfig, and no agent on this machine")?;
-        let mut config = kube::Config::from_custom_kubeconfig(file, &options).await?;
-        config.connect_timeout = Some(admin::TIMEOUT);
-        config.default_retry = false;
-        Ok(Client::try_from(config)?)
-    }
-}
 
 /// The pods could be listed, and none is an agent.
 #[derive(Debug, thiserror::Error)]
@@ -116,24 +58,9 @@ pub enum Daemon {
         pods: Box<Api<Pod>>,
         pod: String,
         node: String,
+        image: String,
         state: PodState,
     },
-}
-
-impl Place {
-    /// By the node's socket if there is one and no kubeconfig is named, and else by the cluster.
-    pub async fn way(&self) -> Result<Way> {
-        let named = self.cluster.kubeconfig.is_some()
-            || self.cluster.context.is_some()
-            || env::var_os("KUBECONFIG").is_some();
-        let as_plugin = env::args_os()
-            .next()
-            .is_some_and(|program| program.to_string_lossy().ends_with("kubectl-interceptor"));
-        if named || as_plugin || !self.run_dir.exists() {
-            return Ok(Way::Cluster(self.cluster.client().await?));
-        }
-        Ok(Way::Socket(RunDir(self.run_dir.clone())))
-    }
 }
 
 /// The agent on duty first. With nobody on duty, one that is starting can say what it waits for.
@@ -164,51 +91,44 @@ impl Way {
         Ok(agents)
     }
 
-    async fn every_agent(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
+    /// A node has two during an upgrade.
+    pub async fn every_agent(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
         Ok(match self {
-            Self::Socket(run_dir) => local(run_dir),
+            Self::Socket(run_dir) => {
+                let agents = local(run_dir);
+                if let Some(node) = node
+                    && let Ok(Status { node: own, .. }) = agents[0].ask(&Command::Status).await
+                {
+                    ensure!(
+                        own == node,
+                        "this is the node {own}: for {node}, name a kubeconfig"
+                    );
+                }
+                agents
+            }
             Self::Cluster(client) => remote(client, agent_pods(client, node).await?),
         })
     }
 
-    /// The daemons that [`Self::agents`] leaves out and that may not be ready: a node's second
-    /// agent, and the servers.
-    pub async fn unready_beside(&self, node: Option<&str>) -> Result<Vec<Daemon>> {
-        let mut seen = HashSet::new();
-        let mut others = self.every_agent(node).await?;
-        others.retain(|agent| !seen.insert(agent.node().to_owned()));
-        if node.is_none() {
-            others.extend(self.servers().await?);
-        }
-        others.retain(|daemon| {
-            matches!(
-                daemon,
-                Daemon::Local(_)
-                    | Daemon::Remote {
-                        state: PodState::Unready(_),
-                        ..
-                    }
-            )
-        });
-        Ok(others)
-    }
-
     /// The nodes that none of these agents is on.
     pub async fn nodes_without(&self, agents: &[Daemon]) -> Result<Vec<String>> {
+        let covered: HashSet<_> = agents.iter().map(Daemon::node).collect();
+        let mut nodes = self.nodes(None).await?;
+        nodes.retain(|name| !covered.contains(name.as_str()));
+        Ok(nodes)
+    }
+
+    /// Those that could have an agent, and that fit the `selector`. From a node, none is known.
+    pub async fn nodes(&self, selector: Option<&str>) -> Result<Vec<String>> {
         let Self::Cluster(client) = self else {
             return Ok(Vec::new());
         };
-        let covered: HashSet<_> = agents.iter().map(Daemon::node).collect();
+        let labels = Vec::from_iter([COULD_HAVE_AGENT].into_iter().chain(selector)).join(",");
         let nodes = Api::<Node>::all(client.clone())
-            .list_metadata(&ListParams::default().labels(COULD_HAVE_AGENT))
+            .list_metadata(&ListParams::default().labels(&labels))
             .await;
-        let names = nodes
-            .map_err(describe)?
-            .into_iter()
-            .filter_map(|node| node.metadata.name);
-        Ok(names
-            .filter(|name| !covered.contains(name.as_str()))
-            .collect())
+        let nodes = nodes.map_err(describe)?.into_iter();
+        Ok(nodes.filter_map(|node| node.metadata.name).collect())
     }
 
     /// Every server. From a node there is no way to them.
@@ -263,6 +183,11 @@ fn remote(client: &Client, mut pods: Vec<Pod>) -> Vec<Daemon> {
         node: node_of(&pod),
         pods: Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()).into(),
         pod: pod.name_any(),
+        image: pod
+            .spec
+            .as_ref()
+            .and_then(|spec| container_of(spec)?.image.clone())
+            .unwrap_or_default(),
         state: PodState::of(&pod),
     };
     pods.into_iter().map(daemon).collect()
@@ -294,6 +219,18 @@ impl Daemon {
                 state: PodState::Ready,
                 ..
             }
+        )
+    }
+
+    /// Whether its pod is not ready, or that is not known. One that is leaving does not count.
+    pub fn may_be_unready(&self) -> bool {
+        matches!(
+            self,
+            Self::Local(_)
+                | Self::Remote {
+                    state: PodState::Unready(_),
+                    ..
+                }
         )
     }
 
@@ -336,6 +273,14 @@ impl Daemon {
         said.map(|said| said.trim().into())
             .filter(|said: &String| !said.is_empty())
             .or(Some(why.clone()))
+    }
+
+    /// Its pod's. On a node that is not known.
+    pub fn namespace(&self) -> Option<&str> {
+        match self {
+            Self::Local(_) => None,
+            Self::Remote { pods, .. } => pods.namespace(),
+        }
     }
 
     /// Its node's name.

@@ -1,11 +1,12 @@
 //! `tail` and `flush`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, stream};
 
 use super::{
-    daemons::{Daemon, Reach, ask_all},
-    output::{self, BAD, GOOD, NOTE, PLAIN, paint, table},
+    daemons::{Daemon, ask_all},
+    output::{self, BAD, GOOD, NOTE, Output, PLAIN, paint, table},
+    reach::{Fleet, Reach},
 };
 use crate::{
     formats::{
@@ -38,13 +39,25 @@ pub fn call_cells(call: &Call) -> [String; 5] {
 
 /// Ends only with an error.
 pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
+    // Beside a namespace, a name alone is a pod's.
+    let filter = match (&reach.scope.namespace, filter) {
+        (Some(namespace), Some(typed)) if let Some((named, _)) = typed.split_once('/') => {
+            ensure!(
+                named == namespace,
+                "{typed} is not in the namespace {namespace} that -n names"
+            );
+            Some(typed.into())
+        }
+        (Some(namespace), Some(pod)) if pod != namespace => Some(format!("{namespace}/{pod}")),
+        (namespace, filter) => filter.map(String::from).or(namespace.clone()),
+    };
     let agents = reach
         .place
         .way()
         .await?
         .agents(reach.place.node.as_deref())
         .await?;
-    anyhow::ensure!(
+    ensure!(
         agents.len() <= MOST_TAILED,
         "there are more than {MOST_TAILED} nodes: choose one with --node"
     );
@@ -55,13 +68,6 @@ pub async fn tail(reach: &Reach, filter: Option<&str>) -> Result<()> {
             Err(error) => output::warning(&format!("{}: {error:#}", agent.node())),
         }
     }
-    // Beside a namespace, a name alone is a pod's.
-    let filter = match (&reach.namespace, filter) {
-        (Some(namespace), Some(pod)) if !pod.contains('/') && pod != namespace => {
-            Some(format!("{namespace}/{pod}"))
-        }
-        (namespace, filter) => filter.map(String::from).or(namespace.clone()),
-    };
     let wanted = |pod: &str| {
         filter
             .as_deref()
@@ -94,18 +100,18 @@ fn tailed_text(Tailed { node, pod, call }: &Tailed) -> String {
 }
 
 /// Returns whether every daemon obeyed.
-pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
-    let way = reach.place.way().await?;
+pub async fn flush(fleet: &Fleet, output: &Output, role: String) -> Result<bool> {
+    let chosen = fleet.choose().await?;
     let command = Command::Flush { role: role.clone() };
     // Servers first, or agents would fetch the old session again.
-    let mut answers = flush_each(&way.servers().await?, &command).await;
-    let agents = way.agents(reach.place.node.as_deref()).await?;
-    answers.extend(flush_each(&agents, &command).await);
+    let mut answers = flush_each(&chosen.servers().await?, &command).await;
+    answers.extend(flush_each(&chosen.agents, &command).await);
     let complete = answers.iter().all(Result::is_ok);
     let (names, flushed): (Vec<_>, Vec<_>) = answers
         .into_iter()
         .filter_map(|answer| answer.inspect_err(output::error).ok())
         .unzip();
+    ensure!(!flushed.is_empty(), "nothing was flushed");
     let row = |(name, flushed): (_, &Flushed)| {
         [
             paint(PLAIN, &flushed.place),
@@ -113,7 +119,7 @@ pub async fn flush(reach: &Reach, role: String) -> Result<bool> {
             paint(PLAIN, name),
         ]
     };
-    reach.output.show(&flushed, |all| {
+    output.show(&flushed, |all| {
         table(
             Some(["WHERE", "SESSIONS DROPPED", "ANSWERED BY"]),
             names.iter().zip(all).map(row),

@@ -4,11 +4,14 @@
 
 mod acknowledge;
 mod coverage;
+mod daemon_flags;
 mod daemons;
 mod explain;
 mod files;
+mod help;
 mod inspect;
 mod inventory;
+mod invocation;
 #[cfg(target_os = "linux")]
 mod node;
 mod objects;
@@ -16,25 +19,28 @@ mod output;
 mod plan;
 mod pod_state;
 mod progress;
+mod reach;
 mod release;
 mod revoke;
 mod status;
 mod trace;
 mod verify;
+mod version;
 mod who_can;
 
-use std::{env, process::ExitCode};
+use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
-use clap::{
-    CommandFactory, FromArgMatches, Parser,
-    error::{ContextKind, ErrorKind},
-};
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
-use self::daemons::Reach;
 #[cfg(test)]
 pub use self::files::with_settings_file;
-use crate::{compat::Profile, settings::arguments};
+use self::{
+    invocation::Invocation,
+    output::Output,
+    reach::{Fleet, Reach},
+};
+use crate::settings::arguments;
 
 /// Per-pod AWS credentials for Kubernetes at the EC2 metadata address
 #[derive(Parser)]
@@ -43,12 +49,10 @@ enum Cli {
     /// Why a pod did or did not get its role, and the fix
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::Flags),
-    /// Every node's mode, hooks, watch and sessions; fails if an agent or a server is not ready, or a pod ran unguarded
-    #[command(
-        after_help = "Examples:\n  interceptor status\n  interceptor status -o json | jq '.[].imdsv1Pods'"
-    )]
-    Status(Reach),
-    /// Each workload's calls, the role that it gets, and the one that it would get on an active node
+    /// Every node's mode and health; exits 1 unless all is well
+    #[command(after_help = status::EXAMPLES)]
+    Status(status::Flags),
+    /// Each workload's calls, the role that it gets, and the one that it would get
     #[command(after_help = inventory::EXAMPLES)]
     Inventory(inventory::Flags),
     /// Stream the agents' decisions as they are made
@@ -61,7 +65,7 @@ enum Cli {
         #[command(flatten)]
         reach: Reach,
     },
-    /// Drop a role's cached credentials, on the servers too, and fetch new ones; pods keep what they hold
+    /// Drop a role's cached credentials, and fetch new ones; pods keep what they hold
     #[command(
         after_help = "Examples:\n  interceptor flush cart\n  interceptor flush arn:aws:iam::123456789012:role/cart"
     )]
@@ -70,13 +74,20 @@ enum Cli {
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         role: String,
         #[command(flatten)]
-        reach: Reach,
+        output: Output,
+        #[command(flatten)]
+        fleet: Fleet,
     },
     /// Stop `status` from failing for the pods that ran before their node was guarded
     #[command(
         after_help = "Examples:\n  interceptor acknowledge\n  interceptor acknowledge --node worker-3"
     )]
-    Acknowledge(Reach),
+    Acknowledge {
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        fleet: Fleet,
+    },
     /// Cut a workload off, and print the IAM policy that voids its keys; without --apply it only prints
     #[command(after_help = revoke::EXAMPLES)]
     Revoke(revoke::Flags),
@@ -89,9 +100,12 @@ enum Cli {
     /// Show from pods on every node that its role and secrets cannot be reached
     #[command(after_help = verify::EXAMPLES)]
     Verify(verify::Flags),
-    /// Compare each workload's role today with the one that it would get; exits 1 on a difference or a warning
+    /// Compare each workload's role today with the one that it would get
     #[command(after_help = plan::EXAMPLES)]
     Plan(Box<plan::Flags>),
+    /// The version of this program, and of the agents and servers
+    #[command(after_help = "Examples:\n  interceptor version\n  interceptor version --client")]
+    Version(version::Flags),
     #[cfg(target_os = "linux")]
     #[command(flatten)]
     OnNode(node::Command),
@@ -108,7 +122,8 @@ Linked as kubectl-interceptor on your PATH, this is also `kubectl interceptor`."
 
 /// Every command and flag, for parsing and for the manual.
 pub fn command() -> clap::Command {
-    Cli::command().mut_subcommands(arguments::overridable)
+    let command = Cli::command().mut_subcommands(arguments::overridable);
+    help::examples_first(command).mut_subcommands(help::short)
 }
 
 /// Exits 0 if all is well, 1 if the answer is no, and 2 on an error.
@@ -133,101 +148,26 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// A command line, with its settings file and its profile applied.
-struct Invocation {
-    matches: clap::ArgMatches,
-    /// The flags before any profile was applied.
-    typed: Vec<String>,
-    /// One for each flag that was left out.
-    warnings: Vec<String>,
-}
-
-impl Invocation {
-    /// Ends the program if clap has something to say instead.
-    fn read() -> Result<Self> {
-        let mut words: Vec<_> = env::args_os()
-            .map(|word| word.to_string_lossy().into_owned())
-            .collect();
-        let command = command();
-        let subcommand = words.get(1).and_then(|name| command.find_subcommand(name));
-        let has_settings = |subcommand: &&clap::Command| {
-            subcommand
-                .get_arguments()
-                .any(|flag| flag.get_id() == "profile")
-        };
-        let Some(subcommand) = subcommand.filter(has_settings) else {
-            return Ok(Self {
-                matches: command.get_matches_from(words),
-                typed: Vec::new(),
-                warnings: Vec::new(),
-            });
-        };
-        let typed = words.split_off(2);
-        #[cfg(target_os = "linux")]
-        let typed = [node::inherited_flags(subcommand.get_name()), typed].concat();
-        let typed = files::with_settings_file(&typed)?;
-        let profile = arguments::profile(&typed, "--profile").unwrap_or(Profile::Default);
-        let dialect = arguments::profile(&typed, "--from")
-            .filter(|from| *from != Profile::Default)
-            .unwrap_or(profile);
-        let expanded = arguments::expand(subcommand, &typed, profile, dialect)?;
-        words.extend(expanded.arguments);
-        let quoted = arguments::quoted_values(&typed);
-        let matches = parse(command.clone(), words, subcommand, dialect)
-            .inspect_err(|_| quoted.iter().for_each(|warning| output::warning(warning)));
-        let matches = matches.or_else(|error| match error.downcast::<clap::Error>() {
-            Ok(error) => error.exit(),
-            Err(error) => Err(error),
-        })?;
-        Ok(Self {
-            matches,
-            typed,
-            warnings: [expanded.warnings, quoted].concat(),
-        })
-    }
-}
-
-/// clap's own tip for an unknown flag names the nearest of ours, however far that is.
-fn parse(
-    command: clap::Command,
-    words: Vec<String>,
-    with_flags: &clap::Command,
-    dialect: Profile,
-) -> Result<clap::ArgMatches> {
-    command
-        .try_get_matches_from(words)
-        .map_err(|error| match error.get(ContextKind::InvalidArg) {
-            Some(unknown) if error.kind() == ErrorKind::UnknownArgument => {
-                let unknown = unknown.to_string();
-                let tip = arguments::tip(with_flags, dialect, &unknown)
-                    .unwrap_or("--help lists the flags".into());
-                anyhow!("unexpected argument '{unknown}': {tip}")
-            }
-            _ => error.into(),
-        })
-}
-
 /// Returns whether all is well.
 async fn run() -> Result<bool> {
     let invocation = Invocation::read()?;
     match Cli::from_arg_matches(&invocation.matches)? {
         Cli::Explain(flags) => return explain::run(&flags).await,
         Cli::Inventory(flags) => return inventory::run(&flags).await,
-        Cli::Status(reach) => return status::run(&reach).await,
+        Cli::Status(flags) => return status::run(&flags).await,
         Cli::Tail { filter, reach } => inspect::tail(&reach, filter.as_deref()).await?,
-        Cli::Flush { role, reach } => return inspect::flush(&reach, role).await,
-        Cli::Acknowledge(reach) => return acknowledge::run(&reach).await,
+        Cli::Flush {
+            role,
+            output,
+            fleet,
+        } => return inspect::flush(&fleet, &output, role).await,
+        Cli::Acknowledge { output, fleet } => return acknowledge::run(&fleet, &output).await,
         Cli::Revoke(flags) => return revoke::run(&flags).await,
         Cli::Trace(flags) => return trace::run(&flags).await,
         Cli::WhoCan(flags) => return who_can::run(&flags).await,
         Cli::Verify(flags) => return verify::run(&flags).await,
-        Cli::Plan(flags) => {
-            invocation
-                .warnings
-                .iter()
-                .for_each(|warning| output::warning(warning));
-            return plan::run(&flags, &invocation.typed).await;
-        }
+        Cli::Plan(flags) => return plan::run(&flags, &invocation.typed).await,
+        Cli::Version(flags) => return version::run(&flags).await,
         #[cfg(target_os = "linux")]
         Cli::OnNode(command) => return node::run(command, &invocation).await,
         Cli::Completions { shell } => {

@@ -1,4 +1,4 @@
-//! Aligned text, coloured on a terminal, or JSON.
+//! Aligned text, coloured on a terminal, or JSON or YAML.
 
 use std::{
     fmt::Display,
@@ -7,6 +7,10 @@ use std::{
 };
 
 use anstyle::{AnsiColor, Style};
+use clap::{
+    ValueEnum,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use comfy_table::{Table, presets::NOTHING};
 
 /// What is as it should be.
@@ -23,34 +27,52 @@ pub const PLAIN: Style = Style::new();
 #[derive(clap::Args)]
 pub struct Output {
     /// How to print the result
-    #[arg(short, long, value_enum, value_name = "FORMAT", default_value = "text")]
-    output: Format,
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", value_parser = Format::and(&[]))]
+    pub output: Format,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+pub enum Format {
     Text,
     Json,
+    Yaml,
+    Wide,
+    Csv,
+}
+
+impl Format {
+    /// Takes the formats that every command has, and these too.
+    pub fn and(more: &[Self]) -> impl TypedValueParser<Value = Self> + use<> {
+        let formats = [Self::Text, Self::Json, Self::Yaml].iter().chain(more);
+        PossibleValuesParser::new(formats.filter_map(Self::to_possible_value))
+            .try_map(|name| Self::from_str(&name, false))
+    }
 }
 
 impl Output {
     /// Prints it in the chosen format.
     pub fn show<T: serde::Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) {
-        print(if self.output == Format::Json {
-            format!("{:#}", serde_json::json!(value))
-        } else {
-            as_text(value)
+        print(match self.output {
+            Format::Json => format!("{:#}", serde_json::json!(value)),
+            Format::Yaml => yaml(value),
+            _ => as_text(value),
         });
     }
 
-    /// For a stream: one line for each value.
+    /// For a stream: one line, or one YAML document, for each value.
     pub fn show_line<T: serde::Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) {
-        print(if self.output == Format::Json {
-            serde_json::json!(value).to_string()
-        } else {
-            as_text(value)
+        print(match self.output {
+            Format::Json => serde_json::json!(value).to_string(),
+            Format::Yaml => format!("---\n{}", yaml(value)),
+            _ => as_text(value),
         });
     }
+}
+
+/// The same data as its JSON, which is YAML too.
+fn yaml(value: &impl serde::Serialize) -> String {
+    let json = serde_json::json!(value);
+    serde_saphyr::to_string(&json).map_or_else(|_| json.to_string(), |text| text.trim_end().into())
 }
 
 /// Ends the program if the text is lost: quietly, as SIGPIPE would, when its reader has gone.

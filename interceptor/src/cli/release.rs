@@ -8,14 +8,11 @@ use kube::{Client, ResourceExt};
 use serde_json::Value;
 
 use super::{
+    daemon_flags::{DaemonFlags, Settings},
     daemons::{COMPONENT, NAME, agent_pods, labelled},
     objects::namespace_of,
 };
-use crate::{
-    model::Base,
-    policy::{Policy, RulesConfigMap},
-    settings::{AgentFlags, ServerFlags, arguments},
-};
+use crate::{policy::RulesConfigMap, settings::arguments};
 
 /// One Helm release, or one copy of the plain manifests.
 #[derive(Clone)]
@@ -72,36 +69,30 @@ impl Release {
         by_account.iter().filter_map(release).collect()
     }
 
-    /// The agents' settings.
-    pub fn flags(&self) -> Result<AgentFlags> {
-        let typed = flags_after("agent", &self.agent).unwrap_or_default();
-        arguments::of_daemon("agent", typed).with_context(|| format!("reading the flags of {self}"))
+    /// As its pods have them.
+    pub fn flags(&self) -> DaemonFlags {
+        let mut agent = flags_after("agent", &self.agent)
+            .unwrap_or_default()
+            .to_vec();
+        if is_on(&self.agent, "INTERCEPTOR_WEB_IDENTITY") {
+            agent.push("--web-identity".into());
+        }
+        let uses_server = arguments::peek(&agent, "--server-directory").is_some();
+        let server = self.server.as_ref().filter(|_| uses_server);
+        DaemonFlags {
+            server: server
+                .and_then(|server| flags_after("server", server))
+                .map(Into::into),
+            agent,
+            dialect: None,
+        }
     }
 
-    /// How it decides. An account that only a node could discover is `unknown_base`.
-    pub fn policy(&self, unknown_base: Base) -> Result<Policy> {
-        let agent = self.flags()?;
-        let of_agent = agent.common.policy.as_given()?;
-        let of_server = self
-            .server
-            .as_ref()
-            .filter(|_| agent.server_directory.is_some());
-        let policy = match of_server.and_then(|server| flags_after("server", server)) {
-            Some(typed) => {
-                let server: ServerFlags = arguments::of_daemon("server", typed)?;
-                let mut flags = server.common.policy;
-                // The server gives the roles, and the agents the exemptions.
-                flags.exempt = agent.common.policy.exempt;
-                flags.as_given()?
-            }
-            None => of_agent,
-        };
-        Ok(Policy {
-            given_base: policy.given_base.or(Some(unknown_base)),
-            rules_config_map: Some(self.rules.clone()),
-            web_identity: is_on(&self.agent, "INTERCEPTOR_WEB_IDENTITY"),
-            ..policy
-        })
+    /// What its flags mean.
+    pub fn settings(&self) -> Result<Settings> {
+        self.flags()
+            .read()
+            .with_context(|| format!("reading the flags of {self}"))
     }
 }
 

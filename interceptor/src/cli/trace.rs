@@ -10,8 +10,9 @@ use serde::Serialize;
 
 use super::{
     coverage,
-    daemons::{Daemon, Reach, Way, ask_all},
+    daemons::{Daemon, Way, ask_all},
     output::{self, PLAIN, paint, table},
+    reach::Reach,
 };
 use crate::{
     formats::{
@@ -74,14 +75,12 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             "that is no access key ID, which has 20 letters and digits; for a role, use --role"
         );
     }
-    let role = role
-        .as_deref()
-        .map(|role| role.trim().trim_start_matches('/'));
+    let role = role.as_deref().map(role_in);
     ensure!(role != Some(""), "--role is empty");
     let query = KeyQuery {
         access_key_id,
         role: role.map(Into::into),
-        namespace: reach.namespace.clone(),
+        namespace: reach.scope.namespace.clone(),
         pod: None,
         since: since.and_then(|span| clock::now().checked_sub(span).ok()),
     };
@@ -96,13 +95,25 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             (!bare.is_empty()).then(|| format!("No agent runs on {}.", coverage::some_of(&bare)));
         trace.not_known.extend(bare);
     }
+    let only = reach.scope.namespace.iter();
+    trace
+        .not_known
+        .extend(only.map(|name| format!("Only the namespace {name} was searched.")));
     trace.not_known.extend([
         "A node that no longer exists has taken its record with it. Its keys are in the audit log, if you keep that.".into(),
         "Keys that did not come through an agent: those of IRSA and Pod Identity, of roles that a pod assumes itself, \
          and the node's own for exempt hostNetwork pods.".into(),
     ]);
-    reach.output.show(&trace, text);
+    reach.output.show(&trace, |trace| text(trace, role));
     Ok(!trace.keys.is_empty() && trace.unanswered.is_empty())
+}
+
+/// CloudTrail shows a session's ARN, which has the role's name in it.
+fn role_in(typed: &str) -> &str {
+    let of_session = typed
+        .split_once(":assumed-role/")
+        .and_then(|(_, rest)| rest.split('/').next());
+    of_session.unwrap_or(typed).trim().trim_start_matches('/')
 }
 
 impl Trace {
@@ -159,7 +170,7 @@ impl Trace {
     }
 }
 
-fn text(trace: &Trace) -> String {
+fn text(trace: &Trace, role: Option<&str>) -> String {
     let mut by_pod = BTreeMap::<_, Vec<&GivenKey>>::new();
     for key in &trace.keys {
         by_pod
@@ -199,6 +210,9 @@ fn text(trace: &Trace) -> String {
         "BY",
     ];
     let found = match groups.len() {
+        0 if let Some(role) = role => {
+            paint(PLAIN, format_args!("No node's record has a key of {role}."))
+        }
         0 => "No node's record has such a key.".into(),
         _ => table(Some(header), groups.into_iter().map(row)),
     };

@@ -15,10 +15,11 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    daemons::{Reach, Way},
-    output::{BAD, GOOD, NOTE, PLAIN, paint, table},
+    daemons::{NAME, Way},
+    output::{BAD, GOOD, NOTE, Output, PLAIN, paint, table},
     pod_state::PodState,
     progress::Progress,
+    reach::ClusterFlags,
     release::{Release, container_of},
 };
 use crate::{
@@ -43,8 +44,19 @@ pub struct Flags {
     /// How long each pod may take
     #[arg(long, value_name = "TIME", default_value = "90s", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// Run the pods in this namespace [default: the release's]
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Only this node
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Only the nodes with these labels, as in pool=web,zone!=a
+    #[arg(short = 'l', long, value_name = "LABELS", conflicts_with = "node")]
+    selector: Option<String>,
     #[command(flatten)]
-    reach: Reach,
+    output: Output,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 /// With `-o json`, the output is a list of these.
@@ -71,17 +83,20 @@ struct Run {
 
 /// Returns whether every node is closed.
 pub async fn run(flags: &Flags) -> Result<bool> {
-    let reach = &flags.reach;
-    let way = reach.place.way().await?;
-    let Way::Cluster(client) = &way else {
-        bail!("it runs pods, so name a kubeconfig")
-    };
-    let nodes = match &reach.place.node {
-        Some(node) => vec![node.clone()],
-        None => way.nodes_without(&[]).await?,
-    };
-    ensure!(!nodes.is_empty(), "the cluster has no node to check");
-    let run = Run::new(client, flags).await?;
+    let client = flags.cluster.client().await?;
+    let mut nodes = Way::Cluster(client.clone())
+        .nodes(flags.selector.as_deref())
+        .await?;
+    nodes.retain(|node| flags.node.as_ref().is_none_or(|only| only == node));
+    let chosen = flags.node.as_ref().or(flags.selector.as_ref());
+    ensure!(
+        !nodes.is_empty(),
+        "there is no node to check{}",
+        chosen
+            .map(|by| format!(": none fits {by}"))
+            .unwrap_or_default()
+    );
+    let run = Run::new(&client, flags).await?;
 
     let mut progress = Progress::of(nodes.len());
     let checks = stream::iter(nodes)
@@ -95,7 +110,7 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     let removed = run.remove_pods().await;
     let mut nodes = checked.context("it was interrupted")?;
     nodes.sort_by_key(|node| (std::cmp::Reverse(node.result), node.node.clone()));
-    reach.output.show(&nodes, |nodes| text(nodes));
+    flags.output.show(&nodes, |nodes| text(nodes));
     removed?;
     Ok(nodes.iter().all(|node| node.result == Exposure::Closed))
 }
@@ -114,12 +129,8 @@ impl Run {
     async fn new(client: &Client, flags: &Flags) -> Result<Self> {
         let release = Release::all_in(client).await?.into_iter().next();
         let release = release.context("no Interceptor agent runs in this cluster")?;
-        let namespace = flags
-            .reach
-            .namespace
-            .as_ref()
-            .unwrap_or(&release.rules.namespace);
-        let is_default_role = release.flags()?.common.policy.discover_default_role;
+        let namespace = flags.namespace.as_ref().unwrap_or(&release.rules.namespace);
+        let is_default_role = release.settings()?.policy.discover_default_role;
         Ok(Self {
             pods: Api::namespaced(client.clone(), namespace),
             id: format!("{:08x}", fastrand::u32(..)),
@@ -200,7 +211,7 @@ impl Run {
             },
         });
         Ok(serde_json::from_value(json!({
-            "metadata": {"generateName": "interceptor-verify-", "labels": {LABEL: self.id}},
+            "metadata": {"generateName": "interceptor-verify-", "labels": {NAME: "interceptor", LABEL: self.id}},
             "spec": {
                 "nodeName": node,
                 "hostNetwork": host_network,

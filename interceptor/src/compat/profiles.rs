@@ -141,6 +141,20 @@ impl Profile {
         Ok(Some(Translation::Ours { name, flags }))
     }
 
+    /// As people type it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Default => "default",
+            Self::Kube2iam => "kube2iam",
+            Self::Kiam => "kiam",
+        }
+    }
+
+    /// The flag that chooses it.
+    pub fn as_flag(self) -> String {
+        format!("--profile={}", self.name())
+    }
+
     /// Those of this tool's flags that differ from ours.
     pub fn flag_names<'a>(self) -> impl Iterator<Item = &'a str> {
         self.flags().iter().map(|flag| flag.name)

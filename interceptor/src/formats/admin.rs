@@ -41,6 +41,9 @@ pub enum Command {
         /// It tells the pod from an earlier one of that name.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         uid: Option<String>,
+        /// Only this one's role and calls count.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        container: Option<String>,
         /// Always true. Without it, an agent of 0.2.0 gives coarser verdicts.
         #[serde(default)]
         reads_any_verdict: bool,

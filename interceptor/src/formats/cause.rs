@@ -14,6 +14,8 @@ pub enum Cause {
     Exempt,
     NoRole,
     NoRoleByChoice,
+    RoleOnAccount,
+    FellBack,
     PathBlocked,
     // No call has come.
     NeverCalled,
@@ -32,6 +34,7 @@ pub enum Cause {
     Audit,
     NodeNotReady,
     NoAgent,
+    Uninstalled,
     WireOff,
     AgentSilent,
     NoWire,
@@ -77,7 +80,7 @@ impl Cause {
         match self {
             Served | RenewalFailing => Diagnosis::Fine,
             Exempt => Diagnosis::Exempt,
-            NoRole | NoRoleByChoice => Diagnosis::NoRole,
+            NoRole | NoRoleByChoice | RoleOnAccount | FellBack => Diagnosis::NoRole,
             PathBlocked => Diagnosis::Blocked,
             NeverCalled | StaticKeys | Irsa | PodIdentity | MetadataDisabled | HttpProxy => {
                 Diagnosis::NeverCalled
@@ -85,8 +88,8 @@ impl Cause {
             TokenUnused => Diagnosis::GaveUp,
             NotStarted | NotKnown => Diagnosis::NotKnown,
             Standby | Audit | NodeNotReady | NoAgent | WireOff => Diagnosis::NotIntercepted,
-            AgentSilent | NoWire | PortTaken | NoSession | MetadataDown | PodUnknown
-            | ContainerUnknown | RulesUnread => Diagnosis::Unavailable,
+            Uninstalled | AgentSilent | NoWire | PortTaken | NoSession | MetadataDown
+            | PodUnknown | ContainerUnknown | RulesUnread => Diagnosis::Unavailable,
             BadAnnotation
             | MisspeltAnnotation
             | FeatureOff
@@ -140,6 +143,9 @@ impl Cause {
             NoRoleByChoice => {
                 "it has no role: iam.amazonaws.com/container-roles gives this container none"
             }
+            RoleOnAccount => "its role is on its service account, where it does not count",
+            FellBack => "its SDK passed over IRSA or Pod Identity, and asked the metadata address",
+            Uninstalled => "Interceptor was uninstalled, and its hooks stay",
             PathBlocked => "it asked for metadata that it may not read",
             NeverCalled => "it has not asked for credentials",
             StaticKeys => "AWS_ACCESS_KEY_ID is set, and static keys come first",
@@ -196,6 +202,10 @@ impl Cause {
             RenewalFailing => "restore what the cause names before they expire",
             NeverCalled => {
                 "look for keys in envFrom, ~/.aws or the code; an SDK asks only when it first needs credentials"
+            }
+            RoleOnAccount => "move the annotation to the pod template",
+            FellBack => {
+                "its SDK should have used IRSA or Pod Identity: update it, and check that it can read the token's file and that the role trusts it"
             }
             StaticKeys => "remove the keys from its environment",
             Irsa => "look at its service account's role instead",

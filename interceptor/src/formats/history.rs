@@ -89,6 +89,24 @@ impl Cause {
     }
 }
 
+impl History {
+    /// Without the calls that are known to be those of another container than `only`.
+    #[must_use]
+    pub fn of(mut self, only: Option<&str>) -> Self {
+        let is_another = |group: &CallGroup| {
+            only.zip(group.container.as_deref())
+                .is_some_and(|(only, name)| only != name)
+        };
+        let others: Vec<_> = self
+            .groups
+            .extract_if(.., |group| is_another(group))
+            .collect();
+        self.calls
+            .retain(|call| others.iter().all(|other| other.cgroup != call.cgroup));
+        self
+    }
+}
+
 /// One container's calls that ended alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -309,8 +309,8 @@ pub struct Check {
     pub fix: Option<String>,
 }
 
-/// What `plan` found for one workload.
-#[derive(Serialize, Deserialize)]
+/// What `plan` found for one workload, or with `*` for its names, for any pod.
+#[derive(Default, Serialize, Deserialize)]
 pub struct PlannedWorkload {
     pub namespace: String,
     pub workload: String,
@@ -326,4 +326,10 @@ pub struct PlannedWorkload {
     /// Why the workload would be refused.
     pub reason: Option<String>,
     pub warnings: Vec<String>,
+    /// How it would gain access.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub widens: Vec<String>,
+    /// Why it would not get what it asks for, whether or not that is so today.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub findings: Vec<String>,
 }

@@ -38,7 +38,7 @@ pub enum InvalidArn {
 }
 
 /// `arn:PARTITION:iam::ACCOUNT:role/[PATH/]NAME`, checked.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RoleArn(String);
 
 impl RoleArn {

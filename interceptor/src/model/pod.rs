@@ -52,6 +52,18 @@ impl Pod {
         (self.has_runtime_class || self.privileged) && !self.host_network && !self.finished
     }
 
+    /// Fails, and names those that it has, unless it has this container.
+    pub fn check_container(&self, name: &str) -> anyhow::Result<()> {
+        let names = Vec::from_iter(self.containers.keys().map(String::as_str));
+        anyhow::ensure!(
+            names.contains(&name),
+            "{} has no container {name}, only {}",
+            self.title(),
+            names.join(", ")
+        );
+        Ok(())
+    }
+
     /// Whether its environment gives an SDK credentials, which it then prefers to ours.
     pub fn brings_credentials(&self) -> bool {
         use Bypass::{ContainerCredentials, StaticKeys, WebIdentity};

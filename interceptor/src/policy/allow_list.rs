@@ -88,11 +88,16 @@ impl AllowList {
 
     /// Its patterns and its secrets, as people type them.
     pub fn items(&self) -> impl Iterator<Item = String> {
-        let secrets = self
-            .secrets
+        self.globs
             .iter()
-            .filter_map(|secret| Some(secret.to_possible_value()?.get_name().into()));
-        self.globs.iter().map(ToString::to_string).chain(secrets)
+            .map(ToString::to_string)
+            .chain(self.secret_names())
+    }
+
+    /// As people type them.
+    pub fn secret_names(&self) -> impl Iterator<Item = String> {
+        let name = |secret: &NodeSecret| Some(secret.to_possible_value()?.get_name().into());
+        self.secrets.iter().filter_map(name)
     }
 
     /// A client that walks the tree must be able to reach what it was granted.

@@ -109,6 +109,16 @@ impl Keys {
             .filter(|&(slips, _)| slips <= MOST_SLIPS)
             .min_by_key(|&(slips, _)| slips)
             .map(|(_, known)| known)
+            .or_else(|| self.under_another_domain(&lower))
+    }
+
+    /// The role's key, for one such as `iam.aws.amazon.com/role`. Vault and others have a `role` of their own.
+    fn under_another_domain(&self, key: &str) -> Option<&str> {
+        let mut parts = key.strip_suffix("/role")?.split('.');
+        let is_of_aws =
+            parts.any(|part| part == "iam" || part == "aws" || part.starts_with("amazon"));
+        let (role_key, _) = self.annotations.first()?;
+        is_of_aws.then_some(role_key)
     }
 
     /// The first of the pod's annotations that was meant to narrow the role, and what it should be.

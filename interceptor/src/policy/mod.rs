@@ -45,6 +45,7 @@ pub use self::{
     rules::{
         AccessRule, AccessRules, Edition, MetadataAccess, MissingLabels, RuleName, RuleSource,
         RulesConfigMap, RulesInForce, Selector, SessionTerms, SourceRules, Unfilled, Witness,
+        widenings,
     },
     session::{Sessions, Tag, Template, digest},
 };

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum,
+    error::{ContextKind, ErrorKind},
+};
 use rapidfuzz::distance::osa;
 use serde_json::Value;
 
@@ -12,6 +15,9 @@ use crate::{
     compat::{Profile, Translation},
     support::yaml::{self, DuplicateKeyPolicy},
 };
+
+/// Each setting that has a value, by its flag's name, without secrets.
+pub type Effective = BTreeMap<String, Value>;
 
 /// A command line in our own words.
 pub struct Expanded {
@@ -44,6 +50,21 @@ pub fn overridable(command: Command) -> Command {
             }
             _ => flag,
         })
+}
+
+/// Whether it does, if it is typed with no value.
+pub fn takes_next_word(flag: &Arg) -> bool {
+    flag.get_action().takes_values() && !flag.is_require_equals_set()
+}
+
+/// What `word` has after the name of this flag, if it is that flag.
+pub fn after_name<'a>(flag: &Arg, word: &'a str) -> Option<&'a str> {
+    match word.strip_prefix("--") {
+        Some(long) => long
+            .strip_prefix(flag.get_long()?)
+            .filter(|rest| rest.is_empty() || rest.starts_with('=')),
+        None => word.strip_prefix('-')?.strip_prefix(flag.get_short()?),
+    }
 }
 
 /// The last value of a flag, before anything is parsed.
@@ -80,7 +101,7 @@ pub fn quoted_values(typed: &[String]) -> Vec<String> {
 }
 
 /// What to do about a flag that `command` does not have, when it reads the flags of `dialect`.
-pub fn tip(command: &Command, dialect: Profile, unknown: &str) -> Option<String> {
+fn tip(command: &Command, dialect: Profile, unknown: &str) -> Option<String> {
     /// With more, it is likelier another flag than a slip.
     const MOST_SLIPS: usize = 2;
     let name = unknown.strip_prefix("--")?.split('=').next()?;
@@ -88,10 +109,9 @@ pub fn tip(command: &Command, dialect: Profile, unknown: &str) -> Option<String>
         .iter()
         .find(|tool| tool.flag_names().any(|known| known == name))
     {
-        let tool = tool.to_possible_value()?;
         return Some(format!(
             "it is a flag of {0}, which --profile {0} accepts",
-            tool.get_name()
+            tool.name()
         ));
     }
     let known = command
@@ -155,11 +175,12 @@ pub fn expand(
     })
 }
 
-/// The settings that a daemon of this `name` would take from these flags in its pod.
+/// What a daemon of this `name` would take from these flags in its pod. It reads the flags of `dialect`, or else of its profile.
 pub fn of_daemon<Flags: Args + FromArgMatches>(
     name: &'static str,
     typed: &[String],
-) -> Result<Flags> {
+    dialect: Option<Profile>,
+) -> Result<(Flags, Effective)> {
     ensure!(
         peek(typed, "--config").is_none(),
         "its settings file cannot be read from here"
@@ -168,12 +189,39 @@ pub fn of_daemon<Flags: Args + FromArgMatches>(
     let command =
         overridable(Flags::augment_args(Command::new(name))).mut_args(|flag| flag.env(None));
     let profile = profile(typed, "--profile").unwrap_or(Profile::Default);
-    let mut arguments = expand(&command, typed, profile, profile)?.arguments;
+    let dialect = dialect.unwrap_or(profile);
+    let mut arguments = expand(&command, typed, profile, dialect)?.arguments;
     arguments.push("--check-config".into());
-    let matches = command
-        .no_binary_name(true)
-        .try_get_matches_from(arguments)?;
-    Ok(Flags::from_arg_matches(&matches)?)
+    let matches = parse(
+        command.clone().no_binary_name(true),
+        arguments,
+        &command,
+        dialect,
+    )?;
+    Ok((
+        Flags::from_arg_matches(&matches)?,
+        effective_values(&command, &matches),
+    ))
+}
+
+/// clap's own tip for an unknown flag names the nearest of ours, however far that is.
+pub fn parse(
+    command: Command,
+    words: Vec<String>,
+    with_flags: &Command,
+    dialect: Profile,
+) -> Result<ArgMatches> {
+    command
+        .try_get_matches_from(words)
+        .map_err(|error| match error.get(ContextKind::InvalidArg) {
+            Some(unknown) if error.kind() == ErrorKind::UnknownArgument => {
+                let unknown = unknown.to_string();
+                let tip =
+                    tip(with_flags, dialect, &unknown).unwrap_or("--help lists the flags".into());
+                anyhow!("unexpected argument '{unknown}': {tip}")
+            }
+            _ => error.into(),
+        })
 }
 
 /// Recognises a flag that the agent has and `command` lacks, and passes over its value.
@@ -185,8 +233,7 @@ fn only_of_agent<'a>(
 ) -> Option<Translation<'a>> {
     let (name, flag) = known(agent, argument.strip_prefix("--")?)
         .filter(|(name, _)| known(command, name).is_none())?;
-    if flag.get_action().takes_values() && !flag.is_require_equals_set() && !argument.contains('=')
-    {
+    if takes_next_word(flag) && !argument.contains('=') {
         rest.next();
     }
     Some(Translation::Ours {
@@ -251,6 +298,10 @@ pub fn of_settings_file(text: &str) -> Result<Vec<String>> {
 
 /// The effective settings, as a settings file.
 pub fn effective(command: &Command, matches: &ArgMatches) -> Result<String> {
+    serde_saphyr::to_string(&effective_values(command, matches)).context("printing the settings")
+}
+
+fn effective_values(command: &Command, matches: &ArgMatches) -> Effective {
     let setting = |flag: &Arg| {
         let name = flag
             .get_long()
@@ -269,8 +320,7 @@ pub fn effective(command: &Command, matches: &ArgMatches) -> Result<String> {
             },
         ))
     };
-    let settings: BTreeMap<_, Value> = command.get_arguments().filter_map(setting).collect();
-    serde_saphyr::to_string(&settings).context("printing the settings")
+    command.get_arguments().filter_map(setting).collect()
 }
 
 /// Without secrets, and with numbers and switches unquoted.

@@ -90,8 +90,9 @@ impl Inspector {
                 namespace,
                 pod,
                 uid,
+                container,
                 ..
-            } => answer(self.explain(&namespace, &pod, uid.as_deref())),
+            } => answer(self.explain(&namespace, &pod, uid.as_deref(), container.as_deref())),
             Command::Trace(query) => {
                 let (record, stands_by) = (self.record.clone(), self.mode() == Mode::Standby);
                 let found = async move {

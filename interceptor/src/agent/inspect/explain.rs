@@ -6,7 +6,7 @@ use super::{Inspector, steps::Steps};
 use crate::{
     broker::{
         Entry,
-        diagnosis::{Evidence, worst_prospect},
+        diagnosis::{Evidence, prospect, worst_prospect},
     },
     formats::{
         Cause, Finding,
@@ -24,6 +24,7 @@ impl Inspector {
         namespace: &str,
         name: &str,
         uid: Option<&str>,
+        container: Option<&str>,
     ) -> Result<Explanation> {
         let is_meant = |pod: &Pod| {
             // A static pod's mirror can be replaced while the pod runs on.
@@ -35,14 +36,21 @@ impl Inspector {
         if entries.iter().any(|entry| !entry.pod.finished) {
             entries.retain(|entry| !entry.pod.finished);
         }
-        let explained = entries.iter().map(|entry| self.explain_known(entry));
+        if let Some(name) = container {
+            entries
+                .iter()
+                .try_for_each(|entry| entry.pod.check_container(name))?;
+        }
+        let explained = entries
+            .iter()
+            .map(|entry| self.explain_known(entry, container));
         match Explanation::worst(explained.collect()) {
             Some(explanation) => Ok(explanation),
-            None => self.explain_unknown(namespace, name, uid),
+            None => self.explain_unknown(namespace, name, uid, container),
         }
     }
 
-    fn explain_known(&self, entry: &Entry) -> Explanation {
+    fn explain_known(&self, entry: &Entry, container: Option<&str>) -> Explanation {
         let pod = &entry.pod;
         let uid = pod.cgroup_uid();
         let cgroups = self.datapath.kernel.callers.pods();
@@ -52,10 +60,19 @@ impl Inspector {
             is_partial: pod.finished,
             ..History::default()
         };
-        let history = self.broker.records.history(uid).unwrap_or_else(unwatched);
+        let history = self
+            .broker
+            .records
+            .history(uid)
+            .unwrap_or_else(unwatched)
+            .of(container);
         let has_ended = pod.finished || cgroup.is_none() && history.ended.is_some();
 
-        let worst = worst_prospect(&self.roster().policy, entry, &history);
+        let policy = &self.roster().policy;
+        let worst = match container.and_then(|name| entry.assignment_named(name)) {
+            Some(assignment) => Some(prospect(policy, entry, assignment)),
+            None => worst_prospect(policy, entry, &history),
+        };
         let evidence = Evidence {
             entry: Some(entry),
             prospect: worst.filter(|_| !has_ended),
@@ -92,12 +109,14 @@ impl Inspector {
         namespace: &str,
         name: &str,
         uid: Option<&str>,
+        container: Option<&str>,
     ) -> Result<Explanation> {
         let title = format!("{namespace}/{name}");
         let mut steps = Steps::new(self);
         if uid.is_none()
             && let Some(history) = self.broker.records.history_named(namespace, name)
         {
+            let history = history.of(container);
             let evidence = Evidence {
                 entry: None,
                 prospect: None,

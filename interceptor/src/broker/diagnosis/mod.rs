@@ -92,10 +92,14 @@ pub(super) fn asking_for_role(policy: &Policy, pod: &Pod) -> String {
         .find_map(|key| Some((key, policy.keys.misspelling(key)?)));
     match misspelt {
         Some((key, meant)) => format!("rename the annotation {key} to {meant}"),
+        None if pod.bypasses.iter().filter_map(Cause::of_bypass).any(|cause| matches!(cause, Cause::Irsa | Cause::PodIdentity)) => {
+            Cause::FellBack.usual_fix().unwrap_or_default().into()
+        }
         None if Platform::any_has(pod) => {
-"it is an add-on that uses the node's role: set the chart value `platform`, or give it a role by a rule".into()
-}
-None => format!( "put {} on the pod template (one on the Deployment itself does not count)",
+            "it is an add-on that uses the node's role: set the chart value `platform`, or give it a role by a rule".into()
+        }
+        None => format!(
+            "put {} on the pod template (one on the Deployment itself does not count)",
             policy.role_key
         ),
     }
@@ -151,6 +155,12 @@ impl Evidence<'_> {
             Some(no_role) if no_role.cause == Cause::NoRole && !has_asked => {
                 blocked.or(bypass).unwrap_or(no_role.clone())
             }
+            Some(no_role)
+                if no_role.cause == Cause::NoRole
+                    && let Some(passed_over) = self.fell_back() =>
+            {
+                passed_over
+            }
             Some(failing) if failing.cause.verdict() != Diagnosis::Fine => {
                 bypass.unwrap_or(failing.clone())
             }
@@ -162,6 +172,19 @@ impl Evidence<'_> {
                 .or(bypass)
                 .unwrap_or_else(|| self.silence()),
         }
+    }
+
+    /// For a pod that has asked us, if it has a source of its own that should have come first.
+    fn fell_back(&self) -> Option<Finding> {
+        let source = match self.bypass? {
+            Cause::Irsa => "IRSA",
+            Cause::PodIdentity => "EKS Pod Identity",
+            _ => return None,
+        };
+        let detail = format!(
+            "it is set up for {source}, but its SDK fell back to the metadata address, where it has no role"
+        );
+        Some(Finding::new(Cause::FellBack, detail))
     }
 
     /// Whether it is of a path that the pod still may not read.

@@ -3,19 +3,27 @@
 
 mod found;
 mod from_namespace;
+mod no_agent;
 mod target;
 mod text;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream};
-use kube::Client;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, Client, ResourceExt};
 
 use self::{found::Found, target::Target};
-use super::daemons::{DAEMONS_AT_ONCE, NoAgent, Reach, Way, ask_all};
-use crate::formats::{
-    Cause, Finding,
-    admin::Command,
-    report::{Diagnosis, Explanation},
+use super::{
+    daemons::{DAEMONS_AT_ONCE, NoAgent, Way, ask_all},
+    reach::{Reach, Scope},
+};
+use crate::{
+    formats::{
+        Cause, Finding,
+        admin::Command,
+        report::{Diagnosis, Explanation},
+    },
+    policy::ROLE,
 };
 
 /// A deleted pod has no node, so every agent is asked, if there are no more than this.
@@ -25,14 +33,21 @@ const MOST_SEARCHED: usize = 100;
 pub const EXAMPLES: &str = "Examples:
   interceptor explain shop/cart-7d9f8-x2x4b
   interceptor explain deploy/cart -n shop --exit-code
-  interceptor explain job/report -n batch -o json";
+  interceptor explain -l app=report -A -c worker -o json";
 
 #[derive(clap::Args)]
 pub struct Flags {
     /// NAMESPACE/POD, a pod in the current namespace, or a workload such as deploy/NAME or job/NAME
-    pod: String,
+    #[arg(required_unless_present = "selector")]
+    pod: Option<String>,
     /// The name, if the first word is a kind alone
     name: Option<String>,
+    /// Instead, the pods with these labels, as in app=cart
+    #[arg(short = 'l', long, value_name = "LABELS", conflicts_with_all = ["pod", "node"])]
+    selector: Option<String>,
+    /// Only this container
+    #[arg(short, long, value_name = "NAME")]
+    container: Option<String>,
     /// Exit 1 unless the verdict is `fine`
     #[arg(long)]
     exit_code: bool,
@@ -42,86 +57,161 @@ pub struct Flags {
 
 /// Returns false only if `--exit-code` asks for that.
 pub async fn run(flags: &Flags) -> Result<bool> {
-    let Flags {
-        pod, name, reach, ..
-    } = flags;
+    let reach = &flags.reach;
     let way = reach.place.way().await?;
-    let current = match &way {
-        Way::Cluster(client) => client.default_namespace(),
-        Way::Socket(_) => "default",
+    let inquiry = Inquiry {
+        way: &way,
+        container: flags.container.as_deref(),
     };
-    let namespace = reach.namespace.as_deref().unwrap_or(current);
-    let typed = name
-        .as_ref()
-        .map_or(pod.clone(), |name| format!("{namespace}/{pod}/{name}"));
-    let readings = Target::readings(&typed, namespace)?;
+    let readings = flags.readings(&way)?;
     let explanation = match (&way, reach.place.node.as_deref()) {
-        (Way::Cluster(client), None) => in_cluster(&way, client, &readings).await?,
+        (Way::Cluster(client), None) => inquiry.in_cluster(client, &readings).await?,
         // A static pod may have no object.
-        (_, node) => of_agents(&way, node, &readings).await?,
+        (_, node) => inquiry.of_agents(node, &readings).await?,
     };
     reach.output.show(&explanation, text::of);
     Ok(!flags.exit_code || explanation.verdict == Diagnosis::Fine)
 }
 
-async fn in_cluster(way: &Way, client: &Client, readings: &[Target]) -> Result<Explanation> {
-    let pods = Target::first_found(client, readings).await?;
-    let explained = stream::iter(&pods).map(|found| of_pod(way, client, found));
-    match Explanation::worst(explained.buffered(DAEMONS_AT_ONCE).collect().await) {
-        Some(explanation) => Ok(explanation),
-        None => of_agents(way, None, readings)
-            .await
-            .ok()
-            .with_context(|| Target::missing(readings)),
+impl Flags {
+    fn readings(&self, way: &Way) -> Result<Vec<Target>> {
+        let Scope {
+            namespace,
+            all_namespaces,
+        } = &self.reach.scope;
+        let current = match way {
+            Way::Cluster(client) => client.default_namespace(),
+            Way::Socket(_) => "default",
+        };
+        let meant = namespace.as_deref().unwrap_or(current);
+        let mut readings = match (&self.pod, &self.name) {
+            (Some(kind), Some(name)) => Target::readings(&format!("{meant}/{kind}/{name}"), meant)?,
+            (Some(typed), None) => Target::readings(typed, meant)?,
+            (None, _) => Vec::from_iter(
+                self.selector
+                    .as_deref()
+                    .map(|labels| Target::labelled(labels, meant)),
+            ),
+        };
+        if namespace.is_some() || *all_namespaces {
+            readings.retain(|target| target.namespace.as_deref() == Some(meant));
+            ensure!(
+                !readings.is_empty(),
+                "the pod's name has another namespace in it than -n or -A gives"
+            );
+        }
+        if *all_namespaces {
+            readings
+                .iter_mut()
+                .for_each(|target| target.namespace = None);
+        }
+        Ok(readings)
     }
 }
 
-/// By the agents' own knowledge, which includes pods that have been deleted.
-async fn of_agents(way: &Way, node: Option<&str>, readings: &[Target]) -> Result<Explanation> {
-    let agents = way.agents(node).await?;
-    ensure!(agents.len() <= MOST_SEARCHED, "choose a node with --node");
-    let mut last_error = None;
-    for target in readings {
-        for answer in ask_all(
-            &agents,
-            &question(&target.namespace, target.as_agents_name_it(), None),
-        )
-        .await
-        {
-            match answer {
-                Ok(explanation) => return Ok(explanation),
-                Err(error) => last_error = Some(error),
+/// What is the same for each pod that is explained.
+struct Inquiry<'a> {
+    way: &'a Way,
+    container: Option<&'a str>,
+}
+
+impl Inquiry<'_> {
+    async fn in_cluster(&self, client: &Client, readings: &[Target]) -> Result<Explanation> {
+        let pods = Target::first_found(client, readings).await?;
+        if let Some(name) = self.container {
+            pods.iter()
+                .try_for_each(|found| found.pod.check_container(name))?;
+        }
+        let explained = stream::iter(&pods).map(|found| self.of_pod(client, found));
+        match Explanation::worst(explained.buffered(DAEMONS_AT_ONCE).collect().await) {
+            Some(explanation) => Ok(explanation),
+            None => self
+                .of_agents(None, readings)
+                .await
+                .ok()
+                .with_context(|| Target::missing(readings)),
+        }
+    }
+
+    /// By the agents' own knowledge, which includes pods that have been deleted.
+    async fn of_agents(&self, node: Option<&str>, readings: &[Target]) -> Result<Explanation> {
+        let agents = self.way.agents(node).await?;
+        ensure!(agents.len() <= MOST_SEARCHED, "choose a node with --node");
+        let mut last_error =
+            anyhow!("-l and -A search the cluster: name a kubeconfig, and no --node");
+        for (namespace, name) in readings.iter().filter_map(Target::as_agents_name_it) {
+            for answer in ask_all(&agents, &self.question(namespace, name, None)).await {
+                match answer {
+                    Ok(explanation) => return Ok(explanation),
+                    Err(error) => last_error = error,
+                }
+            }
+        }
+        Err(last_error)
+    }
+
+    async fn of_pod(&self, client: &Client, found: &Found) -> Explanation {
+        let pod = &found.pod;
+        if pod.node.is_empty() {
+            return Explanation::new(pod.title(), String::new(), found.not_started(), Vec::new());
+        }
+        let agent = match self.way.agents(Some(&pod.node)).await {
+            Ok(mut agents) => agents.remove(0),
+            Err(error) if error.is::<NoAgent>() => {
+                let certain = no_agent::why(client, &error).await;
+                return from_namespace::explain(client, found, &error, Some(certain)).await;
+            }
+            Err(error) => {
+                let explanation = from_namespace::explain(client, found, &error, None).await;
+                return with_account(explanation, client, found).await;
+            }
+        };
+        let asked = self.question(&pod.namespace, pod.name.clone(), Some(pod.uid.clone()));
+        match agent.ask::<Explanation>(&asked).await {
+            Ok(explanation) => with_account(with_object(explanation, found), client, found).await,
+            Err(error) => {
+                let why =
+                    || format!("its node's agent is not ready, and does not answer: {error:#}");
+                let certain = (!agent.is_ready()).then(|| Finding::new(Cause::AgentSilent, why()));
+                let explanation = from_namespace::explain(client, found, &error, certain).await;
+                with_account(explanation, client, found).await
             }
         }
     }
-    match last_error {
-        Some(error) => Err(error),
-        None => bail!(Target::missing(readings)),
+
+    fn question(&self, namespace: &str, pod: String, uid: Option<String>) -> Command {
+        Command::Explain {
+            namespace: namespace.into(),
+            pod,
+            uid,
+            container: self.container.map(Into::into),
+            reads_any_verdict: true,
+        }
     }
 }
 
-async fn of_pod(way: &Way, client: &Client, found: &Found) -> Explanation {
-    let pod = &found.pod;
-    if pod.node.is_empty() {
-        return Explanation::new(pod.title(), String::new(), found.not_started(), Vec::new());
+/// A role that was put on the service account, as for IRSA, is no pod's. The agents do not read that.
+async fn with_account(
+    explanation: Explanation,
+    client: &Client,
+    Found { pod, .. }: &Found,
+) -> Explanation {
+    if explanation.code != Cause::NoRole {
+        return explanation;
     }
-    let agent = match way.agents(Some(&pod.node)).await {
-        Ok(mut agents) => agents.remove(0),
-        Err(error) => {
-            let certain = error
-                .is::<NoAgent>()
-                .then(|| Finding::new(Cause::NoAgent, error.to_string()));
-            return from_namespace::explain(client, found, &error, certain).await;
-        }
-    };
-    let asked = question(&pod.namespace, pod.name.clone(), Some(pod.uid.clone()));
-    match agent.ask::<Explanation>(&asked).await {
-        Ok(explanation) => with_object(explanation, found),
-        Err(error) => {
-            let why = || format!("its node's agent is not ready, and does not answer: {error:#}");
-            let certain = (!agent.is_ready()).then(|| Finding::new(Cause::AgentSilent, why()));
-            from_namespace::explain(client, found, &error, certain).await
-        }
+    let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &pod.namespace);
+    let account = accounts.get(&pod.service_account).await;
+    if !account.is_ok_and(|account| account.annotations().contains_key(ROLE)) {
+        return explanation;
+    }
+    Explanation {
+        code: Cause::RoleOnAccount,
+        cause: format!(
+            "{ROLE} is on its service account {}, where it does not count",
+            pod.service_account
+        ),
+        fix: Cause::RoleOnAccount.usual_fix().map(Into::into),
+        ..explanation
     }
 }
 
@@ -141,13 +231,4 @@ fn with_object(mut explanation: Explanation, found: &Found) -> Explanation {
         );
     }
     explanation
-}
-
-fn question(namespace: &str, pod: String, uid: Option<String>) -> Command {
-    Command::Explain {
-        namespace: namespace.into(),
-        pod,
-        uid,
-        reads_any_verdict: true,
-    }
 }

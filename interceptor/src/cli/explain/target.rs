@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 
 use anyhow::{Result, bail};
 use k8s_openapi::{
+    NamespaceResourceScope,
     api::{batch::v1::Job, core::v1 as api},
     apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
 
 use super::found::Found;
 use crate::{
@@ -31,19 +32,32 @@ const MOST_PODS: usize = 20;
 /// One way to read what was typed.
 #[derive(Debug, PartialEq)]
 pub struct Target {
-    pub namespace: String,
-    kind: &'static str,
-    name: String,
+    /// `None` for every one.
+    pub namespace: Option<String>,
+    pods: Pods,
+}
+
+#[derive(Debug, PartialEq)]
+enum Pods {
+    Named(String),
+    Of { kind: &'static str, name: String },
+    Labelled(String),
 }
 
 impl Target {
     /// In order of precedence: a namespace can be called `job`, and then `job/x` is its pod `x`.
     pub fn readings(typed: &str, current: &str) -> Result<Vec<Self>> {
         let target = |namespace: &str, kind, name: &str| {
+            let pods = match kind {
+                "Pod" => Pods::Named(name.into()),
+                _ => Pods::Of {
+                    kind,
+                    name: name.into(),
+                },
+            };
             let target = Self {
-                namespace: namespace.into(),
-                kind,
-                name: name.into(),
+                namespace: Some(namespace.into()),
+                pods,
             };
             let is_name = |text: &str| is_object_name(text) && !text.starts_with('.');
             (is_name(namespace) && is_name(name)).then_some(target)
@@ -65,6 +79,14 @@ impl Target {
         Ok(readings)
     }
 
+    /// The pods that fit a selector.
+    pub fn labelled(selector: &str, namespace: &str) -> Self {
+        Self {
+            namespace: Some(namespace.into()),
+            pods: Pods::Labelled(selector.into()),
+        }
+    }
+
     /// The pods of the first reading that has any.
     pub async fn first_found(client: &Client, readings: &[Self]) -> Result<Vec<Found>> {
         let mut outcome = Ok(Vec::new());
@@ -80,16 +102,20 @@ impl Target {
 
     /// What to say when no reading has a pod.
     pub fn missing(readings: &[Self]) -> String {
-        let missing = |Self {
-                           namespace,
-                           kind,
-                           name,
-                       }: &Self| match *kind {
-            "Pod" => format!("no pod {name} in the namespace {namespace}"),
-            _ => format!("no pod of the {kind} {name} in the namespace {namespace}"),
+        let missing = |Self { namespace, pods }: &Self| {
+            let place = namespace.as_ref().map_or("any namespace".into(), |name| {
+                format!("the namespace {name}")
+            });
+            match pods {
+                Pods::Named(name) => format!("no pod {name} in {place}"),
+                Pods::Of { kind, name } => format!("no pod of the {kind} {name} in {place}"),
+                Pods::Labelled(selector) => format!("no pod with {selector} in {place}"),
+            }
         };
         let all: Vec<_> = readings.iter().map(missing).collect();
-        let is_pod = readings.iter().all(|target| target.kind == "Pod");
+        let is_pod = readings
+            .iter()
+            .all(|target| matches!(target.pods, Pods::Named(_)));
         let hint = if is_pod {
             " (for a static or a deleted pod, give --node)"
         } else {
@@ -98,31 +124,65 @@ impl Target {
         format!("there is {}{hint}", all.join(", and "))
     }
 
-    /// A pod's name, or `Kind/name`.
-    pub fn as_agents_name_it(&self) -> String {
-        match self.kind {
-            "Pod" => self.name.clone(),
-            kind => format!("{kind}/{}", self.name),
+    /// Its namespace, and a pod's name or `Kind/name`. `None` if an agent could not search for it.
+    pub fn as_agents_name_it(&self) -> Option<(&str, String)> {
+        let name = match &self.pods {
+            Pods::Named(name) => name.clone(),
+            Pods::Of { kind, name } => format!("{kind}/{name}"),
+            Pods::Labelled(_) => return None,
+        };
+        Some((self.namespace.as_deref()?, name))
+    }
+
+    fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
+        &self,
+        client: &Client,
+    ) -> Api<K> {
+        match &self.namespace {
+            Some(namespace) => Api::namespaced(client.clone(), namespace),
+            None => Api::all(client.clone()),
         }
     }
 
-    /// Of a workload: those that run, or else the last that did.
+    /// Those that run, or else the last that did.
     async fn pods(&self, client: &Client) -> Result<Vec<Found>> {
-        let api = Api::<api::Pod>::namespaced(client.clone(), &self.namespace);
-        if self.kind == "Pod" {
-            let object = api.get_opt(&self.name).await.map_err(cluster::describe)?;
-            return object.map(Found::new).into_iter().collect();
-        }
-        let objects = api
-            .list(&ListParams::default())
-            .await
-            .map_err(cluster::describe)?;
+        let api = self.api::<api::Pod>(client);
+        let wanted = match &self.pods {
+            // It needs no right to list.
+            Pods::Named(name) if self.namespace.is_some() => {
+                let object = api.get_opt(name).await.map_err(cluster::describe)?;
+                return object.map(Found::new).into_iter().collect();
+            }
+            Pods::Named(name) => ListParams::default().fields(&format!("metadata.name={name}")),
+            Pods::Of { .. } => ListParams::default(),
+            Pods::Labelled(selector) => ListParams::default().labels(selector),
+        };
+        let objects = api.list(&wanted).await.map_err(cluster::describe)?;
         let mut pods = objects
             .into_iter()
             .map(Found::new)
             .collect::<Result<Vec<_>>>()?;
-        let jobs = self.jobs(client).await;
-        pods.retain(|found| self.owns(found) || jobs.contains(&found.pod.workload()));
+        if let Pods::Of { kind, name } = &self.pods {
+            let is_among = |owners: &[OwnerReference]| {
+                owners
+                    .iter()
+                    .any(|owner| owner.kind == *kind && owner.name == *name)
+            };
+            let mut workloads = vec![format!("{kind}/{name}")];
+            // A pod's own labels show only the Jobs that a CronJob has scheduled.
+            if *kind == "CronJob" {
+                let jobs = self.api::<Job>(client).list_metadata(&wanted).await;
+                let owned = jobs
+                    .into_iter()
+                    .flatten()
+                    .filter(|job| is_among(job.owner_references()));
+                workloads.extend(owned.map(|job| format!("Job/{}", job.name_any())));
+            }
+            pods.retain(|found| {
+                is_among(found.object.owner_references())
+                    || workloads.contains(&found.pod.workload())
+            });
+        }
         pods.sort_by_key(|found| {
             (
                 found.pod.finished,
@@ -132,32 +192,6 @@ impl Target {
         let running = pods.iter().filter(|found| !found.pod.finished).count();
         pods.truncate(running.clamp(1, MOST_PODS));
         Ok(pods)
-    }
-
-    /// Those that a CronJob owns, as `Job/name`. A pod's own labels show only those that it has scheduled.
-    async fn jobs(&self, client: &Client) -> Vec<String> {
-        if self.kind != "CronJob" {
-            return Vec::new();
-        }
-        let api = Api::<Job>::namespaced(client.clone(), &self.namespace);
-        let jobs = api
-            .list_metadata(&ListParams::default())
-            .await
-            .into_iter()
-            .flatten();
-        let owned = jobs.filter(|job| self.is_among(job.owner_references()));
-        owned.map(|job| format!("Job/{}", job.name_any())).collect()
-    }
-
-    fn is_among(&self, owners: &[OwnerReference]) -> bool {
-        owners
-            .iter()
-            .any(|owner| owner.kind == self.kind && owner.name == self.name)
-    }
-
-    fn owns(&self, found: &Found) -> bool {
-        self.is_among(found.object.owner_references())
-            || found.pod.workload() == self.as_agents_name_it()
     }
 }
 
@@ -178,7 +212,8 @@ mod tests {
         let readings = Target::readings(typed, "here").unwrap_or_default();
         readings
             .iter()
-            .map(|target| format!("{} {}", target.namespace, target.as_agents_name_it()))
+            .filter_map(Target::as_agents_name_it)
+            .map(|(namespace, name)| format!("{namespace} {name}"))
             .collect()
     }
 

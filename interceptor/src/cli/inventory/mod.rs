@@ -8,8 +8,9 @@ use anyhow::Result;
 
 use super::{
     coverage,
-    daemons::{Place, ask_all},
-    output::{self, BAD, NOTE, PLAIN, paint, table},
+    daemons::ask_all,
+    output::{self, BAD, Format, NOTE, Output, PLAIN, paint, table},
+    reach::{Place, Scope},
 };
 use crate::{
     formats::{
@@ -28,8 +29,8 @@ pub const EXAMPLES: &str = "Examples:
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// How to print the result
-    #[arg(short, long, value_enum, value_name = "FORMAT", default_value = "text")]
+    /// How to print the result; wide adds the nodes
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", value_parser = Format::and(&[Format::Wide, Format::Csv]))]
     output: Format,
     /// Print the narrowest chart values that keep everything working
     #[arg(long, conflicts_with = "output")]
@@ -42,18 +43,10 @@ pub struct Flags {
         requires = "suggest"
     )]
     trust: Vec<String>,
-    /// Only this namespace
-    #[arg(short, long, value_name = "NAME")]
-    namespace: Option<String>,
+    #[command(flatten)]
+    scope: Scope,
     #[command(flatten)]
     place: Place,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-    Csv,
 }
 
 /// Returns whether every agent answered.
@@ -88,11 +81,12 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     let mut inventory = merge(of_nodes);
     inventory.workloads.retain(|workload| {
         flags
+            .scope
             .namespace
             .as_ref()
             .is_none_or(|only| *only == workload.namespace)
     });
-    for namespace in flags.trust.iter().chain(&flags.namespace) {
+    for namespace in flags.trust.iter().chain(&flags.scope.namespace) {
         if !inventory
             .workloads
             .iter()
@@ -109,7 +103,7 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             inventory.unseen_calls
         ));
     }
-    let covered = covered_time(&inventory, flags.namespace.as_deref());
+    let covered = covered_time(&inventory, flags.scope.namespace.as_deref());
     let lines = |start: &str| {
         String::from_iter(
             covered
@@ -117,16 +111,17 @@ pub async fn run(flags: &Flags) -> Result<bool> {
                 .map(|line| format!("\n{start}{}", paint(PLAIN, line))),
         )
     };
-    output::print(match flags.output {
-        _ if flags.suggest => format!(
+    match flags.output {
+        _ if flags.suggest => output::print(format_args!(
             "{}\n{}",
             suggest::values(&inventory, &flags.trust),
             lines("# ")
-        ),
-        Format::Text => format!("{}\n{}", text(&inventory), lines("")),
-        Format::Json => format!("{:#}", serde_json::json!(inventory)),
-        Format::Csv => csv(&inventory)?,
-    });
+        )),
+        Format::Csv => output::print(csv(&inventory)?),
+        output => Output { output }.show(&inventory, |inventory| {
+            format!("{}\n{}", text(inventory, output == Format::Wide), lines(""))
+        }),
+    }
     // Last, since a long table would hide it.
     if !silent.is_empty() {
         output::warning(&format!(
@@ -242,13 +237,18 @@ fn joined<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
     .join(" ")
 }
 
-fn text(inventory: &Inventory) -> String {
+fn text(inventory: &Inventory, is_wide: bool) -> String {
     let rows = inventory
         .workloads
         .iter()
         .map(|workload| cells(workload).map(|cell| paint(PLAIN, cell)));
     let notes = inventory.workloads.iter().flat_map(|workload| {
         let notes = [
+            (
+                PLAIN,
+                "runs on",
+                joined(workload.nodes.iter().filter(|_| is_wide)),
+            ),
             (PLAIN, "called", joined(workload.calls.keys())),
             (BAD, "would fail", joined(&workload.would_fail)),
             (

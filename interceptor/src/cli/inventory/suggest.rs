@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use crate::{
+    cli::daemons::NAME,
     formats::inventory::{Inventory, Workload},
     model::is_label_key,
     policy::Platform,
@@ -63,10 +64,13 @@ pub fn values(inventory: &Inventory, trusted: &[String]) -> String {
     };
     let mut exempt = List::default();
     let mut needs = BTreeMap::<_, Needs>::new();
+    // The pods of `verify` and `helm test` ask for every secret, to show that they get none.
+    let is_probe =
+        |workload: &Workload| workload.label == Some((NAME.into(), "interceptor".into()));
     for workload in inventory
         .workloads
         .iter()
-        .filter(|workload| !workload.is_denied)
+        .filter(|workload| !workload.is_denied && !is_probe(workload))
     {
         let title = format!("{}/{}", workload.namespace, workload.workload);
         if workload.uses_node_role && !workload.has_role {

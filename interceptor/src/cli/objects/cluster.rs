@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
 use serde_json::{Value, json};
 
-use super::{tidy, workloads::mentions};
+use super::{
+    tidy,
+    workloads::{mentions, roles_in_texts},
+};
 use crate::{cli::output, cluster::describe};
 
 /// kubectl's own size.
@@ -65,6 +68,13 @@ impl Cluster {
         }
         objects.extend(self.custom_resources(role_key).await);
         Ok(objects)
+    }
+
+    /// Those that have the annotation `role_key` in a text, as CI runners keep their pod templates.
+    pub async fn config_maps_with(&self, role_key: &str) -> Result<Vec<Value>> {
+        let has_role = |object: &Value| !roles_in_texts(object, role_key).is_empty();
+        self.list("ConfigMap", &self.path("api/v1", "configmaps"), has_role)
+            .await
     }
 
     /// One object, by its path.

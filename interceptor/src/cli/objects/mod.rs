@@ -8,12 +8,12 @@ pub mod workloads;
 
 use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::{cluster::Cluster, rule_sources::RuleSources, side::Side};
-use super::{daemons::ClusterFlags, release::Release};
+use super::{reach::ClusterFlags, release::Release};
 use crate::cluster::{Everything, Object, SharedInterest};
 
 #[derive(clap::Args)]
@@ -24,6 +24,9 @@ pub struct OriginFlags {
     /// Only this namespace of the cluster; for manifests, the namespace of those that name none
     #[arg(short, long, value_name = "NAME")]
     pub namespace: Option<String>,
+    /// Every namespace of the cluster, as without -n
+    #[arg(short = 'A', long, conflicts_with_all = ["namespace", "filename"])]
+    all_namespaces: bool,
     #[command(flatten)]
     cluster: ClusterFlags,
 }
@@ -42,8 +45,18 @@ impl OriginFlags {
             let client = self.cluster.client().await?;
             return Ok(Origin::Cluster(Cluster { client, namespace }));
         }
+        self.refuse_cluster("-f")?;
         let namespace = namespace.as_deref().unwrap_or("default");
         manifests::of_files(&self.filename, namespace).map(Origin::Files)
+    }
+
+    /// Fails if a cluster is named, though with this `flag` none is read.
+    pub fn refuse_cluster(&self, flag: &str) -> Result<()> {
+        ensure!(
+            !self.cluster.is_named(),
+            "with {flag} no cluster is read, so leave out --kubeconfig, --context and --as"
+        );
+        Ok(())
     }
 }
 
@@ -121,6 +134,12 @@ fn tidy(object: &mut Value) {
         *fields = Value::Null;
     }
     drop_nulls(object);
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata")
+        && let Some(start) = metadata.get("generateName").and_then(Value::as_str)
+    {
+        let generated = format!("{start}xxxxx");
+        metadata.entry("name").or_insert(generated.into());
+    }
 }
 
 /// To Kubernetes, a key with no value is no key.

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
 use serde_json::Value;
 
-use super::{namespace_of, of_kind};
+use super::{namespace_of, of_kind, title};
 use crate::{
-    cli::release::Release,
+    cli::{output, release::Release},
     cluster::describe,
     policy::{Edition, RuleSource, RulesConfigMap, RulesInForce, SourceRules},
 };
@@ -21,6 +21,8 @@ const COMPONENT: &str = "app.kubernetes.io/component";
 pub struct RuleSources {
     pub chart: RulesConfigMap,
     texts: BTreeMap<RuleSource, (String, u64)>,
+    /// Whether the chart's ConfigMap was found.
+    pub has_charts: bool,
 }
 
 impl RuleSources {
@@ -62,6 +64,17 @@ impl RuleSources {
             .or_else(|| config_maps().find_map(of_chart))
             .or_else(|| config_maps().find_map(of_other))
             .unwrap_or_else(|| RulesConfigMap::of_release("kube-system", "interceptor"));
+        for astray in
+            config_maps().filter(|object| of_other(object).is_some_and(|whose| whose != chart))
+        {
+            output::warning(&format!(
+                "the rules in {}/{} do not count: they are not in the namespace of the release {}/{}, with its name in their label",
+                namespace_of(astray),
+                title(astray),
+                chart.namespace,
+                chart.release()
+            ));
+        }
         let with_others = release.is_none_or(|release| release.follows_other_sources);
         Self::of_config_maps(chart, config_maps(), with_others)
     }
@@ -86,9 +99,14 @@ impl RuleSources {
                 .and_then(|text| text.parse().ok());
             counts.then(|| (source, (text.into(), version.unwrap_or_default())))
         };
-        let mut texts = BTreeMap::from([(RuleSource::Chart, ("[]".into(), 0))]);
-        texts.extend(all.filter_map(text_of));
-        Self { chart, texts }
+        let mut texts: BTreeMap<_, _> = all.filter_map(text_of).collect();
+        let has_charts = texts.contains_key(&RuleSource::Chart);
+        texts.entry(RuleSource::Chart).or_insert(("[]".into(), 0));
+        Self {
+            chart,
+            texts,
+            has_charts,
+        }
     }
 
     /// The same, after the chart's rules have been edited to this `text`.

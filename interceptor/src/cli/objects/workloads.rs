@@ -39,6 +39,35 @@ pub fn mentions(value: &Value, key: &str) -> bool {
     }
 }
 
+/// Of a ConfigMap: each role that a text gives as `role_key`, in YAML, JSON or TOML, with the text's own key.
+pub fn roles_in_texts<'a>(object: &'a Value, role_key: &str) -> Vec<(&'a str, &'a str)> {
+    const QUOTES: [char; 4] = [' ', '"', '\'', '\\'];
+    let value_in = |rest: &'a str| {
+        let assigned = rest.trim_start_matches(QUOTES).strip_prefix([':', '='])?;
+        let ends = ['"', '\'', '\\', ',', '}', '#', '\r', '\n'];
+        Some(
+            assigned
+                .trim_start_matches(QUOTES)
+                .split(ends)
+                .next()?
+                .trim(),
+        )
+    };
+    let texts = object["data"]
+        .as_object()
+        .filter(|_| object["kind"] == "ConfigMap");
+    let mut roles = Vec::new();
+    for (name, text) in texts.into_iter().flatten() {
+        let after_key = text.as_str().unwrap_or_default().split(role_key).skip(1);
+        roles.extend(
+            after_key
+                .filter_map(value_in)
+                .map(|role| (name.as_str(), role)),
+        );
+    }
+    roles
+}
+
 /// Each once: what an owner makes is left out, unless its role differs from the owner's.
 pub fn among<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a>>> {
     let by_title: HashMap<_, _> = objects
@@ -97,6 +126,15 @@ fn owner_of(object: &Value) -> Option<String> {
 fn of_object<'a>(object: &'a Value, role_key: &str) -> Result<Vec<Workload<'a>>> {
     let mut found = Vec::new();
     search(object, "", &Value::Null, role_key, &mut found);
+    found.extend(
+        roles_in_texts(object, role_key)
+            .into_iter()
+            .map(|(name, role)| Found {
+                place: format!(".data.{name}"),
+                template: json!({"metadata": {"annotations": {role_key: role}}}),
+                is_guessed: true,
+            }),
+    );
     // Beside a template, an annotation on the object itself is a slip, which gets a warning.
     if found.len() > 1 {
         found.retain(|found| found.place != ".metadata.annotations");

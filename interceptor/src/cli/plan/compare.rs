@@ -4,27 +4,41 @@ use anyhow::Result;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde_json::Value;
 
-use super::{network_policies::denying_policy, rule_change};
+use super::{
+    previous_tool,
+    remarks::{self, Remark},
+    rule_change,
+    sides::Sides,
+};
 use crate::{
-    cli::objects::{self, Side, workloads::Workload},
-    compat::Profile,
+    cli::{
+        daemon_flags::DISCOVERED_ROLE,
+        objects::{self, Side, workloads::Workload},
+    },
+    compat::{self, Profile},
     formats::report::PlannedWorkload,
-    model::{Bypass, Pod, Request},
-    policy::{Decision, OwnDecision, Permitted, Platform},
+    model::{Pod, Request},
+    policy::{Decision, OwnDecision, Permitted, Refusal},
 };
 
-const NODE_ROLE: &str = Decision::NODE_ROLE;
-const NO_ROLE: &str = "none";
+/// In the columns of roles.
+pub const NODE_ROLE: &str = Decision::NODE_ROLE;
+pub const NO_ROLE: &str = "none";
+const UNKNOWN: &str = "unknown";
+/// The namespace and the workload of the row for settings and rules.
+pub const ANY: &str = "*";
 
 /// What gives pods their roles today.
-pub enum Today {
+pub enum Today<T> {
+    /// Only manifests are given, and none of them is ours.
+    Unknown,
     /// Nothing does, so each has the node's.
     Nothing,
-    PreviousTool(Profile, Side),
+    PreviousTool(Profile, T),
     /// We do, under another profile.
-    OtherProfile(Side),
-    /// We do, with other rules.
-    OtherRules(Side),
+    OtherProfile(T),
+    /// We do, perhaps with other settings or rules.
+    Ours(T),
 }
 
 /// What one side gives a pod.
@@ -32,7 +46,7 @@ pub enum Today {
 struct Lot {
     role: String,
     session_name: Option<String>,
-    refusal: Option<String>,
+    refusal: Option<Refusal>,
 }
 
 impl Lot {
@@ -51,31 +65,41 @@ impl Lot {
             }
             _ => None,
         };
+        let role = OwnDecision::tell(&decisions);
         Self {
-            role: OwnDecision::tell(&decisions),
+            role: if role.ends_with(DISCOVERED_ROLE) {
+                NODE_ROLE.into()
+            } else {
+                role
+            },
             session_name: decisions.iter().find_map(session_name),
-            refusal: OwnDecision::refusal(&decisions).map(ToString::to_string),
+            refusal: OwnDecision::refusal(&decisions).cloned(),
         }
     }
 
     /// As we serve it. A sandbox's calls come by the wire, which refuses some that others would get.
     fn ours(side: &Side, pod: &Pod) -> Self {
         let decisions = side.policy.decide(side.facts(pod));
-        if let Some(refusal) = pod.sandbox().and_then(|_| decisions.refusal_on_wire()) {
-            return Self {
-                refusal: Some(refusal.to_string()),
+        match pod.sandbox().and_then(|_| decisions.refusal_on_wire()) {
+            None => Self::decided(side, pod),
+            refusal => Self {
+                refusal,
                 ..Self::named(NO_ROLE)
-            };
+            },
         }
-        Self::decided(side, pod)
     }
 }
 
-impl Today {
-    fn lot(&self, pod: &Pod) -> Lot {
+impl Today<Side> {
+    fn lot(&self, Workload { object, pod, .. }: &Workload) -> Lot {
+        // It runs where kiam's agent does not.
+        let is_server = || {
+            compat::is_kiam_server(&pod.service_account) || previous_tool::is_kiam_server(object)
+        };
         match self {
-            Self::OtherProfile(side) | Self::OtherRules(side) => Lot::ours(side, pod),
-            Self::PreviousTool(tool, side) if !pod.host_network => tool
+            Self::Unknown => Lot::named(UNKNOWN),
+            Self::OtherProfile(side) | Self::Ours(side) => Lot::ours(side, pod),
+            Self::PreviousTool(tool, side) if !pod.host_network && !is_server() => tool
                 .view_of(pod, &side.policy)
                 .map_or(Lot::named(NO_ROLE), |pod| Lot::decided(side, &pod)),
             _ => Lot::named(NODE_ROLE),
@@ -83,64 +107,127 @@ impl Today {
     }
 }
 
-/// One row for each workload, differences first.
-pub(super) fn compare(
+/// One for each workload, and one for the settings and rules if they change. What widens access is first.
+pub fn rows(
     objects: &[Value],
     workloads: &[Workload],
-    today: &Today,
-    planned: &Side,
+    sides: &Sides,
 ) -> Result<Vec<PlannedWorkload>> {
     let network_policies =
         objects::of_kind(objects, "NetworkPolicy").map(|object| objects::parse(object, object));
-    let network_policies: Vec<NetworkPolicy> = network_policies.collect::<Result<_>>()?;
-    let as_kiam_v3 = as_kiam_v3(planned, objects)?;
-    let row = |workload: &Workload| {
-        let pod = &workload.pod;
-        let now = today.lot(pod);
-        let then = Lot::ours(planned, pod);
-        let mut warnings = warnings(workload, planned, &then.role, &network_policies);
-        let mut changes = Vec::new();
-        if let Today::OtherRules(side) = today {
-            // What is so today is not this change's doing.
-            let known = self::warnings(workload, side, &now.role, &network_policies);
-            warnings.retain(|warning| !known.contains(warning));
-            changes = rule_change::changes(pod, side, planned);
-        } else if then.refusal.is_some()
-            && as_kiam_v3
-                .as_ref()
-                .is_some_and(|side| Lot::ours(side, pod).refusal.is_none())
-        {
-            warnings.push("its namespace's expression allows the role only as kiam v3 read it: anchor that, or add --permitted-format=kiam-v3".into());
-        }
-        if let (Some(old), Some(new)) = (&now.session_name, &then.session_name)
-            && old != new
-            && now.role == then.role
-        {
-            warnings.push(format!("its session's name changes from {old} to {new}, which breaks MSK clients and policies that match on it"));
-        }
-        let matched = planned.policy.matched(planned.facts(pod));
-        PlannedWorkload {
-            namespace: pod.namespace.clone(),
-            workload: workload.title.clone(),
-            differs: now.role != then.role || !changes.is_empty(),
-            today: now.role,
-            planned: then.role,
-            rules: matched.names().map(Into::into).collect(),
-            changes,
-            reason: then.refusal,
-            warnings,
-        }
+    let comparison = Comparison {
+        sides,
+        network_policies: network_policies.collect::<Result<_>>()?,
+        as_kiam_v3: as_kiam_v3(&sides.planned, objects)?,
     };
-    let mut rows: Vec<_> = workloads.iter().map(row).collect();
+    let of_workloads = workloads.iter().map(|workload| comparison.row(workload));
+    let mut rows: Vec<_> = of_any_pod(sides).into_iter().chain(of_workloads).collect();
     rows.sort_by_key(|row| {
+        let is_quiet = row.findings.is_empty() && row.warnings.is_empty();
         (
+            row.widens.is_empty(),
             !row.differs,
-            row.warnings.is_empty(),
+            is_quiet,
             row.namespace.clone(),
             row.workload.clone(),
         )
     });
     Ok(rows)
+}
+
+fn of_any_pod(sides: &Sides) -> Option<PlannedWorkload> {
+    let Today::Ours(today) = &sides.today else {
+        return None;
+    };
+    let settings = |widening| {
+        let chosen = sides
+            .setting_changes
+            .iter()
+            .filter(move |change| change.widens == widening);
+        chosen.map(|change| change.told.clone())
+    };
+    let widens: Vec<_> = settings(true)
+        .chain(rule_change::widenings(today, &sides.planned))
+        .collect();
+    let changes: Vec<_> = settings(false).collect();
+    (!widens.is_empty() || !changes.is_empty()).then(|| PlannedWorkload {
+        namespace: ANY.into(),
+        workload: ANY.into(),
+        differs: true,
+        changes,
+        widens,
+        ..PlannedWorkload::default()
+    })
+}
+
+struct Comparison<'a> {
+    sides: &'a Sides,
+    network_policies: Vec<NetworkPolicy>,
+    as_kiam_v3: Option<Side>,
+}
+
+impl Comparison<'_> {
+    fn row(&self, workload: &Workload) -> PlannedWorkload {
+        let Sides { today, planned, .. } = self.sides;
+        let pod = &workload.pod;
+        let (now, then) = (today.lot(workload), Lot::ours(planned, pod));
+        let mut remarks = remarks::about(workload, planned, &then.role, &self.network_policies);
+        remarks.extend(self.of_change(pod, &now, &then));
+        let matched = planned.policy.matched(planned.facts(pod));
+        let reason = then.refusal.as_ref().map(ToString::to_string);
+        // A denial is as it was meant for a pod that names no role, and a guess may be no pod at all.
+        let asks =
+            matched.denial().is_none() || pod.annotations.contains_key(&planned.policy.role_key);
+        let refused = reason.clone().filter(|_| asks && !workload.is_guessed);
+        let faults = remarks.iter().filter(|remark| remark.is_finding);
+        let mut row = PlannedWorkload {
+            namespace: pod.namespace.clone(),
+            workload: workload.title.clone(),
+            rules: matched.names().map(Into::into).collect(),
+            findings: refused
+                .into_iter()
+                .chain(faults.map(|remark| remark.text.clone()))
+                .collect(),
+            reason,
+            ..PlannedWorkload::default()
+        };
+        if let Today::Ours(side) = today {
+            // What is so today is not this change's doing.
+            let known = remarks::about(workload, side, &now.role, &self.network_policies);
+            remarks.retain(|remark| !known.contains(remark));
+            row.changes = rule_change::changes(pod, side, planned);
+            if now.role != then.role && now.role != NODE_ROLE && then.role != NO_ROLE {
+                row.widens.push(format!("it would get {}", then.role));
+            }
+        }
+        PlannedWorkload {
+            differs: now.role != then.role && now.role != UNKNOWN || !row.changes.is_empty(),
+            warnings: remarks.into_iter().map(|remark| remark.text).collect(),
+            today: now.role,
+            planned: then.role,
+            ..row
+        }
+    }
+
+    /// What neither side shows by itself.
+    fn of_change(&self, pod: &Pod, now: &Lot, then: &Lot) -> Option<Remark> {
+        if let (Some(old), Some(new)) = (&now.session_name, &then.session_name)
+            && old != new
+            && now.role == then.role
+        {
+            return Some(Remark::note(format!(
+                "its session's name changes from {old} to {new}, which breaks MSK clients and policies that match on it"
+            )));
+        }
+        let is_migration = !matches!(self.sides.today, Today::Ours(_));
+        let as_v3 = self
+            .as_kiam_v3
+            .as_ref()
+            .filter(|_| is_migration && then.refusal.is_some())?;
+        Lot::ours(as_v3, pod).refusal.is_none().then(|| {
+            Remark::note("its namespace's expression allows the role only as kiam v3 read it: anchor that, or add --permitted-format=kiam-v3")
+        })
+    }
 }
 
 /// The same side with `permitted` matched anywhere in the name, if it is read in another way.
@@ -151,82 +238,4 @@ fn as_kiam_v3(side: &Side, objects: &[Value]) -> Result<Option<Side>> {
     is_stricter
         .then(|| Side::new(policy, side.rules.clone(), objects))
         .transpose()
-}
-
-fn warnings(
-    workload: &Workload,
-    side: &Side,
-    role: &str,
-    network_policies: &[NetworkPolicy],
-) -> Vec<String> {
-    let Workload { object, pod, .. } = workload;
-    let policy = &side.policy;
-    let facts = side.facts(pod);
-    let matched = policy.matched(facts);
-    let mut warnings = Vec::new();
-    if pod.host_network {
-        warnings.push(match role {
-            NODE_ROLE => "it is on the host's network, and keeps the node's role".into(),
-            _ => {
-                "it is on the host's network, and loses the node's role: exempt it if it needs that"
-                    .into()
-            }
-        });
-    }
-    if role == NO_ROLE
-        && matched.denial().is_none()
-        && Platform::any_has(pod)
-        && !policy.has_preset()
-    {
-        warnings.push("it is an add-on, which has the node's role if the agents have --platform: give that flag here too".into());
-    }
-    if pod.bypasses.contains(&Bypass::HttpProxy) && role != NO_ROLE {
-        warnings
-            .push("HTTP_PROXY sends its calls to a proxy: add 169.254.169.254 to NO_PROXY".into());
-    }
-    let of_namespace = facts
-        .namespace
-        .iter()
-        .flat_map(|namespace| namespace.annotations.keys());
-    let misspelt = |key: &String| {
-        Some(format!(
-            "{key} looks like a misspelling of {}",
-            policy.keys.misspelling(key)?
-        ))
-    };
-    warnings.extend(
-        pod.annotations
-            .keys()
-            .chain(of_namespace)
-            .filter_map(misspelt),
-    );
-    warnings.extend(
-        matched
-            .exemption()
-            .and_then(|rule| policy.overridden_role(pod, rule)),
-    );
-
-    let key = &policy.role_key;
-    let kind = object["kind"].as_str().unwrap_or_default();
-    let of_object = object["metadata"]["annotations"][key].as_str();
-    let of_pod = pod.annotations.get(key).map(String::as_str);
-    match of_object {
-        Some(_) if workload.is_guessed && of_object == of_pod => warnings.push(format!(
-            "{key} is on the {kind}, and counts only if that passes it on to pods"
-        )),
-        Some(_) if of_object != of_pod => {
-            warnings.push(format!("{key} is on the {kind}, not on its pod template"))
-        }
-        _ => {}
-    }
-    let needs_namespace = of_pod.is_some() && policy.permissions.enforced && role == NO_ROLE
-        || matched.undecided.is_some();
-    if needs_namespace && facts.namespace.is_none() {
-        warnings.push(format!(
-            "the namespace {} is not among the manifests, so its rules are unknown",
-            pod.namespace
-        ));
-    }
-    warnings.extend(denying_policy(network_policies, pod).filter(|_| role != NO_ROLE));
-    warnings
 }

@@ -1,12 +1,17 @@
 //! Reads kube2iam's or kiam's flags from its own manifests, and says them as chart values.
 
-use anyhow::{Context, Result, bail};
-use clap::ValueEnum;
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::{
-    cli::objects::title,
+    cli::{
+        daemon_flags::DaemonFlags,
+        objects::{Origin, namespace_of, title},
+    },
     compat::{Profile, Translation},
+    settings::{Namespaced, arguments},
 };
 
 /// The chart sets these itself, or they would move its own ports. A token must not be printed.
@@ -16,11 +21,18 @@ const KNOWN_VARIABLES: [&str; 4] = ["AWS_REGION", "AWS_DEFAULT_REGION", "HOST_IP
 /// Beside kiam's server on the host's network, ours needs another port.
 const SERVER_PORT: u16 = 9611;
 
-/// One DaemonSet or Deployment of the tool.
-pub struct Part {
+/// One installation of kube2iam or kiam.
+pub struct PreviousTool {
     pub tool: Profile,
+    parts: Vec<Part>,
+}
+
+/// One DaemonSet or Deployment of the tool.
+struct Part {
+    name: Namespaced,
+    tool: Profile,
     /// Each as `--name` or `--name=value`.
-    pub flags: Vec<String>,
+    flags: Vec<String>,
     is_server: bool,
     pod: Value,
     region: Option<String>,
@@ -28,9 +40,192 @@ pub struct Part {
     other_variables: Vec<String>,
 }
 
+impl PreviousTool {
+    /// `None` if none is named. Fails if two are named that decide in different ways.
+    pub async fn read(origin: &Origin, names: &[Namespaced]) -> Result<Option<Self>> {
+        let mut parts = Vec::<Part>::new();
+        for name in names {
+            let object = controller(origin, name).await;
+            let part = Part::of(&object.with_context(|| {
+                format!("reading the flags of {}/{}", name.namespace, name.name)
+            })?)?;
+            parts
+                .iter()
+                .try_for_each(|earlier| earlier.agrees_with(&part))?;
+            parts.push(part);
+        }
+        Ok(parts
+            .first()
+            .map(|part| part.tool)
+            .map(|tool| Self { tool, parts }))
+    }
+
+    /// As they stand in its manifests.
+    pub fn flags(&self) -> Vec<String> {
+        self.parts
+            .iter()
+            .flat_map(|part| part.flags.clone())
+            .collect()
+    }
+
+    /// The flags that [`Self::chart_values`] would give us.
+    pub fn as_ours(&self) -> DaemonFlags {
+        let exemption = |(namespace, account)| {
+            format!("--exempt=namespace={namespace},service-account={account}")
+        };
+        let exemptions = self.server_accounts().map(exemption).collect();
+        DaemonFlags {
+            agent: [vec![self.tool.as_flag()], self.flags(), exemptions].concat(),
+            server: None,
+            dialect: Some(self.tool),
+        }
+    }
+
+    /// kiam's server must keep its node's role for as long as it serves any node.
+    fn server_accounts(&self) -> impl Iterator<Item = (&str, &str)> {
+        let servers = self
+            .parts
+            .iter()
+            .filter(|part| part.is_server && part.pod["hostNetwork"] != true);
+        let accounts = servers.filter_map(|part| {
+            Some((
+                part.name.namespace.as_str(),
+                part.pod["serviceAccountName"].as_str()?,
+            ))
+        });
+        accounts.filter(|(_, account)| *account != "default")
+    }
+
+    /// The values for an installation in standby beside it, as YAML, with the flags that were `typed` too.
+    pub fn chart_values(&self, typed: &[String]) -> Result<String> {
+        let Self { tool, parts } = self;
+        ensure!(
+            arguments::profile(typed, "--profile").is_none_or(|profile| profile == *tool),
+            "the values keep the profile {}, which reads these flags: leave --profile out",
+            tool.name()
+        );
+        self.as_ours().with(typed).read()?;
+        let mut values = json!({"profile": tool.name(), "takeoverLabel": "interceptor"});
+        let mut extra_args = Vec::new();
+        let mut remarks = String::new();
+        for part in parts {
+            if let Some(region) = &part.region {
+                values["sts"]["region"] = json!(region);
+            }
+            for name in &part.other_variables {
+                remarks += &format!(
+                    "# The variable {name:?} is left out: if it matters for STS, see sts and extraEnv.\n"
+                );
+            }
+            if let Some(nodes) = part.pod.get("nodeSelector").filter(|_| !part.is_server) {
+                remarks += &format!(
+                    "# The old agent runs only on the nodes {nodes}, and ours on all: see nodeSelector.\n"
+                );
+            }
+            if part.is_server {
+                let [nodes, tolerations] =
+                    [("nodeSelector", json!({})), ("tolerations", json!([]))]
+                        .map(|(field, none)| part.pod.get(field).cloned().unwrap_or(none));
+                values["server"] = json!({"enabled": true, "hostNetwork": true, "port": SERVER_PORT, "nodeSelector": nodes, "tolerations": tolerations});
+            }
+            for flag in &part.flags {
+                match (
+                    tool.translate(flag, &mut std::iter::empty())?,
+                    flag.strip_prefix("--assume-role-arn="),
+                ) {
+                    (Some(Translation::Obsolete { name, why }), _) => {
+                        remarks += &format!("# --{name} is left out: {why}.\n")
+                    }
+                    (_, Some(role)) if part.is_server => {
+                        values["server"]["assumeRoleArn"] = json!(role)
+                    }
+                    _ if extra_args.contains(flag) => {}
+                    _ => extra_args.push(flag.clone()),
+                }
+            }
+        }
+        extra_args.extend(joined(&Vec::from_iter(typed.iter().map(String::as_str))));
+        values["extraArgs"] = json!(extra_args);
+        let exempt =
+            |(namespace, account)| json!({"namespace": namespace, "serviceAccount": account});
+        let exempt: Vec<_> = self.server_accounts().map(exempt).collect();
+        if !exempt.is_empty() {
+            values["exempt"] = exempt.into();
+        }
+        Ok(remarks + serde_saphyr::to_string(&values)?.trim_end())
+    }
+}
+
+/// Whether it runs kiam's server.
+pub fn is_kiam_server(object: &Value) -> bool {
+    Part::of(object).is_ok_and(|part| part.is_server)
+}
+
+/// A DaemonSet, or else a Deployment.
+async fn controller(origin: &Origin, Namespaced { namespace, name }: &Namespaced) -> Result<Value> {
+    match origin {
+        Origin::Cluster(cluster) => {
+            let get = async |plural: &str| {
+                cluster
+                    .get(&format!(
+                        "/apis/apps/v1/namespaces/{namespace}/{plural}/{name}"
+                    ))
+                    .await
+            };
+            match get("daemonsets").await {
+                Err(error) => get("deployments").await.map_err(|_| error),
+                found => found,
+            }
+        }
+        Origin::Files(objects) => {
+            let is_meant = |object: &&Value| {
+                object["spec"]["template"].is_object()
+                    && object["metadata"]["name"] == *name
+                    && object["metadata"]["namespace"] == *namespace
+            };
+            objects
+                .iter()
+                .find(is_meant)
+                .cloned()
+                .context("it is not among the manifests")
+        }
+    }
+}
+
 impl Part {
+    /// Two of one kind, as for two groups of nodes, can become one release only if they decide alike.
+    fn agrees_with(&self, other: &Self) -> Result<()> {
+        let names = format!("{} and {}", self.name.name, other.name.name);
+        ensure!(
+            self.tool == other.tool,
+            "{names} run different tools: plan each by itself"
+        );
+        let [own, theirs] = [self, other].map(Self::flags_that_apply);
+        let differing = Vec::from_iter(own.symmetric_difference(&theirs).copied());
+        ensure!(
+            self.is_server != other.is_server || differing.is_empty(),
+            "{names} differ in {}: plan each by itself, and give each group of nodes a release of its own",
+            differing.join(" ")
+        );
+        Ok(())
+    }
+
+    fn flags_that_apply(&self) -> BTreeSet<&str> {
+        let is_obsolete = |flag| {
+            matches!(
+                self.tool.translate(flag, &mut std::iter::empty()),
+                Ok(Some(Translation::Obsolete { .. }))
+            )
+        };
+        self.flags
+            .iter()
+            .map(String::as_str)
+            .filter(|flag| !is_obsolete(flag))
+            .collect()
+    }
+
     /// Fails unless one of its containers runs either tool.
-    pub fn of(object: &Value) -> Result<Self> {
+    fn of(object: &Value) -> Result<Self> {
         let pod = &object["spec"]["template"]["spec"];
         let tool_of = |container: &Value| {
             let program = format!("{} {}", container["image"], container["command"]);
@@ -76,6 +271,13 @@ impl Part {
                 !KNOWN_VARIABLES.contains(name) && !words.concat().contains(&format!("$({name})"))
             });
         Ok(Self {
+            name: Namespaced {
+                namespace: namespace_of(object),
+                name: object["metadata"]["name"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .into(),
+            },
             tool,
             flags,
             other_variables: other_variables.map(Into::into).collect(),
@@ -120,55 +322,4 @@ fn expanded(flag: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Str
         text += &(value + rest);
     }
     Ok(text)
-}
-
-/// The values for an installation in standby beside these parts, as YAML.
-pub fn chart_values(parts: &[Part]) -> Result<String> {
-    let tool = parts
-        .first()
-        .context("--print-values needs --flags-from")?
-        .tool;
-    let profile = tool
-        .to_possible_value()
-        .context("the profile has no name")?;
-    let mut values = json!({"profile": profile.get_name(), "takeoverLabel": "interceptor"});
-    let mut extra_args = Vec::new();
-    let mut remarks = String::new();
-    for part in parts {
-        if let Some(region) = &part.region {
-            values["sts"]["region"] = json!(region);
-        }
-        for name in &part.other_variables {
-            remarks += &format!(
-                "# The variable {name:?} is left out: if it matters for STS, see sts and extraEnv.\n"
-            );
-        }
-        if let Some(nodes) = part.pod.get("nodeSelector").filter(|_| !part.is_server) {
-            remarks += &format!(
-                "# The old agent runs only on the nodes {nodes}, and ours on all: see nodeSelector.\n"
-            );
-        }
-        if part.is_server {
-            let [nodes, tolerations] = [("nodeSelector", json!({})), ("tolerations", json!([]))]
-                .map(|(field, none)| part.pod.get(field).cloned().unwrap_or(none));
-            values["server"] = json!({"enabled": true, "hostNetwork": true, "port": SERVER_PORT, "nodeSelector": nodes, "tolerations": tolerations});
-        }
-        for flag in &part.flags {
-            match (
-                tool.translate(flag, &mut std::iter::empty())?,
-                flag.strip_prefix("--assume-role-arn="),
-            ) {
-                (Some(Translation::Obsolete { name, why }), _) => {
-                    remarks += &format!("# --{name} is left out: {why}.\n")
-                }
-                (_, Some(role)) if part.is_server => {
-                    values["server"]["assumeRoleArn"] = json!(role)
-                }
-                _ if extra_args.contains(flag) => {}
-                _ => extra_args.push(flag.clone()),
-            }
-        }
-    }
-    values["extraArgs"] = json!(extra_args);
-    Ok(remarks + serde_saphyr::to_string(&values)?.trim_end())
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use crate::{
     cli::objects::{Side, workloads::Workload},
     model::Pod,
-    policy::RuleName,
+    policy::{self, AccessRule, RuleName},
 };
 
 /// What changes in a pod's session and metadata.
@@ -83,5 +83,28 @@ pub fn idle_rules(workloads: &[Workload], planned: &Side) -> Vec<String> {
         .all()
         .filter_map(|rule| rule.name.named())
         .filter_map(warning)
+        .collect()
+}
+
+/// What the planned rules, and the flags that are rules, give beyond today's.
+pub fn widenings(today: &Side, planned: &Side) -> Vec<String> {
+    fn all(side: &Side) -> Vec<&AccessRule> {
+        let of_flags = side.policy.flag_rules.iter().map(AsRef::as_ref);
+        side.rules.all().chain(of_flags).collect()
+    }
+    let mut widenings = policy::widenings(&all(today), &all(planned));
+    // A platform has many rules of one name.
+    widenings.dedup();
+    widenings
+}
+
+/// A finding for each rule that leaves nothing to the others.
+pub fn too_wide(planned: &Side) -> Vec<String> {
+    let too_wide = planned
+        .rules
+        .all()
+        .filter(|rule| rule.allows_any_role_everywhere());
+    too_wide
+        .map(|rule| format!("{} lets every namespace name any role", rule.name))
         .collect()
 }

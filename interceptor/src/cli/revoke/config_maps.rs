@@ -76,13 +76,18 @@ impl Revocations {
                 immutable: Some(true),
                 ..ConfigMap::default()
             };
-            match self
-                .config_maps(release)
-                .create(&PostParams::default(), &object)
-                .await
+            let written = self.written_for(release).await?;
+            if written
+                .iter()
+                .all(|earlier| earlier.config_map != revocation.config_map)
             {
-                Err(kube::Error::Api(status)) if status.is_already_exists() => {}
-                made => drop(made.map_err(describe).context("writing the revocation")?),
+                let config_maps = self.config_maps(release);
+                // One of that name that has lost its label revokes nothing. If this fails, so does the next.
+                _ = config_maps
+                    .delete(&revocation.config_map, &DeleteParams::default())
+                    .await;
+                let made = config_maps.create(&PostParams::default(), &object).await;
+                made.map_err(describe).context("writing the revocation")?;
             }
         }
         Ok(())

@@ -37,7 +37,11 @@ pub async fn unconfirmed(
     let mut confirmed = HashSet::new();
     loop {
         // Listed each time, since an agent may be replaced meanwhile.
-        let mut agents = way.agents(None).await?;
+        let mut agents = match way.agents(None).await {
+            Ok(agents) => agents,
+            // The change has been made, so this must not read as its failure.
+            Err(error) => return Ok([("every node".into(), format!("{error:#}"))].into()),
+        };
         let bare = way.nodes_without(&agents).await?;
         agents.retain(|agent| !confirmed.contains(agent.node()));
         let mut servers = way.servers().await?;

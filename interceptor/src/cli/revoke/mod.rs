@@ -19,8 +19,9 @@ use self::{
     subject::{Subject, Target},
 };
 use super::{
-    daemons::{Daemon, Reach, Way, ask_all},
-    output::{self, BAD, GOOD, PLAIN, paint},
+    daemons::{Daemon, Way, ask_all},
+    output::{self, BAD, GOOD, Output, PLAIN, paint},
+    reach::Place,
     trace::Trace,
 };
 use crate::{
@@ -54,8 +55,13 @@ pub struct Flags {
     /// How long to wait for the nodes
     #[arg(long, value_name = "TIME", default_value = "60s", requires = "change", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// The pod's namespace
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
     #[command(flatten)]
-    reach: Reach,
+    output: Output,
+    #[command(flatten)]
+    place: Place,
 }
 
 /// With `-o json`, this is the output.
@@ -73,10 +79,10 @@ struct Report {
 
 /// Returns whether every node has answered, and has confirmed the change.
 pub async fn run(flags: &Flags) -> Result<bool> {
-    let Flags { reach, timeout, .. } = flags;
-    let target = Target::read(&flags.target, reach.namespace.as_deref())?;
-    let way = reach.place.way().await?;
-    let agents = way.agents(reach.place.node.as_deref()).await?;
+    let Flags { place, timeout, .. } = flags;
+    let target = Target::read(&flags.target, flags.namespace.as_deref())?;
+    let way = place.way().await?;
+    let agents = way.agents(place.node.as_deref()).await?;
     let report = match &way {
         Way::Cluster(client) if flags.apply => {
             let subject = target.subject(&way, &agents).await?;
@@ -95,6 +101,13 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             let revocations = Revocations::of(client).await?;
             let subject = revoked_subject(&revocations, &target, &way, &agents).await?;
             revocations.delete(&subject).await?;
+            for other in revocations.written().await.unwrap_or_default() {
+                if other.namespace == subject.namespace
+                    && (other.service_account.is_none() || subject.account.is_none())
+                {
+                    output::warning(&format!("{} is still revoked", other.target));
+                }
+            }
             let unconfirmed = Some(unconfirmed(&way, &subject, Wanted::Lifted, *timeout).await?);
             Report {
                 cut_off: None,
@@ -106,15 +119,22 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             bail!("a revocation is for the whole cluster: name a kubeconfig")
         }
         _ => {
-            if matches!(way, Way::Socket(_)) || reach.place.node.is_some() {
+            if matches!(way, Way::Socket(_)) || place.node.is_some() {
                 output::warning(
                     "only one node is asked, and pods on others may hold other sessions",
                 );
             }
-            held_keys(&agents, &target.subject(&way, &agents).await?).await
+            let mut report = held_keys(&agents, &target.subject(&way, &agents).await?).await;
+            if place.node.is_none() {
+                let bare = way.nodes_without(&agents).await?.into_iter();
+                report.unanswered.extend(bare.map(|node| {
+                    format!("No agent runs on {node}, so its pods and their keys are left out.")
+                }));
+            }
+            report
         }
     };
-    reach
+    flags
         .output
         .show(&report, |report| text(report, &target.title()));
     Ok(report.unanswered.is_empty() && report.unconfirmed.is_none_or(|doubts| doubts.is_empty()))

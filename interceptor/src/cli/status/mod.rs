@@ -2,12 +2,16 @@
 
 mod text;
 
+use std::time::Duration;
+
 use anyhow::Result;
 use futures::{StreamExt, stream};
+use tokio::time::{Instant, sleep};
 
 use super::{
-    daemons::{DAEMONS_AT_ONCE, Daemon, Reach, Way, ask_all},
-    output,
+    daemons::{DAEMONS_AT_ONCE, Daemon, NoAgent, Way, ask_all},
+    output::{self, Format, Output},
+    reach::{Chosen, Fleet},
     revoke::Revocations,
 };
 use crate::formats::{
@@ -19,11 +23,71 @@ use crate::formats::{
 /// What a node waits for if its agent could not be asked.
 const NO_ANSWER: &str = "the agent";
 
+/// For `--help`.
+pub const EXAMPLES: &str = "Examples:
+  interceptor status
+  interceptor status --wait --timeout 10m
+  interceptor status -o json | jq '.[].imdsv1Pods'";
+
+/// With `--wait`.
+const ASK_AGAIN: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// How to print the result; wide lists every node
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", value_parser = Format::and(&[Format::Wide]))]
+    output: Format,
+    /// Ask again until all is well
+    #[arg(long)]
+    wait: bool,
+    /// How long to wait
+    #[arg(long, value_name = "TIME", default_value = "5m", requires = "wait", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    fleet: Fleet,
+}
+
 /// Returns whether every agent and every server is ready.
-pub async fn run(reach: &Reach) -> Result<bool> {
-    let way = reach.place.way().await?;
-    let agents = way.agents(reach.place.node.as_deref()).await?;
-    let answers = ask_all::<Status>(&agents, &Command::Status).await;
+pub async fn run(flags: &Flags) -> Result<bool> {
+    let is_well = |nodes: &[Status]| nodes.iter().all(|node| node.ready);
+    let start = Instant::now();
+    let (chosen, nodes) = loop {
+        let is_last = !flags.wait || start.elapsed() >= flags.timeout;
+        match flags.fleet.choose().await {
+            Ok(chosen) => {
+                let nodes = of_each(&chosen).await?;
+                if is_last || is_well(&nodes) {
+                    break (chosen, nodes);
+                }
+            }
+            // Right after an install, the agents have no pods yet.
+            Err(error) if !is_last && error.is::<NoAgent>() => {}
+            Err(error) => return Err(error),
+        }
+        sleep(ASK_AGAIN).await;
+    };
+    let output = Output {
+        output: flags.output,
+    };
+    output.show(&nodes, |nodes| {
+        text::of(nodes, flags.output == Format::Wide)
+    });
+    // The DaemonSet may pass them by on purpose, so this is no failure.
+    if chosen.has_every_node() {
+        match chosen.way.nodes_without(&chosen.agents).await {
+            Ok(bare) if bare.is_empty() => {}
+            Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
+            Err(error) => {
+                output::warning(&format!("cannot tell which nodes have no agent: {error:#}"))
+            }
+        }
+    }
+    Ok(is_well(&nodes))
+}
+
+async fn of_each(chosen: &Chosen<'_>) -> Result<Vec<Status>> {
+    let agents = &chosen.agents;
+    let answers = ask_all::<Status>(agents, &Command::Status).await;
     let status = |(agent, answer): (&Daemon, Result<Status>)| {
         let silent = |error| Status {
             waiting_for: [(NO_ANSWER.into(), format!("{error:#}"))].into(),
@@ -41,24 +105,11 @@ pub async fn run(reach: &Reach) -> Result<bool> {
     };
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     add_unguarded(&mut nodes);
-    add_held_up(&mut nodes, &way, reach.place.node.as_deref()).await?;
-    add_rule_faults(&mut nodes, &way, reach.place.node.is_none()).await?;
-    add_unenforced(&mut nodes, &way).await;
-    if reach.place.node.is_none() {
-        add_missing_server(&mut nodes, &way).await?;
-    }
-    reach.output.show(&nodes, |nodes| text::of(nodes));
-    // Windows nodes never have one, so this is no failure.
-    if reach.place.node.is_none() {
-        match way.nodes_without(&agents).await {
-            Ok(bare) if bare.is_empty() => {}
-            Ok(bare) => output::warning(&format!("no agent runs on {}", bare.join(", "))),
-            Err(error) => {
-                output::warning(&format!("cannot tell which nodes have no agent: {error:#}"))
-            }
-        }
-    }
-    Ok(nodes.iter().all(|node| node.ready))
+    add_held_up(&mut nodes, chosen).await?;
+    add_rule_faults(&mut nodes, chosen).await?;
+    add_unenforced(&mut nodes, &chosen.way).await;
+    add_missing_server(&mut nodes, chosen).await?;
+    Ok(nodes)
 }
 
 /// Such a pod may hold the node's credentials for hours, and no probe should wait for that.
@@ -78,8 +129,8 @@ fn add_unguarded(nodes: &mut [Status]) {
 }
 
 /// The agent on duty is well while its successor, or a new server, is held up.
-async fn add_held_up(nodes: &mut [Status], way: &Way, only: Option<&str>) -> Result<()> {
-    let unready = way.unready_beside(only).await?;
+async fn add_held_up(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
+    let unready = chosen.unready_beside().await?;
     let obstacles = stream::iter(&unready)
         .map(Daemon::obstacle)
         .buffered(DAEMONS_AT_ONCE);
@@ -92,12 +143,12 @@ async fn add_held_up(nodes: &mut [Status], way: &Way, only: Option<&str>) -> Res
 }
 
 /// Agents stay ready through an outage of the servers, though no new pod gets its role.
-async fn add_missing_server(nodes: &mut [Status], way: &Way) -> Result<()> {
-    let can_see_servers = matches!(way, Way::Cluster(_));
+async fn add_missing_server(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
+    let can_see_servers = chosen.has_every_node() && matches!(chosen.way, Way::Cluster(_));
     let user = nodes.iter().find(|status| status.uses_server);
     if let Some(node) = user.map(|status| status.node.clone())
         && can_see_servers
-        && !way.servers().await?.iter().any(Daemon::is_ready)
+        && !chosen.servers().await?.iter().any(Daemon::is_ready)
     {
         let why = "none is ready, so no pod gets a new session";
         fail(nodes, &node, "a server".into(), why.into());
@@ -106,7 +157,7 @@ async fn add_missing_server(nodes: &mut [Status], way: &Way) -> Result<()> {
 }
 
 /// A daemon whose rules are not the newest stays ready, and yet is not as it should be.
-async fn add_rule_faults(nodes: &mut [Status], way: &Way, with_servers: bool) -> Result<()> {
+async fn add_rule_faults(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
     let of_agent = |status: &Status| {
         Some((
             status.node.clone(),
@@ -115,8 +166,8 @@ async fn add_rule_faults(nodes: &mut [Status], way: &Way, with_servers: bool) ->
         ))
     };
     let mut faults: Vec<_> = nodes.iter().filter_map(of_agent).collect();
-    if with_servers {
-        let mut servers = way.servers().await?;
+    if chosen.has_every_node() {
+        let mut servers = chosen.servers().await?;
         servers.retain(Daemon::is_ready);
         let answers = ask_all::<RulesHealth>(&servers, &Command::Rules).await;
         for (server, answer) in servers.iter().zip(answers) {

@@ -39,15 +39,17 @@ fn health(status: &Status) -> Health {
 }
 
 /// Every node that is not well is in it.
-pub fn of(nodes: &[Status]) -> String {
+pub fn of(nodes: &[Status], is_wide: bool) -> String {
     let mut shown: Vec<_> = nodes.iter().collect();
     shown.sort_by_key(|status| health(status));
     let unwell = shown.partition_point(|status| health(status) != Health::Well);
-    shown.truncate(unwell.max(ROWS));
+    if !is_wide {
+        shown.truncate(unwell.max(ROWS));
+    }
     let mut parts = vec![details(&shown)];
     if shown.len() < nodes.len() {
         parts.push(format!(
-            "{} more are well; --node or -o json shows them.",
+            "{} more are well; -o wide shows them.",
             nodes.len() - shown.len()
         ));
     }

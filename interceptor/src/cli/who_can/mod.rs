@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use self::ways::{Goal, Way};
 use super::{
+    daemon_flags::Settings,
     objects::{OriginFlags, Side},
-    output::{self, NOTE, Output, PLAIN, paint, table},
+    output::{self, BAD, NOTE, Output, PLAIN, paint, table},
 };
 use crate::{
     model::{Base, RoleArn, arn},
@@ -20,7 +21,7 @@ use crate::{
 pub const EXAMPLES: &str = "Examples:
   interceptor who-can payments-writer
   interceptor who-can --node-role -o json
-  helm template interceptor deploy/chart -f values.yaml | interceptor who-can admin -f - -f manifests/";
+  helm template interceptor deploy/chart -n kube-system -f values.yaml | interceptor who-can admin -f - -f manifests/";
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -42,6 +43,8 @@ pub struct Flags {
 struct Answer {
     role: String,
     ways: Vec<Way>,
+    /// False if a source of rules is invalid, so that agents may have ways in force that cannot be read here.
+    is_whole: bool,
     not_known: Vec<String>,
 }
 
@@ -52,13 +55,16 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         "no Interceptor agent was found, and the answer rests on its settings: \
          beside manifests, give the output of `helm template` too",
     )?;
-    let settings = release.flags()?;
+    let settings = release.settings()?;
     let typed = flags
         .role
         .as_deref()
         .map(|role| arn::expand(role.trim(), None));
     let of_role = typed.as_ref().and_then(|role| Base::of_account(role).ok());
-    let policy = release.policy(of_role.unwrap_or_else(Base::unknown_account))?;
+    let policy = settings.decider(
+        &release.rules,
+        &of_role.unwrap_or_else(Base::unknown_account),
+    )?;
     let sources = origin.rule_sources(Some(&release)).await?;
     let (rules, faults) = sources.applied_to(&RulesInForce::default());
     let objects = origin
@@ -67,12 +73,8 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     let side = Side::new(policy, rules, &objects)?;
 
     let mut answer = match typed {
-        Some(role) => to_role(
-            &side,
-            &settings,
-            RoleArn::resolve(&role, side.policy.base())?,
-        ),
-        None => to_node_role(&side, &settings)?,
+        Some(typed) => to_role(&side, &settings, &typed)?,
+        None => to_node_role(&side, &settings.agent)?,
     };
     if let Some(only) = flags
         .origin
@@ -87,30 +89,37 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     let unread = faults
         .iter()
         .map(|fault| format!("Agents may have earlier rules in force: {fault:#}"));
-    answer.not_known.extend(unread);
+    answer.not_known.splice(..0, unread);
+    answer.is_whole = faults.is_empty();
     flags.output.show(&answer, text);
     Ok(faults.is_empty())
 }
 
-fn to_role(side: &Side, settings: &AgentFlags, role: RoleArn) -> Answer {
+fn to_role(side: &Side, settings: &Settings, typed: &str) -> Result<Answer> {
+    let role = RoleArn::resolve(typed, side.policy.base())?;
     let mut not_known = vec![
         "The role's trust policy is not read, and STS may refuse some of these.".to_owned(),
         "Whoever has the node's role may be able to assume this one too: see --node-role.".into(),
     ];
-    let given = &settings.common.policy;
-    if given.base_role_arn.is_none() && given.role_arn_prefix.is_none() {
+    if settings.discovers_base() {
         not_known
-            .push("With no baseRoleArn, the role is taken to be in the nodes' own account.".into());
+            .push("With no baseRoleArn, the nodes are taken to be in the role's account. If they are not, a way that names no account gives another role.".into());
     }
     if side.policy.web_identity {
         not_known.push("Whoever may edit a service account can name the role there, and only the trust policy stops that.".into());
     }
     let shown = role.relative_to(Some(&Base::unknown_account())).into();
-    Answer {
+    let goal = if typed.contains('/') {
+        Goal::Role(role)
+    } else {
+        Goal::Name(role)
+    };
+    Ok(Answer {
         role: shown,
-        ways: Goal::Role(role).ways(side).into_iter().collect(),
+        ways: goal.ways(side).into_iter().collect(),
+        is_whole: true,
         not_known,
-    }
+    })
 }
 
 fn to_node_role(side: &Side, settings: &AgentFlags) -> Result<Answer> {
@@ -129,7 +138,10 @@ fn to_node_role(side: &Side, settings: &AgentFlags) -> Result<Answer> {
     let mut ways: Vec<_> = of_settings.map(|(_, by)| Way::for_all(by)).collect();
     ways.extend(Goal::NodeRole.ways(side));
     // Whoever may name a role that nobody has heard of may name the node's.
-    let unheard_of = RoleArn::resolve("NoRuleForesawThis", side.policy.base())?;
+    let unheard_of = RoleArn::resolve(
+        "NoRuleForesawThis",
+        side.policy.base().or(Some(&Base::unknown_account())),
+    )?;
     ways.extend(
         Goal::Role(unheard_of)
             .ways(side)
@@ -150,6 +162,7 @@ fn to_node_role(side: &Side, settings: &AgentFlags) -> Result<Answer> {
     Ok(Answer {
         role: Decision::NODE_ROLE.into(),
         ways,
+        is_whole: true,
         not_known: not_known.map(String::from).into(),
     })
 }
@@ -158,6 +171,7 @@ fn text(
     Answer {
         role,
         ways,
+        is_whole,
         not_known,
     }: &Answer,
 ) -> String {
@@ -171,19 +185,30 @@ fn text(
             namespace,
             paint(PLAIN, &way.service_account),
             paint(PLAIN, way.needs.join(", ")),
-            paint(PLAIN, &way.by),
+            match &way.spelling {
+                Some(spelling) => paint(PLAIN, format_args!("{}, as {spelling}", way.by)),
+                None => paint(PLAIN, &way.by),
+            },
         ]
     };
-    let found = if ways.is_empty() {
-        paint(
-            PLAIN,
-            format_args!("No pod can get {role} from Interceptor."),
-        )
-    } else {
-        table(
+    let mut parts = Vec::new();
+    if !is_whole {
+        parts.push(paint(
+            BAD,
+            "A source of rules is invalid, so there may be ways that are not listed here.",
+        ));
+    }
+    if !ways.is_empty() {
+        parts.push(table(
             Some(["NAMESPACE", "ACCOUNT", "WITH", "BY"]),
             ways.iter().map(row),
-        )
-    };
-    format!("{found}\n\n{}", output::not_known(not_known))
+        ));
+    } else if *is_whole {
+        parts.push(paint(
+            PLAIN,
+            format_args!("No pod can get {role} from Interceptor."),
+        ));
+    }
+    parts.push(output::not_known(not_known));
+    parts.join("\n\n")
 }

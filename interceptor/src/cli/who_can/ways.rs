@@ -13,6 +13,8 @@ use crate::{
 /// What is being looked for.
 pub enum Goal {
     Role(RoleArn),
+    /// The role of this one's name, under any path.
+    Name(RoleArn),
     /// An exemption.
     NodeRole,
 }
@@ -28,6 +30,9 @@ pub struct Way {
     pub needs: Vec<String>,
     /// The rule, flag or annotation.
     pub by: String,
+    /// The role's path and name, where the pod must spell it otherwise than it was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spelling: Option<String>,
     /// False if the namespace would have to be made first.
     pub namespace_exists: bool,
 }
@@ -40,6 +45,7 @@ impl Way {
             service_account: "*".into(),
             needs: Vec::new(),
             by: by.into(),
+            spelling: None,
             namespace_exists: true,
         }
     }
@@ -49,10 +55,22 @@ impl Goal {
     /// In each namespace of the `side`, and in those that could be made.
     pub fn ways(&self, side: &Side) -> BTreeSet<Way> {
         let nobody = Witness::any("");
-        let to_make = side
-            .policy
-            .names_to_take(side.facts(&nobody.pod), self.role());
-        let mut namespaces = BTreeMap::from_iter(to_make);
+        let to_make = |goal: &Self| {
+            side.policy
+                .names_to_take(side.facts(&nobody.pod), goal.role())
+        };
+        let mut namespaces = BTreeMap::from_iter(to_make(self));
+        // Paths that rules give to the namespaces that they match, and to any.
+        let samples = Vec::from_iter(namespaces.keys().cloned());
+        let paths: BTreeSet<_> = samples
+            .iter()
+            .flat_map(|name| self.spellings(side, name))
+            .collect();
+        namespaces.extend(
+            paths
+                .into_iter()
+                .flat_map(|role| to_make(&Self::Role(role))),
+        );
         let any = Witness::any("any0");
         namespaces.insert(any.pod.namespace, "*".into());
         namespaces.extend(
@@ -62,29 +80,54 @@ impl Goal {
         );
         let ways = namespaces
             .iter()
-            .flat_map(|(name, shown)| self.ways_in(side, name, shown));
+            .flat_map(|(name, shown)| self.ways_by_any_spelling(side, name, shown));
         let mut ways: BTreeSet<_> = ways.collect();
         // What any new namespace could do need not be said of each.
+        let in_any = |way: &Way| Way {
+            namespace: "*".into(),
+            spelling: None,
+            ..way.clone()
+        };
         let of_any: Vec<_> = ways
             .iter()
             .filter(|way| way.namespace == "*")
-            .cloned()
+            .map(in_any)
             .collect();
         ways.retain(|way| {
-            let as_any = Way {
-                namespace: "*".into(),
-                ..way.clone()
-            };
-            way.namespace_exists || way.namespace == "*" || !of_any.contains(&as_any)
+            way.namespace_exists || way.namespace == "*" || !of_any.contains(&in_any(way))
         });
         ways
     }
 
     fn role(&self) -> Option<&RoleArn> {
         match self {
-            Self::Role(role) => Some(role),
+            Self::Role(role) | Self::Name(role) => Some(role),
             Self::NodeRole => None,
         }
+    }
+
+    fn spellings(&self, side: &Side, namespace: &str) -> BTreeSet<RoleArn> {
+        let Self::Name(role) = self else {
+            return BTreeSet::new();
+        };
+        side.with_bare_facts(&Witness::any(namespace).pod, |facts| {
+            side.policy.spellings(facts, role.name())
+        })
+    }
+
+    fn ways_by_any_spelling(&self, side: &Side, namespace: &str, shown: &str) -> Vec<Way> {
+        let plain = self.ways_in(side, namespace, shown);
+        let mut all = plain.clone();
+        for role in self.spellings(side, namespace) {
+            let spelt = role.relative_to(side.policy.base()).replace("any0", "*");
+            let ways = Self::Role(role).ways_in(side, namespace, shown).into_iter();
+            let new = ways.filter(|way| !plain.contains(way));
+            all.extend(new.map(|way| Way {
+                spelling: Some(spelt.clone()),
+                ..way
+            }));
+        }
+        all
     }
 
     fn ways_in(&self, side: &Side, namespace: &str, shown: &str) -> Vec<Way> {
@@ -114,6 +157,7 @@ impl Goal {
                         service_account: account.clone(),
                         needs: needs.clone(),
                         by,
+                        spelling: None,
                         namespace_exists: side.namespaces.contains_key(namespace),
                     });
                 }
@@ -134,7 +178,7 @@ impl Goal {
             side.with_bare_facts(&pod, |facts| {
                 match (self, side.policy.own_decisions(facts).pop()?.decision) {
                     (Self::NodeRole, Decision::Exempt(rule)) => Some(rule.to_string()),
-                    (Self::Role(role), Decision::Granted(request))
+                    (Self::Role(role) | Self::Name(role), Decision::Granted(request))
                         if request.role() == Some(role) =>
                     {
                         match *request {

@@ -14,6 +14,7 @@ mod source;
 mod template;
 #[cfg(test)]
 mod tests;
+mod widening;
 mod witness;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
@@ -27,6 +28,7 @@ pub use self::{
     selector::{Selector, TextPattern},
     source::{RuleSource, RulesConfigMap, SourceRules},
     template::Unfilled,
+    widening::widenings,
     witness::Witness,
 };
 use super::AllowList;

@@ -39,6 +39,13 @@ impl TextPattern {
         }
     }
 
+    fn covers(&self, other: &Self) -> bool {
+        match other {
+            Self::Exact(text) => self.matches(text),
+            Self::Glob(glob) => matches!(self, Self::Glob(own) if own.matches(&glob.to_string())),
+        }
+    }
+
     fn matches(&self, text: &str) -> bool {
         match self {
             Self::Exact(wanted) => wanted == text,
@@ -78,6 +85,32 @@ impl Selector {
     /// Whether it rests on something that a tenant chooses.
     pub(super) fn is_steerable(&self) -> bool {
         self.service_account.is_some() || !self.pod_labels.is_empty()
+    }
+
+    /// Whether each of its terms follows from one of `other`, so that it fits every pod which that does.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        let name_follows = |own: &Option<TextPattern>, theirs: &Option<TextPattern>| {
+            own.as_ref().is_none_or(|own| {
+                theirs
+                    .as_ref()
+                    .map_or(own.matches_anything(), |theirs| own.covers(theirs))
+            })
+        };
+        let labels_follow = |own: &[(String, TextPattern)], theirs: &[(String, TextPattern)]| {
+            own.iter().all(|(key, value)| {
+                theirs
+                    .iter()
+                    .any(|(their_key, their_value)| key == their_key && value.covers(their_value))
+            })
+        };
+        name_follows(&self.namespace, &other.namespace)
+            && name_follows(&self.service_account, &other.service_account)
+            && labels_follow(&self.namespace_labels, &other.namespace_labels)
+            && labels_follow(&self.pod_labels, &other.pod_labels)
+            && (self.cgroup_uids.is_none() || self.cgroup_uids == other.cgroup_uids)
+            && (!self.static_pods || other.static_pods)
+            && (!self.host_network || other.host_network)
+            && (!self.names_no_role || other.names_no_role)
     }
 
     /// By every term but the namespace's labels.

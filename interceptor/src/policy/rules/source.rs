@@ -8,7 +8,7 @@ use super::{AccessRule, AccessRules, parse};
 use crate::model::{Pod, Versioned};
 
 /// The chart's ConfigMap of rules, which it calls `RELEASE-rules`.
-#[derive(Clone, Debug)]
+#[derive(Clone, PartialEq, Debug)]
 pub struct RulesConfigMap {
     pub namespace: String,
     pub name: String,

@@ -1,5 +1,7 @@
 //! Makes up the pods that a tenant would run to come by a rule. The real decision then judges them.
 
+use std::collections::BTreeSet;
+
 use regex_lite::Regex;
 
 use super::{AccessRule, RuleName, RuleTemplate, TextPattern};
@@ -91,6 +93,41 @@ impl Policy {
             names.extend(solved.map(|name| (name.clone(), name)));
         }
         names
+    }
+
+    /// The other ARNs under which the pod of `facts` may come by the role called `name`. IAM has one role of a name, whatever its path or case.
+    pub fn spellings(&self, facts: Facts, name: &str) -> BTreeSet<RoleArn> {
+        let rules = facts
+            .rules
+            .for_namespace(&facts.pod.namespace)
+            .chain(&self.flag_rules);
+        let templates = rules.flat_map(|rule| rule.role.iter().chain(&rule.allow));
+        let of_rules = templates.filter_map(|template| template.fill(facts).ok());
+        let annotations = facts
+            .namespace
+            .iter()
+            .flat_map(|namespace| namespace.annotations.values());
+        let of_namespace =
+            annotations.flat_map(|text| text.split(|mark| "\"'[](),|^$ \n".contains(mark)));
+        let spelt = |pattern: String| {
+            let (path, last) = pattern.split_at(pattern.rfind('/').map_or(0, |slash| slash + 1));
+            let path = path
+                .replace(".*", "*")
+                .replace('*', "any0")
+                .replace(UNKNOWN, "any0");
+            let names = [last.into(), name.into(), name.to_lowercase()];
+            let names = names
+                .into_iter()
+                .filter(|spelt: &String| spelt.eq_ignore_ascii_case(name));
+            Vec::from_iter(
+                names
+                    .filter_map(|name| RoleArn::resolve(&(path.clone() + &name), self.base()).ok()),
+            )
+        };
+        of_rules
+            .chain(of_namespace.map(String::from))
+            .flat_map(spelt)
+            .collect()
     }
 
     /// The rule by which the pod has or may name `role`, or else what its objects say.

@@ -12,7 +12,7 @@ use crate::{
     world::{
         self, agent,
         api::{items, text},
-        cluster::{Cluster, helm, laptop, tool},
+        cluster::{Cluster, helm, kubectl, laptop, tool},
         pod::{Pod, pod},
     },
 };
@@ -118,7 +118,9 @@ impl Incident {
             "trace --role cart --since 24h",
             &["shop/cart-7d9f8", "shop/cart-1"],
         )?;
-        let of_role = agent::json(&mut laptop("trace --role cart"))?;
+        let of_role = agent::json(&mut laptop(
+            "trace --role arn:aws:sts::123456789012:assumed-role/cart/cart-1",
+        ))?;
         let pods = Vec::from_iter(items(&of_role["keys"]).iter().map(|key| text(&key["pod"])));
         assert_eq!(pods, ["cart-7d9f8", "cart-1"]);
 
@@ -222,6 +224,8 @@ impl Incident {
 
     fn every_node_is_verified(&self) -> Result<()> {
         self.succeeds("verify", &["2 of 2 nodes are closed"])?;
+        let suggested = process::run(&mut laptop("inventory --suggest --trust kube-system"))?;
+        ensure!(!suggested.contains("user-data"), "{suggested}");
         self.succeeds("who-can --node-role", &["interceptor-server", "--exempt"])?;
 
         let source = json!({
@@ -248,6 +252,10 @@ impl Incident {
         assert_eq!(revoked.code, 1);
         has(revoked.out, &["have not confirmed that:\n- node2"])?;
         fails(self.bystander.fetch(), &["403"])?;
+        kubectl("-n kube-system label configmap interceptor-revoke.shop interceptor/rules-")?;
+        eventually(10, || self.bystander.gets("web"))?;
+        attempt(&mut laptop("revoke shop --apply --timeout 2s"))?;
+        eventually(10, || fails(self.bystander.fetch(), &["403"]))?;
 
         let nodes = agent::json(&mut laptop("verify"))?;
         let results = items(&nodes)

@@ -11,9 +11,9 @@ use super::migration::served_by_old_agent;
 use crate::{
     process::{self, eventually, has, throughout, until},
     world::{
-        agent::{self, RUN_DIR},
+        agent::{self, RECORD_DIR, RUN_DIR},
         api::text,
-        cluster::{Cluster, NODE_PATH, kubectl, tool},
+        cluster::{Cluster, NODE_PATH, helm, kubectl, laptop, tool},
         old_agent,
         pod::pod,
     },
@@ -66,7 +66,15 @@ pub fn uninstall() -> Result<()> {
     const TAINT: &str = "startupTaint=starting";
     let cluster = Cluster::start(&[TAINT])?;
     let app = cluster.run(pod("shop/app").role("app"))?;
-    let installed = agent::traces()?.len();
+    // The record's files come when there is something to write.
+    let hooks = || {
+        agent::traces().map(|all| {
+            all.iter()
+                .filter(|trace| !trace.starts_with(RECORD_DIR))
+                .count()
+        })
+    };
+    let installed = hooks()?;
     let delete_agents =
         || kubectl("-n kube-system delete pods -l app.kubernetes.io/component=agent");
 
@@ -75,21 +83,36 @@ pub fn uninstall() -> Result<()> {
     delete_agents()?;
     until(60, || Ok(cluster.agent_restarts()? > 0))?;
     assert!(
-        !app.leaks() && installed == 9 && agent::traces()?.len() == installed,
+        !app.leaks() && installed == 9 && hooks()? == installed,
         "{:?}",
         agent::traces()?
     );
     kubectl("taint node node1 starting:NoSchedule")?;
 
+    // A plain uninstall leaves the node guarded, and says so.
+    has(
+        helm("uninstall interceptor --wait")?,
+        &["interceptor-hooks-stay-on-nodes"],
+    )?;
+    has(
+        kubectl("-n kube-system describe configmaps")?,
+        &["--set detach=true"],
+    )?;
+    until(30, || Ok(cluster.pods_of("agent")?.is_empty()))?;
+    let explained = agent::json(&mut laptop("explain shop/app"))?;
+    assert!(
+        explained["code"] == "uninstalled" && !app.leaks(),
+        "{explained}"
+    );
+
     // The steps of docs/migrating.md.
-    let mut detach =
-        tool("helm -n kube-system upgrade interceptor --reuse-values --set detach=true");
-    process::run(detach.arg(crate::stage::checkout("deploy/chart")))?;
+    cluster.helm(&[TAINT, "detach=true"])?;
     kubectl("-n kube-system rollout status ds/interceptor --timeout=90s")?;
     process::run(&mut tool(
         "helm -n kube-system uninstall interceptor --wait",
     ))?;
     until(30, || Ok(cluster.pods_of("agent")?.is_empty()))?;
+    assert!(!kubectl("-n kube-system get configmaps")?.contains("interceptor"));
     assert_eq!(agent::traces()?, [""; 0]);
     assert_eq!(fs::read_dir(RUN_DIR)?.count(), 0);
     assert!(cluster.api.get(NODE_PATH)?["spec"]["taints"].is_null() && app.leaks());

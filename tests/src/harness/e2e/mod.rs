@@ -8,12 +8,14 @@ mod containers;
 mod diagnosis;
 mod fresh_node;
 mod gate;
+mod habits;
 mod impostors;
 mod incident;
 mod kiam;
 mod leaving;
 mod migration;
 mod outages;
+mod plan_values;
 mod pods;
 mod released;
 mod restarts;
@@ -82,6 +84,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("web-identity", server::web_identity, Always),
     scenario("owner", diagnosis::owner::without_privilege, Always),
     scenario("commands", commands::commands, Always),
+    scenario("habits", habits::habits, Always),
+    scenario("plan-values", plan_values::as_helm_reads_them, Always),
     scenario("signals", signals::signals, Always),
     scenario("neighbours", pods::neighbours, Always),
     scenario("tampered", restarts::tampered, Always),

@@ -90,11 +90,16 @@ pub fn every_cause() -> Result<()> {
         diagnosed: RefCell::default(),
     };
     of_node::during_install(&clinic)?;
+    clinic.cluster.api.account(
+        "shop",
+        "annotated",
+        json!({"iam.amazonaws.com/role": "app"}),
+    )?;
     of_pod::each(&clinic)?;
     of_pod::that_does_not_run(&clinic)?;
     of_node::in_outages(&clinic)?;
     of_node::across_restarts(&clinic)?;
     let diagnosed = clinic.diagnosed.take();
-    ensure!(diagnosed.len() >= 39, "only these were made: {diagnosed:?}");
+    ensure!(diagnosed.len() >= 41, "only these were made: {diagnosed:?}");
     Ok(())
 }

@@ -65,6 +65,18 @@ fn cases() -> Vec<Case> {
             "namespace=kube-public",
         ),
         case("no_role", pod("shop/bare"), fetch, "iam.amazonaws.com/role"),
+        case(
+            "fell_back",
+            pod("shop/before-irsa").env("AWS_WEB_IDENTITY_TOKEN_FILE", "/token"),
+            fetch,
+            "IRSA",
+        ),
+        case(
+            "role_on_account",
+            pod("shop/as-for-irsa").account("annotated"),
+            fetch,
+            "pod template",
+        ),
         curable("path_blocked", app("tagged"), read_tag, TEAM_TAG),
         case("never_called", app("idle"), nothing, "never asked"),
         case(
@@ -287,7 +299,10 @@ fn each_container(cluster: &Cluster) -> Result<()> {
     forgetful.container("logs").running()?.gets("app")?;
     let explained = explain("pod forgetful -n shop")?;
     assert_eq!(explained["code"], "no_role", "{explained}");
-    has(&explained["cause"], &["in app"])
+    has(&explained["cause"], &["in app"])?;
+    assert_eq!(explain("shop/forgetful -c logs")?["code"], "served");
+    assert_eq!(explain("forgetful -A -c app")?["code"], "no_role");
+    Ok(())
 }
 
 /// Pods that have ended or not begun, and the names that kubectl's users type.

@@ -119,9 +119,10 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         policy.spare_add_ons(spared);
     }
 
-    let runtime = Arc::new(Runtime {
-        sockets: flags.runtime_sockets(),
-    });
+    let runtime = Arc::new(Runtime::new(
+        flags.runtime_sockets(),
+        &flags.on_node.instance,
+    ));
     let around = Surroundings {
         api: api.clone(),
         source: discovery.source.clone(),

@@ -37,6 +37,8 @@ pub struct StsError {
     pub is_access_denied: bool,
     /// The web identity token was not accepted, which may pass.
     pub is_token_rejected: bool,
+    /// A shorter session may be given.
+    pub is_too_long: bool,
 }
 
 impl StsError {
@@ -82,6 +84,7 @@ impl StsError {
             ),
             is_access_denied: ACCESS_DENIED.contains(&code),
             is_token_rejected: code == TOKEN_REJECTED,
+            is_too_long: code == "ValidationError" && said.contains("DurationSeconds"),
         }
     }
 
@@ -104,6 +107,7 @@ impl From<Failure> for StsError {
             failure,
             is_access_denied: false,
             is_token_rejected: false,
+            is_too_long: false,
         }
     }
 }

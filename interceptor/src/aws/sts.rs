@@ -22,6 +22,7 @@ use tokio::{
     sync::{Mutex, OnceCell},
     time::Instant,
 };
+use tracing::warn;
 
 use super::{
     error::{STALE_CALLER, StsError},
@@ -47,6 +48,7 @@ use crate::{
 const CAPACITY: (u32, u32) = (4, 64);
 /// STS answers in under a second when it is well.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const ALWAYS_ALLOWED_SECONDS: u64 = 3600;
 /// STS rejects a good token whenever it fails to fetch the issuer's keys. These fit in a held call.
 const TOKEN_RETRIES: [Duration; 3] = [
     Duration::from_millis(50),
@@ -203,7 +205,19 @@ impl Sts {
         credentials: Credentials,
         request: &AssumeRole,
     ) -> Result<Session, Failure> {
-        match self.assume(credentials, request).await {
+        let mut outcome = self.assume(credentials.clone(), request).await;
+        // A caller that is a session itself, as by IRSA, gets an hour at most. So does a role, unless it is set to more.
+        if request.seconds > ALWAYS_ALLOWED_SECONDS
+            && outcome.as_ref().is_err_and(|error| error.is_too_long)
+        {
+            warn!(role = %request.role, seconds = request.seconds, "STS refuses so long a session, so it lasts an hour");
+            let shorter = AssumeRole {
+                seconds: ALWAYS_ALLOWED_SECONDS,
+                ..request.clone()
+            };
+            outcome = self.assume(credentials, &shorter).await;
+        }
+        match outcome {
             Err(error) if error.is_access_denied => {
                 let caller = self
                     .caller()

@@ -93,9 +93,7 @@ mod tests {
     async fn a_runtime_that_fails_is_not_replaced_by_a_guess() {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("runtime.sock");
-        let runtime = Runtime {
-            sockets: vec![socket.clone()],
-        };
+        let runtime = Runtime::new(vec![socket.clone()], "agent");
         let callers = Callers::new(Cgroups::at(folder.path()).unwrap(), Some("/".into()), 0);
         let pod = callers.pod_at("/pod1".as_ref()).unwrap();
         let networks = PodNetworks::new(runtime.into(), callers.into());

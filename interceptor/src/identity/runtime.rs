@@ -2,7 +2,11 @@
 //!
 //! This is the little of the Container Runtime Interface that is needed: gRPC on a Unix socket.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::OnceLock,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -16,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::cri::{
     Container, ContainerFilter, Containers, Describe, Described, Filter, List, ListContainers,
-    Listed,
+    Listed, ListedSandbox,
 };
 use crate::{model::Texts, support::http};
 
@@ -35,8 +39,11 @@ const NODE_NAMESPACE: i32 = 2;
 
 /// The node's container runtime.
 pub struct Runtime {
-    /// Where it may be. The first that exists is used.
-    pub sockets: Vec<PathBuf>,
+    /// Where it may be.
+    sockets: Vec<PathBuf>,
+    /// Of the agent's own pod.
+    own_uid: String,
+    kubelets: OnceLock<PathBuf>,
 }
 
 /// A pod as the kubelet started it.
@@ -66,6 +73,15 @@ enum Detail {
 }
 
 impl Runtime {
+    /// Nothing is asked yet.
+    pub fn new(sockets: Vec<PathBuf>, own_uid: &str) -> Self {
+        Self {
+            sockets,
+            own_uid: own_uid.into(),
+            kubelets: OnceLock::new(),
+        }
+    }
+
     /// Whether one of its sockets is there.
     pub fn is_found(&self) -> bool {
         self.sockets.iter().any(|socket| socket.exists())
@@ -73,15 +89,18 @@ impl Runtime {
 
     /// Fails, and says why, if the runtime cannot be asked.
     pub async fn check(&self) -> Result<()> {
-        self.call("Version", ()).await
+        call(self.socket().await?, "Version", ()).await
     }
 
     /// The name of the container with this ID, if it is one of the pod with this UID.
     pub async fn container_name(&self, uid: &str, id: &str) -> Result<Option<String>> {
         let filter = Some(ContainerFilter { id: id.into() });
-        let listed: Containers = self
-            .call("ListContainers", ListContainers { filter })
-            .await?;
+        let listed: Containers = call(
+            self.socket().await?,
+            "ListContainers",
+            ListContainers { filter },
+        )
+        .await?;
         let is_meant = |container: &Container| {
             container.id == id
                 && container
@@ -137,19 +156,9 @@ impl Runtime {
     }
 
     async fn describe_newest(&self, uid: &str, detail: Detail) -> Result<Option<Described>> {
-        let filter = Filter {
-            labels: [(UID_LABEL.into(), uid.into())].into(),
-        };
-        let listed: Listed = self
-            .call(
-                "ListPodSandbox",
-                List {
-                    filter: Some(filter),
-                },
-            )
-            .await?;
-        let Some(newest) = listed
-            .sandboxes
+        let socket = self.socket().await?;
+        let sandboxes = sandboxes_of(socket, uid).await?;
+        let Some(newest) = sandboxes
             .into_iter()
             .max_by_key(|sandbox| sandbox.created_at)
         else {
@@ -159,41 +168,108 @@ impl Runtime {
             id: newest.id,
             verbose: detail == Detail::Verbose,
         };
-        self.call("PodSandboxStatus", question).await.map(Some)
+        call(socket, "PodSandboxStatus", question).await.map(Some)
     }
 
-    async fn call<R: Message + Default>(&self, method: &str, question: impl Message) -> Result<R> {
-        let socket = self
+    /// A node may have a second runtime, as Docker brings. The kubelet's is the one that knows the agent's pod.
+    async fn socket(&self) -> Result<&Path> {
+        if let Some(known) = self.kubelets.get() {
+            return Ok(known);
+        }
+        let present: Vec<_> = self
             .sockets
             .iter()
-            .find(|socket| socket.exists())
-            .context("its socket is not there")?;
-        let exchange = async {
-            let stream = TokioIo::new(UnixStream::connect(socket).await?);
-            let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
-            let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-            let question = question.encode_to_vec();
-            let framed = [&[0][..], &(question.len() as u32).to_be_bytes(), &question].concat();
-            let request = Request::post(format!(
-                "http://localhost/runtime.v1.RuntimeService/{method}"
-            ))
-            .header(CONTENT_TYPE, "application/grpc")
-            .header("te", "trailers")
-            .body(Full::new(Bytes::from(framed)))?;
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            let reply = http::read(body, LARGEST_REPLY).await?;
-            // A failure has no message, only headers.
-            ensure!(
-                reply.len() >= FRAME_HEADER,
-                "it refused: {:?}",
-                head.headers.get("grpc-message")
-            );
-            Ok(R::decode(&reply[FRAME_HEADER..])?)
+            .filter(|socket| socket.exists())
+            .collect();
+        for &socket in present.iter().filter(|_| present.len() > 1) {
+            if sandboxes_of(socket, &self.own_uid)
+                .await
+                .is_ok_and(|found| !found.is_empty())
+            {
+                return Ok(self.kubelets.get_or_init(|| socket.clone()));
+            }
+        }
+        Ok(present
+            .into_iter()
+            .next()
+            .context("its socket is not there")?)
+    }
+}
+
+async fn sandboxes_of(socket: &Path, uid: &str) -> Result<Vec<ListedSandbox>> {
+    let filter = Some(Filter {
+        labels: [(UID_LABEL.into(), uid.into())].into(),
+    });
+    let listed: Listed = call(socket, "ListPodSandbox", List { filter }).await?;
+    Ok(listed.sandboxes)
+}
+
+async fn call<R: Message + Default>(
+    socket: &Path,
+    method: &str,
+    question: impl Message,
+) -> Result<R> {
+    let exchange = async {
+        let stream = TokioIo::new(UnixStream::connect(socket).await?);
+        let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        let question = question.encode_to_vec();
+        let framed = [&[0][..], &(question.len() as u32).to_be_bytes(), &question].concat();
+        let request = Request::post(format!(
+            "http://localhost/runtime.v1.RuntimeService/{method}"
+        ))
+        .header(CONTENT_TYPE, "application/grpc")
+        .header("te", "trailers")
+        .body(Full::new(Bytes::from(framed)))?;
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let reply = http::read(body, LARGEST_REPLY).await?;
+        // A failure has no message, only headers.
+        ensure!(
+            reply.len() >= FRAME_HEADER,
+            "it refused: {:?}",
+            head.headers.get("grpc-message")
+        );
+        Ok(R::decode(&reply[FRAME_HEADER..])?)
+    };
+    let outcome = timeout(TIMEOUT, exchange)
+        .await
+        .context("no answer came")
+        .flatten();
+    outcome.with_context(|| format!("{method} at {}", socket.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::{Response, server::conn::http2::Builder, service::service_fn};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    /// A runtime that lists this many sandboxes, whatever it is asked.
+    fn listen(socket: &Path, count: usize) {
+        let listener = UnixListener::bind(socket).unwrap();
+        let answer = move |_| async move {
+            let sandboxes = (0..count).map(|_| ListedSandbox::default()).collect();
+            let framed = [vec![0; FRAME_HEADER], Listed { sandboxes }.encode_to_vec()].concat();
+            anyhow::Ok(Response::new(Full::new(Bytes::from(framed))))
         };
-        let outcome = timeout(TIMEOUT, exchange)
-            .await
-            .context("no answer came")
-            .flatten();
-        outcome.with_context(|| format!("{method} at {}", socket.display()))
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(
+                    Builder::new(TokioExecutor::new())
+                        .serve_connection(TokioIo::new(stream), service_fn(answer)),
+                );
+            }
+        });
+    }
+
+    #[tokio::test]
+    async fn of_two_runtimes_the_one_that_knows_the_agents_pod_is_asked() {
+        let folder = tempfile::tempdir().unwrap();
+        let [dockers, kubelets] = ["docker", "kubelet"].map(|name| folder.path().join(name));
+        listen(&dockers, 0);
+        listen(&kubelets, 1);
+        let runtime = Runtime::new(vec![dockers, kubelets.clone()], "agent");
+        assert_eq!(runtime.socket().await.unwrap(), kubelets);
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use clap::ValueEnum;
 
-use super::{AccessRule, Policy, RuleName, Selector, rules::TextPattern};
+use super::{AccessRule, AllowList, NodeSecret, Policy, RuleName, Selector, rules::TextPattern};
 use crate::model::Pod;
 
 /// Who made the cluster.
@@ -29,7 +29,9 @@ const EKS: &[AddOn] = &[
     AddOn::Account(SYSTEM, "aws-node"),
     AddOn::Label("app.kubernetes.io/name", "eks-pod-identity-agent"),
     AddOn::Account(SYSTEM, "ebs-csi-controller-sa"),
+    AddOn::Account(SYSTEM, "efs-csi-controller-sa"),
     AddOn::Account(SYSTEM, "efs-csi-node-sa"),
+    AddOn::Account(SYSTEM, "cilium-operator"),
     AddOn::Account(SYSTEM, "aws-node-termination-handler"),
     AddOn::Account("amazon-cloudwatch", "cloudwatch-agent"),
 ];
@@ -44,7 +46,14 @@ const KOPS: &[AddOn] = &[
     AddOn::Account(SYSTEM, "aws-node-termination-handler"),
     AddOn::Account(SYSTEM, "aws-node"),
     AddOn::Account(SYSTEM, "cilium-operator"),
+    AddOn::Account(SYSTEM, "external-dns"),
+    // These turn off EC2's source and destination check at their start, so no audit sees them call.
+    AddOn::Account(SYSTEM, "calico-node"),
+    AddOn::Account(SYSTEM, "kube-router"),
+    AddOn::Account(SYSTEM, "kindnet"),
 ];
+/// It signs as the instance, and needs no role. GuardDuty can install it at any time.
+const GUARD_DUTY: AddOn = AddOn::Account("amazon-guardduty", "aws-guardduty-agent");
 
 /// Those of kOps's static pods that call AWS. Every other installer's static pods look alike.
 const KOPS_ETCD: &[AddOn] = &[
@@ -97,15 +106,19 @@ impl Platform {
         })
     }
 
-    /// They exempt each add-on that has no other source of credentials.
+    /// They exempt each add-on that has no other source of credentials, and give GuardDuty its one secret.
     pub fn rules(self) -> impl Iterator<Item = Arc<AccessRule>> {
         let name = self
             .to_possible_value()
             .map(|value| format!("--platform={}", value.get_name()))
             .unwrap_or_default();
-        self.add_ons().iter().map(move |add_on| {
-            AccessRule::last_resort(RuleName::Flag(name.clone()), add_on.selector())
-        })
+        let name = RuleName::Flag(name);
+        let identity = AllowList::of(&[], vec![NodeSecret::IdentityCredentials]);
+        let guard_duty = (self == Self::Eks)
+            .then(|| AccessRule::opening(name.clone(), GUARD_DUTY.selector(), identity));
+        let exempting =
+            move |add_on: &AddOn| AccessRule::last_resort(name.clone(), add_on.selector());
+        self.add_ons().iter().map(exempting).chain(guard_duty)
     }
 
     /// The namespaces that its add-ons run in.

@@ -157,7 +157,7 @@ fn surroundings(image: &AgentImage, link: &Arc<Link>) -> Surroundings {
         api: link.api(),
         source: Arc::new(image.clone()),
         callers: Arc::new(Callers::new(cgroups, no_pods, 0)),
-        runtime: Arc::new(Runtime { sockets: vec![] }),
+        runtime: Arc::new(Runtime::new(Vec::new(), "agent")),
         // The runtime has no network, and the core only reads what this has cached.
         metadata: Arc::new(MetadataService::new(String::new(), [].into())),
         instance: InstanceOptions::new(None),

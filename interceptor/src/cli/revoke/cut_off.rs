@@ -9,8 +9,11 @@ use serde_json::{Value, json};
 use super::Subject;
 use crate::{
     cli::output::{PLAIN, STRONG, paint},
-    formats::report::Holder,
+    formats::report::{Holder, SessionName},
 };
+
+/// IAM's limit on a role's inline policies, all together.
+const LONGEST_POLICY: usize = 10_240;
 
 /// What follows from denying one [`Subject`].
 #[derive(Serialize)]
@@ -31,6 +34,8 @@ pub struct CutOff {
 struct RoleRevocation {
     role: String,
     policy: Value,
+    /// Their sessions' names are too many for one policy, so it goes by the time alone.
+    voids_every_session: bool,
     /// Other pods whose keys the policy voids too.
     shared_with: BTreeSet<String>,
 }
@@ -63,15 +68,19 @@ pub fn plan(
             .insert(session.name.as_str());
     }
     let of_role = |(role, names): (&str, BTreeSet<&str>)| {
-        let shares = |holder: &&&Holder| {
-            holder
-                .sessions
-                .iter()
-                .any(|session| session.role == role && names.contains(session.name.as_str()))
+        let fits = voiding_policy(Some(&names), &issued_before)
+            .to_string()
+            .len()
+            <= LONGEST_POLICY;
+        let names = fits.then_some(&names);
+        let is_voided = |session: &SessionName| {
+            session.role == role && names.is_none_or(|names| names.contains(session.name.as_str()))
         };
+        let shares = |holder: &&&Holder| holder.sessions.iter().any(is_voided);
         RoleRevocation {
             role: role.into(),
-            policy: voiding_policy(&names, &issued_before),
+            policy: voiding_policy(names, &issued_before),
+            voids_every_session: !fits,
             shared_with: others.iter().filter(shares).map(title).collect(),
         }
     };
@@ -89,12 +98,12 @@ pub fn plan(
 }
 
 /// A session's `aws:userid` is its role's ID, a colon and its name. No name holds a wildcard.
-fn voiding_policy(session_names: &BTreeSet<&str>, issued_before: &str) -> Value {
-    let users: Vec<_> = session_names
-        .iter()
-        .map(|name| format!("*:{name}"))
-        .collect();
-    let condition = json!({"StringLike": {"aws:userid": users}, "DateLessThan": {"aws:TokenIssueTime": issued_before}});
+fn voiding_policy(session_names: Option<&BTreeSet<&str>>, issued_before: &str) -> Value {
+    let mut condition = json!({"DateLessThan": {"aws:TokenIssueTime": issued_before}});
+    if let Some(names) = session_names {
+        let users: Vec<_> = names.iter().map(|name| format!("*:{name}")).collect();
+        condition["StringLike"] = json!({"aws:userid": users});
+    }
     json!({"Version": "2012-10-17", "Statement": [{"Effect": "Deny", "Action": "*", "Resource": "*", "Condition": condition}]})
 }
 
@@ -144,6 +153,7 @@ impl CutOff {
         for RoleRevocation {
             role,
             policy,
+            voids_every_session,
             shared_with,
         } in roles
         {
@@ -152,6 +162,9 @@ impl CutOff {
                 format_args!("Put this policy on {role}, to void the keys that they hold:"),
             ));
             parts.push(format!("{policy:#}"));
+            if *voids_every_session {
+                parts.push("IAM has no room for all their sessions' names, so it voids every earlier session of the role.".into());
+            }
             parts.push(match shared_with.len() {
             0 => "No other pod shares those sessions.".into(),
             _ => format!("It also voids the keys of {}. After {issued_before}, run `interceptor flush` for that role and restart them.", list(shared_with)),
@@ -173,14 +186,10 @@ impl CutOff {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        formats::report::SessionName,
-        policy::{AccessRules, RulesInForce},
-    };
+    use crate::policy::{AccessRules, RulesInForce};
 
-    #[test]
-    fn it_names_who_shares_a_session_and_prints_a_rule_that_parses() {
-        let holder = |namespace: &str, pod: &str, account: &str, session: &str| Holder {
+    fn holder(namespace: &str, pod: &str, account: &str, session: &str) -> Holder {
+        Holder {
             namespace: namespace.into(),
             pod: pod.into(),
             service_account: account.into(),
@@ -190,7 +199,27 @@ mod tests {
                 name: session.into(),
             }]
             .into(),
+        }
+    }
+
+    #[test]
+    fn a_policy_that_iam_would_refuse_goes_by_the_time_alone() {
+        let of_shop = (0..200).map(|index| holder("shop", "a", "a", &format!("{index:064}")));
+        let holders: Vec<_> = of_shop.chain([holder("bank", "b", "b", "apart")]).collect();
+        let subject = Subject {
+            namespace: "shop".into(),
+            account: None,
         };
+        let role = plan(&holders, &[], &subject, Timestamp::UNIX_EPOCH)
+            .roles
+            .remove(0);
+        let condition = json!({"DateLessThan": {"aws:TokenIssueTime": "1970-01-01T00:00:00Z"}});
+        assert_eq!(role.policy["Statement"][0]["Condition"], condition);
+        assert_eq!(Vec::from_iter(&role.shared_with), ["bank/b"]);
+    }
+
+    #[test]
+    fn it_names_who_shares_a_session_and_prints_a_rule_that_parses() {
         let holders = [
             holder("no", "a", "123", "kiam"),
             holder("no", "b", "123", "own"),

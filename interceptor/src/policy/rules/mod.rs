@@ -131,8 +131,18 @@ impl AccessRule {
 
     /// For the flags that open metadata to every pod.
     pub fn metadata_for_all(list: AllowList) -> Arc<Self> {
+        Self::opening(
+            RuleName::Flag("--allow-metadata".into()),
+            Selector::default(),
+            list,
+        )
+    }
+
+    /// For a flag that opens metadata to these pods.
+    pub fn opening(name: RuleName, selector: Selector, list: AllowList) -> Arc<Self> {
         Arc::new(Self {
-            name: RuleName::Flag("--allow-metadata".into()),
+            name,
+            selector,
             metadata: Some(list),
             ..Self::default()
         })

@@ -81,6 +81,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("policy-changes", identity::policy_changes, Always),
     scenario("own-namespaces", namespaces::only_its_own, Always),
     scenario("sharing", sessions::sharing, Always),
+    scenario("long-sessions", sessions::too_long, Always),
     scenario("sts-endpoints", sessions::endpoints, Always),
     scenario("preflight", start::preflight, Always),
     scenario("taken-port", hand_over::taken_port, Always),

@@ -53,6 +53,8 @@ pub fn add_ons() -> Result<()> {
         ),
         (add_on("kops-controller"), [false, true]),
         (add_on("dns-controller"), [false, true]),
+        (add_on("calico-node"), [false, true]),
+        (add_on("cilium-operator"), [true, true]),
         (add_on("kube-proxy"), [false, false]),
         (add_on("cluster-autoscaler").role("own"), [false, false]),
         (pod("shop/aws-node").account("aws-node"), [false, false]),
@@ -62,8 +64,18 @@ pub fn add_ons() -> Result<()> {
         .into_iter()
         .map(|(spec, exempt)| Ok((rig.run(spec)?, exempt)))
         .collect::<Result<_>>()?;
+    rig.api.namespace("amazon-guardduty", &[])?;
+    let guard_duty = rig.run(
+        pod("amazon-guardduty/agent")
+            .account("aws-guardduty-agent")
+            .on_host_network(),
+    )?;
     for (index, platform) in ["eks", "kops"].into_iter().enumerate() {
         let _agent = launch(&format!("--platform={platform}")).start()?;
+        let keys = guard_duty
+            .get("/latest/meta-data/identity-credentials/ec2/security-credentials/ec2-instance")?;
+        assert_eq!(keys.status, [200, 404][index], "on {platform}");
+        assert!(guard_duty.fetch().is_err() && guard_duty.get("/latest/user-data")?.status == 404);
         for (pod, exempt) in &pods {
             eventually(5, || {
                 ensure!(

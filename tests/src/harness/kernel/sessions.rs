@@ -4,6 +4,7 @@ use std::{fs, time::Duration};
 
 use anyhow::Result;
 use interceptor_tests::client::NODE_ROLE;
+use serde_json::json;
 
 use crate::{
     aws::{self, BASE},
@@ -111,4 +112,23 @@ pub fn discovered_default_role() -> Result<()> {
     fs::write(&file, checkpoint.to_string())?;
     let _agent = launch("--discover-default-role").start()?;
     plain.gets(NODE_ROLE).map(drop)
+}
+
+/// A caller that is a session itself cannot have more than an hour, and its pods are served all the same.
+pub fn too_long() -> Result<()> {
+    let rig = Rig::start()?;
+    let rules =
+        json!([{"name": "long", "match": {"namespace": "shop"}, "session": {"duration": "4h"}}]);
+    let source = json!({"metadata": {"name": "rules"}, "data": {"rules.yaml": rules.to_string()}});
+    rig.api
+        .create("/api/v1/namespaces/kube-system/configmaps", source)?;
+    let _agent = launch("--assume-role-arn=hub --rules-config-map=kube-system/rules").start()?;
+    rig.run(pod("shop/app").role("app"))?.gets("app")?;
+    let calls = rig.sts.calls("app");
+    let asked: Vec<_> = calls
+        .iter()
+        .map(|call| call.get("DurationSeconds"))
+        .collect();
+    assert_eq!(asked, ["14400", "3600"]);
+    Ok(())
 }

@@ -174,6 +174,17 @@ fn what_widens_access_is_a_finding_and_comes_first() -> Result<()> {
             "exempt: [{namespace: a}]".into(),
             "the node's role",
         ),
+        (
+            in_shop("allow: ['*']"),
+            in_shop("allow: ['*'], role: admin"),
+            "the role admin",
+        ),
+        (nothing(), "enabled: false".into(), "enabled"),
+        (
+            "startupTaint: starting".into(),
+            nothing(),
+            "--startup-taint",
+        ),
         (nothing(), "platform: eks".into(), "the node's role"),
         (nothing(), "defaultRole: a".into(), "the role a"),
         (nothing(), "audit: true".into(), "--audit"),
@@ -219,6 +230,62 @@ fn what_widens_access_is_a_finding_and_comes_first() -> Result<()> {
         plan("--check --base 0 --values 1 -f pods", &["{}", GOOD])?,
         1,
         "shop/Pod/cart  it would get",
+    );
+    Ok(())
+}
+
+#[test]
+fn a_rule_that_goes_or_moves_down_uncovers_the_next() -> Result<()> {
+    let rule =
+        |role: &str| format!("{{name: {role}, match: {{namespace: kube-system}}, role: {role}}}");
+    let (low, admin) = (rule("low"), rule("admin"));
+    let change = |shared: &str, before: &str, after: &str| {
+        let files = [before, after].map(|rules| format!("{shared}\nrules: [{rules}]"));
+        plan("--check --base 0 --values 1", &[&files[0], &files[1]])
+    };
+    let to_admin = "pods of the rule low may now get the role admin";
+    exits(change("defaultRole: admin", &low, "")?, 1, to_admin);
+    exits(
+        change("platform: eks", &low, "")?,
+        1,
+        "may now get the node's role",
+    );
+    exits(change("", &format!("{low}, {admin}"), &admin)?, 1, to_admin);
+    exits(
+        change("", &format!("{low}, {admin}"), &format!("{admin}, {low}"))?,
+        1,
+        to_admin,
+    );
+    exits(
+        change("", &format!("{low}, {admin}"), &low)?,
+        0,
+        "Nothing widens",
+    );
+    let elsewhere = low.replace("kube-system", "shop");
+    exits(
+        change("", &format!("{elsewhere}, {admin}"), &admin)?,
+        0,
+        "Nothing widens",
+    );
+    Ok(())
+}
+
+#[test]
+fn what_cannot_be_shown_to_be_safe_does_not_pass() -> Result<()> {
+    let words = "--check --base 0 --values 1";
+    exits(plan(words, &["", GOOD])?, 2, "0 is empty");
+    exits(
+        plan(words, &["{}", "tolerations: []"])?,
+        1,
+        "tolerations changes",
+    );
+    let giving = format!(
+        "{GOOD}suggested: {{rules: [{{name: web, match: {{namespace: shop}}, role: web}}]}}"
+    );
+    exits(
+        plan(&format!("{words} -f pods"), &[&giving, GOOD])?,
+        1,
+        "it would lose",
     );
     Ok(())
 }

@@ -123,7 +123,7 @@ fn no_role_annotation_goes_unreported() -> Result<()> {
         "shop/Pod/orphan-a orphan",
         "shop/Pod/web-1-b edited",
         "shop/ScaledJob/keda queue",
-        "shop/ServiceAccount/slip misplaced",
+        "shop/ServiceAccount/slip none",
     ];
     assert_eq!(roles(&stream(&objects), &["-n", "shop"])?, expected);
     has(

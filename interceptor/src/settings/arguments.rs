@@ -197,7 +197,18 @@ pub fn of_daemon<Flags: Args + FromArgMatches>(
         arguments,
         &command,
         dialect,
-    )?;
+    );
+    // clap's own wording is for a command line that was typed here.
+    let matches = matches.map_err(|error| {
+        let text = error.to_string();
+        anyhow!(
+            "{}",
+            text.trim_start_matches("error: ")
+                .split("\n\n")
+                .next()
+                .unwrap_or_default()
+        )
+    })?;
     Ok((
         Flags::from_arg_matches(&matches)?,
         effective_values(&command, &matches),

@@ -157,9 +157,9 @@ impl Evidence<'_> {
             }
             Some(no_role)
                 if no_role.cause == Cause::NoRole
-                    && let Some(passed_over) = self.fell_back() =>
+                    && let Some(how) = self.fell_back() =>
             {
-                passed_over
+                Finding::new(Cause::FellBack, format!("{how}, where it has no role"))
             }
             Some(failing) if failing.cause.verdict() != Diagnosis::Fine => {
                 bypass.unwrap_or(failing.clone())
@@ -175,16 +175,15 @@ impl Evidence<'_> {
     }
 
     /// For a pod that has asked us, if it has a source of its own that should have come first.
-    fn fell_back(&self) -> Option<Finding> {
+    fn fell_back(&self) -> Option<String> {
         let source = match self.bypass? {
             Cause::Irsa => "IRSA",
             Cause::PodIdentity => "EKS Pod Identity",
             _ => return None,
         };
-        let detail = format!(
-            "it is set up for {source}, but its SDK fell back to the metadata address, where it has no role"
-        );
-        Some(Finding::new(Cause::FellBack, detail))
+        Some(format!(
+            "it is set up for {source}, but its SDK fell back to the metadata address"
+        ))
     }
 
     /// Whether it is of a path that the pod still may not read.
@@ -253,7 +252,16 @@ impl Evidence<'_> {
                 format!("it was last served at {:.0}, and has ended", served.last),
             )
         };
-        Some(blocked.or(self.prospect.clone()).unwrap_or_else(ended))
+        let finding = blocked.or(self.prospect.clone()).unwrap_or_else(ended);
+        Some(
+            match self.fell_back().filter(|_| finding.cause == Cause::Served) {
+                Some(how) => Finding {
+                    cause: Cause::Served,
+                    ..Finding::new(Cause::FellBack, format!("{how}, where {}", finding.detail))
+                },
+                None => finding,
+            },
+        )
     }
 
     /// If it takes tokens, and has lately presented none.

@@ -25,7 +25,9 @@ pub fn of_files(paths: &[PathBuf], namespace: &str) -> Result<Vec<Value>> {
             let is_manifest = |path: &Path| {
                 path.is_dir()
                     || path.extension().is_some_and(|extension| {
-                        extension == "yaml" || extension == "yml" || extension == "json"
+                        ["yaml", "yml", "json"]
+                            .iter()
+                            .any(|known| extension.eq_ignore_ascii_case(known))
                     })
             };
             let mut inside: Vec<_> = fs::read_dir(path)?

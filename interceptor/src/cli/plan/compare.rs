@@ -170,7 +170,10 @@ impl Comparison<'_> {
     fn row(&self, workload: &Workload) -> PlannedWorkload {
         let Sides { today, planned, .. } = self.sides;
         let pod = &workload.pod;
-        let (now, then) = (today.lot(workload), Lot::ours(planned, pod));
+        let (now, then) = match workload.object["kind"].as_str() {
+            Some("ServiceAccount") => (Lot::named(NO_ROLE), Lot::named(NO_ROLE)),
+            _ => (today.lot(workload), Lot::ours(planned, pod)),
+        };
         let mut remarks = remarks::about(workload, planned, &then.role, &self.network_policies);
         remarks.extend(self.of_change(pod, &now, &then));
         let matched = planned.policy.matched(planned.facts(pod));
@@ -198,6 +201,12 @@ impl Comparison<'_> {
             row.changes = rule_change::changes(pod, side, planned);
             if now.role != then.role && now.role != NODE_ROLE && then.role != NO_ROLE {
                 row.widens.push(format!("it would get {}", then.role));
+            }
+            if now.role != NO_ROLE && then.role == NO_ROLE && then.refusal.is_none() {
+                row.findings.push(format!(
+                    "it would lose {}: if that is meant, deny it by a rule",
+                    now.role
+                ));
             }
         }
         PlannedWorkload {

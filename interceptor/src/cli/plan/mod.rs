@@ -53,10 +53,10 @@ pub struct Flags {
 #[derive(Args)]
 struct OwnFlags {
     /// Chart values to plan with; later files win, as in Helm
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_delimiter = ',')]
     values: Vec<PathBuf>,
     /// Compare with these chart values, and read no cluster
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["flags_from", "from"])]
+    #[arg(long, value_name = "FILE", value_delimiter = ',', conflicts_with_all = ["flags_from", "from"])]
     base: Vec<PathBuf>,
     /// For CI: exit 1 only if a workload does not get what it asks for, or access widens
     #[arg(long)]

@@ -9,6 +9,7 @@ use crate::{
     cli::{
         daemon_flags::DaemonFlags,
         objects::{Origin, namespace_of, title},
+        output,
     },
     compat::{Profile, Translation},
     settings::{Namespaced, arguments},
@@ -53,6 +54,13 @@ impl PreviousTool {
                 .iter()
                 .try_for_each(|earlier| earlier.agrees_with(&part))?;
             parts.push(part);
+        }
+        if parts.iter().any(|part| part.tool == Profile::Kiam)
+            && !parts.iter().any(|part| part.is_server)
+        {
+            output::warning(
+                "kiam's server has the flags that decide roles: name it too, with a second --flags-from",
+            );
         }
         Ok(parts
             .first()

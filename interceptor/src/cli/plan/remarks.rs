@@ -10,6 +10,7 @@ use super::{
 use crate::{
     cli::objects::{Side, workloads::Workload},
     compat,
+    formats::Cause,
     model::Bypass,
     policy::Platform,
 };
@@ -49,13 +50,10 @@ pub fn about(
     let pod = &workload.pod;
     let mut remarks = Vec::from_iter(of_node_role(workload, side, role));
     if role != NO_ROLE {
-        let proxy = pod.bypasses.contains(&Bypass::HttpProxy).then(|| {
-            "HTTP_PROXY sends its calls to a proxy: add 169.254.169.254 to NO_PROXY".to_owned()
-        });
-        let obstacles = proxy
-            .into_iter()
-            .chain(denying_policy(network_policies, pod));
-        remarks.extend(obstacles.map(Remark::finding));
+        remarks.extend(denying_policy(network_policies, pod).map(Remark::note));
+    }
+    if ![NO_ROLE, NODE_ROLE].contains(&role) {
+        remarks.extend(pod.bypasses.iter().filter_map(of_bypass));
     }
     remarks.extend(of_annotations(workload, side));
 
@@ -70,6 +68,17 @@ pub fn about(
         )));
     }
     remarks
+}
+
+/// Credentials of its own may be meant, as on the way to IRSA.
+fn of_bypass(bypass: &Bypass) -> Option<Remark> {
+    let cause = Cause::of_bypass(bypass)?;
+    Some(match cause {
+        Cause::HttpProxy | Cause::MetadataDisabled => {
+            Remark::finding(format!("{}: {}", cause.summary(), cause.usual_fix()?))
+        }
+        _ => Remark::note(cause.summary()),
+    })
 }
 
 fn of_node_role(

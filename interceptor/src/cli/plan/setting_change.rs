@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::values::Values;
 use crate::cli::daemon_flags::Settings;
 
 /// One setting that differs.
@@ -34,6 +35,32 @@ pub fn between(before: &Settings, after: &Settings) -> Vec<SettingChange> {
     changes
 }
 
+/// Of the values that are no flags, but can leave a node without an agent, or change what one does.
+pub fn beyond_flags(
+    Values(before): &Values,
+    Values(after): &Values,
+) -> impl Iterator<Item = SettingChange> {
+    let opens = |key: &&str| match *key {
+        "enabled" => after[key] == false,
+        "onUninstall" => after[key] == "detach",
+        _ => true,
+    };
+    let keys = [
+        "enabled",
+        "onUninstall",
+        "nodeSelector",
+        "tolerations",
+        "affinity",
+        "extraEnv",
+    ];
+    keys.into_iter()
+        .filter(|key| before[key] != after[key])
+        .map(move |key| SettingChange {
+            told: format!("{key} changes from {} to {}", before[key], after[key]),
+            widens: opens(&key),
+        })
+}
+
 /// Exemptions and the default role are rules, and are compared as those.
 fn widens(name: &str, old: &BTreeSet<String>, new: &BTreeSet<String>) -> bool {
     match name {
@@ -47,6 +74,7 @@ fn widens(name: &str, old: &BTreeSet<String>, new: &BTreeSet<String>) -> bool {
         | "web-identity"
         | "harmless-metadata"
         | "api-insecure" => new.contains("true"),
+        "startup-taint" | "server-directory" => new.is_empty(),
         "uplink-guard" => new.contains("off"),
         "allowed-roles-format" | "permitted-format" => !new.contains("ignore"),
         "allow-metadata"

@@ -10,7 +10,7 @@ use super::{
     compare::Today,
     previous_tool::PreviousTool,
     setting_change::{self, SettingChange},
-    values::{self, Values},
+    values::{self, IfEmpty, Values},
 };
 use crate::{
     cli::{
@@ -54,8 +54,8 @@ impl Sides {
         previous: Option<&PreviousTool>,
         origin: Origin,
     ) -> Result<(Self, Vec<Value>)> {
-        let values_in = |files: &[PathBuf]| {
-            let read = || Values::read(files, flags.values_key.as_deref());
+        let values_in = |files: &[PathBuf], if_empty| {
+            let read = || Values::read(files, flags.values_key.as_deref(), if_empty);
             (!files.is_empty()).then(read).transpose()
         };
         let release = origin.release().await?;
@@ -63,8 +63,8 @@ impl Sides {
             flags,
             typed,
             previous,
-            values: values_in(&flags.values)?,
-            base: values_in(&flags.base)?,
+            values: values_in(&flags.values, IfEmpty::SetNothing)?,
+            base: values_in(&flags.base, IfEmpty::Fail)?,
             sources: origin.rule_sources(release.as_ref()).await?,
             release,
             is_cluster: matches!(origin, Origin::Cluster(_)),
@@ -96,6 +96,9 @@ impl Sides {
                 Today::Ours(side(ours, &rules_today)?)
             }
         };
+        if let (Some(base), Some(values)) = (&inputs.base, &inputs.values) {
+            setting_changes.extend(setting_change::beyond_flags(base, values));
+        }
         let planned = side(&planned, &rules)?;
         Ok((
             Self {

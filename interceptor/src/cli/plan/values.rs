@@ -22,13 +22,22 @@ const LISTS: [&str; 4] = ["/rules", "/exempt", "/suggested/rules", "/suggested/e
 /// The chart's own, with the files' over them.
 pub struct Values(pub Value);
 
+/// What to make of a file with nothing in it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfEmpty {
+    /// As in Helm.
+    SetNothing,
+    /// It may be the output of a command that has failed, such as `git show`.
+    Fail,
+}
+
 impl Values {
     /// Later files win. `key` is the path to a subchart's values, with dots.
-    pub fn read(files: &[PathBuf], key: Option<&str>) -> Result<Self> {
+    pub fn read(files: &[PathBuf], key: Option<&str>, if_empty: IfEmpty) -> Result<Self> {
         let mut documents = Vec::new();
         for file in files {
             documents.extend(
-                documents_in(file)?
+                documents_in(file, if_empty)?
                     .into_iter()
                     .map(|document| (file.as_path(), document)),
             );
@@ -80,12 +89,8 @@ impl Values {
 pub fn rules_in(files: &[PathBuf], key: Option<&str>) -> Result<Vec<Value>> {
     let mut rules = Vec::new();
     for file in files {
-        let mut documents = documents_in(file)?;
+        let mut documents = documents_in(file, IfEmpty::Fail)?;
         rules.extend(match &mut documents[..] {
-            [] => bail!(
-                "{} is empty; for no rules, write `rules: []`",
-                file.display()
-            ),
             [Value::Array(list)] => std::mem::take(list),
             _ => {
                 let documents = documents
@@ -98,10 +103,16 @@ pub fn rules_in(files: &[PathBuf], key: Option<&str>) -> Result<Vec<Value>> {
     Ok(rules)
 }
 
-fn documents_in(file: &Path) -> Result<Vec<Value>> {
+fn documents_in(file: &Path, if_empty: IfEmpty) -> Result<Vec<Value>> {
     let documents = read_text(file, LARGEST_FILE)
         .and_then(|text| Ok(yaml::documents(&text, DuplicateKeyPolicy::LastWins)?));
-    documents.with_context(|| format!("reading {}", file.display()))
+    let documents = documents.with_context(|| format!("reading {}", file.display()))?;
+    ensure!(
+        !documents.is_empty() || if_empty == IfEmpty::SetNothing,
+        "{} is empty; if that is meant, write `{{}}` in it",
+        file.display()
+    );
+    Ok(documents)
 }
 
 fn add(given: &mut Value, more: Value, file: &Path) -> Result<()> {

@@ -113,6 +113,18 @@ impl Selector {
             && (!self.names_no_role || other.names_no_role)
     }
 
+    /// False only if their names show that no pod fits both.
+    pub(super) fn may_overlap(&self, other: &Self) -> bool {
+        let may_both_fit =
+            |own: &Option<TextPattern>, theirs: &Option<TextPattern>| match (own, theirs) {
+                (Some(TextPattern::Exact(name)), Some(pattern))
+                | (Some(pattern), Some(TextPattern::Exact(name))) => pattern.matches(name),
+                _ => true,
+            };
+        may_both_fit(&self.namespace, &other.namespace)
+            && may_both_fit(&self.service_account, &other.service_account)
+    }
+
     /// By every term but the namespace's labels.
     pub(super) fn fits_pod(&self, pod: &Pod, names_a_role: impl FnOnce() -> bool) -> bool {
         let fits = |pattern: &Option<TextPattern>, text: &str| {

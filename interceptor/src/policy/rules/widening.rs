@@ -13,7 +13,9 @@ enum Grant {
     NodeRole,
     /// It is only for those that have no other credentials.
     LastResort,
-    Role(String),
+    /// For a pod that names none.
+    GivenRole(String),
+    AllowedRole(String),
     Metadata(String),
     NodeSecret(String),
     /// IAM policies can give access by it.
@@ -51,10 +53,50 @@ pub fn widenings(before: &[&AccessRule], after: &[&AccessRule]) -> Vec<String> {
                 .map(|limit| format!("{limit} of {} no longer holds for all its pods", rule.name)),
         );
     }
+    all.extend(uncovered(before, after));
+    all
+}
+
+/// The first rule with a role wins. So when one goes or moves down, its pods fall to the next, or to a preset.
+fn uncovered(before: &[&AccessRule], after: &[&AccessRule]) -> Vec<String> {
+    let mut all = Vec::new();
+    for (place, next) in after.iter().enumerate() {
+        let Some(fallback) = next.fallback() else {
+            continue;
+        };
+        let is_the_same = |old: &&AccessRule| {
+            old.selector.covers(&next.selector) && old.fallback().as_ref() == Some(&fallback)
+        };
+        let were_ahead = &before[..before.iter().position(is_the_same).unwrap_or(0)];
+        let stood_in_the_way = |old: &&&AccessRule| {
+            old.role.is_some()
+                && old.selector.may_overlap(&next.selector)
+                && old.fallback().as_ref() != Some(&fallback)
+        };
+        for old in were_ahead.iter().filter(stood_in_the_way) {
+            if !old
+                .covering(&after[..place])
+                .any(|ahead| ahead.role.is_some())
+            {
+                all.push(format!(
+                    "pods of {} may now get {fallback}, by {}",
+                    old.name, next.name
+                ));
+            }
+        }
+    }
     all
 }
 
 impl AccessRule {
+    /// What it gives to a pod that has no other role.
+    fn fallback(&self) -> Option<Grant> {
+        let role = self
+            .role
+            .as_ref()
+            .map(|role| Grant::GivenRole(role.to_string()));
+        role.or(self.is_last_resort.then_some(Grant::LastResort))
+    }
     /// Those `others` that match every pod that this one does.
     fn covering<'a>(&self, others: &[&'a Self]) -> impl Iterator<Item = &'a Self> {
         others
@@ -64,17 +106,17 @@ impl AccessRule {
     }
 
     fn grants(&self) -> impl Iterator<Item = Grant> {
-        let exemption = if self.is_last_resort {
-            Grant::LastResort
-        } else {
-            Grant::NodeRole
-        };
-        let roles = self.role.iter().chain(&self.allow);
+        let is_always_exempt = self.exempt && !self.is_last_resort;
         let globs = self.metadata.iter().flat_map(|list| &list.globs);
         let secrets = self.metadata.iter().flat_map(|list| list.secret_names());
         let tags = self.session.tags.iter();
-        (self.exempt.then_some(exemption).into_iter())
-            .chain(roles.map(|role| Grant::Role(role.to_string())))
+        (is_always_exempt.then_some(Grant::NodeRole).into_iter())
+            .chain(self.fallback())
+            .chain(
+                self.allow
+                    .iter()
+                    .map(|role| Grant::AllowedRole(role.to_string())),
+            )
             .chain(globs.map(|glob| Grant::Metadata(glob.to_string())))
             .chain(secrets.map(Grant::NodeSecret))
             .chain(tags.map(|(key, value)| Grant::Tag(format!("{key}={value}"))))
@@ -92,7 +134,7 @@ impl Grant {
         let is_arn = |role: &str| role.to_lowercase().starts_with("arn:");
         match (self, other) {
             (Self::NodeRole, Self::LastResort) => true,
-            (Self::Role(wide), Self::Role(role)) => {
+            (Self::AllowedRole(wide) | Self::GivenRole(wide), Self::AllowedRole(role)) => {
                 is_arn(wide) == is_arn(role) && Glob::new(wide).matches(role)
             }
             (Self::Metadata(wide), Self::Metadata(path)) => Glob::new(wide).matches(path),
@@ -105,7 +147,7 @@ impl fmt::Display for Grant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NodeRole | Self::LastResort => write!(f, "the node's role"),
-            Self::Role(role) => write!(f, "the role {role}"),
+            Self::GivenRole(role) | Self::AllowedRole(role) => write!(f, "the role {role}"),
             Self::Metadata(path) => write!(f, "the metadata {path}"),
             Self::NodeSecret(secret) => write!(f, "the node's {secret}"),
             Self::Tag(tag) => write!(f, "the session tag {tag}"),

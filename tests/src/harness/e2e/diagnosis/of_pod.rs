@@ -77,6 +77,12 @@ fn cases() -> Vec<Case> {
             fetch,
             "pod template",
         ),
+        case(
+            "served",
+            app("both").env("AWS_CONTAINER_CREDENTIALS_FULL_URI", "http://x"),
+            fetch,
+            "fell back",
+        ),
         curable("path_blocked", app("tagged"), read_tag, TEAM_TAG),
         case("never_called", app("idle"), nothing, "never asked"),
         case(

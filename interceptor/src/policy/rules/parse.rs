@@ -114,7 +114,7 @@ fn list(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>> {
     );
     match yaml::documents(text, duplicate_keys)?.as_mut_slice() {
         [Value::Array(list)] => Ok(std::mem::take(list)),
-        [values @ Value::Object(_)] => of_chart_values(values),
+        [file @ Value::Object(_)] => under_key(file),
         _ => bail!("there must be one list of rules; for none, write `rules: []`"),
     }
 }
@@ -148,17 +148,11 @@ fn all(source: &RuleSource, text: &str) -> Result<Vec<AccessRule>> {
     Ok(rules)
 }
 
-/// In the chart's order: the administrator's own, and then those that the inventory suggested.
-fn of_chart_values(values: &mut Value) -> Result<Vec<Value>> {
-    let mut list_at = |place| match values.pointer_mut(place).map(Value::take) {
-        None => Ok(None),
-        Some(Value::Null) => Ok(Some(Vec::new())),
-        Some(Value::Array(list)) => Ok(Some(list)),
-        Some(_) => bail!("there is no list under `rules`"),
-    };
-    match [list_at("/rules")?, list_at("/suggested/rules")?] {
-        [None, None] => bail!("there is no list under `rules`"),
-        lists => Ok(lists.into_iter().flatten().flatten().collect()),
+fn under_key(file: &mut Value) -> Result<Vec<Value>> {
+    match file.get_mut("rules").map(Value::take) {
+        Some(Value::Null) => Ok(Vec::new()),
+        Some(Value::Array(list)) => Ok(list),
+        _ => bail!("there is no list under `rules`"),
     }
 }
 

@@ -353,18 +353,3 @@ fn only_a_change_that_bears_on_a_pods_role_changes_its_fingerprint() {
         fingerprint(&RULES.replace("preview/{", "other/{"), "preview-1/app")
     );
 }
-
-#[test]
-fn chart_values_count_with_their_suggested_rules() {
-    let names = |text: &str| {
-        let rules = AccessRules::parse(text).unwrap();
-        Vec::from_iter(rules.rules.iter().map(|rule| rule.name.to_string()))
-    };
-    let suggested = "suggested: {rules: [{name: seen, match: {namespace: a}, role: x}]}";
-    let own = "rules: [{name: own, match: {namespace: a}, role: z}]";
-    assert_eq!(names(suggested), ["the rule seen"]);
-    assert_eq!(
-        names(&format!("{suggested}\n{own}")),
-        ["the rule own", "the rule seen"]
-    );
-}

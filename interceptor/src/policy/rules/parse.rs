@@ -85,7 +85,7 @@ struct WrittenSession {
 }
 
 impl AccessRules {
-    /// From a list of rules, or from chart values that have one under `rules`.
+    /// From a list of rules, by itself or under `rules`.
     pub fn parse(text: &str) -> Result<Self, InvalidRules> {
         Self::parse_from(&RuleSource::Chart, text)
     }

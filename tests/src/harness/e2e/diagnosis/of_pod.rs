@@ -366,12 +366,9 @@ pub fn that_does_not_run(clinic: &Clinic) -> Result<()> {
         .with("spec.nodeSelector.size", "huge")
         .create(api)?;
     eventually(20, || {
-        clinic.diagnoses(
-            "deploy/cart -n shop",
-            "not_started",
-            &["not scheduled", "selector"],
-        )
+        clinic.diagnoses("deploy/cart", "not_started", &["not scheduled", "selector"])
     })?;
+    clinic.diagnoses("deploy/cart -n shop", "served", &[])?;
     pod("shop/unpulled")
         .role("app")
         .with("spec.containers.0.image", "local/absent:1")

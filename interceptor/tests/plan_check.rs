@@ -179,6 +179,7 @@ fn what_widens_access_is_a_finding_and_comes_first() -> Result<()> {
             in_shop("allow: ['*'], role: admin"),
             "the role admin",
         ),
+        (nothing(), "rbac: {create: false}".into(), "--rule-sources"),
         (nothing(), "enabled: false".into(), "enabled"),
         (
             "startupTaint: starting".into(),
@@ -274,6 +275,8 @@ fn a_rule_that_goes_or_moves_down_uncovers_the_next() -> Result<()> {
 fn what_cannot_be_shown_to_be_safe_does_not_pass() -> Result<()> {
     let words = "--check --base 0 --values 1";
     exits(plan(words, &["", GOOD])?, 2, "0 is empty");
+    let tagging = "rules: [{name: a, match: {namespace: shop}, session: {tags: {access: read}}}]";
+    exits(plan(words, &[tagging, "{}"])?, 1, "the session tag access");
     exits(
         plan(words, &["{}", "tolerations: []"])?,
         1,

@@ -15,6 +15,7 @@ data:
     - {name: own, match: {namespace: "*"}, allow: ["own/{namespace}/{service-account}"]}
     - {name: teams, match: {namespaceLabels: {team: "*"}}, allow: ["team/{namespace-label:team}/*"]}
     - {name: batch, match: {namespace: shop, serviceAccount: "job-*", podLabels: {tier: batch}}, role: reports}
+    - {name: open, match: {namespace: bank}, allow: ["ledger*"]}
     - {name: incident, match: {namespace: denied}, deny: true}
     - {name: cni, match: {namespace: net, serviceAccount: cni}, exempt: true}
 ---
@@ -146,6 +147,7 @@ fn a_name_alone_is_found_under_any_path_and_in_any_case() -> Result<()> {
         ways("api", "")?,
         [
             &format!("* api [] {by_template}/*/api"),
+            "bank * [] the rule team/open, as ledger*/api",
             "shop * [] the rule team/teams, as team/pay/api",
             &format!("shop api [] {by_template}/shop/api"),
             WIDE,

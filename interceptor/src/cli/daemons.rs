@@ -31,9 +31,9 @@ use crate::{
 /// The labels by which our pods are found.
 pub const NAME: &str = "app.kubernetes.io/name";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
-/// No agent could run on nodes of these kinds.
+/// Every node but those of the kinds that the chart passes by.
 const COULD_HAVE_AGENT: &str =
-    "eks.amazonaws.com/compute-type notin (fargate,hybrid),kubernetes.io/os!=windows";
+    "eks.amazonaws.com/compute-type notin (fargate,hybrid,auto),kubernetes.io/os!=windows";
 
 /// Each is a connection through the API server to a kubelet.
 pub const DAEMONS_AT_ONCE: usize = 64;

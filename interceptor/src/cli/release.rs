@@ -22,6 +22,8 @@ pub struct Release {
     /// The newest agent's.
     pub agent: PodSpec,
     server: Option<PodSpec>,
+    /// Whether other agents have other flags, as in a rollout.
+    pub is_mixed: bool,
 }
 
 impl Release {
@@ -50,20 +52,27 @@ impl Release {
 
     /// Of two pods of one account, the later counts.
     fn all_of(pods: impl Iterator<Item = (String, PodSpec)>) -> Vec<Self> {
-        let by_account: BTreeMap<_, _> = pods
-            .filter_map(|(namespace, spec)| {
-                Some(((namespace, spec.service_account_name.clone()?), spec))
-            })
-            .collect();
-        let release = |((namespace, name), agent): (&(String, String), &PodSpec)| {
-            flags_after("agent", agent)?;
+        let mut by_account = BTreeMap::<_, Vec<_>>::new();
+        for (namespace, spec) in pods {
+            let account = spec.service_account_name.clone().unwrap_or_default();
+            by_account
+                .entry((namespace, account))
+                .or_default()
+                .push(spec);
+        }
+        let release = |((namespace, name), agents): (&(String, String), &Vec<PodSpec>)| {
+            let agent = agents.last()?;
+            let flags = flags_after("agent", agent)?;
             Some(Self {
                 rules: RulesConfigMap::of_release(namespace, name),
                 follows_other_sources: is_on(agent, "INTERCEPTOR_RULE_SOURCES"),
                 agent: agent.clone(),
                 server: by_account
                     .get(&(namespace.clone(), format!("{name}-server")))
-                    .cloned(),
+                    .and_then(|servers| servers.last().cloned()),
+                is_mixed: agents
+                    .iter()
+                    .any(|other| flags_after("agent", other) != Some(flags)),
             })
         };
         by_account.iter().filter_map(release).collect()
@@ -71,18 +80,23 @@ impl Release {
 
     /// As its pods have them.
     pub fn flags(&self) -> DaemonFlags {
-        let mut agent = flags_after("agent", &self.agent)
-            .unwrap_or_default()
-            .to_vec();
-        if is_on(&self.agent, "INTERCEPTOR_WEB_IDENTITY") {
-            agent.push("--web-identity".into());
-        }
+        // A flag wins over its variable.
+        let flags_of = |pod: &PodSpec, command: &str| {
+            let switches = [
+                ("INTERCEPTOR_WEB_IDENTITY", "--web-identity"),
+                ("INTERCEPTOR_RULE_SOURCES", "--rule-sources"),
+            ];
+            let on = switches
+                .into_iter()
+                .filter(|(variable, _)| is_on(pod, variable));
+            let typed = flags_after(command, pod)?.iter().cloned();
+            Some(Vec::from_iter(on.map(|(_, flag)| flag.into()).chain(typed)))
+        };
+        let agent = flags_of(&self.agent, "agent").unwrap_or_default();
         let uses_server = arguments::peek(&agent, "--server-directory").is_some();
         let server = self.server.as_ref().filter(|_| uses_server);
         DaemonFlags {
-            server: server
-                .and_then(|server| flags_after("server", server))
-                .map(Into::into),
+            server: server.and_then(|server| flags_of(server, "server")),
             agent,
             dialect: None,
         }

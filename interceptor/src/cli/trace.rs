@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{
@@ -131,18 +132,20 @@ impl Trace {
             .keys
             .retain(|key| seen.insert((key.access_key_id.clone(), key.pod_uid.clone())));
 
-        let late =
-            coverage::beginning(&trace.coverage).filter(|&(since, _)| Some(since) > query.since);
-        let late = late.map(|(since, node)| {
-            format!("Before {since:.0}, the records are not whole: that of {node} begins then.")
-        });
-        trace.not_known.extend(late);
-        trace.not_known.extend(coverage::limits(
-            &trace.coverage,
-            query.since,
-            query.namespace.as_deref(),
-        ));
+        let gaps = trace.gaps(query.since, query.namespace.as_deref());
+        trace.not_known.extend(gaps);
         trace
+    }
+
+    /// What the records lack from that time on, one sentence for each.
+    pub fn gaps(&self, since: Option<Timestamp>, namespace: Option<&str>) -> Vec<String> {
+        let late = coverage::beginning(&self.coverage).filter(|&(start, _)| Some(start) > since);
+        let late = late.map(|(start, node)| {
+            format!("Before {start:.0}, the records are not whole: that of {node} begins then.")
+        });
+        late.into_iter()
+            .chain(coverage::limits(&self.coverage, since, namespace))
+            .collect()
     }
 
     fn add(&mut self, node: &str, answer: Result<FoundKeys>) {

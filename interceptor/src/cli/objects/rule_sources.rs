@@ -116,6 +116,13 @@ impl RuleSources {
         self
     }
 
+    /// The same, for daemons that follow no other source.
+    #[must_use]
+    pub fn only_charts(mut self) -> Self {
+        self.texts.retain(|source, _| *source == RuleSource::Chart);
+        self
+    }
+
     /// What an agent that has the rules `before` would make of them, and why it would refuse any.
     pub fn applied_to(&self, before: &RulesInForce) -> (RulesInForce, Vec<anyhow::Error>) {
         let editions: Vec<_> = (self.texts.iter())

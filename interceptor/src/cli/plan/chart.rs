@@ -119,6 +119,7 @@ impl Values {
 
     fn of_both(&self) -> Vec<String> {
         let mut flags = self.by(OF_BOTH);
+        flags.extend(self.follow_other_sources().then(|| "--rule-sources".into()));
         flags.extend(self.if_off("/namespaceAnnotations", "--namespace-annotations=false"));
         flags.extend(extra_args(&self.0["extraArgs"]));
         flags

@@ -36,17 +36,17 @@ pub fn between(before: &Settings, after: &Settings) -> Vec<SettingChange> {
 }
 
 /// Of the values that are no flags, but can leave a node without an agent, or change what one does.
-pub fn beyond_flags(
-    Values(before): &Values,
-    Values(after): &Values,
-) -> impl Iterator<Item = SettingChange> {
+pub fn beyond_flags(base: &Values, values: &Values) -> impl Iterator<Item = SettingChange> {
+    let (Values(before), Values(after)) = (base, values);
     let opens = |key: &&str| match *key {
         "enabled" => after[key] == false,
+        "rbac" => base.follow_other_sources() && !values.follow_other_sources(),
         "onUninstall" => after[key] == "detach",
         _ => true,
     };
     let keys = [
         "enabled",
+        "rbac",
         "onUninstall",
         "nodeSelector",
         "tolerations",
@@ -75,6 +75,7 @@ fn widens(name: &str, old: &BTreeSet<String>, new: &BTreeSet<String>) -> bool {
         | "harmless-metadata"
         | "api-insecure" => new.contains("true"),
         "startup-taint" | "server-directory" => new.is_empty(),
+        "rule-sources" => old.contains("true"),
         "uplink-guard" => new.contains("off"),
         "allowed-roles-format" | "permitted-format" => !new.contains("ignore"),
         "allow-metadata"

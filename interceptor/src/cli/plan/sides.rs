@@ -66,7 +66,7 @@ impl Sides {
             values: values_in(&flags.values, IfEmpty::SetNothing)?,
             base: values_in(&flags.base, IfEmpty::Fail)?,
             sources: origin.rule_sources(release.as_ref()).await?,
-            release,
+            release: release.filter(has_readable_flags),
             is_cluster: matches!(origin, Origin::Cluster(_)),
         };
         let planned_flags = inputs.planned()?;
@@ -225,10 +225,29 @@ impl Inputs<'_> {
             Vec::from_iter(files.iter().map(|file| file.display().to_string())).join(" and ");
         let rules = AccessRules::parse(&text(rules))
             .with_context(|| format!("reading the rules of {names}"))?;
+        let follows_others = self
+            .values
+            .as_ref()
+            .is_none_or(Values::follow_other_sources);
+        let sources = if follows_others {
+            sources
+        } else {
+            sources.only_charts()
+        };
         let (planned, faults) = sources.with_charts(rules.text).applied_to(&today);
         faults.into_iter().try_for_each(Err)?;
         Ok((today, planned))
     }
+}
+
+fn has_readable_flags(release: &Release) -> bool {
+    let has_file = arguments::peek(&release.flags().agent, "--config").is_some();
+    if has_file {
+        output::warning(&format!(
+            "{release} has a settings file, so its flags are left out: give them here, as with --config"
+        ));
+    }
+    !has_file
 }
 
 /// Neither kube2iam nor kiam has these.

@@ -79,6 +79,11 @@ impl Values {
         lists.into_iter().filter_map(Value::as_array).flatten()
     }
 
+    /// Whether the daemons may read rules besides the chart's, and so revocations.
+    pub fn follow_other_sources(&self) -> bool {
+        self.0["rbac"]["create"] == true || self.0["rbac"]["ruleSources"] == true
+    }
+
     /// As the chart puts them in its ConfigMap.
     pub fn rules(&self) -> Vec<Value> {
         self.both("rules").cloned().collect()

@@ -32,16 +32,23 @@ pub async fn unconfirmed(
     subject: &Subject,
     wanted: Wanted,
     patience: Duration,
+) -> BTreeMap<String, String> {
+    // The change has been made, so an error here must not read as its failure.
+    let doubts = doubts_after(way, subject, wanted, patience).await;
+    doubts.unwrap_or_else(|error| [("every node".into(), format!("{error:#}"))].into())
+}
+
+async fn doubts_after(
+    way: &Way,
+    subject: &Subject,
+    wanted: Wanted,
+    patience: Duration,
 ) -> Result<BTreeMap<String, String>> {
     let deadline = Instant::now() + patience;
     let mut confirmed = HashSet::new();
     loop {
         // Listed each time, since an agent may be replaced meanwhile.
-        let mut agents = match way.agents(None).await {
-            Ok(agents) => agents,
-            // The change has been made, so this must not read as its failure.
-            Err(error) => return Ok([("every node".into(), format!("{error:#}"))].into()),
-        };
+        let mut agents = way.agents(None).await?;
         let bare = way.nodes_without(&agents).await?;
         agents.retain(|agent| !confirmed.contains(agent.node()));
         let mut servers = way.servers().await?;

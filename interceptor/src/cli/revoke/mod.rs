@@ -30,6 +30,7 @@ use crate::{
         record::{GivenKey, KeyQuery},
         report::{Holder, SessionName},
     },
+    policy::Sessions,
     support::clock,
 };
 
@@ -75,6 +76,8 @@ struct Report {
     unconfirmed: Option<BTreeMap<String, String>>,
     /// The nodes that have not said what their pods hold.
     unanswered: Vec<String>,
+    /// What the nodes' records lack, of the time in which a valid key could have been given.
+    gaps: Vec<String>,
 }
 
 /// Returns whether every node has answered, and has confirmed the change.
@@ -91,10 +94,10 @@ pub async fn run(flags: &Flags) -> Result<bool> {
                 .await?
                 .write(&subject, &target.title())
                 .await?;
-            let unconfirmed = Some(unconfirmed(&way, &subject, Wanted::Revoked, *timeout).await?);
+            let unconfirmed = Some(unconfirmed(&way, &subject, Wanted::Revoked, *timeout).await);
             Report {
                 unconfirmed,
-                ..held_keys(&way.agents(None).await?, &subject).await
+                ..held_keys(&way.agents(None).await.unwrap_or(agents), &subject).await
             }
         }
         Way::Cluster(client) if flags.lift => {
@@ -108,11 +111,12 @@ pub async fn run(flags: &Flags) -> Result<bool> {
                     output::warning(&format!("{} is still revoked", other.target));
                 }
             }
-            let unconfirmed = Some(unconfirmed(&way, &subject, Wanted::Lifted, *timeout).await?);
+            let unconfirmed = Some(unconfirmed(&way, &subject, Wanted::Lifted, *timeout).await);
             Report {
                 cut_off: None,
                 unconfirmed,
                 unanswered: Vec::new(),
+                gaps: Vec::new(),
             }
         }
         Way::Socket(_) if flags.apply || flags.lift => {
@@ -189,11 +193,16 @@ async fn held_keys(agents: &[Daemon], subject: &Subject) -> Report {
         since: Some(clock::now() - MARGIN),
         ..KeyQuery::default()
     };
+    let trace = Trace::of(agents, &query).await;
+    let gaps = trace.gaps(
+        Some(clock::now() - *Sessions::DURATIONS.end()),
+        Some(&subject.namespace),
+    );
     let Trace {
         keys,
         mut unanswered,
         ..
-    } = Trace::of(agents, &query).await;
+    } = trace;
     let mut running = Vec::new();
     for (agent, answer) in agents
         .iter()
@@ -218,6 +227,7 @@ async fn held_keys(agents: &[Daemon], subject: &Subject) -> Report {
         cut_off: Some(cut_off),
         unconfirmed: None,
         unanswered,
+        gaps,
     }
 }
 
@@ -242,7 +252,7 @@ fn text(report: &Report, target: &str) -> String {
         parts.push(cut_off.as_text());
         let gone = "Keys that were given on a node that no longer exists. Those are in the audit log, if you keep that.";
         parts.push(output::not_known(
-            &[&report.unanswered[..], &[gone.into()]].concat(),
+            &[&report.unanswered[..], &report.gaps, &[gone.into()]].concat(),
         ));
     }
     let done = match report.cut_off {

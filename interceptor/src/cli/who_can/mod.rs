@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use self::ways::{Goal, Way};
 use super::{
+    coverage,
     daemon_flags::Settings,
     objects::{OriginFlags, Side},
     output::{self, BAD, NOTE, Output, PLAIN, paint, table},
@@ -43,12 +44,12 @@ pub struct Flags {
 struct Answer {
     role: String,
     ways: Vec<Way>,
-    /// False if a source of rules is invalid, so that agents may have ways in force that cannot be read here.
+    /// False if agents may have rules or flags in force that were not read here.
     is_whole: bool,
     not_known: Vec<String>,
 }
 
-/// Returns whether every source of rules could be read.
+/// Returns whether the answer is whole.
 pub async fn run(flags: &Flags) -> Result<bool> {
     let origin = flags.origin.open().await?;
     let release = origin.release().await?.context(
@@ -90,9 +91,25 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         .iter()
         .map(|fault| format!("Agents may have earlier rules in force: {fault:#}"));
     answer.not_known.splice(..0, unread);
-    answer.is_whole = faults.is_empty();
+    answer.not_known.extend(release.is_mixed.then(|| "The agents' flags differ, as in a rollout. This goes by the newest, so ask again when it has ended.".into()));
+    answer.not_known.extend(by_labels(&side));
+    answer.is_whole = faults.is_empty() && !release.is_mixed;
     flags.output.show(&answer, text);
-    Ok(faults.is_empty())
+    Ok(answer.is_whole)
+}
+
+/// No namespace is made up with labels, since only administrators should be able to set those.
+fn by_labels(side: &Side) -> Option<String> {
+    let rules = side
+        .rules
+        .all()
+        .filter(|rule| !rule.namespace_label_keys().is_empty());
+    let names: Vec<_> = rules
+        .filter_map(|rule| rule.name.named().map(String::from))
+        .collect();
+    (!names.is_empty()).then(|| {
+        format!("Namespaces are taken with the labels that they have. With others, they could come by the rules {}.", coverage::some_of(&names))
+    })
 }
 
 fn to_role(side: &Side, settings: &Settings, typed: &str) -> Result<Answer> {
@@ -156,7 +173,7 @@ fn to_node_role(side: &Side, settings: &AgentFlags) -> Result<Answer> {
     );
     let not_known = [
         "A privileged pod, or one with the node's processes or files, is root there and can take its role.",
-        "A rule may name the node's role like any other: run who-can with that name too.",
+        "A rule may name the node's role like any other, or allow every role of its account: run who-can with that role's ARN too.",
         "Pods that ran before their node was guarded, and add-ons that are spared, are in `interceptor status`.",
     ];
     Ok(Answer {
@@ -195,7 +212,7 @@ fn text(
     if !is_whole {
         parts.push(paint(
             BAD,
-            "A source of rules is invalid, so there may be ways that are not listed here.",
+            "There may be ways that are not listed here: see below.",
         ));
     }
     if !ways.is_empty() {

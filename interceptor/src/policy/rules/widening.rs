@@ -27,6 +27,8 @@ enum Grant {
 enum Limit<'a> {
     Denial,
     SessionPolicy(&'a Narrowing),
+    /// It may be all that keeps a later rule's value for that key from counting.
+    Tag(String),
 }
 
 /// One sentence for each grant that is new to some pod, and for each limit that some pod is rid of.
@@ -124,7 +126,16 @@ impl AccessRule {
 
     fn limits(&self) -> impl Iterator<Item = Limit<'_>> {
         let policy = self.session.narrowing.iter().map(Limit::SessionPolicy);
-        self.deny.then_some(Limit::Denial).into_iter().chain(policy)
+        let tags = self
+            .session
+            .tags
+            .iter()
+            .map(|(key, _)| Limit::Tag(key.to_lowercase()));
+        self.deny
+            .then_some(Limit::Denial)
+            .into_iter()
+            .chain(policy)
+            .chain(tags)
     }
 }
 
@@ -157,9 +168,10 @@ impl fmt::Display for Grant {
 
 impl fmt::Display for Limit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Denial => "the denial",
-            Self::SessionPolicy(_) => "the session policy",
-        })
+        match self {
+            Self::Denial => write!(f, "the denial"),
+            Self::SessionPolicy(_) => write!(f, "the session policy"),
+            Self::Tag(key) => write!(f, "the session tag {key}"),
+        }
     }
 }

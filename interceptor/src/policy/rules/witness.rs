@@ -111,6 +111,15 @@ impl Policy {
             annotations.flat_map(|text| text.split(|mark| "\"'[](),|^$ \n".contains(mark)));
         let spelt = |pattern: String| {
             let (path, last) = pattern.split_at(pattern.rfind('/').map_or(0, |slash| slash + 1));
+            // A `*` can match a slash too.
+            let is_open = last.len() > 1
+                && last.ends_with('*')
+                && !wildmatch::WildMatch::new(last).matches(name);
+            let path = if is_open {
+                format!("{pattern}/")
+            } else {
+                path.into()
+            };
             let path = path
                 .replace(".*", "*")
                 .replace('*', "any0")

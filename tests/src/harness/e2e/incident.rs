@@ -126,7 +126,11 @@ impl Incident {
 
         self.succeeds(
             "revoke shop/cart-7d9f8",
-            &["*:cart-7d9f8", "Nothing has been changed"],
+            &[
+                "*:cart-7d9f8",
+                "the records are not whole",
+                "Nothing has been changed",
+            ],
         )?;
         self.suspects[1].gets("cart")?;
         self.succeeds(

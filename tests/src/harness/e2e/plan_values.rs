@@ -43,6 +43,7 @@ fn choices() -> Value {
         "startupTaint": ["starting"],
         "listenerPort": [61170, null],
         "log": [{"level": "debug"}, {"format": "json"}],
+        "rbac": [{"create": false}, {"ruleSources": true}],
         "metrics": [{"port": 9000}],
         "extraArgs": [["--sts-rate=5", "--allow-metadata", "meta-data/tags*"], {"sts-rate": 1_000_000, "host-cgroup": ["/a", "/b"]}, {"namespace-restrictions": false, "session-policies": "", "sts-rate": 7}, null],
         "server": [{"enabled": true, "webIdentity": true}, {"enabled": true, "assumeRoleArn": "hub", "port": 9611, "tlsSecret": "tls"}, {"enabled": true, "extraArgs": ["--session-duration=20m"], "metricsPort": 9001}, {"enabled": false, "webIdentity": false}],

@@ -31,6 +31,8 @@ const NODE: &str = "node";
 
 /// Enough to meet each kind of fault several times.
 const QUICK_SEEDS: Range<u64> = 0..60;
+/// A worse agent starts while the one on duty is slow to come back from a crash. Few seeds have that.
+const SLOW_PREDECESSOR: u64 = 43_210;
 const STEPS: usize = 60;
 /// A seed fixes the steps. Which of two ready tasks runs first is tokio's choice, so one run may miss a race.
 const REPLAYS: usize = 50;
@@ -45,7 +47,7 @@ fn policy(flags: &CommonFlags) -> Policy {
 /// `SEEDS=7` replays one, and `SEEDS=0..100000` runs many.
 fn seeds() -> Box<dyn Iterator<Item = u64>> {
     let Ok(typed) = env::var("SEEDS") else {
-        return Box::new(QUICK_SEEDS);
+        return Box::new(QUICK_SEEDS.chain([SLOW_PREDECESSOR]));
     };
     let number = |text: &str| text.parse().expect("SEEDS is N, or N..M");
     match typed.split_once("..") {

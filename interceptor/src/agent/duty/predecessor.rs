@@ -91,7 +91,8 @@ impl Predecessor {
             }
             let deadline = *deadline.get_or_insert(Instant::now() + COMEBACK);
             if !self.socket.exists() || Instant::now() > deadline {
-                return None;
+                // One that is slow to go on duty again may still say whom it serves.
+                return account;
             }
             sleep(ASK_AGAIN).await;
         }

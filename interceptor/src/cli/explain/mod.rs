@@ -122,7 +122,8 @@ impl Inquiry<'_> {
             pods.iter()
                 .try_for_each(|found| found.pod.check_container(name))?;
         }
-        let explained = stream::iter(&pods).map(|found| self.of_pod(client, found));
+        let explained = stream::iter(&pods)
+            .map(async |found| with_account(self.of_pod(client, found).await, client, found).await);
         match Explanation::worst(explained.buffered(DAEMONS_AT_ONCE).collect().await) {
             Some(explanation) => Ok(explanation),
             None => self
@@ -162,19 +163,17 @@ impl Inquiry<'_> {
                 return from_namespace::explain(client, found, &error, Some(certain)).await;
             }
             Err(error) => {
-                let explanation = from_namespace::explain(client, found, &error, None).await;
-                return with_account(explanation, client, found).await;
+                return from_namespace::explain(client, found, &error, None).await;
             }
         };
         let asked = self.question(&pod.namespace, pod.name.clone(), Some(pod.uid.clone()));
         match agent.ask::<Explanation>(&asked).await {
-            Ok(explanation) => with_account(with_object(explanation, found), client, found).await,
+            Ok(explanation) => with_object(explanation, found),
             Err(error) => {
                 let why =
                     || format!("its node's agent is not ready, and does not answer: {error:#}");
                 let certain = (!agent.is_ready()).then(|| Finding::new(Cause::AgentSilent, why()));
-                let explanation = from_namespace::explain(client, found, &error, certain).await;
-                with_account(explanation, client, found).await
+                from_namespace::explain(client, found, &error, certain).await
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::{
         daemon_flags::DISCOVERED_ROLE,
         objects::{self, Side, workloads::Workload},
     },
-    compat::{self, Profile},
+    compat::Profile,
     formats::report::PlannedWorkload,
     model::{Pod, Request},
     policy::{Decision, OwnDecision, Permitted, Refusal},
@@ -91,11 +91,10 @@ impl Lot {
 }
 
 impl Today<Side> {
-    fn lot(&self, Workload { object, pod, .. }: &Workload) -> Lot {
+    fn lot(&self, workload: &Workload) -> Lot {
+        let pod = &workload.pod;
         // It runs where kiam's agent does not.
-        let is_server = || {
-            compat::is_kiam_server(&pod.service_account) || previous_tool::is_kiam_server(object)
-        };
+        let is_server = || previous_tool::is_kiam_server(workload);
         match self {
             Self::Unknown => Lot::named(UNKNOWN),
             Self::OtherProfile(side) | Self::Ours(side) => Lot::ours(side, pod),

@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use crate::{
     cli::{
         daemon_flags::DaemonFlags,
-        objects::{Origin, namespace_of, title},
+        objects::{Origin, namespace_of, title, workloads::Workload},
         output,
     },
-    compat::{Profile, Translation},
+    compat::{self, Profile, Translation},
     settings::{Namespaced, arguments},
 };
 
@@ -165,8 +165,9 @@ impl PreviousTool {
 }
 
 /// Whether it runs kiam's server.
-pub fn is_kiam_server(object: &Value) -> bool {
-    Part::of(object).is_ok_and(|part| part.is_server)
+pub fn is_kiam_server(Workload { object, pod, .. }: &Workload) -> bool {
+    compat::is_kiam_server(&pod.service_account)
+        || Part::of(object).is_ok_and(|part| part.is_server)
 }
 
 /// A DaemonSet, or else a Deployment.

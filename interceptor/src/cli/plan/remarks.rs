@@ -9,7 +9,6 @@ use super::{
 };
 use crate::{
     cli::objects::{Side, workloads::Workload},
-    compat,
     formats::Cause,
     model::Bypass,
     policy::Platform,
@@ -81,14 +80,9 @@ fn of_bypass(bypass: &Bypass) -> Option<Remark> {
     })
 }
 
-fn of_node_role(
-    Workload { object, pod, .. }: &Workload,
-    side: &Side,
-    role: &str,
-) -> Option<Remark> {
+fn of_node_role(workload: &Workload, side: &Side, role: &str) -> Option<Remark> {
+    let pod = &workload.pod;
     let is_left_out = role == NO_ROLE && side.policy.matched(side.facts(pod)).denial().is_none();
-    let is_kiam_server =
-        || compat::is_kiam_server(&pod.service_account) || previous_tool::is_kiam_server(object);
     Some(match role {
         _ if is_left_out
             && Platform::any_has(pod)
@@ -99,7 +93,7 @@ fn of_node_role(
                 "it is an add-on, which needs the node's role: set `platform`, or give --platform here too",
             )
         }
-        _ if is_left_out && is_kiam_server() => Remark::finding(
+        _ if is_left_out && previous_tool::is_kiam_server(workload) => Remark::finding(
             "it is kiam's server, which needs the node's role until the last node has moved: exempt it",
         ),
         _ if !pod.host_network => return None,

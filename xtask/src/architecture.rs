@@ -5,7 +5,10 @@ use std::fmt;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::tools::{self, Source, Tool, tool};
+use crate::{
+    ebpf,
+    tools::{self, Source, Tool, tool},
+};
 
 /// Named as images and Debian name them.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -36,9 +39,7 @@ impl Architecture {
             return Ok(());
         }
         let target = self.target();
-        cmd!(sh, "rustup --quiet target add {target}")
-            .quiet()
-            .run()?;
+        provide_standard_library(sh, target)?;
         let linker = self.cross_compiler();
         tools::ensure(sh, &linker)?;
         let variable = format!(
@@ -66,6 +67,17 @@ impl Architecture {
             "that cross-compiler, with a static glibc",
         )
     }
+}
+
+/// Installs it for another `target`. Where rustup cannot, this shell's cargo builds it from source.
+pub fn provide_standard_library(sh: &Shell, target: &str) -> Result<()> {
+    let install = cmd!(sh, "rustup --quiet target add {target}");
+    if install.quiet().ignore_stderr().run().is_err() {
+        sh.set_var("RUSTC_BOOTSTRAP", "1");
+        sh.set_var("CARGO_UNSTABLE_BUILD_STD", "std,panic_abort");
+        sh.set_var("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::rust_library(sh)?);
+    }
+    Ok(())
 }
 
 impl fmt::Display for Architecture {

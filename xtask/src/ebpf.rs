@@ -120,7 +120,8 @@ fn toolchain(sh: &Shell) -> Result<Option<&'static str>> {
     Ok(Some(RUST))
 }
 
-fn rust_library(sh: &Shell) -> Result<PathBuf> {
+/// The source of the standard library.
+pub fn rust_library(sh: &Shell) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let in_sysroot = Path::new(&cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
     let prefix = tools::cache()?.join("rust-src");

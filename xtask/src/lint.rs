@@ -75,7 +75,7 @@ pub fn check_macos(sh: &Shell) -> Result<()> {
     // ring has C in it, and Zig has the system's headers.
     const ZIG: Tool = tool("zig", Source::Conda("zig", &["zig"]), "Zig (ziglang.org)");
     tools::ensure(sh, &ZIG)?;
-    cmd!(sh, "rustup --quiet target add {TARGET}").run()?;
+    crate::architecture::provide_standard_library(sh, TARGET)?;
     cmd!(
         sh,
         "cargo check --quiet --locked --package interceptor --target {TARGET}"

@@ -42,12 +42,10 @@ pub const fn tool(program: &'static str, source: Source, otherwise: &'static str
     }
 }
 
-/// conda-forge's package of the control plane.
-pub const KUBERNETES_SERVER: &str = "kubernetes-server=1.34";
 const KUBERNETES: Source = Source::Conda(
     "kubernetes",
     &[
-        KUBERNETES_SERVER,
+        "kubernetes-server=1.34",
         "kubernetes-node=1.34",
         "kubernetes-client=1.34",
         "kubernetes-helm",

@@ -98,8 +98,11 @@ fn outside(job: Job) -> Result<ExitCode> {
         }
         Job::Demo | Job::SharedApi | Job::HostNode { .. } | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
-            // Several may run at once.
-            let logs = stage::Logs::new(&format!("{}-{}", args[0], std::process::id()))?;
+            let logs = stage::Logs::new(&match job {
+                Job::SharedApi => args[0].clone(),
+                // Several may run at once.
+                _ => format!("{}-{}", args[0], std::process::id()),
+            })?;
             eprintln!(
                 "==> Starting a sealed cluster (its logs are in {})",
                 logs.0.display()

@@ -159,6 +159,10 @@ fn run_in_turn(suite: &str, scenario: &Scenario) -> Result<Completion, Failed> {
 
 /// The same, with one API server for each scenario that runs at a time.
 pub fn run_sharing_apis(suite: &'static str, chosen: &Chosen) -> Result<()> {
+    if let Some(lent) = shared_api::folder() {
+        IDLE_APIS.lock().push(lent);
+        return run_with(suite, chosen, 1);
+    }
     let most = if seal::in_vm() { 1 } else { AT_ONCE };
     let at_once = most.min(chosen.scenarios.len());
     let logs = (0..at_once).map(|number| stage::Logs::new(&format!("shared-api-{number}")));

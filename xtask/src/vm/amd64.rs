@@ -73,6 +73,7 @@ pub fn run(sh: &Shell, name: Option<&str>, kernel: Option<&str>) -> Result<()> {
             kernel: install_kernel(sh, &root, series)?,
             root: root.clone(),
             emulator: QEMU.program,
+            network: "none".into(),
             kernel_options: KERNEL_OPTIONS,
             payload: payload.clone(),
         };

@@ -1,5 +1,5 @@
 //! Boots Debian with pure cgroup v2 under QEMU, and runs the harness there.
-//! The VM has no network device.
+//! The VM has no way to this machine's network.
 
 pub mod amd64;
 pub mod arm64;
@@ -39,6 +39,8 @@ struct Machine {
     kernel: PathBuf,
     /// QEMU's program and the flags that choose the hardware.
     emulator: &'static str,
+    /// What follows QEMU's `-nic`.
+    network: String,
     kernel_options: &'static str,
     /// Files and folders for `/payload`.
     payload: Vec<PathBuf>,
@@ -107,9 +109,10 @@ impl Machine {
             self.kernel_options
         );
         let emulator = self.emulator.split(' ');
+        let network = &self.network;
         let qemu = cmd!(
             sh,
-            "timeout --foreground 3h {emulator...} -accel tcg -smp 2 -m 6G -nic none -nographic -no-reboot
+            "timeout --foreground 3h {emulator...} -accel tcg -smp 2 -m 6G -nic {network} -nographic -no-reboot
                 -kernel {kernel} -append {options}
                 -drive file={disk},format=raw,if=none,id=root,cache=unsafe -device nvme,drive=root,serial=root"
         );

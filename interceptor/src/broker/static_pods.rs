@@ -131,7 +131,7 @@ impl StaticPods {
             .roster
             .policy
             .interest()
-            .annotations(sandbox.annotations);
+            .annotations(sandbox.annotations.into_iter().collect());
         let pod = Pod {
             // All of them, since it is read only once and later rules may name any.
             labels: sandbox.labels.into_iter().collect(),

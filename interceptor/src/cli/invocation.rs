@@ -5,7 +5,7 @@ use std::env;
 use anyhow::Result;
 use clap::{Arg, Command};
 
-use super::{files, output};
+use super::{output, settings_file};
 use crate::{compat::Profile, settings::arguments};
 
 /// A command line, with its settings file and its profile applied.
@@ -41,7 +41,7 @@ impl Invocation {
         let typed = words.split_off(2);
         #[cfg(target_os = "linux")]
         let typed = [super::node::inherited_flags(subcommand.get_name()), typed].concat();
-        let typed = files::with_settings_file(&typed)?;
+        let typed = settings_file::with_settings_file(&typed)?;
         let profile = arguments::profile(&typed, "--profile").unwrap_or(Profile::Default);
         let dialect = arguments::profile(&typed, "--from")
             .filter(|from| *from != Profile::Default)

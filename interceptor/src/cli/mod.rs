@@ -7,7 +7,6 @@ mod coverage;
 mod daemon_flags;
 mod daemons;
 mod explain;
-mod files;
 mod help;
 mod inspect;
 mod inventory;
@@ -22,6 +21,7 @@ mod progress;
 mod reach;
 mod release;
 mod revoke;
+mod settings_file;
 mod status;
 mod trace;
 mod verify;
@@ -34,7 +34,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 #[cfg(test)]
-pub use self::files::with_settings_file;
+pub use self::settings_file::with_settings_file;
 use self::{
     invocation::Invocation,
     output::Output,

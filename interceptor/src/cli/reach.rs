@@ -4,16 +4,16 @@ use std::{collections::HashSet, env, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use kube::{
-    Client,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::{Client, config::KubeConfigOptions};
 
 use super::{
     daemons::{Daemon, Way},
     output::Output,
 };
-use crate::support::admin::{self, RunDir};
+use crate::{
+    cluster::kubeconfig,
+    support::admin::{self, RunDir},
+};
 
 // For a command about workloads. These are no doc comments, which clap would show in place of the command's own.
 #[derive(clap::Args)]
@@ -96,15 +96,12 @@ impl ClusterFlags {
 
     /// Nothing is sent yet.
     pub async fn client(&self) -> Result<Client> {
-        let file = self
-            .kubeconfig
-            .as_ref()
-            .map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let file = kubeconfig::read(self.kubeconfig.as_deref());
         let options = KubeConfigOptions {
             context: self.context.clone(),
             ..KubeConfigOptions::default()
         };
-        let file = file.context("there is no kubeconfig, and no agent on this machine")?;
+        let file = file.context("there is no agent on this machine, and no usable kubeconfig")?;
         let mut config = kube::Config::from_custom_kubeconfig(file, &options).await?;
         config.connect_timeout = Some(admin::TIMEOUT);
         config.default_retry = false;

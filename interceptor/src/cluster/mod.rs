@@ -6,6 +6,7 @@ mod api;
 pub mod config_map;
 mod directory;
 mod events;
+pub mod kubeconfig;
 mod list;
 pub mod node;
 mod objects;

@@ -12,7 +12,7 @@ use crate::model::{
 /// Chooses what is kept of an object, whose size is its owner's choice.
 pub trait Interest: Send + Sync {
     /// Those of `all` that are worth keeping.
-    fn annotations(&self, all: Texts) -> Texts;
+    fn annotations(&self, all: Few<String>) -> Texts;
     /// Those of `all` that are worth keeping.
     fn pod_labels(&self, all: Texts) -> Texts;
     /// Those of `all` that are worth keeping.
@@ -26,8 +26,8 @@ pub type SharedInterest = Arc<dyn Interest>;
 pub struct Everything;
 
 impl Interest for Everything {
-    fn annotations(&self, all: Texts) -> Texts {
-        all
+    fn annotations(&self, all: Few<String>) -> Texts {
+        all.into_iter().collect()
     }
 
     fn pod_labels(&self, all: Texts) -> Texts {
@@ -71,7 +71,8 @@ pub struct Metadata {
     pub resource_version: String,
     pub creation_timestamp: Option<Timestamp>,
     pub labels: Option<Texts>,
-    annotations: Option<Texts>,
+    /// The API server sorts them, so thousands are read with no search.
+    annotations: Option<Few<String>>,
     owner_references: Vec<Owner>,
 }
 

@@ -10,7 +10,7 @@ use rapidfuzz::distance::osa::BatchComparator;
 use super::{AccessRule, RulesInForce, annotation::LONGEST_VALUE};
 use crate::{
     cluster::Interest,
-    model::{Pod, Texts},
+    model::{Few, Pod, Texts},
 };
 
 /// On a pod: the role that it asks for. A flag can rename it.
@@ -92,12 +92,13 @@ impl Keys {
         if self.is_read(key) {
             return None;
         }
-        let lower = key.to_lowercase();
+        let lower = key.to_ascii_lowercase();
         let could_be_meant = |known: &str| {
             // EKS has many keys of its own that differ from ours only in the first word.
-            let same_family =
-                known.starts_with("eks") == lower.starts_with("eks") || NARROWING.contains(&known);
-            same_family && known.len().abs_diff(key.len()) <= MOST_SLIPS
+            let same_family = || {
+                known.starts_with("eks") == lower.starts_with("eks") || NARROWING.contains(&known)
+            };
+            known.len().abs_diff(key.len()) <= MOST_SLIPS && same_family()
         };
         let candidates = self
             .annotations
@@ -133,7 +134,7 @@ impl Keys {
 
 impl Interest for Keys {
     /// Keeps the keys that are read, and for each the name of one near miss.
-    fn annotations(&self, all: Texts) -> Texts {
+    fn annotations(&self, all: Few<String>) -> Texts {
         let mut kept = Texts::new();
         let mut missed = Vec::new();
         for (key, value) in all {

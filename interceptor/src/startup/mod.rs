@@ -6,12 +6,12 @@
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::KubeConfigOptions;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use crate::{
     aws::{MetadataService, Sts, StsSettings},
-    cluster::Api,
+    cluster::{Api, kubeconfig},
     model::{Base, RoleArn},
     policy::{AccessRule, Discovered, Policy, RulesConfigMap},
     settings::{ApiFlags, AwsFlags, CommonFlags, Namespaced, PolicyFlags},
@@ -35,7 +35,7 @@ pub async fn connect(flags: &ApiFlags) -> Result<Arc<Api>> {
     let mut config = match (&flags.kubeconfig, &flags.api_token, address.clone()) {
         (Some(file), ..) => {
             kube::Config::from_custom_kubeconfig(
-                Kubeconfig::read_from(file)?,
+                kubeconfig::read(Some(file))?,
                 &KubeConfigOptions::default(),
             )
             .await?

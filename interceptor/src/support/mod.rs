@@ -7,6 +7,7 @@ pub mod background;
 pub mod backoff;
 pub mod clock;
 pub mod fair_share;
+pub mod files;
 pub mod http;
 pub mod jwt;
 pub mod limiter;

@@ -76,7 +76,7 @@ impl Predecessor {
     /// Whether it has crashed, and is not on duty again yet. One that stops removes its socket.
     pub async fn is_coming_back(&self, node: &impl Node) -> bool {
         match node.ask::<Outstanding>(&self.socket, &Command::Ready).await {
-            Ok(outstanding) => outstanding.contains_key(START) || outstanding.contains_key(DUTY),
+            Ok(outstanding) => is_starting(&outstanding),
             Err(_) => self.socket.exists(),
         }
     }
@@ -86,7 +86,8 @@ impl Predecessor {
         let mut deadline = None;
         loop {
             let account = Account::of(node, &self.socket).await;
-            if !self.is_coming_back(node).await && account.is_some() {
+            let is_back = |account: &Account| !is_starting(&account.status.waiting_for);
+            if account.as_ref().is_some_and(is_back) {
                 return account;
             }
             let deadline = *deadline.get_or_insert(Instant::now() + COMEBACK);
@@ -97,4 +98,8 @@ impl Predecessor {
             sleep(ASK_AGAIN).await;
         }
     }
+}
+
+fn is_starting(outstanding: &Outstanding) -> bool {
+    outstanding.contains_key(START) || outstanding.contains_key(DUTY)
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::tidy;
 use crate::{
-    cli::files::read_text,
+    support::files::read_text,
     support::yaml::{self, DuplicateKeyPolicy},
 };
 

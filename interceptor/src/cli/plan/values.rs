@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::{
-    cli::{files::read_text, output},
+    cli::output,
+    support::files::read_text,
     support::yaml::{self, DuplicateKeyPolicy},
 };
 

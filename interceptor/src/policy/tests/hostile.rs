@@ -37,7 +37,7 @@ fn a_near_miss_of_a_key_that_narrows_refuses_the_pod() {
             let mut pod = pod(&[("role", "app")]);
             let mut typed = Texts::from_iter(pod.annotations);
             typed.insert(key.into(), "anything".into());
-            pod.annotations = Few::from_iter(policy.interest().annotations(typed));
+            pod.annotations = Few::from_iter(policy.interest().annotations(Few::from_iter(typed)));
             let refusal = Refusal::Misspelt {
                 key: key.into(),
                 meant: meant.into(),
@@ -74,7 +74,7 @@ fn what_is_kept_of_a_huge_object_is_small() {
         .map(|index| (format!("{ROLE}{index}"), "x".repeat(20)))
         .collect();
     all.insert(SESSION_POLICY.into(), "é".repeat(100_000));
-    let kept = interest.annotations(all.clone());
+    let kept = interest.annotations(Few::from_iter(all.clone()));
     assert_eq!(kept.len(), 2);
     assert!(
         (annotation::LONGEST_VALUE + 1..annotation::LONGEST_VALUE + 4)

@@ -199,3 +199,23 @@ spec:
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: pod-logs, hostPath: {path: /var/log/pods, type: DirectoryOrCreate}}
+---
+# Accounts in kube-system share a queue with the scheduler. A fleet's lists of pods must not crowd it out.
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: interceptor
+  labels:
+    app.kubernetes.io/name: interceptor
+    app.kubernetes.io/instance: interceptor
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  # Before kube-system-service-accounts, which has 900.
+  matchingPrecedence: 850
+  priorityLevelConfiguration: {name: workload-low}
+  distinguisherMethod: {type: ByUser}
+  rules:
+    - subjects:
+        - {kind: ServiceAccount, serviceAccount: {name: interceptor, namespace: kube-system}}
+      resourceRules:
+        - {apiGroups: [""], resources: [pods], verbs: [list], clusterScope: true}

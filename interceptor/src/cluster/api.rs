@@ -8,18 +8,30 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::BoxFuture;
+use hyper::{Response, StatusCode, header::RETRY_AFTER};
 use kube::{
     Client, Config,
     api::PostParams,
+    client::ClientBuilder,
     core::{Request, params::GetParams},
 };
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
+use tower::{BoxError, util::MapResultLayer};
+
 use super::{Object, SharedInterest};
 
 /// For a single object. A pod's call may be waiting behind it.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The API server itself asks for 32 s at most.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// The API server has refused a request, and asks for this wait before the next.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the API server answered 429 Too Many Requests, and asks for a wait of {} s", .0.as_secs())]
+pub(super) struct Busy(pub Duration);
 
 /// A collection of the core API group.
 #[derive(Clone)]
@@ -71,7 +83,12 @@ impl Api {
         config.connect_timeout = Some(Duration::from_secs(3));
         // kube's own retries can stall one call for minutes, unseen.
         config.default_retry = false;
-        Self::reached_by(move || Client::try_from(config.clone()))
+        Self::reached_by(move || {
+            let builder = ClientBuilder::try_from(config.clone())?;
+            Ok(builder
+                .with_layer(&MapResultLayer::new(fail_if_busy))
+                .build())
+        })
     }
 
     /// `connect` makes a client with connections of its own.
@@ -143,6 +160,18 @@ impl Api {
     }
 }
 
+/// kube drops a refusal's headers, and priority and fairness names its wait only there.
+fn fail_if_busy<B>(outcome: Result<Response<B>, BoxError>) -> Result<Response<B>, BoxError> {
+    let reply = outcome?;
+    let header = reply.headers().get(RETRY_AFTER);
+    match header.and_then(|seconds| seconds.to_str().ok()?.parse().ok()) {
+        Some(seconds) if reply.status() == StatusCode::TOO_MANY_REQUESTS => {
+            Err(Busy(LONGEST_WAIT.min(Duration::from_secs(seconds))).into())
+        }
+        _ => Ok(reply),
+    }
+}
+
 /// Makes requests for a collection of the core group.
 pub(super) fn collection(namespace: Option<&str>, plural: &str) -> Request {
     Request::new(match namespace {
@@ -166,7 +195,7 @@ pub(super) async fn within<T>(
 pub fn describe(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => {
-            let name = hyper::StatusCode::from_u16(status.code)
+            let name = StatusCode::from_u16(status.code)
                 .ok()
                 .and_then(|status| status.canonical_reason());
             anyhow!(
@@ -175,6 +204,9 @@ pub fn describe(error: kube::Error) -> anyhow::Error {
                 name.unwrap_or_default(),
                 status.message
             )
+        }
+        kube::Error::Service(cause) if let Some(&busy) = cause.downcast_ref::<Busy>() => {
+            busy.into()
         }
         kube::Error::Service(cause) => {
             anyhow!(
@@ -193,7 +225,6 @@ pub fn describe(error: kube::Error) -> anyhow::Error {
 mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-    use hyper::StatusCode;
     use k8s_openapi::api::authentication::v1::TokenReview;
 
     use super::*;
@@ -211,6 +242,23 @@ mod tests {
             async move { http::serve(&http::server(TIMEOUT), stream, review).await }
         }));
         (Api::new(Config::new(url.parse().unwrap())), connections)
+    }
+
+    #[tokio::test]
+    async fn a_refusal_keeps_the_wait_that_its_header_names() {
+        let listener = http::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(http::accept(listener, |stream, _| async move {
+            let refuse = |_| async {
+                let mut reply = http::text(StatusCode::TOO_MANY_REQUESTS, "Too many requests");
+                reply.headers_mut().insert(RETRY_AFTER, 7.into());
+                reply
+            };
+            http::serve(&http::server(TIMEOUT), stream, refuse).await
+        }));
+        let api = Api::new(Config::new(url.parse().unwrap()));
+        let error = api.create(TokenReview::default()).await.unwrap_err();
+        assert_eq!(error.downcast::<Busy>().unwrap().0, Duration::from_secs(7));
     }
 
     #[tokio::test]

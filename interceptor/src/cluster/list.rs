@@ -60,7 +60,7 @@ async fn all<T: Object>(
     interest: &SharedInterest,
 ) -> Result<(Vec<T>, Option<String>)> {
     let mut params = ListParams {
-        // With a limit, older API servers would scan every pod in etcd for this node's.
+        // Before 1.31 a list reads every pod from etcd, and each further page would again.
         limit: resource.fields.is_none().then_some(PAGE),
         field_selector: resource.fields.clone(),
         label_selector: resource.labels.clone(),

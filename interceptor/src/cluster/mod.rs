@@ -6,6 +6,8 @@ mod api;
 pub mod config_map;
 mod directory;
 mod events;
+#[cfg(test)]
+mod fleet_tests;
 pub mod kubeconfig;
 mod list;
 pub mod node;

@@ -44,6 +44,8 @@ pub trait Object: Send + 'static {
     const PLURAL: &'static str;
     /// Whether the API server can leave out all but `metadata`.
     const METADATA_ONLY: bool = true;
+    /// Whether a list takes much of the API server's room, whatever its selector.
+    const IS_COSTLY_TO_LIST: bool = false;
     type Raw: AsRef<Metadata> + Clone + DeserializeOwned + Send;
     fn from_raw(raw: Self::Raw, interest: &SharedInterest) -> Self;
 }
@@ -51,6 +53,7 @@ pub trait Object: Send + 'static {
 impl<T: Object> Object for Versioned<T> {
     const PLURAL: &'static str = T::PLURAL;
     const METADATA_ONLY: bool = T::METADATA_ONLY;
+    const IS_COSTLY_TO_LIST: bool = T::IS_COSTLY_TO_LIST;
     type Raw = T::Raw;
 
     fn from_raw(raw: T::Raw, interest: &SharedInterest) -> Self {
@@ -199,6 +202,7 @@ struct ContainerStatus {
 impl Object for Pod {
     const PLURAL: &'static str = "pods";
     const METADATA_ONLY: bool = false;
+    const IS_COSTLY_TO_LIST: bool = true;
     type Raw = Raw<PodSpec, PodStatus>;
 
     fn from_raw(

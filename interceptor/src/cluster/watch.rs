@@ -2,7 +2,7 @@
 //!
 //! kube's watcher cannot be used: it hides reconnects, so that a dead watch looks like a quiet one.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use futures::{FutureExt, StreamExt, future::BoxFuture};
@@ -18,7 +18,7 @@ use tracing::{info, warn};
 
 use super::{
     Api, Object, Resource, SharedInterest,
-    api::{TIMEOUT, collection, describe, within},
+    api::{Busy, TIMEOUT, collection, describe, within},
     list,
 };
 use crate::{
@@ -93,6 +93,8 @@ impl Watch {
                 interest,
                 report,
                 version: None,
+                list_by: None,
+                failures: 0,
             }
             .run(),
         );
@@ -135,6 +137,13 @@ impl Watch {
             .is_ok_and(|state| state.last_list_worked)
     }
 
+    /// Ends when a list has been asked for, though not before `earliest`.
+    async fn until_asked(self: Arc<Self>, earliest: Instant) {
+        let is_new = |&asked: &u64| asked > self.state.borrow().answered;
+        let _ = self.asked.subscribe().wait_for(is_new).await;
+        sleep_until(earliest).await;
+    }
+
     fn heard(&self) {
         self.state.send_if_modified(|state| {
             state.heard = Instant::now();
@@ -152,53 +161,86 @@ struct Watcher<T> {
     report: Box<dyn Fn(Change<T>) -> BoxFuture<'static, ()> + Send + Sync>,
     /// Where to resume, or `None` if a list is due.
     version: Option<String>,
+    /// The history may have changed, so a list is due by then.
+    list_by: Option<Instant>,
+    /// In a row.
+    failures: u32,
 }
 
 impl<T: Object> Watcher<T> {
     async fn run(mut self) {
-        let mut failures = 0;
-        let watch = self.watch.clone();
         loop {
             let began = Instant::now();
-            let asked_again = |gap| {
-                let watch = watch.clone();
-                let mut asked = watch.asked.subscribe();
-                async move {
-                    let _ = asked
-                        .wait_for(|&asked| asked > watch.state.borrow().answered)
-                        .await;
-                    sleep_until(began + gap).await;
-                }
-            };
-            let outcome = async {
-                let client = self.api.fresh_client()?;
-                if self.version.is_none() {
-                    self.list(&client).await?;
-                }
-                let follow = async {
-                    while self.version.is_some() {
-                        self.follow(&client).await?;
-                        failures = 0;
-                    }
-                    Ok(())
-                };
-                tokio::select! {
-                    outcome = follow => outcome,
-                    () = asked_again(LIST_GAP) => Ok(()),
-                }
-            };
-            match outcome.await {
-                Ok(()) => self.version = None,
-                Err(error) => {
-                    failures += 1;
-                    self.failed(error);
-                    tokio::select! {
-                        () = sleep(Watch::RETRY.after(failures)) => {}
-                        () = asked_again(LIST_GAP_FAILING) => self.version = None,
-                    }
-                }
+            if let Err(error) = self.list_and_follow(began).await {
+                self.rest_after(error, began).await;
             }
             sleep_until(began + LIST_GAP).await;
+        }
+    }
+
+    /// Lists if it must, and then follows until the next list is due.
+    async fn list_and_follow(&mut self, began: Instant) -> Result<()> {
+        let client = self.api.fresh_client()?;
+        if self.version.is_none() || self.list_by.is_some_and(|due| due <= began) {
+            self.list(&client).await?;
+        }
+        let list_is_due = self.list_is_due(began + LIST_GAP);
+        let follow = async {
+            while self.version.is_some() {
+                self.follow(&client).await?;
+                self.failures = 0;
+            }
+            self.doubt_history();
+            self.list_is_due(began + LIST_GAP).await;
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            outcome = follow => outcome?,
+            () = list_is_due => {}
+        }
+        self.version = None;
+        Ok(())
+    }
+
+    async fn rest_after(&mut self, error: anyhow::Error, began: Instant) {
+        self.failures += 1;
+        let asked_wait = error.downcast_ref().map(|Busy(wait)| *wait);
+        self.failed(error);
+        if let Some(wait) = asked_wait {
+            // The whole fleet may have been told the same time.
+            sleep(wait.mul_f64(1.0 + fastrand::f64())).await;
+        }
+        tokio::select! {
+            () = sleep(Watch::RETRY.after(self.failures)) => {}
+            () = self.watch.clone().until_asked(began + LIST_GAP_FAILING) => self.version = None,
+        }
+    }
+
+    /// Every node loses its watch when an API server stops, so each picks its own moment for a costly list.
+    fn doubt_history(&mut self) {
+        let spread = if T::IS_COSTLY_TO_LIST {
+            self.period / 2
+        } else {
+            Duration::ZERO
+        };
+        self.list_by
+            .get_or_insert(Instant::now() + spread.mul_f64(fastrand::f64()));
+    }
+
+    /// Ends when a caller wants a list, though not before `earliest`, or when one is due anyway.
+    fn list_is_due(&self, earliest: Instant) -> impl Future<Output = ()> + use<T> {
+        let (watch, list_by) = (self.watch.clone(), self.list_by);
+        let by_itself = async move {
+            match list_by {
+                Some(due) => sleep_until(due).await,
+                None => pending().await,
+            }
+        };
+        async move {
+            tokio::select! {
+                () = watch.until_asked(earliest) => {}
+                () = by_itself => {}
+            }
         }
     }
 
@@ -225,6 +267,7 @@ impl<T: Object> Watcher<T> {
             Ok((objects, version)) => {
                 let number = version.as_ref().and_then(|text| text.parse().ok());
                 self.version = version;
+                self.list_by = None;
                 (self.report)(Change::All(objects, began, number.unwrap_or_default())).await;
                 self.watch.heard();
                 Ok(())
@@ -303,7 +346,7 @@ impl<T: Object> Watcher<T> {
         }
         // A watch is cut short when the API server stops. The next one may know another history.
         if began.elapsed() + Duration::from_secs(1) < Duration::from_secs(period) {
-            self.version = None;
+            self.doubt_history();
             return Err(anyhow!("the API server ended the watch early"));
         }
         Ok(())

@@ -66,6 +66,20 @@ pub mod wire {
     /// In the wire, a frame's source address ends in the index of the interface by which the packet
     /// came into the pod, or in zero if it began there. This is where that number is in the frame.
     pub const CAME_BY_AT: usize = 8;
+    /// What a pod's interface has under netkit. No veth may have it.
+    pub const NO_MAC: [u8; 6] = [0; 6];
+    /// What stands for that in the wire.
+    pub const STAND_IN_MAC: [u8; 6] = [0x02, 0, 0xa9, 0xfe, 0xa9, 0xfe];
+
+    /// The MAC address of the far end. It is the pod's own if it can be, so that replies are for the pod.
+    #[inline(always)]
+    pub fn far_end_mac(of_pod: [u8; 6]) -> [u8; 6] {
+        if matches!(of_pod, NO_MAC) {
+            STAND_IN_MAC
+        } else {
+            of_pod
+        }
+    }
 }
 
 /// Values of the `CGROUPS` map, keyed by cgroup ID: who may reach the real metadata service.

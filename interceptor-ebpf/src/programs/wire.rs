@@ -12,7 +12,7 @@ use aya_ebpf::{
 };
 use interceptor_ebpf::{
     METADATA_PORT, mark, mode,
-    wire::{CAME_BY_AT, INDEX_OFFSET},
+    wire::{CAME_BY_AT, INDEX_OFFSET, NO_MAC, STAND_IN_MAC, far_end_mac},
 };
 
 use crate::{
@@ -54,10 +54,10 @@ fn address_to_wire(ctx: &TcContext) -> Option<u32> {
     }
     // SAFETY: the context is valid for the whole run.
     let (interface, came_by) = unsafe { ((*ctx.skb.skb).ifindex, (*ctx.skb.skb).ingress_ifindex) };
-    // The far end has the pod's own address, so that its replies are for the pod.
+
     let sender = ctx.load::<[u8; 6]>(SOURCE_AT).ok()?;
     ctx.store(CAME_BY_AT, &came_by, 0).ok()?;
-    ctx.store(0, &sender, 0).ok()?;
+    ctx.store(0, &far_end_mac(sender), 0).ok()?;
     Some(interface + INDEX_OFFSET)
 }
 
@@ -66,6 +66,9 @@ fn address_to_wire(ctx: &TcContext) -> Option<u32> {
 fn out_of_wire(ctx: TcContext) -> i32 {
     if is_reply(&ctx) != Some(true) {
         return TC_ACT_SHOT;
+    }
+    if matches!(ctx.load(0), Ok(STAND_IN_MAC)) {
+        let _ = ctx.store(0, &NO_MAC, 0);
     }
     // SAFETY: the context is valid for the whole run.
     unsafe { bpf_redirect((*ctx.skb.skb).ifindex - INDEX_OFFSET, BPF_F_INGRESS.into()) as i32 }

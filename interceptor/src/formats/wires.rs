@@ -9,7 +9,7 @@ pub struct LeftWires {
     pub wires: Vec<LeftWire>,
 }
 
-/// Two of that process's descriptors.
+/// Two of that process's descriptors. A pod with several ways out has an entry for each, in a row.
 #[derive(Serialize, Deserialize)]
 pub struct LeftWire {
     /// The UID in the name of the pod's cgroup.

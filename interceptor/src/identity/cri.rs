@@ -50,6 +50,9 @@ pub struct Described {
 pub struct Status {
     #[prost(message, tag = 2)]
     pub names: Option<Names>,
+    /// `SANDBOX_NOTREADY`. The interface's only other state is `SANDBOX_READY`, which is zero.
+    #[prost(bool, tag = 3)]
+    pub is_not_ready: bool,
     #[prost(message, tag = 6)]
     pub linux: Option<Linux>,
     #[prost(btree_map = "string, string", tag = 7)]

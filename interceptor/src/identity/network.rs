@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{
     Callers, PodCgroup,
@@ -40,7 +40,8 @@ impl PodNetworks {
     pub async fn namespace_of(&self, pod: &PodCgroup) -> Result<Option<File>> {
         self.has_found_runtime
             .fetch_or(self.runtime.is_found(), Relaxed);
-        let network = if self.has_found_runtime.load(Relaxed) {
+        let has_runtime = self.has_found_runtime.load(Relaxed);
+        let network = if has_runtime {
             let answer = self.runtime.network_of(&pod.uid).await;
             answer.context("asking the container runtime")?
         } else {
@@ -49,9 +50,14 @@ impl PodNetworks {
         let path = match network {
             Network::At(path) => Some(on_node(&path)),
             Network::NoSandbox => None,
-            Network::Untold => self
-                .of_first_process(pod)
-                .map(|thread| format!("/proc/{thread}/ns/net").into()),
+            Network::Untold => {
+                let thread = self.of_first_process(pod);
+                ensure!(
+                    thread.is_some() || !has_runtime,
+                    "the runtime does not name its network namespace, and none of its processes is in one"
+                );
+                thread.map(|thread| format!("/proc/{thread}/ns/net").into())
+            }
         };
         let namespace = match path.map(File::open) {
             None => return Ok(None),
@@ -65,6 +71,8 @@ impl PodNetworks {
     /// The sandbox starts before any container, and a later process may have gone into any namespace.
     fn of_first_process(&self, pod: &PodCgroup) -> Option<u32> {
         let threads = self.callers.threads_of(pod).into_iter();
+        // A runtime's shim can be in the pod's cgroup, and stays on the host's network.
+        let threads = threads.filter(|&thread| !namespaces::on_host_network(thread));
         let started = threads.filter_map(|thread| Some((start_time(thread)?, thread)));
         started.min().map(|(_, thread)| thread)
     }

@@ -117,9 +117,13 @@ impl Runtime {
         let Some(described) = self.describe_newest(uid, Detail::Verbose).await? else {
             return Ok(Network::NoSandbox);
         };
+        let untold = match described.status {
+            Some(status) if status.is_not_ready => Network::NoSandbox,
+            _ => Network::Untold,
+        };
         // containerd and CRI-O both show the OCI configuration that they made.
         let Some(info) = described.info.get("info") else {
-            return Ok(Network::Untold);
+            return Ok(untold);
         };
         let info: Value = serde_json::from_str(info)?;
         let namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array();
@@ -128,7 +132,7 @@ impl Runtime {
             .flatten()
             .find(|namespace| namespace["type"] == "network");
         let path = network.and_then(|network| network["path"].as_str());
-        Ok(path.map_or(Network::Untold, |path| Network::At(path.into())))
+        Ok(path.map_or(untold, |path| Network::At(path.into())))
     }
 
     /// The newest sandbox of the pod with this UID, or `None` if it has none yet.

@@ -1,4 +1,4 @@
-//! Watches for new container cgroups, so that all is ready before a container's first instruction.
+//! Watches for new cgroups of pods and containers, so that all is ready before a container's first instruction.
 //!
 //! This only saves time. Whatever it misses, the hold or the next check catches.
 
@@ -20,8 +20,14 @@ use crate::{
     kernel::Readable,
 };
 
-/// What is told of each new container.
-type Announce<'a> = &'a (dyn Fn(PodCgroup) + Sync);
+/// A cgroup that has just been made.
+pub enum NewCgroup {
+    Pod(PodCgroup),
+    Container(PodCgroup),
+}
+
+/// What is told of each.
+type Announce<'a> = &'a (dyn Fn(NewCgroup) + Sync);
 
 /// Announces each new cgroup of a pod, for ever.
 pub async fn run(callers: &Callers, announce: Announce<'_>) {
@@ -91,18 +97,26 @@ impl CgroupWatcher<'_> {
                 .cgroups
                 .children(&cgroup)
                 .into_iter()
-                .for_each(|(child, _)| self.created(child));
+                .for_each(|(child, _)| self.add_if_wanted(child));
         }
         self.watched.insert(watch, cgroup);
         Ok(())
     }
 
+    fn add_if_wanted(&mut self, cgroup: PathBuf) {
+        if self.callers.pod_at(&cgroup).is_some() || is_qos_class(&cgroup) {
+            // It may have gone already.
+            let _ = self.add(cgroup);
+        }
+    }
+
     fn created(&mut self, cgroup: PathBuf) {
         match self.callers.pod_at(&cgroup) {
-            Some(pod) if pod.path != cgroup => (self.announce)(pod),
-            // It may have gone already.
-            pod if pod.is_some() || is_qos_class(&cgroup) => drop(self.add(cgroup)),
-            _ => {}
+            Some(pod) if pod.path != cgroup => (self.announce)(NewCgroup::Container(pod)),
+            pod => {
+                self.add_if_wanted(cgroup);
+                pod.map(NewCgroup::Pod).into_iter().for_each(self.announce);
+            }
         }
     }
 

@@ -17,14 +17,14 @@ use std::{collections::HashSet, path::PathBuf, sync::Arc};
 use anyhow::Result;
 use tracing::warn;
 
-use self::running::RunningPods;
+use self::{cgroup_watcher::NewCgroup, running::RunningPods};
 pub use self::{
     socket::Listeners,
     wire::{AtClose, Wires},
 };
 use crate::{
     broker::Broker,
-    identity::{Callers, PodCgroup, PodNetworks},
+    identity::{Callers, PodNetworks},
     imds::Imds,
     kernel::{Maps, Pins, namespaces::NetnsThread},
 };
@@ -88,10 +88,14 @@ impl Ingress {
     }
 
     async fn expect_containers(self: Arc<Self>, parts: Arc<IngressParts>) {
-        let expect = |container: PodCgroup| {
-            self.listeners.expect(container.clone());
-            self.wires.expect(container.clone());
-            parts.broker.expect(container);
+        let expect = |cgroup| match cgroup {
+            // A sandbox may never make a cgroup of its own, as gVisor does not with hybrid cgroups.
+            NewCgroup::Pod(pod) => self.wires.expect(pod),
+            NewCgroup::Container(container) => {
+                self.listeners.expect(container.clone());
+                self.wires.expect(container.clone());
+                parts.broker.expect(container);
+            }
         };
         cgroup_watcher::run(&parts.callers, &expect).await;
     }

@@ -21,7 +21,8 @@ pub struct Interface {
     /// Its driver, such as `veth` or `bridge`. A card has none.
     pub kind: Option<String>,
     pub is_ethernet: bool,
-    pub mac: Vec<u8>,
+    /// Zeros if it has none.
+    pub mac: [u8; 6],
     pub mtu: u32,
     /// The index of the bridge that it is a port of.
     pub bridge: Option<u32>,
@@ -57,7 +58,9 @@ fn interface(link: &[u8]) -> Option<Interface> {
         name: netlink::name(attributes, libc::IFLA_IFNAME)?,
         kind: netlink::name(&details, libc::IFLA_INFO_KIND),
         is_ethernet: header.link_layer_type == LinkLayerType::Ether,
-        mac: netlink::attribute(attributes, libc::IFLA_ADDRESS).unwrap_or_default(),
+        mac: netlink::attribute(attributes, libc::IFLA_ADDRESS)
+            .and_then(|mac| mac.try_into().ok())
+            .unwrap_or_default(),
         mtu: netlink::number(attributes, libc::IFLA_MTU)?,
         bridge: netlink::number(attributes, libc::IFLA_MASTER),
         far_netns: netlink::number(attributes, libc::IFLA_LINK_NETNSID),

@@ -19,7 +19,7 @@ use super::Wire;
 use crate::{
     formats::wires::{LeftWire, LeftWires},
     identity::{Callers, PodCgroup},
-    kernel::netns_cookie,
+    kernel::{Readable, netns_cookie},
 };
 
 /// The caller keeps the wires open for a while.
@@ -27,17 +27,20 @@ pub fn leave(note: &Path, wires: &[Arc<Wire>]) -> Result<()> {
     if wires.is_empty() {
         return Ok(());
     }
-    let describe = |wire: &Arc<Wire>| {
+    let listeners = wires
+        .iter()
+        .flat_map(|wire| wire.listeners.iter().map(move |listener| (wire, listener)));
+    let describe = |(wire, listener): (&Arc<Wire>, &Readable)| {
         Ok(LeftWire {
             uid: wire.pod.uid.clone(),
             netns: wire.netns.as_raw_fd(),
-            listener: wire.listener.source().as_raw_fd(),
-            cookie: netns_cookie(wire.listener.source())?,
+            listener: listener.source().as_raw_fd(),
+            cookie: netns_cookie(listener.source())?,
         })
     };
     let left = LeftWires {
         process: getpid().as_raw_nonzero().get(),
-        wires: wires.iter().map(describe).collect::<Result<_>>()?,
+        wires: listeners.map(describe).collect::<Result<_>>()?,
     };
     Ok(fs::write(note, serde_json::to_vec(&left)?)?)
 }
@@ -63,22 +66,20 @@ fn copy_all(note: &[u8], callers: &Callers) -> Result<Vec<Wire>> {
     let mut pods: HashMap<_, _> = pods.map(|(pod, _)| (pod.uid.clone(), pod)).collect();
     let copied = left
         .wires
-        .iter()
-        .filter_map(|wire| copy(&process, wire, pods.remove(&wire.uid)?).ok());
+        .chunk_by(|one, next| one.uid == next.uid)
+        .filter_map(|ways| copy(&process, ways, pods.remove(&ways[0].uid)?).ok());
     Ok(copied.collect())
 }
 
-fn copy(process: &OwnedFd, left: &LeftWire, pod: PodCgroup) -> Result<Wire> {
-    let netns = pidfd_getfd(process, left.netns, PidfdGetfdFlags::empty())?;
-    let listener = pidfd_getfd(process, left.listener, PidfdGetfdFlags::empty())?;
-    // The two are closed together, so this vouches for both.
-    ensure!(
-        netns_cookie(&listener)? == left.cookie,
-        "it has been closed"
-    );
-    Ok(Wire::new(
-        pod,
-        Arc::new(File::from(netns)),
-        listener.into(),
-    )?)
+/// `ways` are all that are listed for the pod, and there is at least one.
+fn copy(process: &OwnedFd, ways: &[LeftWire], pod: PodCgroup) -> Result<Wire> {
+    let netns = pidfd_getfd(process, ways[0].netns, PidfdGetfdFlags::empty())?;
+    let listener = |way: &LeftWire| {
+        let listener = pidfd_getfd(process, way.listener, PidfdGetfdFlags::empty())?;
+        // It is closed together with the namespace, so this vouches for both.
+        ensure!(netns_cookie(&listener)? == way.cookie, "it has been closed");
+        Ok(listener.into())
+    };
+    let listeners = ways.iter().map(listener).collect::<Result<_>>()?;
+    Ok(Wire::new(pod, Arc::new(File::from(netns)), listeners)?)
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, fs::File, io, sync::Arc, time::Duration};
 
+use futures::future::try_join_all;
 use socket2::{SockRef, Socket};
 use tokio::{task::yield_now, time::Instant};
 use tokio_util::sync::CancellationToken;
@@ -24,12 +25,13 @@ use crate::{
 /// How long it is remembered where an interface leads. A bridge can be given a tunnel at any time.
 const ORIGIN_MEMORY: Duration = Duration::from_secs(1);
 
-/// Whatever reaches this listener is this pod's.
+/// Whatever reaches its listeners is this pod's.
 pub struct Wire {
     pub pod: PodCgroup,
     /// The pod's namespace.
     pub netns: Arc<File>,
-    pub listener: Readable,
+    /// One for each way out of the pod.
+    pub listeners: Vec<Readable>,
     closing: CancellationToken,
 }
 
@@ -37,12 +39,18 @@ pub struct Wire {
 type Origins = HashMap<CameBy, (Instant, Arc<Caller>)>;
 
 impl Wire {
-    pub fn new(pod: PodCgroup, netns: Arc<File>, listener: Socket) -> io::Result<Self> {
-        tune_listener(&listener)?;
+    pub fn new(pod: PodCgroup, netns: Arc<File>, sockets: Vec<Socket>) -> io::Result<Self> {
+        let listener = |socket: Socket| {
+            tune_listener(&socket)?;
+            Readable::owning(socket.into())
+        };
         Ok(Self {
             pod,
             netns,
-            listener: Readable::owning(listener.into())?,
+            listeners: sockets
+                .into_iter()
+                .map(listener)
+                .collect::<io::Result<_>>()?,
             closing: CancellationToken::new(),
         })
     }
@@ -59,18 +67,19 @@ impl Wire {
 
     /// Has calls answered until it is closed.
     pub async fn accept(&self, parts: &IngressParts) {
-        let accepting = self.accept_for_ever(parts);
+        let accept_at = |listener| self.accept_for_ever(listener, parts);
+        let accepting = try_join_all(self.listeners.iter().map(accept_at));
         if let Some(Err(error)) = self.closing.run_until_cancelled(accepting).await {
             warn!(pod_uid = self.pod.uid, %error, "a wire failed; the next check lays another");
             self.close();
         }
     }
 
-    async fn accept_for_ever(&self, parts: &IngressParts) -> io::Result<()> {
+    async fn accept_for_ever(&self, listener: &Readable, parts: &IngressParts) -> io::Result<()> {
         let mut origins = Origins::new();
         loop {
-            let accepted = SockRef::from(self.listener.source())
-                .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+            let accepted =
+                SockRef::from(listener.source()).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
             match accepted {
                 Ok((stream, _)) => {
                     match self
@@ -83,7 +92,7 @@ impl Wire {
                     // The reply, and other pods' calls, come before this pod's next one.
                     yield_now().await;
                 }
-                Err(error) => wait_after(error, &self.listener).await?,
+                Err(error) => wait_after(error, listener).await?,
             }
         }
     }

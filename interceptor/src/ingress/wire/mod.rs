@@ -132,7 +132,7 @@ impl Wires {
         self.pods.all().iter().filter_map(fault).collect()
     }
 
-    /// Gets ready for a container that is about to start.
+    /// Gets ready for a sandbox or a container that is about to start.
     pub(super) fn expect(self: &Arc<Self>, container: PodCgroup) {
         if self.needs_wire(&container) != Some(false) {
             let pod = PodCgroup {
@@ -291,10 +291,11 @@ impl Wires {
             "its network namespace is another pod's"
         );
         let lay = move || programs.lock().lay(&wired);
-        let Some(listener) = thread.inside(netns.clone(), lay).await?? else {
+        let listeners = thread.inside(netns.clone(), lay).await??;
+        if listeners.is_empty() {
             return Ok(false);
-        };
-        self.serve(pod, Wire::new(cgroup.clone(), netns, listener)?);
+        }
+        self.serve(pod, Wire::new(cgroup.clone(), netns, listeners)?);
         debug!(pod_uid = pod.uid, "laid a wire");
         Ok(true)
     }

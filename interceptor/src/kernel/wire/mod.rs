@@ -7,13 +7,15 @@
 //! eth0, in:  out_of_wire <- interceptor <== replies
 //! ```
 //!
+//! Each interface that leads out of the pod has a pair of its own, since a sandbox keeps its routes to itself.
 //! The pair goes when its listener is closed. The program on `eth0` stays, and then drops.
 //! Everything here blocks, and must be an errand of a `NetnsThread`.
 
 mod origin;
 mod pair;
+mod ways;
 
-use std::{collections::HashSet, fs::File, io};
+use std::{collections::HashSet, fs::File};
 
 use anyhow::{Context, Result, ensure};
 use aya::programs::{Program, SchedClassifier, SockOps};
@@ -21,9 +23,9 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use socket2::Socket;
 
 pub use self::origin::{CameBy, Origin};
+use self::ways::{POD_INTERFACE, Way};
 use super::{
-    CgroupId, Cgroups, Hooks, Pins, hooks,
-    interfaces::{self, Interface},
+    CgroupId, Cgroups, Hooks, Pins, hooks, interfaces,
     netlink::Netlink,
     tc::{
         self,
@@ -33,9 +35,7 @@ use super::{
 };
 use crate::settings::{AgentFlags, Attachment};
 
-/// Every container runtime gives a pod's first interface this name.
-const POD_INTERFACE: &str = "eth0";
-/// Before the pod's UID, in the name of a pinned link.
+/// Before the pod's UID, in the name of a pinned link. `_` and a number follow for any way but the first.
 const PIN_PREFIX: &str = "wire_";
 /// The program that lets nested containers past the cgroup guard, and its link.
 const NOTE_NESTED: &str = "note_nested";
@@ -83,53 +83,48 @@ impl WirePrograms {
         })
     }
 
-    /// Makes a wire from the current namespace, and returns its listener.
-    /// `None` if the pod has no interface yet, or no more.
-    pub fn lay(&mut self, pod: &WiredPod) -> Result<Option<Socket>> {
+    /// Makes a wire from the current namespace, and returns a listener for each way out.
+    /// There is none if the pod has no interface yet, or no more.
+    pub fn lay(&mut self, pod: &WiredPod) -> Result<Vec<Socket>> {
         let netlink = Netlink::open(NETLINK_ROUTE)?;
-        let Some(ends) = Ends::find(&netlink)? else {
-            let is_bare = interfaces::ethernet(&netlink)?.is_empty();
-            ensure!(
-                is_bare,
-                "the pod has no Ethernet interface named {POD_INTERFACE}"
-            );
-            return Ok(None);
-        };
-        // First, so that a call waits instead of failing.
-        self.hook_interface(&netlink, &ends.interface, pod)?;
-        if let Some(stale) = &ends.wire {
-            pair::remove(&netlink, stale)?;
+        let ways = ways::find(&netlink)?;
+        ensure!(
+            !ways.is_empty() || interfaces::ethernet(&netlink)?.is_empty(),
+            "the pod has no Ethernet interface named {POD_INTERFACE}"
+        );
+        for way in &ways {
+            // First, so that a call waits instead of failing.
+            self.hook(&netlink, way, pod)?;
+            if let Some(stale) = &way.wire {
+                pair::remove(&netlink, stale)?;
+            }
         }
-        let socket = pair::make(&netlink, &ends.interface)?;
-        Ok(self.mend(pod)?.then_some(socket))
+        let sockets = ways.iter().map(|way| pair::make(&netlink, way));
+        let sockets = sockets.collect::<Result<_>>()?;
+        Ok(if self.mend(pod)? { sockets } else { Vec::new() })
     }
 
-    /// Puts this release's programs on the wire of the current namespace. False if it is no longer there.
+    /// Puts this release's programs on the wire of the current namespace. False if a part of it is missing.
     pub fn mend(&mut self, pod: &WiredPod) -> Result<bool> {
         let netlink = Netlink::open(NETLINK_ROUTE)?;
-        let Some(Ends {
-            interface,
-            wire: Some(wire),
-        }) = Ends::find(&netlink)?
-        else {
-            return Ok(false);
-        };
-        filter::attach(&netlink, &self.out_of_wire, &wire, Spot::Ingress)?;
-        pair::set_up(&netlink, wire.index)?;
-        self.hook_interface(&netlink, &interface, pod)?;
-        self.admit_nested()?;
-        Ok(true)
+        let ways = ways::find(&netlink)?;
+        for way in &ways {
+            let Some(wire) = &way.wire else {
+                return Ok(false);
+            };
+            filter::attach(&netlink, &self.out_of_wire, wire, Spot::Ingress)?;
+            pair::set_up(&netlink, wire.index)?;
+            self.hook(&netlink, way, pod)?;
+            self.admit_nested()?;
+        }
+        Ok(!ways.is_empty())
     }
 
-    fn hook_interface(
-        &mut self,
-        netlink: &Netlink,
-        interface: &Interface,
-        pod: &WiredPod,
-    ) -> Result<()> {
+    fn hook(&mut self, netlink: &Netlink, way: &Way, pod: &WiredPod) -> Result<()> {
+        let interface = &way.interface;
         let attached = match self.attachment {
             Attachment::Auto => {
-                let pin = format!("{PIN_PREFIX}{}", pod.uid);
+                let pin = way.numbered(&format!("{PIN_PREFIX}{}", pod.uid));
                 tcx::attach(&self.pins, &pin, &mut self.into_wire, interface)
             }
             _ if pod.has_runtime_class => {
@@ -139,7 +134,7 @@ impl WirePrograms {
         };
         attached
             .map(drop)
-            .with_context(|| format!("attaching to the pod's {POD_INTERFACE}"))
+            .with_context(|| format!("attaching to the pod's {}", interface.name))
     }
 
     fn admit_nested(&mut self) -> Result<()> {
@@ -159,41 +154,23 @@ impl WirePrograms {
 /// Takes the wire and its filters out of the current namespace.
 pub fn take_up() -> Result<()> {
     let netlink = Netlink::open(NETLINK_ROUTE)?;
-    let Some(Ends { interface, wire }) = Ends::find(&netlink)? else {
-        return Ok(());
-    };
-    for spot in [Spot::Egress, Spot::Root] {
-        filter::detach(&netlink, &interface, spot)?;
+    for Way {
+        interface, wire, ..
+    } in ways::find(&netlink)?
+    {
+        for spot in [Spot::Egress, Spot::Root] {
+            filter::detach(&netlink, &interface, spot)?;
+        }
+        wire.map_or(Ok(()), |wire| pair::remove(&netlink, &wire))?;
     }
-    wire.map_or(Ok(()), |wire| pair::remove(&netlink, &wire))
+    Ok(())
 }
 
 /// Removes the pinned links of all pods but those with these UIDs.
 pub fn unpin_others(pins: &Pins, uids: &HashSet<String>) -> Result<()> {
-    pins.remove_unless(PIN_PREFIX, |pinned| uids.contains(pinned))?;
+    let is_in_use =
+        |pinned: &str| uids.contains(pinned.split_once('_').map_or(pinned, |(uid, _)| uid));
+    pins.remove_unless(PIN_PREFIX, is_in_use)?;
     pins.remove_unless(NOTE_NESTED, |_| !uids.is_empty())?;
     Ok(())
-}
-
-/// The two interfaces in a pod that packets pass between.
-struct Ends {
-    interface: Interface,
-    wire: Option<Interface>,
-}
-
-impl Ends {
-    fn find(netlink: &Netlink) -> io::Result<Option<Self>> {
-        let all = interfaces::ethernet(netlink)?;
-        let Some(interface) = all
-            .iter()
-            .find(|interface| interface.name == POD_INTERFACE)
-            .cloned()
-        else {
-            return Ok(None);
-        };
-        let wire = all
-            .into_iter()
-            .find(|other| pair::is_end_for(other, &interface));
-        Ok(Some(Self { interface, wire }))
-    }
 }

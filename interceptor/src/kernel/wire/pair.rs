@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use interceptor_ebpf::{METADATA_PORT, METADATA_V4, METADATA_V6, wire::INDEX_OFFSET};
+use interceptor_ebpf::{
+    METADATA_PORT, METADATA_V4, METADATA_V6,
+    wire::{INDEX_OFFSET, far_end_mac},
+};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::{
@@ -23,6 +26,7 @@ use netlink_packet_route::{
 use netlink_sys::protocols::NETLINK_ROUTE;
 use socket2::{Domain, Socket, Type};
 
+use super::ways::Way;
 use crate::kernel::{
     interfaces::Interface,
     namespaces,
@@ -43,22 +47,23 @@ pub fn is_end_for(end: &Interface, interface: &Interface) -> bool {
     end.index == interface.index + INDEX_OFFSET && end.kind.as_deref() == Some("veth")
 }
 
-/// Makes the pair for the pod's `interface`, and a listener at its far end. The pod's end is left down.
-pub fn make(in_pod: &Netlink, interface: &Interface) -> Result<Socket> {
+/// Makes the pair for one `way` out of the pod, and a listener at its far end. The pod's end is left down.
+pub fn make(in_pod: &Netlink, way: &Way) -> Result<Socket> {
     let pod = File::open("/proc/thread-self/ns/net")?;
     sys::unshare_network().context("making a network namespace")?;
-    let socket = make_from_far_end(in_pod, interface);
+    let socket = make_from_far_end(in_pod, way);
     namespaces::enter(&pod)?;
     socket
 }
 
-fn make_from_far_end(in_pod: &Netlink, interface: &Interface) -> Result<Socket> {
+fn make_from_far_end(in_pod: &Netlink, way: &Way) -> Result<Socket> {
     let far = File::open("/proc/thread-self/ns/net")?;
     let netlink = Netlink::open(NETLINK_ROUTE)?;
-    let pods_end = interface.index + INDEX_OFFSET;
-    let pair = RouteNetlinkMessage::NewLink(pair(interface, pods_end, &far));
+    let pods_end = way.interface.index + INDEX_OFFSET;
+    let name = way.numbered(NAME);
+    let pair = RouteNetlinkMessage::NewLink(pair(&way.interface, &name, pods_end, &far));
     change(in_pod, pair, NEW)
-        .with_context(|| format!("making a veth pair named {NAME}, with the index {pods_end}"))?;
+        .with_context(|| format!("making a veth pair named {name}, with the index {pods_end}"))?;
     // gVisor and Kata take over each interface that has an address, even a link-local one.
     let has_ipv6 = forbid_ipv6_address(in_pod, pods_end).is_ok();
     set_up(&netlink, FAR_END)?;
@@ -80,19 +85,19 @@ fn make_from_far_end(in_pod: &Netlink, interface: &Interface) -> Result<Socket> 
     Ok(socket)
 }
 
-/// Without ARP, the far end sends each frame to its own MAC address, which is the pod's.
-fn pair(interface: &Interface, pods_end: u32, far: &File) -> LinkMessage {
+/// Without ARP, the far end sends each frame to its own MAC address, which stands for the pod's.
+fn pair(interface: &Interface, name: &str, pods_end: u32, far: &File) -> LinkMessage {
     let end = |index| {
         let mut end = with_flag(index, LinkFlags::Noarp);
         end.attributes = vec![
-            LinkAttribute::IfName(NAME.into()),
+            LinkAttribute::IfName(name.into()),
             LinkAttribute::Mtu(interface.mtu),
         ];
         end
     };
     let mut far_end = end(FAR_END);
     far_end.attributes.extend([
-        LinkAttribute::Address(interface.mac.clone()),
+        LinkAttribute::Address(far_end_mac(interface.mac).into()),
         LinkAttribute::NetNsFd(far.as_raw_fd()),
     ]);
     let mut pair = end(pods_end);

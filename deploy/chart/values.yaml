@@ -49,6 +49,17 @@ session:
 roleChaining: false
 containerRoles: false
 
+# The nodes are not on EC2. It needs sts.region. See docs/off-ec2.md.
+offEc2: false
+# Interceptor's own, instead of the node's role. Give one. With the server, only its pods get it.
+credentials:
+  # A Secret whose key `credentials` holds a file like ~/.aws/credentials.
+  secret: ""
+  # Such a file on each node, in a folder of its own, which something else renews.
+  file: ""
+  # A role that trusts the cluster's OIDC issuer.
+  webIdentityRoleArn: ""
+
 sts:
   region: ""
   endpoint: ""
@@ -127,7 +138,7 @@ server:
   resources:
     requests: {cpu: 100m, memory: 128Mi}
   priorityClassName: system-cluster-critical
-  # Choose nodes that run no untrusted pods.
+  # Choose nodes that run no untrusted pods. With neither this nor an affinity, it runs where the agents do.
   nodeSelector: {}
   tolerations: []
   affinity: {}

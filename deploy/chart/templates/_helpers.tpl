@@ -68,6 +68,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "session-policies" .session.policies
   "role-chaining" .roleChaining
   "container-roles" .containerRoles
+  "off-ec2" .offEc2
   "region" .sts.region
   "sts-endpoint" .sts.endpoint
   "sts-proxy" .sts.proxy

@@ -2,6 +2,10 @@
 {{- if and .Values.server.webIdentity (not .Values.server.enabled) }}
 {{- fail "server.webIdentity needs server.enabled: only the server may request pods' tokens" }}
 {{- end }}
+{{- if and .Values.offEc2 (not .Values.sts.region) }}
+{{- fail "offEc2 needs sts.region, which pods are told as their own" }}
+{{- end }}
+{{- $callsSts := not (or .Values.server.enabled .Values.detach) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -85,6 +89,7 @@ spec:
             - {name: INTERCEPTOR_WEB_IDENTITY, value: "true"}
             {{- end }}
             {{- with include "interceptor.sharedEnv" . }}{{ trim . | nindent 12 }}{{ end }}
+            {{- if $callsSts }}{{ with include "interceptor.credentialsEnv" . }}{{ trim . | nindent 12 }}{{ end }}{{ end }}
             - {name: INTERCEPTOR_CGROUP_MOUNT, value: /host/cgroup}
             - {name: INTERCEPTOR_BPF_MOUNT, value: /host/bpf}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -102,6 +107,7 @@ spec:
             {{- if .Values.server.enabled }}
             - {name: server-token, mountPath: /var/run/secrets/interceptor, readOnly: true}
             {{- end }}
+            {{- if $callsSts }}{{ with include "interceptor.credentialsMount" . }}{{ trim . | nindent 12 }}{{ end }}{{ end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: run, hostPath: {path: /run/interceptor, type: DirectoryOrCreate}}
@@ -114,4 +120,5 @@ spec:
             sources:
               - serviceAccountToken: {audience: interceptor-server, path: token, expirationSeconds: 3600}
         {{- end }}
+        {{- if $callsSts }}{{ with include "interceptor.credentialsVolume" . }}{{ trim . | nindent 8 }}{{ end }}{{ end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

@@ -2,6 +2,9 @@
 {{- $agent := include "interceptor.name" . }}
 {{- $name := printf "%s-server" $agent }}
 {{- $server := .Values.server }}
+{{- /* A hop limit of 1 keeps a pod with its own network from its node's role, and in an audit no agent relays to it. */}}
+{{- $isAuditing := and .Values.audit (not $server.hostNetwork) (not .Values.offEc2) }}
+{{- $onHost := or $server.hostNetwork $isAuditing }}
 # The directory: each replica lists its address and certificates here.
 apiVersion: v1
 kind: ConfigMap
@@ -19,8 +22,9 @@ metadata:
   labels:
     {{- include "interceptor.labels" . | nindent 4 }}
 spec:
-  replicas: {{ $server.replicas }}
-  {{- if $server.hostNetwork }}
+  {{- /* An audit serves no pod, and a node has room for one replica. */}}
+  replicas: {{ ternary (min 1 $server.replicas) $server.replicas $isAuditing }}
+  {{- if $onHost }}
   # A node has room for one.
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   {{- else }}
@@ -43,13 +47,17 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: {{ $server.priorityClassName | quote }}
-      hostNetwork: {{ $server.hostNetwork }}
+      hostNetwork: {{ $onHost }}
       dnsPolicy: Default
       enableServiceLinks: false
       tolerations: {{- toYaml $server.tolerations | nindent 8 }}
-      nodeSelector: {{- toYaml $server.nodeSelector | nindent 8 }}
-      {{- with $server.affinity }}
-      affinity: {{- toYaml . | nindent 8 }}
+      {{- if or $server.nodeSelector $server.affinity }}
+      nodeSelector: {{- merge (dict) ($server.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
+      affinity: {{- toYaml $server.affinity | nindent 8 }}
+      {{- else }}
+      # Beside an agent, which relays the node's role to it.
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      affinity: {{- pick (include "interceptor.affinity" . | fromYaml) "nodeAffinity" | toYaml | nindent 8 }}
       {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -82,16 +90,11 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             {{- with include "interceptor.sharedEnv" . }}{{ trim . | nindent 12 }}{{ end }}
+            {{- with include "interceptor.credentialsEnv" . }}{{ trim . | nindent 12 }}{{ end }}
             {{- with concat .Values.extraEnv $server.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: agents, containerPort: {{ $server.port }}}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{- include "interceptor.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml $server.resources | nindent 12 }}
           {{- include "interceptor.probes" . | nindent 10 }}
@@ -101,6 +104,7 @@ spec:
             {{- if $server.tlsSecret }}
             - {name: tls, mountPath: /etc/interceptor, readOnly: true}
             {{- end }}
+            {{- with include "interceptor.credentialsMount" . }}{{ trim . | nindent 12 }}{{ end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: run, emptyDir: {medium: Memory}}
@@ -111,6 +115,7 @@ spec:
         {{- with $server.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
+        {{- with include "interceptor.credentialsVolume" . }}{{ trim . | nindent 8 }}{{ end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
 apiVersion: policy/v1

@@ -1,21 +1,23 @@
 //! What the settings leave to the real metadata service: the node's account, its role and its region.
+//! Off EC2, STS names the account, or else the server does.
 //!
 //! The guard needs none of it, so the agent is built first, and gives roles once this has answered.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{sync::SetOnce, time::sleep};
 use tracing::warn;
 
+use super::supervisor;
 use crate::{
-    aws::{MetadataService, Sts, sts_capacity},
+    aws::{MetadataService, REDISCOVERY, Sts, sts_capacity},
     broker::Roster,
     cluster::Api,
     formats::readiness::Outstanding,
-    model::{Failure, Request, Session, Source},
+    model::{Base, Failure, Request, Session, Source},
     policy::{AccessRule, Discovered, Policy},
     replicas::{KnownReplicas, ServerClient},
     settings::AgentFlags,
@@ -23,6 +25,8 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_secs(1);
+/// Off EC2: how long a new agent waits for STS, before it goes by the account that the last one found.
+const ACCOUNT_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Asks the real metadata service for what the policy and STS still need.
 pub struct Discovery {
@@ -33,6 +37,7 @@ pub struct Discovery {
     flags: Arc<AgentFlags>,
     metadata: Arc<MetadataService>,
     api: Arc<Api>,
+    replicas: KnownReplicas,
     awaited: Arc<AwaitedSts>,
     obstacle: Mutex<Option<String>>,
 }
@@ -65,6 +70,7 @@ impl Discovery {
             flags,
             metadata,
             api,
+            replicas: replicas.clone(),
             awaited,
             obstacle: Mutex::default(),
         })
@@ -73,13 +79,39 @@ impl Discovery {
     /// Asks once. If that works, so does the source.
     pub async fn attempt(&self) -> Result<Discovered> {
         let common = &self.flags.common;
-        let discovered = startup::discover(&common.policy, &self.metadata).await?;
-        if !self.policy.delegate {
-            let base = discovered.base.as_ref().or(self.policy.base());
-            let sts = startup::sts(&common.aws, base, &self.metadata, self.api.clone()).await?;
-            let _first_counts = self.awaited.sts.set(sts);
+        // After a crash, pods' calls are waiting.
+        let has_crashed = supervisor::crashes().is_some_and(|crashes| crashes > 0);
+        let patience = if has_crashed {
+            REDISCOVERY
+        } else {
+            ACCOUNT_PATIENCE
+        };
+        if self.policy.delegate {
+            self.metadata
+                .learn_account(self.servers_account(), patience)
+                .await?;
+            return startup::discover(&common.policy, &self.metadata).await;
         }
+        let (sts, discovered) =
+            startup::reach_sts(common, &self.metadata, self.api.clone(), patience).await?;
+        let _first_counts = self.awaited.sts.set(sts);
         Ok(discovered)
+    }
+
+    async fn servers_account(&self) -> Result<Base> {
+        let listed = || {
+            self.replicas
+                .borrow()
+                .values()
+                .find_map(|replica| replica.account.clone())
+        };
+        if listed().is_none() {
+            // This reads the directory.
+            self.source.clone().principal().await?;
+        }
+        Ok(listed()
+            .context("no server is listed that runs off EC2")?
+            .parse()?)
     }
 
     /// Asks until it works, and completes the roster's policy.
@@ -100,7 +132,12 @@ impl Discovery {
     /// Why the last attempt failed.
     pub fn outstanding(&self) -> Outstanding {
         let obstacle = self.obstacle.lock().clone();
-        Outstanding::from_iter(obstacle.map(|why| ("metadata".into(), why)))
+        let key = if self.metadata.is_made_up() {
+            "credentials"
+        } else {
+            "metadata"
+        };
+        Outstanding::from_iter(obstacle.map(|why| (key.into(), why)))
     }
 }
 

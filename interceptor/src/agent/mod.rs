@@ -45,9 +45,10 @@ use self::{
     record::{Folder, Record},
 };
 use crate::{
-    aws::{InstanceOptions, MetadataService},
+    aws::{self, InstanceOptions},
     broker::{Lease, Roster},
     cluster::{Api, Directory, Events},
+    formats::{boot::MetadataOptions, report::Mode},
     gate::Gate,
     identity::runtime::Runtime,
     imds::{Admission, Imds, Tokens},
@@ -104,14 +105,23 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
 
     let api = startup::connect(&flags.common.api).await?;
     let (kernel, mut hooks) = Kernel::open(&flags)?;
+    if kernel.maps.mode()? != Mode::Active {
+        stop_if_address_is_taken(&flags, duty).await;
+    }
     let ledger = Ledger::open(flags.clone());
     early_pods::note_first(&flags, &ledger, &kernel.callers)?;
     let checkpoint = checkpoint::read(&flags.on_node.run_dir());
-    let endpoint = flags.common.aws.metadata_endpoint.clone();
-    let metadata = Arc::new(MetadataService::new(endpoint, checkpoint.facts.clone()));
+    let (address, known) = (flags.host_ip.clone(), checkpoint.facts.clone());
+    let metadata = Arc::new(startup::metadata_service(
+        &flags.common.aws,
+        node,
+        address,
+        known,
+    ));
 
     let replicas = KnownReplicas::new(checkpoint.replicas.clone());
-    let instance = InstanceOptions::new(checkpoint.metadata_options);
+    let is_still_true = |options: &MetadataOptions| options.off_ec2 == metadata.is_made_up();
+    let instance = InstanceOptions::new(checkpoint.metadata_options.filter(is_still_true));
     let discovery = Discovery::new(flags.clone(), metadata.clone(), api.clone(), &replicas)?;
     let discovery = Arc::new(discovery);
     let mut policy = discovery.policy.clone();
@@ -246,6 +256,15 @@ async fn until_allowed(flags: &NodeFlags, duty: &DutyCell) {
     while let Err(error) = detach::check(flags).and_then(|()| Ok(owner::check(flags)?)) {
         duty.report(Event::CannotLoad(format!("{error:#}")));
         sleep(RETRY).await;
+    }
+}
+
+/// Never ends if another cloud's service has the metadata address, and has the probe say so.
+/// It does not ask again, since one lost answer would then let the node be taken.
+async fn stop_if_address_is_taken(flags: &AgentFlags, duty: &DutyCell) {
+    if let Err(error) = aws::check_address(&flags.common.aws.metadata_endpoint).await {
+        duty.report(Event::CannotLoad(format!("{error:#}")));
+        std::future::pending().await
     }
 }
 

@@ -12,10 +12,11 @@ use crate::{
 };
 
 /// Codes by which the caller's credentials are the problem, not the role.
-pub const STALE_CALLER: [&str; 3] = [
+pub const STALE_CALLER: [&str; 4] = [
     "ExpiredToken",
     "ExpiredTokenException",
     "InvalidClientTokenId",
+    "SignatureDoesNotMatch",
 ];
 /// Codes that may well be gone at the next try.
 const PASSING: [&str; 4] = [
@@ -28,6 +29,8 @@ const ACCESS_DENIED: [&str; 2] = ["AccessDenied", "AccessDeniedException"];
 const TOKEN_REJECTED: &str = "InvalidIdentityToken";
 
 const PACKED_LIMIT: &str = " (the session's policies and tags are packed together, and pass STS's limit on that: shorten or drop some)";
+const OWN_CREDENTIALS: &str =
+    " (Interceptor's own AWS credentials have expired, or are not valid: renew them)";
 const NO_PROVIDER: &str = " (the role's account needs an IAM OIDC provider for the cluster's issuer, with this audience, and STS must be able to fetch the issuer's keys)";
 
 /// A failure, with what only STS's own answer tells.
@@ -75,6 +78,7 @@ impl StsError {
         let meaning = match code {
             "PackedPolicyTooLarge" => PACKED_LIMIT,
             TOKEN_REJECTED => NO_PROVIDER,
+            _ if STALE_CALLER.contains(&code) => OWN_CREDENTIALS,
             _ => "",
         };
         Self {

@@ -20,7 +20,9 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use super::MadeUpInstance;
 use crate::{
+    model::Base,
     policy::{ROLES, is_lasting},
     support::http,
 };
@@ -28,7 +30,7 @@ use crate::{
 /// The service is on the same host, and answers in milliseconds or not at all.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Pods may be waiting for the agent to start.
-const REDISCOVERY: Duration = Duration::from_millis(100);
+pub const REDISCOVERY: Duration = Duration::from_millis(100);
 /// A spot interruption gives two minutes' notice, so changing items are kept only briefly.
 const FRESH: Duration = Duration::from_secs(1);
 /// Far above user-data's 16 KiB, the largest item.
@@ -41,6 +43,9 @@ const VERDICT_LIFE: Duration = Duration::from_secs(60);
 const MOST_VERDICTS: usize = 512;
 /// EC2's limit.
 pub const LONGEST_TOKEN_LIFE: Duration = Duration::from_secs(21600);
+
+/// Off EC2, the one fact that is worth remembering. No path is spelt so.
+const ACCOUNT: &str = "account";
 
 /// Carries an IMDSv2 token.
 pub const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
@@ -63,6 +68,8 @@ type SharedReading = Arc<OnceCell<(Reading, Instant)>>;
 /// The one client of the real service, which all pods share.
 pub struct MetadataService {
     pub endpoint: String,
+    /// Off EC2 it answers, and nothing is dialled.
+    made_up: Option<MadeUpInstance>,
     client: Client<HttpConnector, Empty<Bytes>>,
     token: Mutex<Option<(HeaderValue, Instant)>>,
     renewing_token: tokio::sync::Mutex<()>,
@@ -80,6 +87,7 @@ impl MetadataService {
             .build_http();
         Self {
             endpoint,
+            made_up: None,
             client,
             token: None.into(),
             renewing_token: ().into(),
@@ -89,9 +97,59 @@ impl MetadataService {
         }
     }
 
+    /// The same for a node that is not on EC2.
+    pub fn made_up(instance: MadeUpInstance, mut known: BTreeMap<String, String>) -> Self {
+        known.retain(|key, _| key == ACCOUNT);
+        Self {
+            made_up: Some(instance),
+            ..Self::new(String::new(), known)
+        }
+    }
+
+    /// Whether the node is not on EC2.
+    pub fn is_made_up(&self) -> bool {
+        self.made_up.is_some()
+    }
+
     /// The facts that will not change.
     pub fn known(&self) -> BTreeMap<String, String> {
-        self.lasting.lock().clone()
+        let mut known = self.lasting.lock().clone();
+        known.retain(|key, _| !self.is_made_up() || key == ACCOUNT);
+        known
+    }
+
+    /// Puts a made-up instance in the account that `ask` finds. The last answer stands in if none comes within `patience`.
+    pub async fn learn_account(
+        &self,
+        ask: impl Future<Output = Result<Base>>,
+        patience: Duration,
+    ) -> Result<()> {
+        let Some(instance) = &self.made_up else {
+            return Ok(());
+        };
+        let remembered = self
+            .lasting
+            .lock()
+            .get(ACCOUNT)
+            .and_then(|text| text.parse().ok());
+        let account: Base = match remembered {
+            Some(remembered) => timeout(patience, ask)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or(remembered),
+            None => ask.await?,
+        };
+        self.lasting
+            .lock()
+            .insert(ACCOUNT.into(), account.as_str().into());
+        instance.account.get_or_init(|| account);
+        Ok(())
+    }
+
+    /// The account of a made-up instance.
+    pub fn account(&self) -> Option<&Base> {
+        self.made_up.as_ref()?.account.get()
     }
 
     /// A fact that the agent itself needs, and remembers.
@@ -261,6 +319,10 @@ impl MetadataService {
         path: &str,
         header: Option<(&str, HeaderValue)>,
     ) -> Result<Response<Bytes>> {
+        if let Some(instance) = &self.made_up {
+            let has_token = header.is_some_and(|(name, _)| name == TOKEN_HEADER);
+            return Ok(instance.answer(&method, path, has_token));
+        }
         let mut request = Request::builder().uri(format!("{}{path}", self.endpoint));
         if method == Method::PUT {
             request = request.header(hyper::header::CONTENT_LENGTH, 0);

@@ -4,16 +4,23 @@
 
 mod error;
 mod http_client;
+mod made_up;
 mod metadata;
+mod occupant;
 mod options;
 mod own_credentials;
 mod pod_token;
+mod providers;
 mod sdk_types;
 mod sts;
 mod trust;
 
 pub use self::{
-    metadata::{LONGEST_TOKEN_LIFE, MetadataService, Reading, TOKEN_HEADER, TTL_HEADER},
+    made_up::MadeUpInstance,
+    metadata::{
+        LONGEST_TOKEN_LIFE, MetadataService, REDISCOVERY, Reading, TOKEN_HEADER, TTL_HEADER,
+    },
+    occupant::check_address,
     options::InstanceOptions,
     sts::{Sts, StsSettings, capacity as sts_capacity},
 };

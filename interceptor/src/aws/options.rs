@@ -87,6 +87,9 @@ impl InstanceOptions {
 impl MetadataService {
     /// Makes one request without a token, and one for a token.
     pub async fn measure_options(&self) -> Result<MetadataOptions> {
+        if self.is_made_up() {
+            return Ok(MetadataOptions::OFF_EC2);
+        }
         let tokenless = self.send(Method::GET, "/latest/meta-data/instance-id", None);
         let status = tokenless.await?.status();
         ensure!(
@@ -96,6 +99,7 @@ impl MetadataService {
         Ok(MetadataOptions {
             requires_tokens: status == StatusCode::UNAUTHORIZED,
             hop_limit: self.hop_limit().await,
+            off_ec2: false,
         })
     }
 

@@ -35,12 +35,11 @@ impl OwnCredentials {
             .last_attempt
             .as_ref()
             .is_none_or(|(at, _)| at.elapsed() >= RETRY);
-        if rested
-            && state
-                .credentials
-                .as_ref()
-                .is_none_or(|credentials| left(credentials) < RENEW_WITH)
-        {
+        // Those of a file name no end, and something else may have renewed it.
+        let is_due = |credentials: &Credentials| {
+            credentials.expiry().is_none() || left(credentials) < RENEW_WITH
+        };
+        if rested && state.credentials.as_ref().is_none_or(is_due) {
             let outcome = load
                 .await
                 .map(|credentials| state.credentials = Some(credentials));
@@ -56,7 +55,7 @@ impl OwnCredentials {
             (Some(credentials), _) if !left(credentials).is_zero() => Ok(credentials.clone()),
             (_, Some((_, Err(failure)))) => Err(failure.clone()),
             _ => Err(Failure::unavailable(
-                "this process's own AWS credentials have expired",
+                "Interceptor's own AWS credentials have expired, or are not valid: renew them",
             )),
         }
     }

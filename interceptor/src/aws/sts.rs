@@ -3,11 +3,8 @@
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use aws_config::{
-    BehaviorVersion, default_provider::credentials::DefaultCredentialsChain,
-    provider_config::ProviderConfig,
-};
-use aws_credential_types::{Credentials, provider::ProvideCredentials};
+use aws_config::BehaviorVersion;
+use aws_credential_types::Credentials;
 use aws_sdk_sts::{
     Client, Config,
     config::{IdentityCache, Region, retry::RetryConfig, timeout::TimeoutConfig},
@@ -29,16 +26,17 @@ use super::{
     http_client::http_client,
     own_credentials::OwnCredentials,
     pod_token::pod_token,
+    providers::Providers,
     sdk_types::{policy_arns, session, signing_with, unless_empty},
     trust,
 };
 use crate::{
     cluster::Api,
     model::{
-        AssumeRole, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source, WebIdentity,
+        AssumeRole, Base, Failure, FailureKind, Narrowing, Request, RoleArn, Session, Source,
+        WebIdentity,
     },
     support::{
-        http::causes,
         limiter::{self, Limiter},
         metrics,
     },
@@ -64,8 +62,8 @@ pub struct StsSettings {
     pub endpoint: Option<String>,
     pub proxy: Option<String>,
     pub ca_bundle: Option<Vec<u8>>,
-    /// Where the node's own credentials are.
-    pub metadata: String,
+    /// Where the node's own credentials are. `None` off EC2.
+    pub metadata: Option<String>,
     /// A role to assume first, so that it is the principal that other roles trust.
     pub principal: Option<RoleArn>,
     pub calls_per_second: NonZeroU32,
@@ -74,7 +72,7 @@ pub struct StsSettings {
 /// A [`Source`] of sessions, within a rate.
 pub struct Sts {
     client: Client,
-    chain: DefaultCredentialsChain,
+    providers: Providers,
     own: OwnCredentials,
     principal: Option<(RoleArn, OwnCredentials)>,
     caller: OnceCell<String>,
@@ -87,31 +85,16 @@ pub struct Sts {
 
 impl Sts {
     pub async fn new(settings: StsSettings, api: Arc<Api>) -> Result<Arc<Self>> {
-        let region = Region::new(settings.region);
         let proxy = settings
             .proxy
+            .as_ref()
             .map_or(Ok(ProxyConfig::from_env()), ProxyConfig::all)
             .context("reading --sts-proxy")?;
-        let http = http_client(proxy, settings.ca_bundle)?;
-        let provider = |http| {
-            ProviderConfig::without_region()
-                .with_region(Some(region.clone()))
-                .with_http_client(http)
-        };
-        let direct = provider(aws_smithy_http_client::Builder::new().build_http());
-        let metadata = aws_config::imds::Client::builder()
-            .configure(&direct)
-            .max_attempts(2);
-        let metadata = metadata
-            .endpoint(&settings.metadata)
-            .map_err(anyhow::Error::from_boxed)?
-            .build();
-        let chain = DefaultCredentialsChain::builder()
-            .configure(provider(http.clone()))
-            .region(region.clone());
+        let http = http_client(proxy, settings.ca_bundle.clone())?;
+        let providers = Providers::new(&settings, http.clone()).await?;
         let mut config = Config::builder()
             .behavior_version(BehaviorVersion::latest())
-            .region(region)
+            .region(Region::new(settings.region))
             .http_client(http)
             .identity_cache(IdentityCache::no_cache())
             .retry_config(RetryConfig::disabled())
@@ -121,10 +104,13 @@ impl Sts {
                     .operation_timeout(CALL_TIMEOUT)
                     .build(),
             );
-        config.set_endpoint_url(settings.endpoint);
+        config
+            .set_use_fips(providers.use_fips)
+            .set_use_dual_stack(providers.use_dual_stack)
+            .set_endpoint_url(settings.endpoint);
         Ok(Arc::new(Self {
             client: Client::from_conf(config.build()),
-            chain: chain.imds_client(metadata).build().await,
+            providers,
             own: OwnCredentials::default(),
             principal: settings
                 .principal
@@ -134,6 +120,12 @@ impl Sts {
             capacity: capacity(settings.calls_per_second),
             api,
         }))
+    }
+
+    /// The account that this process's own credentials belong to.
+    pub async fn account(&self) -> Result<Base> {
+        let caller = self.caller().await?.replacen(":sts:", ":iam:", 1);
+        Ok(Base::of_account(&caller)?)
     }
 
     /// The ARN that STS sees calls come from: its role's, with the path, if that was given to us.
@@ -163,11 +155,10 @@ impl Sts {
         let own = self.own.get(async {
             let missing = |error| {
                 Failure::unavailable(format!(
-                    "this process has no AWS credentials: {}",
-                    causes(&error)
+                    "Interceptor has no AWS credentials of its own: {error:#}"
                 ))
             };
-            self.chain.provide_credentials().await.map_err(missing)
+            self.providers.load().await.map_err(missing)
         });
         let Some((role, identity)) = &self.principal else {
             return own.await;

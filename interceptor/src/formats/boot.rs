@@ -11,12 +11,21 @@ pub struct MetadataOptions {
     pub requires_tokens: bool,
     /// How far a token travels. A pod with its own network is two hops away.
     pub hop_limit: Option<u8>,
+    /// There is no instance, and so no role to reach.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub off_ec2: bool,
 }
 
 impl MetadataOptions {
+    /// As an instance has them unless it is told otherwise, so that every client works.
+    pub const OFF_EC2: Self = Self {
+        requires_tokens: false,
+        hop_limit: None,
+        off_ec2: true,
+    };
     /// Whether a pod with its own network reaches the node's role, unless something of ours stops it.
     pub fn leave_gap(self) -> bool {
-        !self.requires_tokens || self.hop_limit != Some(1)
+        !self.off_ec2 && (!self.requires_tokens || self.hop_limit != Some(1))
     }
 }
 
@@ -28,6 +37,7 @@ impl fmt::Display for MetadataOptions {
             "allows IMDSv1"
         };
         match self.hop_limit {
+            _ if self.off_ec2 => f.write_str("the node is not on EC2"),
             Some(hops) => write!(f, "the instance {tokens}, with a hop limit of {hops}"),
             None => write!(f, "the instance {tokens}, with an unknown hop limit"),
         }

@@ -26,6 +26,9 @@ pub struct Replica {
     /// The namespaces in which it refuses pods that its predecessors served. Agents ask about those again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub withdrawn: BTreeSet<String>,
+    /// Off EC2: what goes before the names of roles in its own account, which no agent could find out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
 }
 
 /// See [`model::Delegation`].

@@ -176,6 +176,11 @@ impl Base {
         Self("arn:aws:iam::000000000000:role/".into())
     }
 
+    /// Its account's twelve digits.
+    pub fn account_id(&self) -> &str {
+        self.0.split(':').nth(4).unwrap_or_default()
+    }
+
     /// It ends in `role/`, or goes on from there.
     pub fn as_str(&self) -> &str {
         &self.0

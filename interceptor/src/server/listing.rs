@@ -14,6 +14,7 @@ use crate::{
     broker::Roster,
     cluster::Directory,
     formats::server::{Replica, Replicas},
+    model::Base,
 };
 
 /// How soon a supplied certificate is reloaded, and a replica that has gone is withdrawn.
@@ -25,6 +26,8 @@ pub struct Listing {
     /// The UID of this replica's pod.
     pub instance: String,
     pub address: SocketAddr,
+    /// Off EC2: that of its own credentials.
+    pub account: Option<Base>,
     pub certificates: Arc<Certificates>,
     pub roster: Arc<Roster>,
     pub succession: Succession,
@@ -89,6 +92,7 @@ impl Listing {
             address: self.address,
             certificates,
             withdrawn,
+            account: self.account.as_ref().map(|base| base.as_str().into()),
         };
         if alive.get(&self.instance) != Some(&wanted) {
             self.directory.set(&self.instance, Some(&wanted)).await?;

@@ -48,7 +48,8 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let api = startup::connect(&flags.common.api).await?;
     let threads = Threads::for_server()?;
-    let roster = roster(&flags, &api, &threads).await?;
+    let metadata = startup::metadata_service(&flags.common.aws, SERVER_NAME, None, [].into());
+    let roster = roster(&flags, &api, &metadata, &threads).await?;
     let instance = flags.instance.clone().context("set --instance")?;
     let (watches, rules) = watch(&flags, &api, &roster, &instance, &threads);
 
@@ -78,6 +79,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let listing = Arc::new(Listing {
         directory: Directory::new(api.clone(), &directory.namespace, &directory.name),
         instance: instance.clone(),
+        account: metadata.account().cloned(),
         succession,
         address: (
             flags.advertise.context("set --advertise")?,
@@ -131,16 +133,21 @@ async fn release_memory() {
     }
 }
 
-async fn roster(flags: &ServerFlags, api: &Arc<Api>, threads: &Threads) -> Result<Arc<Roster>> {
+async fn roster(
+    flags: &ServerFlags,
+    api: &Arc<Api>,
+    metadata: &MetadataService,
+    threads: &Threads,
+) -> Result<Arc<Roster>> {
     let common = &flags.common;
-    let metadata = MetadataService::new(common.aws.metadata_endpoint.clone(), [].into());
-    let discovered = startup::discover(&common.policy, &metadata).await?;
+    let (sts, discovered) =
+        startup::reach_sts(common, metadata, api.clone(), Duration::ZERO).await?;
     let policy = Policy {
         web_identity: flags.web_identity,
         discovered: Arc::new(discovered.into()),
         ..startup::policy(common)?
     };
-    let sts = startup::sts(&common.aws, policy.base(), &metadata, api.clone()).await?;
+
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.
     Ok(Roster::start(
         policy,

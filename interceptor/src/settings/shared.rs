@@ -166,6 +166,9 @@ pub struct AwsFlags {
     /// Assume this role first, so that it is the principal that other roles trust
     #[arg(long, value_name = "ROLE")]
     pub assume_role_arn: Option<String>,
+    /// The nodes are not on EC2: make up an instance in --region, and find our own credentials as an SDK does
+    #[arg(long)]
+    pub off_ec2: bool,
     /// The real metadata service
     #[arg(long, value_name = "URL", default_value = "http://169.254.169.254", value_parser = url)]
     pub metadata_endpoint: String,
@@ -193,6 +196,9 @@ pub struct ApiFlags {
 impl CommonFlags {
     /// Whatever can be checked without the network, with a stand-in for what would be discovered.
     pub fn check(&self) -> Result<()> {
+        if self.aws.off_ec2 {
+            self.check_off_ec2()?;
+        }
         let mut policy = self.policy.as_given()?;
         if self.policy.discover_base_role_arn || self.policy.discover_default_role {
             policy.given_base.get_or_insert_with(Base::unknown_account);
@@ -213,6 +219,36 @@ impl CommonFlags {
             "with --assume-role-arn every session is chained, so STS allows a --session-duration of 1h at most"
         );
         Ok(())
+    }
+
+    fn check_off_ec2(&self) -> Result<()> {
+        ensure!(
+            self.aws.given_region().is_some(),
+            "--off-ec2 needs --region, which is sts.region in the chart"
+        );
+        ensure!(
+            !self.policy.discover_default_role,
+            "with --off-ec2 the node has no role for --discover-default-role to find"
+        );
+        let base = self.policy.as_given()?.given_base;
+        let resolve = |role: &String| RoleArn::resolve(role, base.as_ref());
+        let principal = self.aws.assume_role_arn.as_ref().map(resolve).transpose();
+        principal
+            .map(drop)
+            .context("with --off-ec2, give --assume-role-arn a whole ARN")
+    }
+}
+
+impl AwsFlags {
+    /// `None` if it is left to the real metadata service.
+    pub fn given_region(&self) -> Option<String> {
+        let given = self
+            .region
+            .clone()
+            .or(std::env::var("AWS_DEFAULT_REGION").ok());
+        given
+            .map(|region| region.trim().to_owned())
+            .filter(|region| !region.is_empty())
     }
 }
 

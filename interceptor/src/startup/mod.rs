@@ -3,14 +3,14 @@
 //!
 //! May use: aws, cluster, compat, policy, settings.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use kube::config::KubeConfigOptions;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use crate::{
-    aws::{MetadataService, Sts, StsSettings},
+    aws::{MadeUpInstance, MetadataService, Sts, StsSettings},
     cluster::{Api, kubeconfig},
     model::{Base, RoleArn},
     policy::{AccessRule, Discovered, Policy, RulesConfigMap},
@@ -64,6 +64,40 @@ pub fn policy(common: &CommonFlags) -> Result<Policy> {
     })
 }
 
+/// The real metadata service, or off EC2 one that is made up for the `node` at this `address`.
+/// `known` is what an earlier process has learnt from it.
+pub fn metadata_service(
+    flags: &AwsFlags,
+    node: &str,
+    address: Option<String>,
+    known: BTreeMap<String, String>,
+) -> MetadataService {
+    match flags.given_region().filter(|_| flags.off_ec2) {
+        Some(region) => {
+            MetadataService::made_up(MadeUpInstance::new(&region, node, address), known)
+        }
+        None => MetadataService::new(flags.metadata_endpoint.clone(), known),
+    }
+}
+
+/// A client of STS, and what the settings leave open. Off EC2, STS is given this `patience` to name a new account.
+pub async fn reach_sts(
+    common: &CommonFlags,
+    metadata: &MetadataService,
+    api: Arc<Api>,
+    patience: Duration,
+) -> Result<(Arc<Sts>, Discovered)> {
+    let given_base = common.policy.as_given()?.given_base;
+    if common.aws.off_ec2 {
+        let sts = sts(&common.aws, given_base.as_ref(), metadata, api).await?;
+        metadata.learn_account(sts.account(), patience).await?;
+        return Ok((sts, discover(&common.policy, metadata).await?));
+    }
+    let discovered = discover(&common.policy, metadata).await?;
+    let base = discovered.base.as_ref().or(given_base.as_ref());
+    Ok((sts(&common.aws, base, metadata, api).await?, discovered))
+}
+
 /// The base and the default role, if the settings leave them to the real metadata service.
 pub async fn discover(flags: &PolicyFlags, metadata: &MetadataService) -> Result<Discovered> {
     let mut discovered = Discovered::default();
@@ -85,17 +119,13 @@ pub async fn discover(flags: &PolicyFlags, metadata: &MetadataService) -> Result
 }
 
 /// A client of STS, in the node's region unless another is set.
-pub async fn sts(
+async fn sts(
     flags: &AwsFlags,
     base: Option<&Base>,
     metadata: &MetadataService,
     api: Arc<Api>,
 ) -> Result<Arc<Sts>> {
-    let region = match flags
-        .region
-        .clone()
-        .or(std::env::var("AWS_DEFAULT_REGION").ok())
-    {
+    let region = match flags.given_region() {
         Some(region) => region,
         None => metadata
             .fact("meta-data/placement/region")
@@ -115,7 +145,7 @@ pub async fn sts(
             .as_deref()
             .map(read_certificates)
             .transpose()?,
-        metadata: flags.metadata_endpoint.clone(),
+        metadata: (!flags.off_ec2).then(|| flags.metadata_endpoint.clone()),
         principal: principal
             .transpose()
             .context("--assume-role-arn is not valid")?,

@@ -153,6 +153,7 @@ impl Proofs {
             // There a use of the node's role is no tenant's trick.
             let is_trusted = pod.host_network
                 || pod.namespace == Platform::SYSTEM
+                || Platform::any_has(pod)
                 || compat::is_kiam_server(&pod.service_account);
             let was_seen =
                 is_trusted && usage::fetch_node_role(&self.broker.usage.of(entry), &nodes_role);

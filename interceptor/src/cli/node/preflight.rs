@@ -14,7 +14,7 @@ use k8s_openapi::api::authorization::v1::{
 
 use crate::{
     agent::{Discovery, boot_guard},
-    aws::MetadataService,
+    aws::{self, MetadataService},
     cli::output::{Output, PLAIN, mark, paint, table},
     cluster::Api,
     formats::{boot::CLOSING_THE_GAP, report::Check},
@@ -117,15 +117,17 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
         async { rights(flags, connected()?).await }.await,
         "apply the chart's RBAC, or set --api-server",
     );
-    let endpoint = flags.common.aws.metadata_endpoint.clone();
-    let upstream = Arc::new(MetadataService::new(endpoint, [].into()));
+    let node = flags.node.as_deref().unwrap_or_default();
+    let upstream = Arc::new(startup::metadata_service(
+        &flags.common.aws,
+        node,
+        None,
+        [].into(),
+    ));
     check(
         "metadata",
-        upstream
-            .fact("meta-data/instance-id")
-            .await
-            .map(|id| format!("the real service knows this node as {id}")),
-        "enable the instance's metadata endpoint, and run this on the host's network",
+        metadata(flags, &upstream).await,
+        "enable the instance's metadata endpoint, and run this on the host's network; off EC2, set offEc2",
     );
     check(
         "boot-gap",
@@ -140,7 +142,7 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
     check(
         source,
         async { credential_source(flags, &upstream, connected()?).await }.await,
-        "give the node an instance profile and a route to STS (--sts-endpoint, --sts-proxy), or start the server",
+        "give the node an instance profile, or off EC2 set `credentials`, and a route to STS (--sts-endpoint, --sts-proxy), or start the server",
     );
 
     output.show(&checks, |checks| {
@@ -160,6 +162,15 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
         table(None, rows)
     });
     checks.iter().all(|check| check.ok)
+}
+
+async fn metadata(flags: &AgentFlags, upstream: &MetadataService) -> Result<String> {
+    aws::check_address(&flags.common.aws.metadata_endpoint).await?;
+    let id = upstream.fact("meta-data/instance-id").await?;
+    Ok(match upstream.is_made_up() {
+        true => format!("the address is free, and pods know this node as {id}"),
+        false => format!("the real service knows this node as {id}"),
+    })
 }
 
 fn port(flags: &AgentFlags) -> Result<String> {

@@ -7,6 +7,7 @@ mod coverage;
 mod daemon_flags;
 mod daemons;
 mod explain;
+mod export;
 mod help;
 mod inspect;
 mod inventory;
@@ -24,6 +25,7 @@ mod revoke;
 mod settings_file;
 mod status;
 mod trace;
+mod values;
 mod verify;
 mod version;
 mod who_can;
@@ -103,6 +105,9 @@ enum Cli {
     /// Compare each workload's role today with the one that it would get
     #[command(after_help = plan::EXAMPLES)]
     Plan(Box<plan::Flags>),
+    /// Print what each workload needs to move to Pod Identity or IRSA; it changes nothing
+    #[command(after_help = export::EXAMPLES)]
+    Export(Box<export::Flags>),
     /// The version of this program, and of the agents and servers
     #[command(after_help = "Examples:\n  interceptor version\n  interceptor version --client")]
     Version(version::Flags),
@@ -167,6 +172,7 @@ async fn run() -> Result<bool> {
         Cli::WhoCan(flags) => return who_can::run(&flags).await,
         Cli::Verify(flags) => return verify::run(&flags).await,
         Cli::Plan(flags) => return plan::run(&flags, &invocation.typed).await,
+        Cli::Export(flags) => return export::run(&flags).await,
         Cli::Version(flags) => return version::run(&flags).await,
         #[cfg(target_os = "linux")]
         Cli::OnNode(command) => return node::run(command, &invocation).await,

@@ -1,11 +1,15 @@
 //! Who calls the metadata address: as agents remember it, and as `inventory` reports it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{checkpoint::Pod, record::Coverage};
+use crate::model::{self, Bypass};
 
 /// A workload's calls, by what follows the version in their path.
 pub type Calls = BTreeMap<String, Called>;
@@ -49,6 +53,10 @@ pub struct Inventory {
     pub unseen_calls: u64,
     /// The time that it covers, by node.
     pub coverage: BTreeMap<String, Coverage>,
+    /// The rules that give roles only to workloads which have moved on. The command works them out.
+    pub unused_rules: BTreeSet<String>,
+    /// What goes before a role's name.
+    pub base_role_arn: Option<String>,
 }
 
 /// The pods of one controller, or one pod that has none.
@@ -67,6 +75,14 @@ pub struct Workload {
     pub pods: usize,
     /// What it gets today. On a node in standby, only what it was seen to fetch is known.
     pub roles_now: BTreeSet<String>,
+    /// Where its pods get their credentials. In a rollout they can differ.
+    pub sources: BTreeSet<CredentialSource>,
+    /// A pod that has a source of its own has asked us for a role all the same.
+    pub still_calls: bool,
+    /// It may be an add-on that calls only at its start, and no pod of it has started since the record did.
+    pub start_unseen: bool,
+    /// The named rules that give or allow its roles.
+    pub rules: BTreeSet<String>,
     /// What it gets on an active node.
     pub would_get: String,
     pub refusal: Option<String>,
@@ -86,4 +102,43 @@ pub struct Workload {
     /// Those of its calls that an active node would not answer.
     pub would_fail: BTreeSet<String>,
     pub last_call: Option<Timestamp>,
+}
+
+/// Where a pod's SDK finds credentials first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CredentialSource {
+    /// `AWS_ACCESS_KEY_ID` in its spec.
+    Keys,
+    Irsa,
+    PodIdentity,
+    Interceptor,
+    PreviousTool,
+    /// The node's role.
+    Node,
+    #[serde(other)]
+    None,
+}
+
+impl CredentialSource {
+    /// The one that a pod brings with it, in the SDKs' order.
+    pub fn own(pod: &model::Pod) -> Option<Self> {
+        pod.bypasses.iter().find_map(|bypass| match bypass {
+            Bypass::StaticKeys => Some(Self::Keys),
+            Bypass::WebIdentity => Some(Self::Irsa),
+            Bypass::ContainerCredentials => Some(Self::PodIdentity),
+            _ => None,
+        })
+    }
+
+    /// Whether it needs no metadata address.
+    pub fn is_own(self) -> bool {
+        matches!(self, Self::Keys | Self::Irsa | Self::PodIdentity)
+    }
+}
+
+impl fmt::Display for CredentialSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }

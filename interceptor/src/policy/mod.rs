@@ -36,7 +36,7 @@ pub use self::{
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
     decision::{Decision, Decisions},
     exemption::Exemption,
-    keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, Keys, ROLE, SESSION_NAME},
+    keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, IRSA_ROLE, Keys, ROLE, SESSION_NAME},
     own_decision::OwnDecision,
     path::{MetadataPath, ROLES},
     permission::{AllowedRoles, NamespaceRules, Permissions, Permitted},

@@ -34,6 +34,8 @@ const EKS: &[AddOn] = &[
     AddOn::Account(SYSTEM, "cilium-operator"),
     AddOn::Account(SYSTEM, "aws-node-termination-handler"),
     AddOn::Account("amazon-cloudwatch", "cloudwatch-agent"),
+    // Mountpoint's driver runs a pod there for each volume.
+    AddOn::Account("mount-s3", "default"),
 ];
 const KOPS: &[AddOn] = &[
     AddOn::Static,

@@ -1,6 +1,9 @@
 //! This node's workloads: what each has called, what it gets, and what it would need.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use clap::ValueEnum;
 
@@ -8,11 +11,12 @@ use super::Inspector;
 use crate::{
     broker::{Lease, usage},
     formats::{
-        inventory::{Calls, Inventory, Workload},
+        Route,
+        inventory::{Calls, CredentialSource, Inventory, Workload},
         report::Mode,
     },
     model::Pod,
-    policy::{self, Decision, OwnDecision, ROLES},
+    policy::{self, Decision, OwnDecision, Platform, ROLES},
 };
 
 impl Inspector {
@@ -21,24 +25,86 @@ impl Inspector {
         let nodes_role = self.metadata.nodes_role().await.unwrap_or_default();
         let remembered = self.broker.usage.all().into_iter();
         let mut workloads: BTreeMap<_, _> = remembered
-            .map(|(pod, calls)| (usage::key_of(&pod), (pod, calls, 0)))
+            .map(|(pod, calls)| (usage::key_of(&pod), (pod, calls, Vec::new())))
             .collect();
         let is_agent = |pod: &Pod| self.flags.on_node.run_dir().socket_of(&pod.uid).exists();
         let running = self.roster().select(|pod| !pod.finished);
         for entry in running.iter().filter(|entry| !is_agent(&entry.pod)) {
-            let (pod, _, count) = workloads.entry(entry.workload_key.clone()).or_default();
+            let (pod, _, pods) = workloads.entry(entry.workload_key.clone()).or_default();
             pod.clone_from(&entry.pod);
-            *count += 1;
+            pods.push(entry.pod.clone());
         }
-        let describe = |(pod, calls, pods)| Workload {
-            pods,
-            ..self.describe(&pod, calls, &nodes_role)
+        let early = self.early_add_ons();
+        let describe = |(last, calls, running): (Pod, Calls, Vec<Arc<Pod>>)| {
+            let mut workload = self.describe(&last, calls, &nodes_role);
+            self.add_running(&mut workload, &running, &early);
+            workload
         };
         Inventory {
             workloads: workloads.into_values().map(describe).collect(),
             blocked_host_cgroups: self.observer.blocked_host_cgroups(),
             coverage: [(self.node.clone(), self.broker.usage.coverage.lock().clone())].into(),
             unseen_calls: self.datapath.kernel.maps.counters().unseen,
+            base_role_arn: self.roster().policy.base().map(|base| base.as_str().into()),
+            ..Inventory::default()
+        }
+    }
+
+    /// The UIDs of the pods that may be add-ons, and started before the record did.
+    fn early_add_ons(&self) -> HashSet<String> {
+        let callers = &self.datapath.kernel.callers;
+        let since = self.broker.usage.coverage.lock().since;
+        let may_be_add_on = |pod: &Pod| pod.namespace == Platform::SYSTEM || Platform::any_has(pod);
+        let mut pods = callers.pods();
+        pods.retain(|(cgroup, _)| {
+            self.roster()
+                .get(&cgroup.uid)
+                .is_some_and(|entry| may_be_add_on(&entry.pod))
+                && callers.start_of(cgroup) < since
+        });
+        pods.into_iter().map(|(cgroup, _)| cgroup.uid).collect()
+    }
+
+    /// Adds what differs from pod to pod.
+    fn add_running(&self, workload: &mut Workload, running: &[Arc<Pod>], early: &HashSet<String>) {
+        if running.is_empty() {
+            return;
+        }
+        let source = |pod: &Arc<Pod>| {
+            CredentialSource::own(pod).unwrap_or_else(|| self.source_at_address(workload))
+        };
+        let sources = running.iter().map(source).collect();
+        workload.sources = sources;
+        workload.pods = running.len();
+        workload.still_calls = running
+            .iter()
+            .any(|pod| pod.brings_credentials() && self.has_asked_for_role(pod));
+        workload.start_unseen = workload.sources == [CredentialSource::None].into()
+            && running.iter().all(|pod| early.contains(pod.cgroup_uid()))
+            && !(workload.has_role || workload.is_exempt || workload.is_denied);
+    }
+
+    fn has_asked_for_role(&self, pod: &Pod) -> bool {
+        let has_asked = self.broker.records.read(pod.cgroup_uid(), |history| {
+            history
+                .groups
+                .iter()
+                .any(|calls| matches!(calls.route, Route::RoleName | Route::Credentials))
+        });
+        has_asked == Some(true)
+    }
+
+    /// What a pod that brings no credentials finds at the metadata address.
+    fn source_at_address(&self, workload: &Workload) -> CredentialSource {
+        let gets_none = workload
+            .roles_now
+            .iter()
+            .all(|role| *role == Decision::NoRole.to_string());
+        match self.mode() {
+            _ if gets_none => CredentialSource::None,
+            _ if workload.roles_now.contains(Decision::NODE_ROLE) => CredentialSource::Node,
+            Mode::Standby => CredentialSource::PreviousTool,
+            Mode::Draining | Mode::Active => CredentialSource::Interceptor,
         }
     }
 
@@ -90,6 +156,11 @@ impl Inspector {
                 })
                 .map(|role| role.relative_to(policy.base()).into()),
             last_call: calls.values().map(|called| called.last).max(),
+            rules: decisions
+                .iter()
+                .filter(|own| own.decision.role().is_some())
+                .filter_map(|own| own.rule.clone())
+                .collect(),
             uses_node_role,
             is_exempt,
             is_denied: roster.with_facts(pod, |facts| policy.matched(facts).denial().is_some()),
@@ -100,6 +171,8 @@ impl Inspector {
             Mode::Standby => fetched.iter().map(|&name| name.into()).collect(),
             _ => [would_get.clone()].into(),
         };
+        workload.sources =
+            [CredentialSource::own(pod).unwrap_or(self.source_at_address(&workload))].into();
         let for_all = self.flags.imds.allow_list();
         for item in calls.keys() {
             let path = usage::metadata_path(item);

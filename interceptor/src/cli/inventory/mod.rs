@@ -1,15 +1,19 @@
 //! `inventory`: who can use which role, and who does.
 
 mod suggest;
+mod text;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::Result;
 
 use super::{
     coverage,
     daemons::ask_all,
-    output::{self, BAD, Format, NOTE, Output, PLAIN, paint, table},
+    output::{self, Format, Output, PLAIN, paint},
     reach::{Place, Scope},
 };
 use crate::{
@@ -79,6 +83,13 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         }
     }
     let mut inventory = merge(of_nodes);
+    // A node that is left out may have a pod that needs the rule.
+    if silent.is_empty()
+        && flags.place.node.is_none()
+        && agents.iter().all(|agent| agent.namespace().is_some())
+    {
+        inventory.unused_rules = unused_rules(&inventory.workloads);
+    }
     inventory.workloads.retain(|workload| {
         flags
             .scope
@@ -117,9 +128,13 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             suggest::values(&inventory, &flags.trust),
             lines("# ")
         )),
-        Format::Csv => output::print(csv(&inventory)?),
+        Format::Csv => output::print(text::csv(&inventory)?),
         output => Output { output }.show(&inventory, |inventory| {
-            format!("{}\n{}", text(inventory, output == Format::Wide), lines(""))
+            format!(
+                "{}\n{}",
+                text::tables(inventory, output == Format::Wide),
+                lines("")
+            )
         }),
     }
     // Last, since a long table would hide it.
@@ -153,6 +168,7 @@ fn merge(of_nodes: Vec<Inventory>) -> Inventory {
         all.blocked_host_cgroups
             .extend(inventory.blocked_host_cgroups);
         all.coverage.extend(inventory.coverage);
+        all.base_role_arn = all.base_role_arn.or(inventory.base_role_arn);
         all.unseen_calls += inventory.unseen_calls;
         for more in inventory.workloads {
             // In a rollout, one workload's pods can differ in what they get.
@@ -179,6 +195,10 @@ fn add(known: &mut Workload, more: Workload) {
     known.nodes.extend(more.nodes);
     known.pods += more.pods;
     known.roles_now.extend(more.roles_now);
+    known.sources.extend(more.sources);
+    known.still_calls |= more.still_calls;
+    known.start_unseen &= more.start_unseen;
+    known.rules.extend(more.rules);
     known.has_role |= more.has_role;
     known.uses_node_role |= more.uses_node_role;
     known.lacks_role = known.lacks_role.take().or(more.lacks_role);
@@ -191,111 +211,18 @@ fn add(known: &mut Workload, more: Workload) {
     }
 }
 
-const COLUMNS: [&str; 8] = [
-    "NAMESPACE",
-    "WORKLOAD",
-    "ACCOUNT",
-    "PODS",
-    "ROLE NOW",
-    "WOULD GET",
-    "IMDS",
-    "LAST CALL",
-];
-
-fn cells(workload: &Workload) -> [String; COLUMNS.len()] {
-    let imds = match workload.calls.values().map(|called| called.imdsv1).max() {
-        Some(true) => "v1",
-        Some(false) => "v2",
-        None => "",
+/// Those that give roles only to workloads which bring their own credentials, and ask us for none.
+fn unused_rules(workloads: &[Workload]) -> BTreeSet<String> {
+    let has_moved = |workload: &&Workload| {
+        let are_own = workload.sources.iter().all(|source| source.is_own());
+        are_own && !workload.sources.is_empty() && !workload.still_calls
     };
-    let roles_now = joined(&workload.roles_now);
-    [
-        workload.namespace.clone(),
-        workload.workload.clone(),
-        workload.service_account.clone(),
-        workload.pods.to_string(),
-        if roles_now.is_empty() {
-            "not seen".into()
-        } else {
-            roles_now
-        },
-        workload.would_get.clone(),
-        imds.into(),
-        workload
-            .last_call
-            .map_or("never".into(), |time| format!("{time:.0}")),
-    ]
-}
-
-/// An empty item is the listing of the whole tree.
-fn joined<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
-    Vec::from_iter(
-        items
-            .into_iter()
-            .map(|item| if item.is_empty() { "/" } else { item }),
-    )
-    .join(" ")
-}
-
-fn text(inventory: &Inventory, is_wide: bool) -> String {
-    let rows = inventory
-        .workloads
-        .iter()
-        .map(|workload| cells(workload).map(|cell| paint(PLAIN, cell)));
-    let notes = inventory.workloads.iter().flat_map(|workload| {
-        let notes = [
-            (
-                PLAIN,
-                "runs on",
-                joined(workload.nodes.iter().filter(|_| is_wide)),
-            ),
-            (PLAIN, "called", joined(workload.calls.keys())),
-            (BAD, "would fail", joined(&workload.would_fail)),
-            (
-                NOTE,
-                "refused",
-                workload.refusal.clone().unwrap_or_default(),
-            ),
-        ];
-        let title = paint(
-            PLAIN,
-            format_args!("{}/{}", workload.namespace, workload.workload),
-        );
-        let notes = notes.into_iter().filter(|(.., detail)| !detail.is_empty());
-        notes.map(move |(style, what, detail)| {
-            [title.clone(), paint(style, what), paint(PLAIN, detail)]
-        })
-    });
-    let of_host = inventory.blocked_host_cgroups.iter().map(|cgroup| {
-        [
-            paint(PLAIN, cgroup),
-            paint(BAD, "would fail"),
-            "it is outside any pod".into(),
-        ]
-    });
-    format!(
-        "{}\n\n{}",
-        table(Some(COLUMNS), rows),
-        table(None, notes.chain(of_host))
-    )
-    .trim_end()
-    .into()
-}
-
-fn csv(inventory: &Inventory) -> Result<String> {
-    // A spreadsheet would run a cell that begins so, and a tenant chooses paths and roles' names.
-    let as_text = |cell: String| {
-        if cell.starts_with(['=', '+', '-', '@']) {
-            format!("'{cell}")
-        } else {
-            cell
-        }
+    let (moved, others): (Vec<_>, Vec<_>) = workloads.iter().partition(has_moved);
+    let rules = |workloads: Vec<&Workload>| -> BTreeSet<_> {
+        workloads
+            .iter()
+            .flat_map(|workload| workload.rules.clone())
+            .collect()
     };
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.iter().chain(&["CALLED", "WOULD FAIL"]))?;
-    for workload in &inventory.workloads {
-        let more = [joined(workload.calls.keys()), joined(&workload.would_fail)];
-        writer.write_record(cells(workload).into_iter().chain(more).map(as_text))?;
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?.trim_end().into())
+    &rules(moved) - &rules(others)
 }

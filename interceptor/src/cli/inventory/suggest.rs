@@ -126,9 +126,15 @@ pub fn values(inventory: &Inventory, trusted: &[String]) -> String {
             json!(format!("--host-cgroup={cgroup}"))
         )
     });
+    let unseen = inventory
+        .workloads
+        .iter()
+        .filter(|workload| workload.start_unseen);
+    let unseen = unseen.map(|workload| format!("# {}/{} started before the record did, and may call only at its start. Restart it, and ask again.\n", workload.namespace, workload.workload));
     let parts: Vec<_> = [exempt.yaml("exempt"), rules.yaml("rules")]
         .into_iter()
         .chain(host_cgroups)
+        .chain(unseen)
         .collect();
     format!("{HEADER}\n{}", parts.join("")).trim_end().into()
 }

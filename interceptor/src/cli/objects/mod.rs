@@ -1,4 +1,4 @@
-//! The objects that `plan` and `who-can` decide about, from a cluster or from manifests.
+//! The objects that `plan`, `who-can` and `export` decide about, from a cluster or from manifests.
 
 mod cluster;
 mod manifests;

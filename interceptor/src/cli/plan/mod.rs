@@ -2,7 +2,6 @@
 //!
 //! `sides` settles what the two are, `compare` decides about each workload under both, and `text` tells it.
 
-mod chart;
 mod compare;
 mod network_policies;
 mod previous_tool;
@@ -11,7 +10,6 @@ mod rule_change;
 mod setting_change;
 mod sides;
 mod text;
-mod values;
 
 use std::path::PathBuf;
 

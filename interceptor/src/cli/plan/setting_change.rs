@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::values::Values;
-use crate::cli::daemon_flags::Settings;
+use crate::cli::{daemon_flags::Settings, values::Values};
 
 /// One setting that differs.
 pub struct SettingChange {
@@ -52,6 +51,7 @@ pub fn beyond_flags(base: &Values, values: &Values) -> impl Iterator<Item = Sett
         "tolerations",
         "affinity",
         "extraEnv",
+        "credentials",
     ];
     keys.into_iter()
         .filter(|key| before[key] != after[key])
@@ -73,6 +73,7 @@ fn widens(name: &str, old: &BTreeSet<String>, new: &BTreeSet<String>) -> bool {
         | "container-roles"
         | "web-identity"
         | "harmless-metadata"
+        | "off-ec2"
         | "api-insecure" => new.contains("true"),
         "startup-taint" | "server-directory" => new.is_empty(),
         "rule-sources" => old.contains("true"),

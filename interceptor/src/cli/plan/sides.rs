@@ -10,7 +10,6 @@ use super::{
     compare::Today,
     previous_tool::PreviousTool,
     setting_change::{self, SettingChange},
-    values::{self, IfEmpty, Values},
 };
 use crate::{
     cli::{
@@ -18,6 +17,7 @@ use crate::{
         objects::{Origin, RuleSources, Side},
         output,
         release::Release,
+        values::{self, IfEmpty, Values},
     },
     compat::Profile,
     model::Base,

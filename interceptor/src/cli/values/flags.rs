@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::values::Values;
+use super::Values;
 use crate::{cli::daemon_flags::DaemonFlags, policy::RulesConfigMap};
 
 /// Each flag with its value's place. One that is empty or false is left out.
@@ -25,6 +25,7 @@ const OF_BOTH: &Table = &[
     ("session-policies", "/session/policies"),
     ("role-chaining", "/roleChaining"),
     ("container-roles", "/containerRoles"),
+    ("off-ec2", "/offEc2"),
     ("region", "/sts/region"),
     ("sts-endpoint", "/sts/endpoint"),
     ("sts-proxy", "/sts/proxy"),
@@ -69,6 +70,17 @@ impl Values {
         ensure!(
             has_server || self.switch("/server/webIdentity") != Some(true),
             "server.webIdentity needs server.enabled"
+        );
+        ensure!(
+            self.switch("/offEc2") != Some(true) || !self.text("/sts/region").is_empty(),
+            "offEc2 needs sts.region"
+        );
+        let sources = ["secret", "file", "webIdentityRoleArn"].iter();
+        let given =
+            sources.filter(|source| !self.text(&format!("/credentials/{source}")).is_empty());
+        ensure!(
+            given.count() <= 1,
+            "credentials: give one of secret, file and webIdentityRoleArn"
         );
         let release = format!("{}/{}", rules.namespace, rules.release());
         Ok(DaemonFlags {

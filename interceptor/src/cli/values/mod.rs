@@ -1,5 +1,7 @@
 //! Files of chart values, read and merged as Helm does it.
 
+mod flags;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -7,8 +9,10 @@ use serde_json::{Value, json};
 
 use crate::{
     cli::output,
-    support::files::read_text,
-    support::yaml::{self, DuplicateKeyPolicy},
+    support::{
+        files::read_text,
+        yaml::{self, DuplicateKeyPolicy},
+    },
 };
 
 const DEFAULTS: &str = include_str!("../../../../deploy/chart/values.yaml");

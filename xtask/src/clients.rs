@@ -11,8 +11,10 @@ use crate::{
 };
 
 const SOURCE: &str = "tests/clients";
+/// Some of the real parts are built with it too.
+pub const GO: Tool = tool("go", Source::Conda("go", &["go-nocgo"]), "Go 1.26 or later");
 const TOOLS: &[Tool] = &[
-    tool("go", Source::Conda("go", &["go-nocgo"]), "Go 1.26 or later"),
+    GO,
     tool(
         "mvn",
         Source::Debian(&["maven", "default-jdk-headless"]),
@@ -31,6 +33,11 @@ const PYTHON: Tool = tool(
     "Python 3.10 or later",
 );
 
+const PHPCS: Tool = tool(
+    "phpcs",
+    Source::Debian(&["php-codesniffer"]),
+    "PHP_CodeSniffer",
+);
 const RUBOCOP: Tool = tool("rubocop", Source::Debian(&["rubocop"]), "RuboCop");
 /// AWS's own mock of the metadata service.
 const METADATA_MOCK: &str = "github.com/aws/amazon-ec2-metadata-mock/cmd/ec2-metadata-mock@v1.13.0";
@@ -73,6 +80,13 @@ pub fn build(sh: &Shell, into: &Path) -> Result<()> {
     {
         tools::apt_install(sh, &["ruby", "ruby-aws-sdk-core", "ruby-rexml"])
             .context("install Ruby and the gem aws-sdk-core")?;
+    }
+    if !Path::new("/usr/share/php/AsyncAws/Core/autoload.php").exists() {
+        tools::apt_install(
+            sh,
+            &["php-cli", "php-async-aws-core", "php-symfony-http-client"],
+        )
+        .context("install PHP and AsyncAws")?;
     }
     maven(sh, &into.join("java"), "dependency:copy-dependencies")
 }
@@ -121,6 +135,8 @@ pub fn lint(sh: &Shell) -> Result<()> {
         "rubocop --cache false --enable-pending-cops --format quiet {SOURCE}/ruby"
     )
     .run()?;
+    tools::ensure(sh, &PHPCS)?;
+    cmd!(sh, "phpcs -q --standard=PSR12 {SOURCE}/php").run()?;
     maven(sh, &into.join("java"), "checkstyle:check")
 }
 

@@ -6,6 +6,7 @@ mod ebpf;
 mod harness;
 mod image;
 mod lint;
+mod parts;
 mod release;
 mod released;
 mod tools;
@@ -155,6 +156,12 @@ impl Selection {
         }
         if self.includes(&["released-agents", "released-defaults", "released-servers"]) {
             released::build(sh, &stage.folder)?;
+        }
+        for part in parts::PARTS
+            .iter()
+            .filter(|part| self.includes(part.used_by))
+        {
+            part.provide(sh, &stage.folder)?;
         }
         stage.run(sh, self.args("e2e"))
     }

@@ -1,4 +1,6 @@
 //! The AWS SDK for Rust, with its default chains.
+//!
+//! It prints the region and each new key, and ends after the second, or with `--once` after the first.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -26,7 +28,7 @@ async fn main() -> Result<()> {
         if seen.insert(key.clone()) {
             println!("{region} {key}");
         }
-        if seen.len() == 2 {
+        if seen.len() == 2 || std::env::args().any(|word| word == "--once") {
             break;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;

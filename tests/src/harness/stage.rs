@@ -8,9 +8,26 @@ use std::{
 
 use anyhow::Result;
 
+use crate::process::sh;
+
 /// A binary or image that was built beside the harness.
 pub fn built(name: &str) -> PathBuf {
     env::current_exe().unwrap_or_default().with_file_name(name)
+}
+
+/// A file of one of the real parts that `cargo xtask` installs for a long scenario.
+pub fn part(path: &str) -> PathBuf {
+    built("parts").join(path)
+}
+
+/// Inside the seal only, the `program` on `PATH` is from now on that of a `part`.
+pub fn use_part(part: &str, program: &str) -> Result<()> {
+    let ours = self::part(part).join("bin").join(program);
+    sh(&format!(
+        r#"mount --bind '{}' "$(command -v {program})""#,
+        ours.display()
+    ))
+    .map(drop)
 }
 
 /// A file of the repository.

@@ -30,10 +30,21 @@ const SECRETS: [&str; 6] = [
     "rsa2048",
 ];
 
+/// What has the metadata address.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occupant {
+    Ec2,
+    Google,
+    OpenStack,
+    /// Nothing answers HTTP.
+    Dns,
+}
+
 /// One mock for every node.
 pub struct Metadata {
     sts: Arc<Sts>,
     pub down: AtomicBool,
+    pub occupant: Mutex<Occupant>,
     requires_tokens: AtomicBool,
     hop_limit: AtomicU32,
     /// The target of each request, as it arrived.
@@ -46,6 +57,7 @@ impl Metadata {
         Self {
             sts,
             down: false.into(),
+            occupant: Occupant::Ec2.into(),
             requires_tokens: false.into(),
             hop_limit: USUAL_HOP_LIMIT.into(),
             asked: Mutex::default(),
@@ -66,7 +78,12 @@ impl Metadata {
             if request.method() == Method::PUT {
                 let _not_for_ipv6 = socket.set_ttl(self.hop_limit.load(Relaxed));
             }
-            std::future::ready((!self.down.load(Relaxed)).then(|| self.respond(from, &request)))
+            std::future::ready(match *self.occupant.lock() {
+                Occupant::Ec2 => (!self.down.load(Relaxed)).then(|| self.respond(from, &request)),
+                Occupant::Google => Some(reply(403, "Missing Metadata-Flavor:Google header.")),
+                Occupant::OpenStack => Some(reply(200, "i-0000002a")),
+                Occupant::Dns => None,
+            })
         })
         .await;
         Ok(())

@@ -20,7 +20,7 @@ use tokio::{
 pub use self::{
     instance::{INSTANCES, Instance},
     mark::Mark,
-    metadata::Metadata,
+    metadata::{Metadata, Occupant},
     sts::{Fault, SESSION_SECRET, Sts},
 };
 use crate::{http, pki::Authority, process::sh};
@@ -103,6 +103,18 @@ impl Aws {
                 }
             });
         }
+        let (dns, metadata) = (
+            std::net::UdpSocket::bind((METADATA.ip(), 53))?,
+            self.metadata.clone(),
+        );
+        thread::spawn(move || {
+            let mut query = [0; 512];
+            while let Ok((length, from)) = dns.recv_from(&mut query) {
+                if *metadata.occupant.lock() == Occupant::Dns {
+                    let _ = dns.send_to(&query[..length], from);
+                }
+            }
+        });
         let sts = self.sts.clone();
         http::listen(address(STS)?, move |stream| sts.clone().serve(stream))?;
         let sts = self.sts.clone();
@@ -116,9 +128,10 @@ impl Aws {
             }
         };
         http::listen(format!("{HOST}:443").parse()?, secure.clone())?;
+        let sts = self.sts.clone();
         http::listen(address(PROXY)?, move |stream| {
-            let secure = secure.clone();
-            async move { secure(tunnel(stream).await?).await }
+            let (secure, sts) = (secure.clone(), sts.clone());
+            async move { secure(tunnel(stream, &sts).await?).await }
         })
     }
 }
@@ -128,10 +141,11 @@ fn address(url: &str) -> Result<std::net::SocketAddr> {
 }
 
 /// A proxy that leads only to STS.
-async fn tunnel(stream: TcpStream) -> Result<TcpStream> {
+async fn tunnel(stream: TcpStream, sts: &Sts) -> Result<TcpStream> {
     let mut stream = BufReader::new(stream);
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await? > 0 {}
+    sts.asked_of_proxy.lock().push_str(&head);
     anyhow::ensure!(
         head.starts_with(&format!("CONNECT {STS_NAME}:443 ")),
         "it is not for STS"

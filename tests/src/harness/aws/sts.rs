@@ -95,6 +95,8 @@ struct Key {
 #[derive(Default)]
 pub struct Sts {
     pub controls: Mutex<Controls>,
+    /// The head of each request that its proxy got.
+    pub asked_of_proxy: Mutex<String>,
     calls: Mutex<Vec<Call>>,
     keys: Mutex<HashMap<String, Key>>,
 }
@@ -119,12 +121,12 @@ impl Sts {
         self.keys.lock().get(key).map(|key| key.role.clone())
     }
 
-    /// As when the instance's credentials have been rotated.
-    pub fn expire_node_keys(&self) {
+    /// As when a role's credentials have been rotated.
+    pub fn expire_keys_of(&self, role: &str) {
         self.keys
             .lock()
             .values_mut()
-            .filter(|key| key.role == NODE_ROLE)
+            .filter(|key| key.role == role)
             .for_each(|key| key.expires = Timestamp::MIN);
     }
 

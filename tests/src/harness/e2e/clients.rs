@@ -17,10 +17,17 @@ use crate::{
 };
 
 /// These clients do not look for a region.
-const WITHOUT_REGION: [&str; 2] = ["minio-go", "c-runtime"];
+const WITHOUT_REGION: [&str; 6] = [
+    "minio-go",
+    "c-runtime",
+    "cpp",
+    "object-store",
+    "javascript-v2",
+    "php",
+];
 
 /// Runs a program of this machine inside a pod that has its files.
-fn on_host(pod: &Pod, line: &str) -> Result<String> {
+pub fn on_host(pod: &Pod, line: &str) -> Result<String> {
     let aws = std::path::PathBuf::from(std::env::var("INTERCEPTOR_AWS_CLI")?).with_file_name("");
     let path = format!("{}:{}", aws.display(), std::env::var("PATH")?);
     pod.sh(&format!(
@@ -34,7 +41,7 @@ pub fn aws_cli(pod: &Pod, sts: &str, words: &str) -> Result<String> {
 }
 
 /// Each client prints its region and each new access key, and ends after the second.
-fn get_and_renew(cluster: &Cluster, clients: &[(&str, String)]) -> Result<()> {
+pub fn get_and_renew(cluster: &Cluster, clients: &[(&str, String)]) -> Result<()> {
     cluster.sts.controls.lock().lifetime = Some(20);
     let check = |(name, line): &(&str, String)| {
         let printed = on_host(
@@ -87,22 +94,24 @@ pub fn first_sdks() -> Result<()> {
         &[arn],
     )?;
 
+    get_and_renew(&cluster, &quick_sdks())
+}
+
+/// Those that renew within seconds.
+pub fn quick_sdks() -> [(&'static str, String); 3] {
     let once = "echo $(aws configure list | grep -o eu-west-1) $(aws configure export-credentials | grep AccessKeyId | grep -o \"ASIA[A-Z]*\")";
-    get_and_renew(
-        &cluster,
-        &[
-            ("aws-cli", format!("sh -c '{once}; sleep 12; {once}'")),
-            ("rust", quoted(stage::built("rust-sdk"))),
-            (
-                "c-runtime",
-                format!(
-                    "{} {}",
-                    quoted(stage::built("clients/crt/bin/python")),
-                    quoted(stage::checkout("tests/clients/python/crt.py"))
-                ),
+    [
+        ("aws-cli", format!("sh -c '{once}; sleep 12; {once}'")),
+        ("rust", quoted(stage::built("rust-sdk"))),
+        (
+            "c-runtime",
+            format!(
+                "{} {}",
+                quoted(stage::built("clients/crt/bin/python")),
+                quoted(stage::checkout("tests/clients/python/crt.py"))
             ),
-        ],
-    )
+        ),
+    ]
 }
 
 /// botocore can wait ten minutes before it asks again.
@@ -115,25 +124,23 @@ pub fn other_sdks() -> Result<()> {
             built("java/lib/*")
         )
     };
+    let source = |file: &str| quoted(stage::checkout(&format!("tests/clients/{file}")));
+    let python = |file: &str, words: &str| {
+        format!("{} {} {words}", built("python/bin/python"), source(file))
+    };
     let clients = [
+        ("boto3", python("python/client.py", "")),
+        ("cpp", python("python/s3.py", "cpp")),
+        ("object-store", python("python/s3.py", "object-store")),
+        ("php", format!("php {}", source("php/client.php"))),
         (
-            "boto3",
-            format!(
-                "{} {}",
-                built("python/bin/python"),
-                quoted(stage::checkout("tests/clients/python/client.py"))
-            ),
+            "javascript-v2",
+            format!("node {}", built("javascript/v2.mjs")),
         ),
         ("go-v1", format!("{} v1", built("go-client"))),
         ("go-v2", format!("{} v2", built("go-client"))),
         ("minio-go", format!("{} minio", built("go-client"))),
-        (
-            "ruby",
-            format!(
-                "ruby {}",
-                quoted(stage::checkout("tests/clients/ruby/client.rb"))
-            ),
-        ),
+        ("ruby", format!("ruby {}", source("ruby/client.rb"))),
         ("java-v1", java("Client v1")),
         ("java-v2", java("Client v2")),
         (

@@ -130,3 +130,28 @@ pub fn stuck_servers() -> Result<()> {
     })?;
     app.tally()?.ensure_all("app")
 }
+
+/// Install, a gated upgrade, a rollback and an uninstall, as Helm 3 does them.
+pub fn with_helm_3() -> Result<()> {
+    stage::use_part("helm-3", "helm")?;
+    has(helm("version")?, &["v3."])?;
+    let values =
+        "onUninstall=detach,rules[0].name=own,rules[0].role=own,rules[0].match.namespace=shop";
+    let cluster = Cluster::start(&[values])?;
+    let app = cluster.run(pod("shop/app").role("app"))?;
+    app.keep_fetching(Dial::default(), 20)?;
+    helm("test interceptor")?;
+
+    cluster.helm(&[values, "namespaceAnnotations=false"])?;
+    is_stuck(&["shop/app", "acceptLoss={shop}"])?;
+    helm("rollback interceptor --wait")?;
+    eventually(90, || cluster.rolled_out())?;
+    cluster.upgrade(&[values, "clusterName=next"])?;
+    is_green()?;
+    app.tally()?.ensure_all("app")?;
+
+    helm("uninstall interceptor")?;
+    assert_eq!(agent::traces()?, [""; 0]);
+    assert!(app.leaks());
+    Ok(())
+}

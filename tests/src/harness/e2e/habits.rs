@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Each command that a laptop has, with words on which it does well.
-const COMMANDS: [&str; 12] = [
+const COMMANDS: [&str; 13] = [
     "explain cart",
     "status",
     "inventory",
@@ -25,6 +25,7 @@ const COMMANDS: [&str; 12] = [
     "who-can cart",
     "verify",
     "plan",
+    "export --to irsa",
     "version",
 ];
 const ON_NODES: [&str; 7] = [

@@ -9,22 +9,28 @@ mod diagnosis;
 mod fresh_node;
 mod gate;
 mod habits;
+mod hop_limit;
 mod impostors;
 mod incident;
+mod irsa;
 mod kiam;
 mod leaving;
 mod migration;
+mod off_ec2;
+mod other_interface;
 mod outages;
 mod plan_values;
 mod pods;
 mod released;
 mod restarts;
 mod rules;
+mod runtimes;
 pub mod sandboxes;
 mod server;
 mod server_faults;
 mod sessions;
 mod signals;
+mod terraform;
 mod two_nodes;
 
 use crate::{
@@ -43,14 +49,22 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("released-agents", released::agents, Full),
     scenario("released-defaults", released::stricter_defaults, Full),
     scenario("released-servers", released::servers, Full),
+    scenario("containerd-2", runtimes::containerd_2, Full),
+    scenario("gvisor-shim", runtimes::gvisor_shim, Full),
+    scenario("beside-irsa", irsa::beside, Full),
+    scenario("move-out", irsa::move_out, Full),
+    scenario("helm-3", gate::with_helm_3, Full),
+    scenario("export-terraform", terraform::takes_exports, Full),
     scenario("diagnosis", diagnosis::every_cause, Always),
     scenario("incident", incident::in_agents, Always),
     scenario("incident-with-server", incident::with_server, Always),
+    scenario("off-ec2", off_ec2::off_ec2, Always),
     scenario("two-nodes", two_nodes::two_nodes, Always),
     scenario("stuck-servers", gate::stuck_servers, Always),
     scenario("gvisor", sandboxes::gvisor, Always),
     scenario("nested", sandboxes::nested, Always),
     scenario("audit", audit::audit, Always),
+    scenario("hop-limit", hop_limit::audit_then_enforce, Always),
     scenario("fresh-node", fresh_node::fresh_node, Always),
     scenario("stuck-agents", gate::stuck_agents, Always),
     scenario("rules", rules::in_agents, Always),
@@ -89,6 +103,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("signals", signals::signals, Always),
     scenario("neighbours", pods::neighbours, Always),
     scenario("tampered", restarts::tampered, Always),
+    scenario("other-interface", other_interface::other_interface, Always),
     scenario("subchart", chart::subchart, Always),
     scenario("chart-values", chart::values, Always),
     scenario("chart-exemptions", chart::empty_exemptions, Always),

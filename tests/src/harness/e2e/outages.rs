@@ -181,7 +181,9 @@ pub fn sts_outage() -> Result<()> {
     );
     cluster.sts.controls.lock().delay = Duration::ZERO;
 
-    cluster.sts.expire_node_keys();
+    cluster
+        .sts
+        .expire_keys_of(interceptor_tests::client::NODE_ROLE);
     eventually(10, {
         let pod = run("renewed")?;
         move || pod.gets("renewed")

@@ -36,6 +36,7 @@ fn choices() -> Value {
         "roleChaining": [true, false],
         "containerRoles": [true, null],
         "sts": [{"region": "eu-west-1", "proxy": "http://proxy:3128"}, {"endpoint": "https://sts.example.com"}],
+        "credentials": [{"secret": "aws"}, null],
         "apiServer": ["https://api.example.com"],
         "watchPeriod": ["30s"],
         "startupSpread": ["1m", null],
@@ -81,6 +82,7 @@ pub fn as_helm_reads_them() -> Result<()> {
         "\u{feff}platform: eks\r\n---\r\nwire: off\r\n",
         "platform: eks\nplatform: kops",
         "podLabels: &labels {app: cni}\nexempt: [{namespace: net, labels: {<<: *labels}}]",
+        "offEc2: true\nsts: {region: eu-west-1}",
         "# Nothing is set.",
     ] {
         agree(&chart, &[as_typed.into()])?;
@@ -92,6 +94,8 @@ pub fn as_helm_reads_them() -> Result<()> {
         "namespaceAnnotations: 'false'",
         "audit: 'no'",
         "platform: gke",
+        "offEc2: true",
+        "credentials: {secret: a, file: /b/c}",
         "rules: {}",
         "exempt: [{namespace: a, serviceAccount: ''}]",
         "exempt: [{serviceAccount: a}]",

@@ -1,6 +1,6 @@
 //! Real runtimes whose calls meet no connect hook. Each has two pods, which differ only in their roles.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use interceptor_tests::client::{NODE_SECRET, ROLES};
@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use crate::{
     aws,
-    process::{self, Daemon, eventually, has, sh},
+    process::{Daemon, eventually, has, sh},
     seal, stage,
     world::{
         FILES, agent,
         cluster::Cluster,
         daemon, log_of,
         pod::{IMAGE, Pod, SOCKETS, Spec, pod},
-        rig::in_cgroup,
+        sandbox::Place,
         write,
     },
 };
@@ -26,51 +26,13 @@ const CURL: &str = "curl --silent --max-time 5 http://169.254.169.254";
 
 /// Debian has no containerd shim for either sandbox, so the class runs runc and the scenario does the shim's work.
 fn with_runtime_class(cluster: &Cluster, class: &str) -> Result<Vec<Pod>> {
-    cluster.api.create(
-        "/apis/node.k8s.io/v1/runtimeclasses",
-        json!({"metadata": {"name": class}, "handler": "runc"}),
-    )?;
+    cluster.api.runtime_class(class, "runc")?;
     let spec = |role| {
         pod(&format!("shop/{role}"))
             .role(role)
             .with("spec.runtimeClassName", class)
     };
     cluster.run_all(ROLE_NAMES.map(spec))
-}
-
-/// Where a shim would start a pod's sandbox.
-struct Place {
-    cgroup: PathBuf,
-    netns: String,
-}
-
-impl Place {
-    fn of(pod: &Pod) -> Result<Self> {
-        let cgroup = seal::cgroup_root().join(format!("kubepods/besteffort/pod{}", pod.uid));
-        let process = sh(&format!(
-            "cat {}/*/cgroup.procs | head -n 1",
-            cgroup.display()
-        ))?;
-        Ok(Self {
-            cgroup: cgroup.join("sandbox"),
-            netns: format!("/proc/{process}/ns/net"),
-        })
-    }
-
-    /// Runs a script there.
-    fn sh(&self, script: &str) -> Result<Command> {
-        let mut command = in_cgroup(&self.cgroup)?;
-        command.args([
-            "nsenter",
-            &format!("--net={}", self.netns),
-            "unshare",
-            "--mount",
-            "sh",
-            "-ec",
-            script,
-        ]);
-        Ok(command)
-    }
 }
 
 /// The AWS CLI, on gVisor's own network stack.
@@ -86,21 +48,7 @@ pub fn gvisor() -> Result<()> {
     );
     for (pod, role) in pods.iter().zip(ROLE_NAMES) {
         let place = Place::of(pod)?;
-        let config = json!({
-            "ociVersion": "1.0.0",
-            "root": {"path": "/", "readonly": true},
-            "process": {"cwd": "/", "args": ["/bin/sh", "-ec", script], "env": ["PATH=/usr/bin:/bin", "HOME=/nonexistent"]},
-            "linux": {"namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "network", "path": place.netns}]},
-        });
-        write(&format!("{role}/config.json"), config)?;
-        // runsc would otherwise write to settings of the whole machine.
-        let printed = process::run(&mut place.sh(&format!(
-            "lowest=$(cat /proc/sys/vm/mmap_min_addr)
-            mount -t tmpfs settings /proc/sys
-            mkdir /proc/sys/vm
-            echo $lowest > /proc/sys/vm/mmap_min_addr
-            timeout 200 runsc --root={FILES}/runsc --ignore-cgroups run --bundle {FILES}/{role} {role}"
-        ))?)?;
+        let printed = place.run_in_gvisor(role, &script)?;
         has(
             &printed,
             &[

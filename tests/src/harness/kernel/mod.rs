@@ -11,6 +11,7 @@ mod like_ec2;
 mod limits;
 mod namespaces;
 mod opening;
+mod other_clouds;
 mod platforms;
 mod protocol;
 mod record;
@@ -83,6 +84,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("sharing", sessions::sharing, Always),
     scenario("long-sessions", sessions::too_long, Always),
     scenario("sts-endpoints", sessions::endpoints, Always),
+    scenario("own-credentials", sessions::own_credentials, Always),
+    scenario("other-clouds", other_clouds::leaves_them_alone, Always),
+    scenario("off-ec2-on-ec2", other_clouds::off_ec2_on_ec2, Always),
     scenario("preflight", start::preflight, Always),
     scenario("taken-port", hand_over::taken_port, Always),
     scenario("worse-upgrade", hand_over::worse_upgrade, Always),

@@ -1,6 +1,6 @@
 //! What is asked of STS, and how it is reached.
 
-use std::{fs, time::Duration};
+use std::{fs, future::ready, time::Duration};
 
 use anyhow::Result;
 use interceptor_tests::client::NODE_ROLE;
@@ -8,7 +8,8 @@ use serde_json::json;
 
 use crate::{
     aws::{self, BASE},
-    process::{fails, has, sh, until},
+    http,
+    process::{eventually, fails, has, sh, until},
     world::{
         self, CA,
         agent::{self, Launch, RUN_DIR, launch},
@@ -130,5 +131,51 @@ pub fn too_long() -> Result<()> {
         .map(|call| call.get("DurationSeconds"))
         .collect();
     assert_eq!(asked, ["14400", "3600"]);
+    Ok(())
+}
+
+/// The SDK's variables for endpoints count, and no proxy is asked for the credentials of Pod Identity's agent.
+pub fn own_credentials() -> Result<()> {
+    let rig = Rig::start()?;
+    let document = rig.sts.document("pod-identity", "agent");
+    http::listen(([127, 0, 0, 1], 2703).into(), move |stream| {
+        let document = document.clone();
+        http::serve(stream, move |_| {
+            ready(Some(http::reply(200, document.clone())))
+        })
+    })?;
+    let start_with = |variable: &str, value: &str| {
+        let flags = format!(
+            "--supervise=false --sts-ca-bundle={CA} --sts-proxy={}",
+            aws::PROXY
+        );
+        let agent = world::daemon(
+            "agent",
+            Launch {
+                flags,
+                ..launch("")
+            }
+            .command()?
+            .env(variable, value),
+        )?;
+        agent::status_becomes(30, "ready", true).map(|_| agent)
+    };
+    let agent = start_with(
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        "http://127.0.0.1:2703/v1/credentials",
+    )?;
+    rig.run(pod("shop/app").role("app"))?.gets("app")?;
+    assert_eq!(rig.sts.calls("app")[0].caller, "pod-identity");
+    agent.terminate()?;
+
+    for (variable, host) in [
+        ("AWS_USE_FIPS_ENDPOINT", "sts-fips.eu-west-1.amazonaws.com"),
+        ("AWS_USE_DUALSTACK_ENDPOINT", "sts.eu-west-1.api.aws"),
+    ] {
+        let agent = start_with(variable, "true")?;
+        pod(&format!("shop/{host}")).role(host).create(&rig.api)?;
+        eventually(15, || has(rig.sts.asked_of_proxy.lock().clone(), &[host]))?;
+        agent.terminate()?;
+    }
     Ok(())
 }

@@ -4,7 +4,6 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use interceptor_tests::client::{self, Dial, METADATA_MAPPED, METADATA_V6, ROLES};
-use serde_json::json;
 
 use super::hand_over::waiting_for;
 use crate::{
@@ -59,10 +58,7 @@ pub fn by_filter() -> Result<()> {
 
 fn serves(flags: &str) -> Result<()> {
     let rig = Rig::start()?;
-    rig.api.create(
-        "/apis/node.k8s.io/v1/runtimeclasses",
-        json!({"metadata": {"name": "kata"}, "handler": "kata"}),
-    )?;
+    rig.api.runtime_class("kata", "kata")?;
     let _agent = launch(&format!("--require-imdsv2 {flags}")).start()?;
     let red = nest(&rig, builder("red"), 1)?;
     let sandbox = pod("shop/blue")

@@ -107,6 +107,13 @@ impl Api {
         .map(drop)
     }
 
+    /// Makes a RuntimeClass of this name.
+    pub fn runtime_class(&self, name: &str, handler: &str) -> Result<()> {
+        let class = json!({"metadata": {"name": name}, "handler": handler});
+        self.create("/apis/node.k8s.io/v1/runtimeclasses", class)
+            .map(drop)
+    }
+
     /// Makes a service account, unless it is there.
     pub fn account(&self, namespace: &str, name: &str, annotations: Value) -> Result<()> {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts");

@@ -5,7 +5,7 @@ use std::{fs, ops::RangeInclusive, process::Command};
 use anyhow::Result;
 use serde_json::json;
 
-use super::{FILES, daemon, pod::IMAGE, write};
+use super::{FILES, daemon, pod::IMAGE, write, write_script};
 use crate::{
     aws::Instance,
     process::{self, Daemon, command, eventually},
@@ -52,6 +52,13 @@ impl Kubelet {
         let name = self.0.name;
         self.write_cni(2..=254)?;
         let plugins = process::sh(r#"dirname "$(command -v host-local)""#)?;
+        // The probes are reached by Unix sockets. No setting of the machine is looked at, or changed.
+        let runsc = format!(
+            "binary_name = {:?}\nrunsc_config = {{ host-uds = 'all', host-settings = 'ignore' }}",
+            stage::part("gvisor/bin/runsc")
+        );
+        let runsc = write(&format!("{name}/runsc.toml"), runsc)?;
+        let shim = gvisor_shim(name)?;
         let config = format!(
             r#"version = 2
             disabled_plugins = ["io.containerd.internal.v1.opt"]
@@ -63,8 +70,16 @@ impl Kubelet {
             cni = {{ bin_dir = {plugins:?}, conf_dir = "{FILES}/{name}/cni" }}
             [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
             runtime_type = "io.containerd.runc.v2"
-            options = {{ SystemdCgroup = {} }}"#,
-            driver == "systemd"
+            options = {{ SystemdCgroup = {} }}
+            [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.crun]
+            runtime_type = "io.containerd.runc.v2"
+            options = {{ BinaryName = {:?} }}
+            [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runsc]
+            runtime_type = "io.containerd.runsc.v1"
+            runtime_path = "{shim}"
+            options = {{ TypeUrl = "io.containerd.runsc.v1.options", ConfigPath = "{runsc}" }}"#,
+            driver == "systemd",
+            stage::part("crun/bin/crun"),
         );
         let config = write(&format!("{name}/containerd.toml"), config)?;
         let containerd = daemon("containerd", command("containerd --config").arg(config))?;
@@ -107,4 +122,13 @@ pub fn import(mut on_node: Command, image: &str) -> Result<()> {
     let script = r#"tar --delete oci-layout < "$0" | ctr --namespace k8s.io images import -"#;
     let archive = stage::built(&format!("images/{image}.tar"));
     process::run(on_node.args(["sh", "-ec", script]).arg(archive)).map(drop)
+}
+
+/// It fails if it cannot lower its OOM score, unless it takes itself to be in a user namespace.
+/// The machine may have no CAP_SYS_RESOURCE, so a private file says that it is, as the kubelet is told too.
+fn gvisor_shim(node: &str) -> Result<String> {
+    let map = write(&format!("{node}/uid_map"), "0 0 65536\n")?;
+    let shim = stage::part("gvisor/bin/shim");
+    let script = format!("mount --bind {map} /proc/$$/uid_map\nexec {shim:?} \"$@\"");
+    write_script(&format!("{node}/containerd-shim-runsc-v1"), &script)
 }

@@ -12,9 +12,11 @@ pub mod node;
 pub mod old_agent;
 pub mod pod;
 pub mod rig;
+pub mod sandbox;
 pub mod shared_api;
+pub mod webhook;
 
-use std::{fs, path::PathBuf, process::Command, sync::Arc};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command, sync::Arc};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -84,6 +86,13 @@ pub fn write(name: &str, content: impl ToString) -> Result<String> {
     fs::write(&unfinished, content.to_string())?;
     fs::rename(unfinished, &path)?;
     Ok(path.display().to_string())
+}
+
+/// The same for a shell script.
+pub fn write_script(name: &str, script: &str) -> Result<String> {
+    let file = write(name, format!("#!/bin/sh\n{script}\n"))?;
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o755))?;
+    Ok(file)
 }
 
 /// The file that a daemon of this name writes to.

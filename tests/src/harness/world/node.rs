@@ -2,10 +2,7 @@
 
 use std::{
     fs,
-    os::unix::{
-        fs::PermissionsExt,
-        net::{UnixListener, UnixStream},
-    },
+    os::unix::net::{UnixListener, UnixStream},
     process::Command,
     thread,
     time::Duration,
@@ -19,7 +16,7 @@ use super::{
     api::{Api, text},
     kubelet::{self, Kubelet},
     pod::{Pod, Spec},
-    write,
+    write, write_script,
 };
 use crate::{
     aws::{self, Instance},
@@ -194,8 +191,7 @@ fn offer_shell(name: &str, entering: &str) -> Result<()> {
         ),
     ];
     for (name, script) in scripts {
-        let file = write(&format!("bin/{name}"), format!("#!/bin/sh\n{script}\n"))?;
-        fs::set_permissions(file, fs::Permissions::from_mode(0o755))?;
+        write_script(&format!("bin/{name}"), &script)?;
     }
     Ok(())
 }

@@ -1,0 +1,14 @@
+// The SDK for JavaScript v2 with its default chain. Prints a dash and each new key, and ends after the second.
+import { setTimeout } from "node:timers/promises";
+import AWS from "aws-sdk";
+
+const credentials = await new AWS.CredentialProviderChain().resolvePromise();
+const seen = new Set();
+for (let second = 0; second < 720 && seen.size < 2; second++) {
+  await credentials.getPromise();
+  if (!seen.has(credentials.accessKeyId)) {
+    seen.add(credentials.accessKeyId);
+    console.log("-", credentials.accessKeyId);
+  }
+  await setTimeout(1000);
+}

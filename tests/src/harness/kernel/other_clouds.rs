@@ -1,0 +1,80 @@
+//! What the agent makes of whatever has the metadata address.
+
+use anyhow::Result;
+use interceptor_tests::client::NODE_ROLE;
+
+use super::hand_over::waiting_for;
+use crate::{
+    aws::Occupant,
+    process::{eventually, has},
+    world::{
+        self,
+        agent::{self, launch},
+        daemon,
+        pod::pod,
+        rig::Rig,
+    },
+};
+
+const OFF_EC2: &str = "--off-ec2 --region=eu-west-1";
+
+/// Another cloud's metadata or DNS keeps it off the node, whether or not it was told that this is not EC2.
+pub fn leaves_them_alone() -> Result<()> {
+    let rig = Rig::start()?;
+    for (occupant, flags, what) in [
+        (
+            Occupant::Google,
+            OFF_EC2,
+            "a metadata service that is not EC2's",
+        ),
+        (Occupant::Google, "", "a metadata service that is not EC2's"),
+        (
+            Occupant::OpenStack,
+            OFF_EC2,
+            "a metadata service that is not EC2's",
+        ),
+        (Occupant::Dns, OFF_EC2, "a DNS server"),
+    ] {
+        *rig.metadata.occupant.lock() = occupant;
+        let agent = launch(flags).spawn()?;
+        eventually(15, || has(waiting_for("agent")?, &[what, "nodeSelector"]))?;
+        assert_eq!(agent::rules()?, 0);
+        agent.terminate()?;
+    }
+    Ok(())
+}
+
+/// As kind does on a developer's instance. It is asked who it is once, and its role is kept from pods.
+pub fn off_ec2_on_ec2() -> Result<()> {
+    let rig = Rig::start()?;
+    let keys: serde_json::Value = serde_json::from_str(&rig.sts.document("own", "file"))?;
+    let [id, secret, token] =
+        ["AccessKeyId", "SecretAccessKey", "Token"].map(|key| world::api::text(&keys[key]));
+    let file = format!(
+        "[default]\naws_access_key_id={id}\naws_secret_access_key={secret}\naws_session_token={token}"
+    );
+    let mut command = launch(&format!("{OFF_EC2} --exempt=namespace=default")).command()?;
+    command.env(
+        "AWS_SHARED_CREDENTIALS_FILE",
+        world::write("credentials", file)?,
+    );
+    let first = daemon("agent", &mut command)?;
+    agent::status_becomes(30, "ready", true)?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    let key = app.gets("app")?.key;
+    assert!(!app.leaks());
+    assert!(rig.run(pod("default/exempt"))?.gets(NODE_ROLE).is_err());
+    assert_eq!(rig.sts.calls("app")[0].caller, "own");
+
+    // The account is remembered, so a crash in an outage of STS costs no pod its session.
+    agent::has_stored(&key)?;
+    rig.sts.controls.lock().fault = Some(crate::aws::Fault::Down);
+    drop(first);
+    let _second = daemon("agent", &mut command)?;
+    assert_eq!(eventually(15, || app.gets("app"))?.key, key);
+    assert_eq!(
+        *rig.metadata.asked.lock(),
+        ["/latest/meta-data/instance-id"]
+    );
+    Ok(())
+}

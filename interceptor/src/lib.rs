@@ -15,7 +15,7 @@
 //! Each folder's `mod.rs` opens with its job and the folders that it may use, and a test holds it to
 //! that. All may use `model`, `formats` and `support`.
 //!
-//! The library exists for the binary and the fuzz targets. It is not a stable interface.
+//! The library exists for the binary, the fuzz targets and a benchmark. It is not a stable interface.
 #![cfg_attr(
     not(target_os = "linux"),
     allow(dead_code, unused_imports, reason = "the daemons are left out")
@@ -24,6 +24,8 @@
 pub mod cli;
 mod cluster;
 mod compat;
+#[doc(hidden)]
+pub mod fleet;
 mod formats;
 #[cfg(test)]
 mod layering;

@@ -222,7 +222,15 @@ fn run(task: Task) -> Result<()> {
                 );
             }
             let json = json.map(|file| format!("--json={}", file.display()));
-            Stage::for_node(sh, true)?.run(sh, selection.args("bench").chain(json.as_deref()))
+            let stage = Stage::for_node(sh, true)?;
+            // Only its requests are counted, so it need not be fast.
+            cmd!(
+                sh,
+                "cargo build --quiet --locked --workspace --exclude xtask --example fleet"
+            )
+            .run()?;
+            sh.copy_file(target(sh).join("debug/examples/fleet"), &stage.folder)?;
+            stage.run(sh, selection.args("bench").chain(json.as_deref()))
         }
         Task::BuildEbpf => ebpf::write(sh),
         Task::Manifests => lint::write_manifests(sh),

@@ -8,6 +8,7 @@ mod fleet;
 mod large_pods;
 mod real_pods;
 mod report;
+mod roll;
 mod rules;
 mod scale;
 mod soak;

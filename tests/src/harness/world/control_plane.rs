@@ -63,7 +63,7 @@ impl ControlPlane {
             ));
         }
         let mut etcd = command(
-            "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 10 --election-timeout 100",
+            "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 50 --election-timeout 250",
         );
         let _etcd = Some(daemon("etcd", &mut etcd)?);
         let api = Api::connect(KUBECONFIG)?;

@@ -23,6 +23,8 @@ use crate::http;
 pub enum Fault {
     /// Every request gets this status.
     Answer(u16),
+    /// Every request gets 429, and is told to wait this many seconds.
+    Busy(u64),
     Hang,
     Down,
 }
@@ -78,6 +80,14 @@ impl FaultProxy {
                 Some(Fault::Down) => {}
                 Some(Fault::Hang) => {
                     http::serve(self.tls.accept(stream).await?, |_| pending()).await
+                }
+                Some(Fault::Busy(seconds)) => {
+                    let mut reply = http::reply(429, "Too many requests, please try again later.");
+                    reply.headers_mut().insert("retry-after", seconds.into());
+                    http::serve(self.tls.accept(stream).await?, |_| {
+                        ready(Some(reply.clone()))
+                    })
+                    .await;
                 }
                 Some(Fault::Answer(code)) => {
                     let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": "a botched upgrade"});

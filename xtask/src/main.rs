@@ -7,6 +7,7 @@ mod harness;
 mod image;
 mod lint;
 mod parts;
+mod publish;
 mod release;
 mod released;
 mod tools;
@@ -98,6 +99,8 @@ enum Task {
         #[arg(long)]
         all_architectures: bool,
     },
+    /// Push the image and the chart to a registry
+    Publish(publish::Flags),
     /// Make the release archive
     Dist,
 }
@@ -156,6 +159,10 @@ impl Selection {
         }
         if self.includes(&["released-agents", "released-defaults", "released-servers"]) {
             released::build(sh, &stage.folder)?;
+        }
+        if self.includes(&["manual", "manual-migration"]) {
+            tools::ensure_all(sh, &[publish::CRANE, tools::REGISTRY])?;
+            sh.copy_file(env::current_exe()?, stage.folder.join("tasks"))?;
         }
         for part in parts::PARTS
             .iter()
@@ -237,8 +244,9 @@ fn run(task: Task) -> Result<()> {
         Task::Image {
             name,
             all_architectures: true,
-        } => release::image_for_all(sh, &name),
-        Task::Image { name, .. } => release::image(sh, &name),
+        } => release::image_for_all(sh, &name).map(drop),
+        Task::Image { name, .. } => release::image(sh, &name).map(drop),
+        Task::Publish(flags) => publish::run(sh, &flags),
         Task::Dist => release::archive(sh).map(drop),
     }
 }

@@ -38,7 +38,7 @@ fn product(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
 }
 
 /// Writes one image for amd64 and arm64 to `target/dist`.
-pub fn image_for_all(sh: &Shell, name: &str) -> Result<()> {
+pub fn image_for_all(sh: &Shell, name: &str) -> Result<PathBuf> {
     let archive = target(sh).join(format!("dist/interceptor-{VERSION}-image.tar"));
     let mut images = Vec::new();
     for &architecture in Architecture::value_variants() {
@@ -52,7 +52,7 @@ pub fn image_for_all(sh: &Shell, name: &str) -> Result<()> {
 }
 
 /// Writes the image for this machine's architecture to `target/dist`.
-pub fn image(sh: &Shell, name: &str) -> Result<()> {
+pub fn image(sh: &Shell, name: &str) -> Result<PathBuf> {
     let archive = target(sh).join(format!(
         "dist/interceptor-{VERSION}-image-{}.tar",
         Architecture::NATIVE
@@ -93,11 +93,11 @@ pub fn archive(sh: &Shell) -> Result<PathBuf> {
     )
     .quiet()
     .run()?;
-    finish(sh, &archive).map(|()| archive)
+    finish(sh, &archive)
 }
 
 /// Writes the file's checksum beside it, as `sha256sum --check` reads it.
-fn finish(sh: &Shell, file: &Path) -> Result<()> {
+fn finish(sh: &Shell, file: &Path) -> Result<PathBuf> {
     let sum = hex::encode(Sha256::digest(sh.read_binary_file(file)?));
     let name = file.file_name().unwrap_or_default();
     sh.write_file(
@@ -105,7 +105,7 @@ fn finish(sh: &Shell, file: &Path) -> Result<()> {
         format!("{sum}  {}\n", name.display()),
     )?;
     println!("{}", file.display());
-    Ok(())
+    Ok(file.into())
 }
 
 /// Installs the product in both ways that users have, for the `installed` test.

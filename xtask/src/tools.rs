@@ -118,6 +118,13 @@ pub const PROMETHEUS: Tool = tool(
     "Prometheus (prometheus.io/download)",
 );
 
+/// For the test of publishing.
+pub const REGISTRY: Tool = tool(
+    "docker-registry",
+    Source::Unpacked("docker-registry"),
+    "the CNCF's Distribution registry",
+);
+
 const FOR_ROOT: [&str; 7] = [
     "PATH",
     "DEBIAN_FRONTEND",

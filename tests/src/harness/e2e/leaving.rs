@@ -105,7 +105,7 @@ pub fn uninstall() -> Result<()> {
         "{explained}"
     );
 
-    // The steps of docs/migrating.md.
+    // The steps of docs/upgrades.md.
     cluster.helm(&[TAINT, "detach=true"])?;
     kubectl("-n kube-system rollout status ds/interceptor --timeout=90s")?;
     process::run(&mut tool(

@@ -15,6 +15,7 @@ mod incident;
 mod irsa;
 mod kiam;
 mod leaving;
+mod manual;
 mod migration;
 mod off_ec2;
 mod other_interface;
@@ -53,6 +54,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("gvisor-shim", runtimes::gvisor_shim, Full),
     scenario("beside-irsa", irsa::beside, Full),
     scenario("move-out", irsa::move_out, Full),
+    scenario("manual", manual::install_rules_operate, Full),
+    scenario("manual-migration", manual::migrate, Full),
     scenario("helm-3", gate::with_helm_3, Full),
     scenario("export-terraform", terraform::takes_exports, Full),
     scenario("diagnosis", diagnosis::every_cause, Always),

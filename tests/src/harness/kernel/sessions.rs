@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     aws::{self, BASE},
     http,
-    process::{eventually, fails, has, sh, until},
+    process::{eventually, fails, has, until},
     world::{
         self, CA,
         agent::{self, Launch, RUN_DIR, launch},
@@ -60,12 +60,6 @@ pub fn sharing() -> Result<()> {
     agent::status_becomes(5, "sessions", 1).map(drop)
 }
 
-/// Makes the regional endpoint's name lead to the fake.
-pub fn resolve_sts() -> Result<()> {
-    let hosts = world::write("hosts", format!("{} {}\n", aws::HOST, aws::STS_NAME))?;
-    sh(&format!("mount --bind {hosts} /etc/hosts")).map(drop)
-}
-
 /// With TLS, a CA bundle and a proxy.
 pub fn endpoints() -> Result<()> {
     let rig = Rig::start()?;
@@ -83,7 +77,7 @@ pub fn endpoints() -> Result<()> {
         agent.terminate().and(outcome)
     };
     fetch_with(format!("--sts-ca-bundle={CA} --sts-proxy={}", aws::PROXY))?;
-    resolve_sts()?;
+    world::resolve_sts()?;
     fetch_with(format!("--sts-ca-bundle={CA}"))?;
     fails(fetch_with(String::new()), &["503"])?;
     has(

@@ -10,7 +10,6 @@ use aya::{
 };
 use interceptor_tests::client::Dial;
 
-use super::sessions::resolve_sts;
 use crate::{
     aws::{self, Fault},
     process::{self, attempt, has, sh},
@@ -250,7 +249,7 @@ pub fn pinned_v1() -> Result<()> {
 /// The release archive's binary, and one from `cargo install --git`.
 pub fn installed() -> Result<()> {
     let rig = Rig::start()?;
-    resolve_sts()?;
+    crate::world::resolve_sts()?;
     for source in ["archive", "cargo"] {
         let binary = format!("/run/{source}");
         fs::copy(

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 
 use self::{api::Api, control_plane::ControlPlane, fault_proxy::FaultProxy};
 use crate::{
-    aws::{Aws, Metadata, Sts},
+    aws::{self, Aws, Metadata, Sts},
     pki::Authority,
     process::{Daemon, sh},
     seal,
@@ -103,4 +103,10 @@ pub fn log_of(name: &str) -> PathBuf {
 /// Starts a process that logs under this name.
 pub fn daemon(name: &str, command: &mut Command) -> Result<Daemon> {
     Daemon::start(command, &log_of(name))
+}
+
+/// Makes the regional endpoint's name lead to the fake.
+pub fn resolve_sts() -> Result<()> {
+    let hosts = write("hosts", format!("{} {}\n", aws::HOST, aws::STS_NAME))?;
+    sh(&format!("mount --bind {hosts} /etc/hosts")).map(drop)
 }

@@ -1,7 +1,7 @@
 # docs/settings.md describes every value. An empty one leaves the choice to the profile.
 
 image:
-  # No image is published: build one with `cargo xtask image`, and push it.
+  # `cargo xtask publish` puts its own image here.
   repository: interceptor
   tag: ""
   digest: ""

@@ -38,7 +38,8 @@ pub struct PodResolver {
 pub struct Search {
     /// When the node's pods were listed, and whether that worked.
     listed: Mutex<Option<(Instant, bool)>>,
-    namespace_read: Mutex<Option<Instant>>,
+    /// It is locked while a read is under way.
+    namespace_read: Arc<Mutex<Option<Instant>>>,
 }
 
 impl PodResolver {
@@ -138,12 +139,16 @@ impl PodResolver {
 
     /// Reads a namespace that refuses a pod, in case it is not known yet or the watch has missed a new permission.
     pub async fn reread_namespace(&self, name: &str, search: &Search) {
-        let mut read = search.namespace_read.lock().await;
+        let mut read = search.namespace_read.clone().lock_owned().await;
         if read.is_none_or(|at| at.elapsed() > NAMESPACE_MEMORY) {
             *read = Some(Instant::now());
             let namespaces = self.own_namespaces.clone();
             let name = name.to_owned();
-            let reread = async move { namespaces.read(name).await };
+            // A call may stop waiting, and the pod's next one must then wait for this same read.
+            let reread = async move {
+                let _under_way = read;
+                namespaces.read(name).await
+            };
             let _ = self.threads.namespaces.spawn(reread).await;
         }
     }

@@ -1,5 +1,7 @@
 //! An agent keeps only the namespaces of its own pods.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use crate::{
@@ -36,6 +38,11 @@ pub fn only_its_own() -> Result<()> {
     rig.api.allow(&team(0), &["other"])?;
     eventually(5, || fails(newcomer.fetch(), &["does not allow"]))?;
 
+    // The request for a token stops waiting for this namespace, and the one for the role must not.
+    *rig.proxy.delay.lock() = Duration::from_millis(1500);
+    assert_eq!(first_pod_of(3, "new")?.first()?.role, "new");
+    *rig.proxy.delay.lock() = Duration::ZERO;
+
     rig.proxy.silence();
     assert_eq!(first_pod_of(2, "new")?.first()?.role, "new");
 
@@ -46,6 +53,6 @@ pub fn only_its_own() -> Result<()> {
     rig.proxy.set(None);
     eventually(30, || newcomer.gets("new"))?;
     eventually(30, || fails(app.fetch(), &["does not allow"]))?;
-    assert_eq!(agent::status()?["namespaces"], 4);
+    assert_eq!(agent::status()?["namespaces"], 5);
     Ok(())
 }

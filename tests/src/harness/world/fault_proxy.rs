@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -36,6 +37,8 @@ pub struct FaultProxy {
     cut: Notify,
     silence: Notify,
     connections: AtomicUsize,
+    /// Each new connection waits this long before it is forwarded.
+    pub delay: Mutex<Duration>,
 }
 
 impl FaultProxy {
@@ -48,6 +51,7 @@ impl FaultProxy {
             cut,
             silence,
             connections: 0.into(),
+            delay: Mutex::default(),
         });
         let serving = proxy.clone();
         http::listen(address, move |stream| serving.clone().serve(stream))?;
@@ -107,6 +111,8 @@ impl FaultProxy {
 
     async fn forward(&self, mut client: TcpStream) -> Result<()> {
         let silence = self.silence.notified();
+        let delay = *self.delay.lock();
+        tokio::time::sleep(delay).await;
         let mut server = TcpStream::connect((NODE_IP, PORT)).await?;
         server.set_nodelay(true)?;
         tokio::select! {

@@ -37,6 +37,10 @@ fn pod(title: &str, annotations: &[(&str, &str)]) -> Value {
 
 /// Its exit status and its output.
 fn export(words: &str, pods: &[Value]) -> Result<(i32, String)> {
+    export_by(VALUES, words, pods)
+}
+
+fn export_by(values: &str, words: &str, pods: &[Value]) -> Result<(i32, String)> {
     let folder = tempfile::tempdir()?;
     let open = |name| json!({"kind": "Namespace", "metadata": {"name": name, "annotations": {"iam.amazonaws.com/allowed-roles": r#"["*", "arn:aws:iam::210987654321:role/*"]"#}}});
     let items = [&[open("shop"), open("bank")], pods].concat();
@@ -44,7 +48,7 @@ fn export(words: &str, pods: &[Value]) -> Result<(i32, String)> {
         folder.path().join("all.json"),
         json!({"kind": "List", "items": items}).to_string(),
     )?;
-    fs::write(folder.path().join("values"), VALUES)?;
+    fs::write(folder.path().join("values"), values)?;
     let ran = Command::new(env!("CARGO_BIN_EXE_interceptor"))
         .current_dir(&folder)
         .args(["export", "-f", "all.json", "--values", "values", "--to"])
@@ -111,7 +115,18 @@ fn a_trust_policy_lets_in_just_the_accounts_that_have_the_role() -> Result<()> {
 #[test]
 fn whatever_would_widen_is_named_and_left_out() -> Result<()> {
     let role = ("role", "cart");
+    let other = |kind, spec: Value| json!({"kind": kind, "metadata": {"namespace": "shop", "name": "b"}, "spec": spec});
+    let by_old_field = other("Pod", json!({"serviceAccount": "one", "containers": []}));
+    let schedule = other("Schedule", json!({"job": {"serviceAccountName": "one"}}));
     let cases = [
+        (
+            vec![pod("shop/a/one", &[role]), by_old_field],
+            "Pod/b, which would gain the role",
+        ),
+        (
+            vec![pod("shop/a/one", &[role]), schedule],
+            "Schedule/b, which would gain the role",
+        ),
         (
             vec![
                 pod("shop/a/one", &[role]),
@@ -171,6 +186,20 @@ fn whatever_would_widen_is_named_and_left_out() -> Result<()> {
         );
         assert!(!printed.contains("SECRET-ID"));
     }
+    Ok(())
+}
+
+#[test]
+fn unknown_labels_of_a_namespace_are_not_taken_for_none() -> Result<()> {
+    let rule =
+        "  - {name: pci, match: {namespace: batch, namespaceLabels: {pci: in-scope}}, deny: true}";
+    let (code, printed) = export_by(
+        &format!("{VALUES}{rule}"),
+        "pod-identity",
+        &[pod("batch/a/one", &[])],
+    )?;
+    assert_eq!(code, 1, "{printed}");
+    assert!(printed.contains("its Namespace is not among"), "{printed}");
     Ok(())
 }
 

@@ -153,6 +153,8 @@ impl<Spec, Status> AsRef<Metadata> for Raw<Spec, Status> {
 pub struct PodSpec {
     node_name: String,
     service_account_name: Option<String>,
+    /// The older name of that field, which the API server still honours in a manifest.
+    service_account: Option<String>,
     host_network: bool,
     runtime_class_name: Option<String>,
     init_containers: Vec<Container>,
@@ -238,10 +240,13 @@ impl Object for Pod {
             .clone()
             .filter(|class| is_sandbox(class))
             .map(Bypass::Sandbox);
-        let has_own_account = spec
-            .service_account_name
-            .as_ref()
-            .is_some_and(|name| name != "default");
+        let service_account = [&spec.service_account_name, &spec.service_account]
+            .into_iter()
+            .flatten()
+            .find(|name| !name.is_empty())
+            .map_or("default", String::as_str)
+            .to_owned();
+        let has_own_account = service_account != "default";
         Self {
             controller: metadata.controller(),
             app_label: metadata.app_label().filter(|_| !has_own_account),
@@ -264,7 +269,7 @@ impl Object for Pod {
             namespace: metadata.namespace,
             name: metadata.name,
             node: spec.node_name,
-            service_account: spec.service_account_name.unwrap_or("default".into()),
+            service_account,
             host_network: spec.host_network,
             finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
             containers: Few::from_iter(containers),

@@ -131,9 +131,9 @@ impl CredentialSource {
         })
     }
 
-    /// Whether it needs no metadata address.
-    pub fn is_own(self) -> bool {
-        matches!(self, Self::Keys | Self::Irsa | Self::PodIdentity)
+    /// Whether it is one that `export` moves workloads to.
+    pub fn is_successor(self) -> bool {
+        matches!(self, Self::Irsa | Self::PodIdentity)
     }
 }
 

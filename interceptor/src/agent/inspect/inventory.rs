@@ -162,6 +162,8 @@ impl Inspector {
                 .filter_map(|own| own.rule.clone())
                 .collect(),
             uses_node_role,
+            // For one whose pods have all ended, as a CronJob's mostly have.
+            still_calls: pod.brings_credentials() && !fetched.is_empty(),
             is_exempt,
             is_denied: roster.with_facts(pod, |facts| policy.matched(facts).denial().is_some()),
             ..Workload::default()

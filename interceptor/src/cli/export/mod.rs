@@ -96,7 +96,8 @@ struct Export {
 }
 
 const NO_RELEASE: &str = "No release was found, so no access rule was read. If one narrows a role, this widens it: give --values.";
-const NOTES: [&str; 2] = [
+const NOTES: [&str; 3] = [
+    "No trust policy was read. Leave out any role that STS denies to its workload today.",
     "Add each statement to its role's trust policy, beside those that it has. Then restart the pods.",
     "Afterwards sessions have other names, and Interceptor's denials and `revoke` no longer stop them.",
 ];
@@ -127,7 +128,8 @@ pub async fn run(flags: &Flags) -> Result<bool> {
         given => given.clone(),
     };
     let objects = origin.objects(&policy.role_key, true).await?;
-    let workloads = workloads::among(&objects, &policy.role_key)?;
+    let mut workloads = workloads::among(&objects, &policy.role_key)?;
+    workloads.extend(workloads::without_templates(&objects, &policy.role_key)?);
     ensure!(!workloads.is_empty(), "there is no workload to export");
     let (moves, cannot_move) =
         moves::sort(&workloads, &Side::new(policy, rules, &objects)?, flags.to);

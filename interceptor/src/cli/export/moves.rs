@@ -9,7 +9,7 @@ use super::Target;
 use crate::{
     cli::objects::{Side, workloads::Workload},
     model::{AssumeRole, Base, Few, Narrowing, Pod, Request, RoleArn, is_object_name},
-    policy::{Decision, IRSA_ROLE, OwnDecision, Tag},
+    policy::{AccessRule, Decision, IRSA_ROLE, OwnDecision, Tag},
 };
 
 /// One service account, and the role that it is to have.
@@ -154,6 +154,12 @@ fn decisions(pod: &Pod, side: &Side) -> Vec<OwnDecision> {
 
 fn holding(workload: &Workload, side: &Side, to: Target) -> Holding {
     let pod = &workload.pod;
+    let reads_labels = |rule: &AccessRule| !rule.namespace_label_keys().is_empty();
+    if !side.namespaces.contains_key(&pod.namespace) && side.rules.all().any(reads_labels) {
+        return Holding::Other(
+            "a rule reads namespaces' labels, and its Namespace is not among the manifests".into(),
+        );
+    }
     let decisions = decisions(pod, side);
     if let Some(refusal) = OwnDecision::refusal(&decisions) {
         return Holding::Other(format!("it is refused today: {refusal}"));

@@ -97,6 +97,13 @@ pub async fn run(flags: &Flags) -> Result<bool> {
             .as_ref()
             .is_none_or(|only| *only == workload.namespace)
     });
+    let is_shown = |rule: &String| {
+        inventory
+            .workloads
+            .iter()
+            .any(|workload| workload.rules.contains(rule))
+    };
+    inventory.unused_rules.retain(is_shown);
     for namespace in flags.trust.iter().chain(&flags.scope.namespace) {
         if !inventory
             .workloads
@@ -211,11 +218,11 @@ fn add(known: &mut Workload, more: Workload) {
     }
 }
 
-/// Those that give roles only to workloads which bring their own credentials, and ask us for none.
+/// Those that give roles only to workloads which have IRSA or Pod Identity, and ask us for none.
 fn unused_rules(workloads: &[Workload]) -> BTreeSet<String> {
     let has_moved = |workload: &&Workload| {
-        let are_own = workload.sources.iter().all(|source| source.is_own());
-        are_own && !workload.sources.is_empty() && !workload.still_calls
+        let are_new = workload.sources.iter().all(|source| source.is_successor());
+        are_new && !workload.sources.is_empty() && !workload.still_calls
     };
     let (moved, others): (Vec<_>, Vec<_>) = workloads.iter().partition(has_moved);
     let rules = |workloads: Vec<&Workload>| -> BTreeSet<_> {

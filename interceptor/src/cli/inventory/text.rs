@@ -23,7 +23,7 @@ const SOURCE: &str = "SOURCE";
 const STILL_CALLS: &str = "it has credentials of its own, and asks us all the same: update its SDK before you take its role away";
 const START_UNSEEN: &str =
     "it started before the record did, and some add-ons call only then: restart it, and look again";
-const UNUSED: &str = "every workload that it gives a role has moved on";
+const UNUSED: &str = "every workload that was seen with its role has moved on";
 
 fn sources(workload: &Workload) -> String {
     Vec::from_iter(workload.sources.iter().map(ToString::to_string)).join(" ")

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     tidy,
-    workloads::{mentions, roles_in_texts},
+    workloads::{ACCOUNT_KEY, mentions, roles_in_texts},
 };
 use crate::{cli::output, cluster::describe};
 
@@ -39,7 +39,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Every kind that matters, and each custom resource that has the annotation `role_key` anywhere.
+    /// Every kind that matters, and each custom resource that has the annotation `role_key` anywhere
+    /// or, `with_accounts`, names a service account.
     pub async fn objects(&self, role_key: &str, with_accounts: bool) -> Result<Vec<Value>> {
         let mut objects = Vec::new();
         objects.extend(match &self.namespace {
@@ -66,7 +67,13 @@ impl Cluster {
                     .await?,
             );
         }
-        objects.extend(self.custom_resources(role_key).await);
+        let keys = Vec::from_iter(
+            with_accounts
+                .then_some(ACCOUNT_KEY)
+                .into_iter()
+                .chain([role_key]),
+        );
+        objects.extend(self.custom_resources(&keys).await);
         Ok(objects)
     }
 
@@ -88,7 +95,7 @@ impl Cluster {
     }
 
     /// One that makes no pod at this moment, as a schedule may not, would otherwise go unseen.
-    async fn custom_resources(&self, role_key: &str) -> Vec<Value> {
+    async fn custom_resources(&self, keys: &[&str]) -> Vec<Value> {
         let or_warn = |listed: Result<Vec<Value>>| {
             listed.unwrap_or_else(|error| {
                 output::warning(&format!("some custom resources are left out: {error:#}"));
@@ -119,8 +126,10 @@ impl Cluster {
             .map(|text| text.as_str().unwrap_or_default());
             let path = self.path(&format!("apis/{group}/{version}"), plural);
             objects.extend(or_warn(
-                self.list(kind, &path, |object| mentions(object, role_key))
-                    .await,
+                self.list(kind, &path, |object| {
+                    keys.iter().any(|key| mentions(object, key))
+                })
+                .await,
             ));
         }
         objects

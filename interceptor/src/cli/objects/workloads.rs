@@ -1,6 +1,6 @@
 //! Finds what makes pods, in objects of any kind. No role annotation is passed over.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -10,6 +10,8 @@ use crate::model::Pod;
 
 /// More than any chain of real owners. It ends a circle.
 const MOST_OWNERS: usize = 8;
+/// Where pods, and most things that make them, name their service account.
+pub const ACCOUNT_KEY: &str = "serviceAccountName";
 
 /// A pod, or the template of something that makes pods.
 pub struct Workload<'a> {
@@ -110,6 +112,42 @@ pub fn among<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a
     Ok(workloads)
 }
 
+/// A bare pod for each account that an object names without any pod template, as a workflow does.
+pub fn without_templates<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a>>> {
+    let mut workloads = Vec::new();
+    for object in objects {
+        if !of_object(object, role_key)?.is_empty() {
+            continue;
+        }
+        workloads.extend(
+            accounts_in(&object["spec"])
+                .into_iter()
+                .map(|account| Workload {
+                    object,
+                    title: title(object),
+                    pod: Pod {
+                        namespace: namespace_of(object),
+                        service_account: account.into(),
+                        ..Pod::default()
+                    },
+                    is_guessed: false,
+                }),
+        );
+    }
+    Ok(workloads)
+}
+
+fn accounts_in(value: &Value) -> BTreeSet<&str> {
+    match value {
+        Value::Object(fields) => {
+            let below = fields.values().flat_map(accounts_in);
+            below.chain(value[ACCOUNT_KEY].as_str()).collect()
+        }
+        Value::Array(items) => items.iter().flat_map(accounts_in).collect(),
+        _ => BTreeSet::new(),
+    }
+}
+
 /// A static pod's mirror is its node's, which makes no pods.
 fn owner_of(object: &Value) -> Option<String> {
     let owner = object["metadata"]["ownerReferences"]
@@ -191,7 +229,7 @@ fn search(value: &Value, place: &str, account: &Value, role_key: &str, found: &m
             });
         }
         Value::Object(fields) => {
-            let named = ["serviceAccountName", "serviceAccount"]
+            let named = [ACCOUNT_KEY, "serviceAccount"]
                 .iter()
                 .find_map(|key| fields.get(*key).filter(|name| name.is_string()));
             for (key, field) in fields {

@@ -23,7 +23,7 @@ metadata:
     {{- include "interceptor.labels" . | nindent 4 }}
 spec:
   {{- /* An audit serves no pod, and a node has room for one replica. */}}
-  replicas: {{ ternary (min 1 $server.replicas) $server.replicas $isAuditing }}
+  replicas: {{ ternary (min 1 $server.replicas) $server.replicas (not (empty $isAuditing)) }}
   {{- if $onHost }}
   # A node has room for one.
   strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}

@@ -118,7 +118,15 @@ fn whatever_would_widen_is_named_and_left_out() -> Result<()> {
     let other = |kind, spec: Value| json!({"kind": kind, "metadata": {"namespace": "shop", "name": "b"}, "spec": spec});
     let by_old_field = other("Pod", json!({"serviceAccount": "one", "containers": []}));
     let schedule = other("Schedule", json!({"job": {"serviceAccountName": "one"}}));
+    let spark = other(
+        "SparkApplication",
+        json!({"driver": {"serviceAccount": "one"}}),
+    );
     let cases = [
+        (
+            vec![pod("shop/a/one", &[role]), spark],
+            "SparkApplication/b, which would gain the role",
+        ),
         (
             vec![pod("shop/a/one", &[role]), by_old_field],
             "Pod/b, which would gain the role",

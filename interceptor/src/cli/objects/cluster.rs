@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     tidy,
-    workloads::{ACCOUNT_KEY, mentions, roles_in_texts},
+    workloads::{ACCOUNT_KEYS, mentions, roles_in_texts},
 };
 use crate::{cli::output, cluster::describe};
 
@@ -67,12 +67,10 @@ impl Cluster {
                     .await?,
             );
         }
-        let keys = Vec::from_iter(
-            with_accounts
-                .then_some(ACCOUNT_KEY)
-                .into_iter()
-                .chain([role_key]),
-        );
+        let mut keys = vec![role_key];
+        if with_accounts {
+            keys.extend(ACCOUNT_KEYS);
+        }
         objects.extend(self.custom_resources(&keys).await);
         Ok(objects)
     }

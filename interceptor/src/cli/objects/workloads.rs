@@ -11,7 +11,7 @@ use crate::model::Pod;
 /// More than any chain of real owners. It ends a circle.
 const MOST_OWNERS: usize = 8;
 /// Where pods, and most things that make them, name their service account.
-pub const ACCOUNT_KEY: &str = "serviceAccountName";
+pub const ACCOUNT_KEYS: [&str; 2] = ["serviceAccountName", "serviceAccount"];
 
 /// A pod, or the template of something that makes pods.
 pub struct Workload<'a> {
@@ -141,7 +141,8 @@ fn accounts_in(value: &Value) -> BTreeSet<&str> {
     match value {
         Value::Object(fields) => {
             let below = fields.values().flat_map(accounts_in);
-            below.chain(value[ACCOUNT_KEY].as_str()).collect()
+            let here = ACCOUNT_KEYS.iter().filter_map(|key| value[key].as_str());
+            below.chain(here).collect()
         }
         Value::Array(items) => items.iter().flat_map(accounts_in).collect(),
         _ => BTreeSet::new(),
@@ -229,7 +230,7 @@ fn search(value: &Value, place: &str, account: &Value, role_key: &str, found: &m
             });
         }
         Value::Object(fields) => {
-            let named = [ACCOUNT_KEY, "serviceAccount"]
+            let named = ACCOUNT_KEYS
                 .iter()
                 .find_map(|key| fields.get(*key).filter(|name| name.is_string()));
             for (key, field) in fields {

@@ -98,16 +98,12 @@ fn outside(job: Job) -> Result<ExitCode> {
         }
         Job::Demo | Job::SharedApi | Job::HostNode { .. } | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
-            let logs = stage::Logs::new(&match job {
-                Job::SharedApi => args[0].clone(),
-                // Several may run at once.
-                _ => format!("{}-{}", args[0], std::process::id()),
-            })?;
-            eprintln!(
+            let logs = stage::Logs::new(&args[0])?;
+eprintln!(
                 "==> Starting a sealed cluster (its logs are in {})",
-                logs.0.display()
+                logs.folder.display()
             );
-            return seal::run(&args, &logs.0, Extent::Subtree, Duration::MAX, |_| Ok(()))
+            return seal::run(&args, &logs.folder, Extent::Subtree, Duration::MAX, |_| Ok(()))
                 .map(exit_code);
         }
     }

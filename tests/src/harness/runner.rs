@@ -177,10 +177,10 @@ pub fn run_sharing_apis(suite: &'static str, chosen: &Chosen) -> Result<()> {
     };
     thread::scope(|scope| {
         let _until_done = until_done;
-        for stage::Logs(folder) in &logs {
+        for stage::Logs { folder, .. } in &logs {
             scope.spawn(|| serve(folder));
         }
-        for stage::Logs(folder) in &logs {
+        for stage::Logs { folder, .. } in &logs {
             until(90, || Ok(folder.join(shared_api::SOCKET).exists()))?;
             IDLE_APIS.lock().push(folder.clone());
         }
@@ -199,10 +199,10 @@ pub fn run_one(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> R
         Extent::Subtree
     };
     let long = stage::full() || scenario.when == When::Full;
-    let output = logs.0.join("output");
+    let output = logs.folder.join("output");
     let status = seal::run(
         &args,
-        &logs.0,
+        &logs.folder,
         extent,
         patience(if long { 3600 } else { 600 }),
         |job| {
@@ -219,12 +219,12 @@ pub fn run_one(suite: &str, scenario: &Scenario, shared_api: Option<&Path>) -> R
         format!(
             "{}Its logs are in {}",
             fs::read_to_string(&output).unwrap_or_default(),
-            logs.0.display()
+            logs.folder.display()
         )
     };
     ensure!(
         status.map_err(|error| error.context(said()))?.success(),
         said()
     );
-    Ok(logs.0.clone())
+    Ok(logs.folder.clone())
 }

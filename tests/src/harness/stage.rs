@@ -1,8 +1,7 @@
 //! Where `cargo xtask` has put what the harness needs, and how long this run may be.
 
 use std::{
-    env, fs,
-    path::{Path, PathBuf},
+    env, fs::{self, File}, path::{Path, PathBuf},
     process::Command,
 };
 
@@ -48,15 +47,27 @@ pub fn size(quick: usize, long: usize) -> usize {
 }
 
 /// An empty folder for a job's logs, which is given back to the user who ran sudo.
-pub struct Logs(pub PathBuf);
+pub struct Logs {
+    pub folder: PathBuf,
+    _in_use: File,
+}
 
 impl Logs {
-    /// It replaces the last run's.
+    /// It replaces the last run's, unless that run is still going on.
     pub fn new(job: &str) -> Result<Self> {
-        let folder = built("logs").join(job);
+        let all = built("logs");
+        fs::create_dir_all(&all)?;
+        let in_use = File::create(all.join(format!(".{job}.lock")))?;
+        let folder = match in_use.try_lock() {
+            Ok(()) => all.join(job),
+            Err(_) => all.join(format!("{job}-{}", std::process::id())),
+        };
         let _ = fs::remove_dir_all(&folder);
-        fs::create_dir_all(&folder)?;
-        Ok(Self(folder))
+        fs::create_dir(&folder)?;
+        Ok(Self {
+            folder,
+            _in_use: in_use,
+        })
     }
 }
 

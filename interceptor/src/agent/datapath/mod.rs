@@ -249,10 +249,13 @@ impl Datapath {
 
     /// Changes the node's mode. If this fails, the mode is as it was.
     pub async fn enter(&self, mode: Mode) -> Result<()> {
-        // So that a sandbox which the previous tool serves is served here from the first moment.
-        if mode != Mode::Standby && self.parts.broker.resolver.pods.health().listed {
+        if mode != Mode::Standby {
+            // The first list of pods may arrive while the mode changes, and must then get its wires.
             self.wants_wires.store(true, Ordering::Relaxed);
-            self.settle_wires().await;
+            // So that a sandbox which the previous tool serves is served here from the first moment.
+            if self.parts.broker.resolver.pods.health().listed {
+                self.settle_wires().await;
+            }
         }
         let was_standing_by = self.kernel.maps.mode()? == Mode::Standby;
         let entered = self

@@ -2,9 +2,9 @@
 import { setTimeout } from "node:timers/promises";
 import AWS from "aws-sdk";
 
-const credentials = await new AWS.CredentialProviderChain().resolvePromise();
 // The test's sessions are 20 s long. The SDK takes one that ends within its window, of 15 s, for an outage.
-Object.assign(credentials, { expiryWindow: 3 });
+Object.assign(AWS.Credentials.prototype, { expiryWindow: 3 });
+const credentials = await new AWS.CredentialProviderChain().resolvePromise();
 const seen = new Set();
 for (let second = 0; second < 720 && seen.size < 2; second++) {
   await credentials.getPromise();

@@ -67,9 +67,15 @@ pub fn get_and_renew(cluster: &Cluster, clients: &[(&str, String)]) -> Result<()
             .iter()
             .map(|client| scope.spawn(move || check(client)))
             .collect();
-        running
+        let outcomes = running
             .into_iter()
-            .try_for_each(|client| client.join().ok().context("it panicked")?)
+            .map(|client| client.join().ok().context("it panicked")?);
+        let failures: Vec<_> = outcomes
+            .filter_map(Result::err)
+            .map(|error| format!("{error:#}"))
+            .collect();
+        ensure!(failures.is_empty(), "{}", failures.join("\n"));
+        Ok(())
     })
 }
 

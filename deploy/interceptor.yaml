@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 # `helm uninstall` prints the names of what it keeps, and nothing else of a chart's.
 apiVersion: v1
@@ -19,7 +19,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
     app.kubernetes.io/component: leftovers
   annotations:
 data:
@@ -38,7 +38,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
     app.kubernetes.io/component: rules
     interceptor/rules: interceptor
 data:
@@ -52,7 +52,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
@@ -67,7 +67,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: interceptor}
 subjects:
   - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
@@ -80,7 +80,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   # Other sources have names of their own, and RBAC cannot go by a label.
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
@@ -93,7 +93,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: interceptor-rules}
 subjects:
   - {kind: ServiceAccount, name: interceptor, namespace: kube-system}
@@ -107,7 +107,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -151,7 +151,7 @@ spec:
                 - auto
       containers:
         - name: agent
-          image: "interceptor:0.2.0"
+          image: "interceptor:0.3.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent
@@ -208,7 +208,7 @@ metadata:
   labels:
     app.kubernetes.io/name: interceptor
     app.kubernetes.io/instance: interceptor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   # Before kube-system-service-accounts, which has 900.
   matchingPrecedence: 850

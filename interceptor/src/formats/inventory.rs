@@ -93,6 +93,8 @@ pub struct Workload {
     pub is_exempt: bool,
     /// A rule cuts it off.
     pub is_denied: bool,
+    /// The worst that one of its running pods has had.
+    pub sts_answer: Option<StsAnswer>,
     /// A role that it names and was seen to fetch, and that would not be allowed.
     pub lacks_role: Option<String>,
     pub calls: Calls,
@@ -102,6 +104,14 @@ pub struct Workload {
     /// Those of its calls that an active node would not answer.
     pub would_fail: BTreeSet<String>,
     pub last_call: Option<Timestamp>,
+}
+
+/// What STS last said to a request for a pod's role.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StsAnswer {
+    Granted,
+    Denied,
 }
 
 /// Where a pod's SDK finds credentials first.

@@ -12,7 +12,7 @@ use crate::{
     broker::{Lease, usage},
     formats::{
         Route,
-        inventory::{Calls, CredentialSource, Inventory, Workload},
+        inventory::{Calls, CredentialSource, Inventory, StsAnswer, Workload},
         report::Mode,
     },
     model::Pod,
@@ -76,6 +76,12 @@ impl Inspector {
         let sources = running.iter().map(source).collect();
         workload.sources = sources;
         workload.pods = running.len();
+        let entries = running
+            .iter()
+            .filter_map(|pod| self.roster().get(pod.cgroup_uid()));
+        workload.sts_answer = entries
+            .filter_map(|entry| entry.leases().filter_map(sts_answer).max())
+            .max();
         workload.still_calls = running
             .iter()
             .any(|pod| pod.brings_credentials() && self.has_asked_for_role(pod));
@@ -103,7 +109,8 @@ impl Inspector {
         match self.mode() {
             _ if gets_none => CredentialSource::None,
             _ if workload.roles_now.contains(Decision::NODE_ROLE) => CredentialSource::Node,
-            Mode::Standby => CredentialSource::PreviousTool,
+            Mode::Standby if self.observer.sees_previous_tool() => CredentialSource::PreviousTool,
+            Mode::Standby => CredentialSource::Node,
             Mode::Draining | Mode::Active => CredentialSource::Interceptor,
         }
     }
@@ -200,4 +207,11 @@ impl Inspector {
             ..workload
         }
     }
+}
+
+fn sts_answer(lease: &Lease) -> Option<StsAnswer> {
+    if lease.is_denied() {
+        return Some(StsAnswer::Denied);
+    }
+    lease.session().map(|_| StsAnswer::Granted)
 }

@@ -8,21 +8,24 @@ mod moves;
 mod terraform;
 mod trust;
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use self::moves::{Move, Obstacle};
+use self::moves::{Move, Obstacle, Today};
 use super::{
     daemon_flags::{DaemonFlags, Settings},
-    daemons::Way,
+    daemons::{Way, ask_all},
     objects::{Origin, OriginFlags, Side, workloads},
     output::{self, Format, Output},
     values::{IfEmpty, Values},
 };
 use crate::{
-    formats::{admin::Command, inventory::Inventory},
+    formats::{
+        admin::Command,
+        inventory::{Inventory, StsAnswer},
+    },
     model::{Base, is_name_character},
     policy::{AccessRules, RulesInForce},
 };
@@ -62,6 +65,9 @@ pub struct Flags {
     /// Go by these chart values, instead of the release's settings and its own rules
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     values: Vec<PathBuf>,
+    /// Where a parent chart has our values, with dots [default: interceptor, if a file has that key]
+    #[arg(long, value_name = "KEY", requires = "values")]
+    values_key: Option<String>,
     #[command(flatten)]
     origin: OriginFlags,
 }
@@ -96,8 +102,7 @@ struct Export {
 }
 
 const NO_RELEASE: &str = "No release was found, so no access rule was read. If one narrows a role, this widens it: give --values.";
-const NOTES: [&str; 3] = [
-    "No trust policy was read. Leave out any role that STS denies to its workload today.",
+const NOTES: [&str; 2] = [
     "Add each statement to its role's trust policy, beside those that it has. Then restart the pods.",
     "Afterwards sessions have other names, and Interceptor's denials and `revoke` no longer stop them.",
 ];
@@ -111,7 +116,11 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     let mut sources = origin.rule_sources(release.as_ref()).await?;
     let settings = match &release {
         _ if !flags.values.is_empty() => {
-            let values = Values::read(&flags.values, None, IfEmpty::SetNothing)?;
+            let values = Values::read(
+                &flags.values,
+                flags.values_key.as_deref(),
+                IfEmpty::SetNothing,
+            )?;
             let rules = AccessRules::parse(&serde_json::to_string(&values.rules())?)?;
             sources = sources.with_charts(rules.text);
             values.flags(&sources.chart)?.read()?
@@ -121,18 +130,24 @@ pub async fn run(flags: &Flags) -> Result<bool> {
     };
     let (rules, faults) = sources.applied_to(&RulesInForce::default());
     faults.into_iter().try_for_each(Err)?;
-    let base = nodes_base(flags, &settings, &origin).await?;
+    let inventories = match release {
+        Some(_) => inventories(&origin).await,
+        None => Vec::new(),
+    };
+    let base = nodes_base(flags, &settings, &inventories)?;
     let policy = settings.decider(&sources.chart, &base)?;
     let issuer = match &flags.issuer {
         None if flags.to == Target::Irsa => issuer_of(&origin).await,
         given => given.clone(),
     };
     let objects = origin.objects(&policy.role_key, true).await?;
-    let mut workloads = workloads::among(&objects, &policy.role_key)?;
-    workloads.extend(workloads::without_templates(&objects, &policy.role_key)?);
+    let workloads = workloads::with_bare_accounts(&objects, &policy.role_key)?;
     ensure!(!workloads.is_empty(), "there is no workload to export");
-    let (moves, cannot_move) =
-        moves::sort(&workloads, &Side::new(policy, rules, &objects)?, flags.to);
+    let today = Today {
+        side: Side::new(policy, rules, &objects)?,
+        sts_answers: sts_answers(inventories),
+    };
+    let (moves, cannot_move) = moves::sort(&workloads, &today, flags.to);
     ensure!(
         moves
             .iter()
@@ -192,10 +207,17 @@ impl Export {
             } = obstacle;
             format!("CANNOT MOVE {namespace}/{workload}: {why}")
         });
+        let unchecked = self.moves.iter().filter(|one| !one.is_granted_today).map(|one| {
+    format!(
+        "NOT CHECKED {}/{}: no agent has a session for this account, so make sure that {} lets it in today",
+        one.namespace, one.service_account, one.role
+    )
+});
         let notes = self.notes.iter().map(|note| note.to_string());
         given
             .chain(notes)
             .chain(stuck)
+            .chain(unchecked)
             .map(|line| comment(&line))
             .collect()
     }
@@ -211,26 +233,51 @@ fn comment(text: &str) -> String {
     format!("# {}\n", String::from_iter(escaped))
 }
 
-/// What the nodes would discover.
-async fn nodes_base(flags: &Flags, settings: &Settings, origin: &Origin) -> Result<Base> {
-    let of_agent = async {
-        let Origin::Cluster(cluster) = origin else {
-            return None;
-        };
-        let agents = Way::Cluster(cluster.client.clone())
-            .agents(None)
-            .await
-            .ok()?;
-        let inventory: Inventory = agents.first()?.ask(&Command::Inventory).await.ok()?;
-        Base::prefix(&inventory.base_role_arn?).ok()
+/// Those of the agents that answer. The others are named.
+async fn inventories(origin: &Origin) -> Vec<Inventory> {
+    let Origin::Cluster(cluster) = origin else {
+        return Vec::new();
     };
+    let unknown = |error: anyhow::Error| {
+        output::warning(&format!(
+            "cannot tell which roles STS denies today: {error:#}"
+        ));
+    };
+    let agents = Way::Cluster(cluster.client.clone()).agents(None).await;
+    let agents = agents.map_err(unknown).unwrap_or_default();
+    let answers = ask_all(&agents, &Command::Inventory).await.into_iter();
+    answers
+        .filter_map(|answer| answer.map_err(unknown).ok())
+        .collect()
+}
+
+fn sts_answers(inventories: Vec<Inventory>) -> BTreeMap<(String, String), StsAnswer> {
+    let mut answers = BTreeMap::new();
+    for workload in inventories
+        .into_iter()
+        .flat_map(|inventory| inventory.workloads)
+    {
+        if let Some(answer) = workload.sts_answer {
+            let account = (workload.namespace, workload.service_account);
+            let worst = answers.entry(account).or_insert(answer);
+            *worst = answer.max(*worst);
+        }
+    }
+    answers
+}
+
+/// What the nodes would discover.
+fn nodes_base(flags: &Flags, settings: &Settings, inventories: &[Inventory]) -> Result<Base> {
+    let of_agent = inventories
+        .iter()
+        .find_map(|inventory| Base::prefix(inventory.base_role_arn.as_ref()?).ok());
     ensure!(
         settings.discovers_base() || flags.base_role_arn.is_none(),
         "the release has a base ARN of its own, so leave out --base-role-arn"
     );
     Ok(match &flags.base_role_arn {
         Some(base) => base.clone(),
-        None if settings.discovers_base() => of_agent.await.unwrap_or_else(Base::unknown_account),
+        None if settings.discovers_base() => of_agent.unwrap_or_else(Base::unknown_account),
         None => Base::unknown_account(),
     })
 }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Target;
 use crate::{
     cli::objects::{Side, workloads::Workload},
+    formats::inventory::StsAnswer,
     model::{AssumeRole, Base, Few, Narrowing, Pod, Request, RoleArn, is_object_name},
     policy::{AccessRule, Decision, IRSA_ROLE, OwnDecision, Tag},
 };
@@ -20,6 +21,8 @@ pub struct Move {
     pub service_account: String,
     pub role: String,
     pub workloads: Vec<String>,
+    /// An agent has a session of that role for one of them.
+    pub is_granted_today: bool,
 }
 
 /// Why one workload must stay as it is.
@@ -28,6 +31,41 @@ pub struct Obstacle {
     pub namespace: String,
     pub workload: String,
     pub why: String,
+}
+
+/// How pods get their roles before the move.
+pub struct Today {
+    pub side: Side,
+    /// By namespace and service account, as far as agents know.
+    pub sts_answers: BTreeMap<(String, String), StsAnswer>,
+}
+
+impl Today {
+    fn sts_answer(&self, namespace: &str, account: &str) -> Option<StsAnswer> {
+        self.sts_answers
+            .get(&(namespace.into(), account.into()))
+            .copied()
+    }
+}
+
+/// Why a service account may not be given the role of its workloads.
+#[derive(thiserror::Error, Debug)]
+enum Widening<'a> {
+    #[error("its service account {account} {difference}: give each an account of its own")]
+    Shared {
+        account: &'a str,
+        difference: String,
+    },
+    #[error("its service account {account} names another role for IRSA, {other}")]
+    OtherRole { account: &'a str, other: &'a str },
+    #[error(
+        "it uses the service account default, so every later pod of its namespace would get the role: give it an account of its own"
+    )]
+    DefaultAccount,
+    #[error("its role rests on its labels, and every pod of the service account {0} would get it")]
+    ByLabels(&'a str),
+    #[error("STS denies it its role today, and the new trust statement would let it in")]
+    DeniedBySts,
 }
 
 /// What one workload has, as far as a service account could hold it.
@@ -39,7 +77,7 @@ enum Holding {
 }
 
 /// What can move, and what cannot. A workload that asks for no role is in neither.
-pub fn sort(workloads: &[Workload], side: &Side, to: Target) -> (Vec<Move>, Vec<Obstacle>) {
+pub fn sort(workloads: &[Workload], today: &Today, to: Target) -> (Vec<Move>, Vec<Obstacle>) {
     let mut by_account = BTreeMap::<_, Vec<_>>::new();
     for workload in workloads {
         let Pod {
@@ -48,14 +86,15 @@ pub fn sort(workloads: &[Workload], side: &Side, to: Target) -> (Vec<Move>, Vec<
             ..
         } = &workload.pod;
         let of_account = by_account.entry((namespace, service_account)).or_default();
-        of_account.push((workload, holding(workload, side, to)));
+        of_account.push((workload, holding(workload, &today.side, to)));
     }
     let (mut moves, mut obstacles) = (Vec::new(), Vec::new());
     for ((namespace, account), all) in by_account {
-        let shared = shared_role(&all, side);
+        let shared = shared_role(&all, today);
         for (workload, holding) in &all {
             let why = match (holding, &shared) {
-                (Holding::Other(why), _) | (Holding::Plain(_), Err(why)) => why.clone(),
+                (Holding::Other(why), _) => why.clone(),
+                (Holding::Plain(_), Err(widening)) => widening.to_string(),
                 _ => continue,
             };
             obstacles.push(Obstacle {
@@ -64,11 +103,12 @@ pub fn sort(workloads: &[Workload], side: &Side, to: Target) -> (Vec<Move>, Vec<
                 why,
             });
         }
-        moves.extend(shared.ok().map(|role| {
+        moves.extend(shared.ok().flatten().map(|role| {
             Move {
                 namespace: namespace.clone(),
                 service_account: account.clone(),
                 role: role.to_string(),
+                is_granted_today: today.sts_answer(namespace, account) == Some(StsAnswer::Granted),
                 workloads: all
                     .iter()
                     .map(|(workload, _)| workload.title.clone())
@@ -79,13 +119,18 @@ pub fn sort(workloads: &[Workload], side: &Side, to: Target) -> (Vec<Move>, Vec<
     (moves, obstacles)
 }
 
-/// The one role of `all` the workloads of an account, or why the account may not have it.
-fn shared_role<'a>(all: &'a [(&Workload, Holding)], side: &Side) -> Result<&'a RoleArn, String> {
+/// The one role of `all` the workloads of an account, if any has one.
+fn shared_role<'a>(
+    all: &'a [(&Workload, Holding)],
+    today: &'a Today,
+) -> Result<Option<&'a RoleArn>, Widening<'a>> {
     let plain = all.iter().find_map(|(workload, holding)| match holding {
         Holding::Plain(role) => Some((*workload, role)),
         _ => None,
     });
-    let (first, role) = plain.ok_or("it has no role")?;
+    let Some((first, role)) = plain else {
+        return Ok(None);
+    };
     let account = &first.pod.service_account;
     for (other, holding) in all {
         let (first, other) = (&first.title, &other.title);
@@ -97,15 +142,19 @@ fn shared_role<'a>(all: &'a [(&Workload, Holding)], side: &Side) -> Result<&'a R
             Holding::NoRole => format!("is also used by {other}, which would gain the role"),
             Holding::Other(_) => format!("is also used by {other}, which cannot move"),
         };
-        return Err(format!(
-            "its service account {account} {difference}: give each an account of its own"
-        ));
+        return Err(Widening::Shared {
+            account,
+            difference,
+        });
     }
-    check_later_pods(&first.pod, role, side).map(|()| role)
+    if today.sts_answer(&first.pod.namespace, account) == Some(StsAnswer::Denied) {
+        return Err(Widening::DeniedBySts);
+    }
+    check_later_pods(&first.pod, role, &today.side).map(|()| Some(role))
 }
 
 /// Every pod that is ever given the account gets its role.
-fn check_later_pods(pod: &Pod, role: &RoleArn, side: &Side) -> Result<(), String> {
+fn check_later_pods<'a>(pod: &'a Pod, role: &RoleArn, side: &'a Side) -> Result<(), Widening<'a>> {
     let account = &pod.service_account;
     let bare = |annotations| Pod {
         namespace: pod.namespace.clone(),
@@ -127,23 +176,19 @@ fn check_later_pods(pod: &Pod, role: &RoleArn, side: &Side) -> Result<(), String
         .service_account
         .and_then(|account| account.annotations.get(IRSA_ROLE));
     if let Some(other) = named.filter(|named| named.trim() != role.as_str()) {
-        return Err(format!(
-            "its service account {account} names another role for IRSA, {other}"
-        ));
+        return Err(Widening::OtherRole { account, other });
     }
     if gets_role(bare(Few::new())) {
         return Ok(());
     }
     if account == "default" {
-        return Err("it uses the service account default, so every later pod of its namespace would get the role: give it an account of its own".into());
+        return Err(Widening::DefaultAccount);
     }
     if !gets_role(bare(Few::from_iter([(
         side.policy.role_key.clone(),
         role.to_string(),
     )]))) {
-        return Err(format!(
-            "its role rests on its labels, and every pod of the service account {account} would get it"
-        ));
+        return Err(Widening::ByLabels(account));
     }
     Ok(())
 }

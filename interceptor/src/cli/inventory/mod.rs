@@ -205,6 +205,7 @@ fn add(known: &mut Workload, more: Workload) {
     known.sources.extend(more.sources);
     known.still_calls |= more.still_calls;
     known.start_unseen &= more.start_unseen;
+    known.sts_answer = known.sts_answer.max(more.sts_answer);
     known.rules.extend(more.rules);
     known.has_role |= more.has_role;
     known.uses_node_role |= more.uses_node_role;

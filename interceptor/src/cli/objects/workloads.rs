@@ -70,8 +70,37 @@ pub fn roles_in_texts<'a>(object: &'a Value, role_key: &str) -> Vec<(&'a str, &'
     roles
 }
 
-/// Each once: what an owner makes is left out, unless its role differs from the owner's.
+/// Each once: what an owner makes is left out, unless its role or account differs from the owner's.
 pub fn among<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a>>> {
+    each_once(objects, role_key, |object| of_object(object, role_key))
+}
+
+/// The same, with a bare pod for each account that an object names without any pod template, as a workflow does.
+pub fn with_bare_accounts<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a>>> {
+    each_once(objects, role_key, |object| {
+        let bare = |account: &str| Workload {
+            object,
+            title: title(object),
+            pod: Pod {
+                namespace: namespace_of(object),
+                service_account: account.into(),
+                ..Pod::default()
+            },
+            is_guessed: false,
+        };
+        let mut workloads = of_object(object, role_key)?;
+        if workloads.is_empty() {
+            workloads.extend(accounts_in(&object["spec"]).into_iter().map(bare));
+        }
+        Ok(workloads)
+    })
+}
+
+fn each_once<'a>(
+    objects: &'a [Value],
+    role_key: &str,
+    workloads_of: impl Fn(&'a Value) -> Result<Vec<Workload<'a>>>,
+) -> Result<Vec<Workload<'a>>> {
     let by_title: HashMap<_, _> = objects
         .iter()
         .map(|object| ((namespace_of(object), title(object)), object))
@@ -98,41 +127,17 @@ pub fn among<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a
     for (mut owners, object) in in_order {
         let is_owned = !owners.is_empty();
         let root = owners.pop().unwrap_or_else(|| title(object));
-        for workload in of_object(object, role_key)? {
+        for workload in workloads_of(object)? {
             let likeness = (
                 workload.pod.namespace.clone(),
                 root.clone(),
+                workload.pod.service_account.clone(),
                 workload.pod.annotations.get(role_key).cloned(),
             );
             if seen.insert(likeness) || !is_owned {
                 workloads.push(workload);
             }
         }
-    }
-    Ok(workloads)
-}
-
-/// A bare pod for each account that an object names without any pod template, as a workflow does.
-pub fn without_templates<'a>(objects: &'a [Value], role_key: &str) -> Result<Vec<Workload<'a>>> {
-    let mut workloads = Vec::new();
-    for object in objects {
-        if !of_object(object, role_key)?.is_empty() {
-            continue;
-        }
-        workloads.extend(
-            accounts_in(&object["spec"])
-                .into_iter()
-                .map(|account| Workload {
-                    object,
-                    title: title(object),
-                    pod: Pod {
-                        namespace: namespace_of(object),
-                        service_account: account.into(),
-                        ..Pod::default()
-                    },
-                    is_guessed: false,
-                }),
-        );
     }
     Ok(workloads)
 }

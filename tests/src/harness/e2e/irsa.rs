@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::audit::row;
 use crate::{
     aws::BASE,
-    process::{self, eventually, fails, has, until},
+    process::{self, attempt, eventually, fails, has, until},
     world::{
         agent,
         api::{items, text},
@@ -83,6 +83,30 @@ fn deployment(log: &str) -> Value {
     json!({"metadata": {"name": "cart"}, "spec": {"selector": {"matchLabels": labels}, "template": template}})
 }
 
+fn what_sts_denies_stays(cluster: &Cluster) -> Result<()> {
+    cluster.api.namespace("lab", &["*"])?;
+    cluster.api.account("lab", "hopeful", json!({}))?;
+    cluster.sts.trust(|call| call.role() != "secret");
+    let hopeful = cluster.run(pod("lab/hopeful").account("hopeful").role("secret"))?;
+    fails(hopeful.fetch(), &["403"])?;
+    cluster.api.account("lab", "idle", json!({}))?;
+    pod("lab/idle")
+        .account("idle")
+        .role("idle")
+        .with("spec.nodeName", "elsewhere")
+        .create(&cluster.api)?;
+    let printed = attempt(&mut laptop("export --to pod-identity -n lab"))?.out;
+    has(
+        &printed,
+        &[
+            "CANNOT MOVE lab/Pod/hopeful: STS denies it",
+            "NOT CHECKED lab/idle",
+        ],
+    )?;
+    ensure!(!printed.contains("role/secret"), "{printed}");
+    Ok(())
+}
+
 /// What `export` prints moves a workload with no failed call, and leaves its rule unused.
 pub fn move_out() -> Result<()> {
     let rule = "rules[0].name=cart,rules[0].role=cart,rules[0].match.namespace=shop,rules[0].match.serviceAccount=cart";
@@ -102,6 +126,7 @@ pub fn move_out() -> Result<()> {
     );
     assert_eq!(inventory()?["unusedRules"], json!([]));
 
+    what_sts_denies_stays(&cluster)?;
     let config = process::run(&mut laptop(
         "export --to irsa -n shop -o eksctl --cluster-name prod --region eu-west-1",
     ))?;
@@ -112,6 +137,7 @@ pub fn move_out() -> Result<()> {
             "system:serviceaccount:shop:cart",
         ],
     )?;
+    ensure!(!config.contains("NOT CHECKED"), "{config}");
     let config: Value = serde_saphyr::from_str(&config)?;
     for account in items(&config["iam"]["serviceAccounts"]) {
         let [namespace, name] = ["namespace", "name"].map(|key| text(&account["metadata"][key]));

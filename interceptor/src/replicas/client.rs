@@ -18,7 +18,7 @@ use crate::{
     settings::AgentFlags,
 };
 
-/// Each request in flight takes a connection, and a fleet's worth of them adds up at the server.
+/// A fleet's worth of requests in flight adds up at the server.
 const REQUESTS_AT_ONCE: usize = 4;
 /// Before the next replica is asked too. Longer than a call to STS, and well within an SDK's second.
 const HEAD_START: Duration = Duration::from_millis(300);

@@ -30,6 +30,8 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 /// Longer than a server waits for STS.
 const TIMEOUT: Duration = Duration::from_secs(8);
+/// Requests share a connection, so one that has gone silent under them must be found out.
+const PING_AFTER: Duration = Duration::from_secs(3);
 /// Shorter than a server keeps an idle connection.
 const IDLE: Duration = Duration::from_secs(15);
 /// The longest answer lists every served pod of a cluster, at about 130 bytes each.
@@ -45,7 +47,7 @@ pub struct Trust {
     pub ca_file: Option<PathBuf>,
 }
 
-/// A pool of TLS connections to the listed replicas.
+/// One TLS connection to each listed replica that is asked. All requests share it, by HTTP/2.
 pub struct Connections {
     pub replicas: Replicas,
     token_file: PathBuf,
@@ -63,10 +65,14 @@ impl Connections {
             .https_only()
             .with_server_name_resolver(FixedServerNameResolver::new(trust.name.clone()))
             .enable_http1()
+            .enable_http2()
             .wrap_connector(tcp);
         let http = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE)
+            .timer(TokioTimer::new())
+            .http2_keep_alive_interval(PING_AFTER)
+            .http2_keep_alive_timeout(TIMEOUT - PING_AFTER)
             .build(connector);
         Ok(Self {
             replicas,

@@ -16,6 +16,7 @@ use rustls::{
 use tokio::time::Instant;
 use tracing::info;
 
+use super::endpoint::HTTP2;
 use crate::{formats::server::SERVER_NAME, settings::ServerFlags, support::tls::crypto};
 
 /// The certificate that is being served, and where the next comes from.
@@ -49,6 +50,7 @@ impl Certificates {
             .with_cert_resolver(self.clone());
         // A fleet's tickets would push each other out of the session cache before they were used.
         config.send_tls13_tickets = 0;
+        config.alpn_protocols = vec![HTTP2.into(), b"http/1.1".into()];
         Ok(Arc::new(config))
     }
 

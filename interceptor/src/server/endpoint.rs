@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use hyper::{Request, StatusCode, body::Incoming};
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, sync::Notify, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
@@ -23,9 +23,11 @@ use crate::{
     },
 };
 
-/// Four for each of 4,000 nodes.
+/// Its name in a TLS handshake. An agent of 0.2.0 does not offer it, and opens a connection for each request in flight.
+pub const HTTP2: &[u8] = b"h2";
+/// Room for 5,000 nodes in an upgrade.
 const AGENTS_AT_ONCE: usize = 16_000;
-/// An agent needs four, and a node has two agents in an upgrade.
+/// Connections of one node, and requests on one connection.
 const PER_NODE: usize = 32;
 /// Connections that have shown no token yet. An address proves nothing: a pod can have its node's.
 const STRANGERS_AT_ONCE: usize = 2048;
@@ -53,6 +55,8 @@ struct Peer {
     address: IpAddr,
     evicted: CancellationToken,
     standing: Mutex<Standing>,
+    /// Signals each request.
+    asks: Notify,
 }
 
 #[expect(dead_code, reason = "each place is held, not read")]
@@ -86,22 +90,36 @@ impl Endpoint {
     pub async fn answer(self: Arc<Self>, stream: TcpStream, address: IpAddr) {
         let evicted = CancellationToken::new();
         let place = self.strangers.admit(address, evicted.clone());
-        let peer = Peer {
+        let peer = Arc::new(Peer {
             address,
             evicted,
             standing: Mutex::new(Standing::Stranger(place)),
+            asks: Notify::new(),
+        });
+        tokio::select! {
+
+            () = self.serve(stream, &peer) => {}
+            () = peer.evicted.cancelled() => {}
+            () = async { while timeout(IDLE, peer.asks.notified()).await.is_ok() {} } => {}
+        }
+    }
+
+    async fn serve(self: &Arc<Self>, stream: TcpStream, peer: &Arc<Peer>) {
+        let _ = stream.set_nodelay(true);
+        // Boxed, here and below, so that a connection holds room only for the step that it is in.
+        let Ok(Ok(stream)) = timeout(PATIENCE, Box::pin(self.tls.accept(stream))).await else {
+            return;
         };
-        let serve = async {
-            if stream.set_nodelay(true).is_ok()
-                && let Ok(Ok(stream)) = timeout(PATIENCE, self.tls.accept(stream)).await
-            {
-                http::serve(&http::server(IDLE), stream, |request| {
-                    self.respond(&peer, request)
-                })
-                .await;
-            }
+        let respond = |request| {
+            let (endpoint, peer) = (self.clone(), peer.clone());
+            peer.asks.notify_one();
+            async move { endpoint.respond(&peer, request).await }
         };
-        peer.evicted.run_until_cancelled(serve).await;
+        if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
+            Box::pin(http::serve_http2(PER_NODE as u32, stream, respond)).await;
+        } else {
+            Box::pin(http::serve(&http::server(IDLE), stream, respond)).await;
+        }
     }
 
     async fn respond(&self, peer: &Peer, request: Request<Incoming>) -> Reply {

@@ -10,15 +10,16 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{
     Request, Response, StatusCode,
     body::Incoming,
     header::{CONTENT_TYPE, HeaderValue},
-    server::conn::http1,
+    server::conn::{http1, http2},
     service::service_fn,
 };
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -32,6 +33,8 @@ pub type Reply = Response<Full<Bytes>>;
 
 /// The most that a request's line and headers may take.
 const HEADER_BYTES: usize = 16 * 1024;
+/// Of one connection's bodies. It is the least that HTTP/2 has.
+const UNREAD_BYTES: u32 = 65_535;
 /// Real scrapes and health checks are a handful, and each ends within milliseconds.
 const SCRAPERS_AT_ONCE: usize = 64;
 /// Prometheus's own default.
@@ -76,10 +79,24 @@ pub async fn serve<F: Future<Output = Reply>>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     respond: impl Fn(Request<Incoming>) -> F,
 ) {
-    let service = service_fn(|request| {
-        let reply = respond(request);
-        async { Ok::<_, Infallible>(reply.await) }
-    });
+    let service = service_fn(|request| respond(request).map(Ok::<_, Infallible>));
+    if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
+        tracing::trace!(%error, "a connection ended early");
+    }
+}
+
+/// The same by HTTP/2, with up to `at_once` requests in flight.
+pub async fn serve_http2<F: Future<Output = Reply> + Send + 'static>(
+    at_once: u32,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    respond: impl Fn(Request<Incoming>) -> F,
+) {
+    let mut server = http2::Builder::new(TokioExecutor::new());
+    server
+        .max_concurrent_streams(at_once)
+        .max_header_list_size(HEADER_BYTES as u32)
+        .initial_connection_window_size(UNREAD_BYTES);
+    let service = service_fn(|request| respond(request).map(Ok::<_, Infallible>));
     if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
         tracing::trace!(%error, "a connection ended early");
     }

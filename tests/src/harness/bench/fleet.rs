@@ -177,8 +177,8 @@ async fn restart(
     let connector = hyper_rustls::HttpsConnectorBuilder::new()
         .with_tls_config(tls.clone())
         .https_only();
-    let client =
-        Client::builder(TokioExecutor::new()).build(connector.enable_http1().wrap_connector(tcp));
+    let client = Client::builder(TokioExecutor::new())
+        .build(connector.enable_http1().enable_http2().wrap_connector(tcp));
     let at_once = tokio::sync::Semaphore::new(AGENT_REQUESTS);
     let fetch = async |ask: &String| {
         tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;

@@ -159,6 +159,10 @@ impl Source for AwaitedSts {
         self.capacity
     }
 
+    fn warning(&self) -> Option<String> {
+        self.sts.get()?.warning()
+    }
+
     fn principal(self: Arc<Self>) -> BoxFuture<'static, Result<String, Failure>> {
         async move { self.sts.wait().await.clone().principal().await }.boxed()
     }

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use aws_credential_types::Credentials;
 use tokio::{sync::Mutex, time::Instant};
-use tracing::warn;
 
-use crate::{model::Failure, support::clock};
+use crate::{
+    model::Failure,
+    support::{clock, warning::Warning},
+};
 
 /// EC2 has new credentials ready at least five minutes before the old ones end.
 const RENEW_WITH: Duration = Duration::from_secs(600);
@@ -16,7 +18,11 @@ const RETRY: Duration = Duration::from_secs(2);
 /// Renews early, keeps valid credentials when a renewal fails, and forgets those that STS rejects.
 /// The SDK's own cache cannot be told to do the last.
 #[derive(Default)]
-pub struct OwnCredentials(Mutex<State>);
+pub struct OwnCredentials {
+    state: Mutex<State>,
+    /// Why the last renewal failed.
+    pub fault: Warning,
+}
 
 #[derive(Default)]
 struct State {
@@ -25,12 +31,12 @@ struct State {
 }
 
 impl OwnCredentials {
-    /// `load` is run only if a renewal is due.
-    pub async fn get(
+    /// `load` is run only if a renewal is due, and is given those that are in use.
+    pub async fn get<F: Future<Output = Result<Credentials, Failure>>>(
         &self,
-        load: impl Future<Output = Result<Credentials, Failure>>,
+        load: impl FnOnce(Option<Credentials>) -> F,
     ) -> Result<Credentials, Failure> {
-        let mut state = self.0.lock().await;
+        let mut state = self.state.lock().await;
         let rested = state
             .last_attempt
             .as_ref()
@@ -40,15 +46,18 @@ impl OwnCredentials {
             credentials.expiry().is_none() || left(credentials) < RENEW_WITH
         };
         if rested && state.credentials.as_ref().is_none_or(is_due) {
-            let outcome = load
+            let outcome = load(state.credentials.clone())
                 .await
                 .map(|credentials| state.credentials = Some(credentials));
-            if let Err(failure) = &outcome {
-                warn!(
-                    error = failure.message,
-                    "cannot renew this process's own credentials"
-                );
-            }
+            self.fault.set(
+                outcome
+                    .as_ref()
+                    .err()
+                    .map(|failure| match state.credentials {
+                        Some(_) => format!("the old keys stay in use, since {failure}"),
+                        None => failure.to_string(),
+                    }),
+            );
             state.last_attempt = Some((Instant::now(), outcome));
         }
         match (&state.credentials, &state.last_attempt) {
@@ -63,7 +72,7 @@ impl OwnCredentials {
     /// Drops the cached credentials, so that the next call loads new ones.
     pub fn forget(&self) {
         // If it is locked, a renewal is under way already.
-        if let Ok(mut state) = self.0.try_lock() {
+        if let Ok(mut state) = self.state.try_lock() {
             state.credentials = None;
         }
     }

@@ -1,21 +1,30 @@
 //! Where this process's own credentials come from: the SDK's providers, in the SDK's order.
 
-use std::{env, path::PathBuf};
+use std::{
+    env, io,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use aws_config::{
     default_provider::{use_dual_stack::use_dual_stack_provider, use_fips::use_fips_provider},
     ecs::EcsCredentialsProvider,
     environment::EnvironmentVariableCredentialsProvider,
     imds::{self, credentials::ImdsCredentialsProvider},
     meta::credentials::CredentialsProviderChain,
-    profile::ProfileFileCredentialsProvider,
+    profile::{self, ProfileFileCredentialsProvider},
     provider_config::ProviderConfig,
     web_identity_token::WebIdentityTokenCredentialsProvider,
 };
-use aws_credential_types::{Credentials, provider::ProvideCredentials};
+use aws_credential_types::{
+    Credentials,
+    provider::{ProvideCredentials, error::CredentialsError},
+};
 use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_sdk_sts::config::{Region, SharedHttpClient};
+
+use aws_types::os_shim_internal::{Env, Fs};
+use rustix::process::geteuid;
 
 use super::StsSettings;
 use crate::support::{files::read_text, http::causes};
@@ -73,9 +82,49 @@ impl Providers {
 
     /// The chain is made anew each time, since its provider for files reads them only once.
     pub async fn load(&self) -> Result<Credentials> {
+        let Some(file) = self.file() else {
+            return self.load_with(EnvConfigFiles::default()).await;
+        };
+        let loaded = self.load_from(&file).await;
+        loaded.with_context(|| format!("reading {}", file.display()))
+    }
+
+    /// The credentials file that the environment names. On EC2 the SDK passes over one that is missing.
+    pub fn file(&self) -> Option<PathBuf> {
+        let named = env::var_os(FILE_VARIABLE).map(PathBuf::from);
+        named.filter(|file| self.metadata.is_none() || file.exists())
+    }
+
+    /// The SDK would not say why a file is of no use, and refuses one with a byte order mark.
+    async fn load_from(&self, file: &Path) -> Result<Credentials> {
+        let text = read_text(file, LARGEST_FILE).map_err(with_likely_cause)?;
+        let files = EnvConfigFiles::builder()
+            .include_default_config_file(true)
+            .with_contents(EnvConfigFileKind::Credentials, text)
+            .build();
+        let profiles = profile::load(&Fs::real(), &Env::real(), &files, None).await;
+        let profile = profiles
+            .map_err(|error| anyhow!(causes(&error)))?
+            .selected_profile()
+            .to_owned();
+        let credentials = self.load_with(files).await.with_context(|| {
+            format!("its profile [{profile}] needs aws_access_key_id and aws_secret_access_key")
+        })?;
+        let keys = [credentials.access_key_id(), credentials.secret_access_key()];
+        ensure!(
+            !keys
+                .into_iter()
+                .chain(credentials.session_token())
+                .any(|key| key.starts_with(['"', '\''])),
+            "its keys stand in quotes: remove those"
+        );
+        Ok(credentials)
+    }
+
+    async fn load_with(&self, files: EnvConfigFiles) -> Result<Credentials> {
         let files = ProfileFileCredentialsProvider::builder()
             .configure(&self.outward)
-            .profile_files(self.files()?);
+            .profile_files(files);
         let web_identity = WebIdentityTokenCredentialsProvider::builder().configure(&self.outward);
         let container = EcsCredentialsProvider::builder().configure(&self.local);
         let mut chain = CredentialsProviderChain::first_try(
@@ -90,24 +139,24 @@ impl Providers {
             chain = chain.or_else("instance", instance.imds_client(client.clone()).build());
         }
         let loaded = chain.provide_credentials().await;
-        loaded.map_err(|error| anyhow::anyhow!(causes(&error)))
+        loaded.map_err(|error| match error {
+            // Its text lists each provider that was not meant to have any.
+            CredentialsError::CredentialsNotLoaded(_) if self.file().is_some() => {
+                anyhow!("none were found")
+            }
+            error => anyhow!(causes(&error)),
+        })
     }
+}
 
-    /// The SDK would pass over a file that is missing without a word, and refuse one with a byte order mark.
-    fn files(&self) -> Result<EnvConfigFiles> {
-        let named = env::var_os(FILE_VARIABLE).map(PathBuf::from);
-        let Some(file) = named.filter(|file| self.metadata.is_none() || file.exists()) else {
-            return Ok(EnvConfigFiles::default());
-        };
-        let text = read_text(&file, LARGEST_FILE).with_context(|| {
-            format!(
-                "reading {} (a Secret must have the key `credentials`)",
-                file.display()
-            )
-        })?;
-        Ok(EnvConfigFiles::builder()
-            .include_default_config_file(true)
-            .with_contents(EnvConfigFileKind::Credentials, text)
-            .build())
+fn with_likely_cause(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::NotFound) => error.context(
+            "the Secret or the file is missing, or the Secret lacks the key `credentials`",
+        ),
+        Some(io::ErrorKind::PermissionDenied) => {
+            error.context(format!("let the user {} read it", geteuid().as_raw()))
+        }
+        _ => error,
     }
 }

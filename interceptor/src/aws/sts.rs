@@ -1,6 +1,10 @@
 //! Calls STS. The SDK never retries: the cache does, for each request by itself.
 
-use std::{num::NonZeroU32, sync::Arc, time::Duration};
+use std::{
+    num::NonZeroU32,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use aws_config::BehaviorVersion;
@@ -55,6 +59,7 @@ const TOKEN_RETRIES: [Duration; 3] = [
 ];
 /// The longest that STS allows a chained session.
 const FIRST_HOP_SECONDS: u64 = 3600;
+const FILE_CHECK_PERIOD: Duration = Duration::from_secs(5);
 
 /// How STS is reached, and as whom.
 pub struct StsSettings {
@@ -108,7 +113,7 @@ impl Sts {
             .set_use_fips(providers.use_fips)
             .set_use_dual_stack(providers.use_dual_stack)
             .set_endpoint_url(settings.endpoint);
-        Ok(Arc::new(Self {
+        let sts = Arc::new(Self {
             client: Client::from_conf(config.build()),
             providers,
             own: OwnCredentials::default(),
@@ -119,7 +124,20 @@ impl Sts {
             rate: limiter::direct(pace(settings.calls_per_second)).into(),
             capacity: capacity(settings.calls_per_second),
             api,
-        }))
+        });
+        if sts.providers.file().is_some() {
+            tokio::spawn(Self::watch_file(Arc::downgrade(&sts)));
+        }
+        Ok(sts)
+    }
+
+    /// So that a broken renewal shows at once, and not only at the next call to STS.
+    async fn watch_file(sts: Weak<Self>) {
+        while let Some(sts) = sts.upgrade() {
+            let _kept_as_fault = sts.own_credentials().await;
+            drop(sts);
+            tokio::time::sleep(FILE_CHECK_PERIOD).await;
+        }
     }
 
     /// The account that this process's own credentials belong to.
@@ -131,18 +149,7 @@ impl Sts {
     /// The ARN that STS sees calls come from: its role's, with the path, if that was given to us.
     async fn caller(&self) -> Result<&str, Failure> {
         let ask = || async {
-            let signed = Config::builder().credentials_provider(self.credentials().await?);
-            let call = self
-                .client
-                .get_caller_identity()
-                .customize()
-                .config_override(signed)
-                .send();
-            let session = self
-                .call("GetCallerIdentity", None, call)
-                .await?
-                .arn
-                .unwrap_or_default();
+            let session = self.session_of(self.credentials().await?).await?;
             Ok(self
                 .principal
                 .as_ref()
@@ -151,15 +158,39 @@ impl Sts {
         self.caller.get_or_try_init(ask).await.map(String::as_str)
     }
 
+    /// The ARN that STS knows these credentials by.
+    async fn session_of(&self, credentials: Credentials) -> Result<String, Failure> {
+        let signed = Config::builder().credentials_provider(credentials);
+        let call = self
+            .client
+            .get_caller_identity()
+            .customize()
+            .config_override(signed)
+            .send();
+        let identity = self.call("GetCallerIdentity", None, call).await?;
+        Ok(identity.arn.unwrap_or_default())
+    }
+
+    async fn own_credentials(&self) -> Result<Credentials, Failure> {
+        let missing = |error| {
+            Failure::unavailable(format!(
+                "Interceptor finds no AWS credentials of its own: {error:#}"
+            ))
+        };
+        let load = |in_use: Option<Credentials>| async move {
+            let loaded = self.providers.load().await.map_err(missing)?;
+            // A person may have typed them, and must not lose the good ones by that.
+            if in_use.is_some_and(|in_use| in_use != loaded) && self.providers.file().is_some() {
+                self.session_of(loaded.clone()).await?;
+            }
+            Ok(loaded)
+        };
+        self.own.get(load).await
+    }
+
+    /// Those that calls are signed with.
     async fn credentials(&self) -> Result<Credentials, Failure> {
-        let own = self.own.get(async {
-            let missing = |error| {
-                Failure::unavailable(format!(
-                    "Interceptor has no AWS credentials of its own: {error:#}"
-                ))
-            };
-            self.providers.load().await.map_err(missing)
-        });
+        let own = self.own_credentials();
         let Some((role, identity)) = &self.principal else {
             return own.await;
         };
@@ -167,7 +198,7 @@ impl Sts {
             let request = first_hop(role, "interceptor");
             Ok(signing_with(&self.assume(own.await?, &request).await?))
         };
-        identity.get(assume).await
+        identity.get(|_| assume).await
     }
 
     async fn assume_role(&self, request: &AssumeRole) -> Result<Session, Failure> {
@@ -336,6 +367,9 @@ impl Sts {
 }
 
 impl Source for Sts {
+    fn warning(&self) -> Option<String> {
+        self.own.fault.get()
+    }
     fn capacity(&self) -> usize {
         self.capacity
     }

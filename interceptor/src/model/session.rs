@@ -20,6 +20,11 @@ pub trait Source: Send + Sync + 'static {
     /// How many fetches it should be given at once.
     fn capacity(&self) -> usize;
 
+    /// What is wrong with it, though fetches may work still.
+    fn warning(&self) -> Option<String> {
+        None
+    }
+
     /// The part of a session's life within which it is renewed.
     fn renewal(&self) -> Range<f64> {
         // An hour's session always has half an hour left, more than any SDK wants before it asks again.

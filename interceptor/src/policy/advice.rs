@@ -49,6 +49,9 @@ impl Refusal {
         let namespace = &pod.namespace;
         Some(match self {
             Self::NoRule { fix, .. } => fix.clone(),
+            Self::Pending(Pending::Discovery) => {
+                "mend what `interceptor status` says that it waits for".into()
+            }
             Self::NotAllowed { role, .. } => format!(
                 "add the role to the namespace's annotation (kubectl edit namespace {namespace}), or {}",
                 adding_rule(pod, "allow", role)

@@ -70,7 +70,7 @@ pub enum Pending {
     Namespace(String),
     #[error("usable access rules have not been read yet")]
     Rules,
-    #[error("the real metadata service has not named the node's account and region yet")]
+    #[error("the agent has not learnt its account and region yet")]
     Discovery,
     #[error("the pod's service account has not been read yet")]
     Account,

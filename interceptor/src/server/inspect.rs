@@ -1,6 +1,9 @@
 //! The server's answers to probes, scrapes and `interceptor flush`.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+};
 
 use anyhow::Result;
 use hyper::StatusCode;
@@ -12,7 +15,7 @@ use crate::{
     formats::{
         admin::Command,
         readiness::{self, Outstanding},
-        report::WatchHealth,
+        report::{Status, WatchHealth},
     },
     support::{
         admin::{self, Answers, RunDir, answer, answer_later, refuse},
@@ -20,8 +23,47 @@ use crate::{
         http::{self, Reply},
         metrics,
         metrics::Gauges,
+        warning::Warning,
     },
 };
+
+/// The admin socket, which answers probes from the server's first moment.
+pub struct AdminSocket {
+    /// Why the server has not started yet.
+    pub obstacle: Warning,
+    inspector: OnceLock<Arc<Inspector>>,
+}
+
+impl AdminSocket {
+    pub fn open(run_dir: &RunDir, instance: &str) -> Result<Arc<Self>> {
+        let socket = Arc::new(Self {
+            obstacle: Warning::about("the server cannot start yet"),
+            inspector: OnceLock::new(),
+        });
+        std::fs::create_dir_all(run_dir.instances_folder())?;
+        let listener = socket.clone();
+        admin::listen(&run_dir.socket_of(instance), move |command| {
+            listener.obey(command)
+        })?;
+        run_dir.point_socket_at(instance)?;
+        Ok(socket)
+    }
+
+    fn obey(&self, command: Command) -> Answers {
+        if let Some(inspector) = self.inspector.get() {
+            return inspector.obey(command);
+        }
+        let why = self
+            .obstacle
+            .get()
+            .unwrap_or("it has only just begun".into());
+        match command {
+            Command::Alive => answer(Ok(())),
+            Command::Ready => answer(Ok(Outstanding::from([(readiness::START.into(), why)]))),
+            _ => refuse(why),
+        }
+    }
+}
 
 /// Reads the server's parts, and changes nothing but by a flush.
 pub struct Inspector {
@@ -32,19 +74,14 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    /// Opens the admin socket, and the metrics port if there is an `address`.
-    pub fn serve(self: Arc<Self>, run_dir: &RunDir, address: Option<SocketAddr>) -> Result<()> {
-        let instance = self.listing.instance.clone();
-        std::fs::create_dir_all(run_dir.instances_folder())?;
-        let inspector = self.clone();
-        admin::listen(&run_dir.socket_of(&instance), move |command| {
-            inspector.obey(command)
-        })?;
+    /// Answers at the admin `socket`, and at the metrics port if there is an `address`.
+    pub fn serve(self: Arc<Self>, socket: &AdminSocket, address: Option<SocketAddr>) -> Result<()> {
+        socket.inspector.get_or_init(|| self.clone());
         if let Some(address) = address {
             background::thread("reports")?
                 .spawn(http::listen(address, move |path| self.page(path)));
         }
-        run_dir.point_socket_at(&instance)
+        Ok(())
     }
 
     fn health(&self) -> Vec<WatchHealth> {
@@ -69,6 +106,10 @@ impl Inspector {
             Command::Alive => answer(Ok(())),
             Command::Ready => answer(Ok(self.outstanding())),
             Command::Rules => answer(Ok(self.rules.health())),
+            Command::Status => answer(Ok(Status {
+                warnings: Vec::from_iter(self.roster.cache.source().warning()),
+                ..Status::default()
+            })),
             Command::Flush { role } => {
                 answer_later(self.roster.cache.flush(&role, "server".into()))
             }

@@ -14,19 +14,23 @@ mod listing;
 mod served;
 mod succession;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tracing::info;
 
 use self::{
-    agents::Agents, certificates::Certificates, endpoint::Endpoint, inspect::Inspector,
-    listing::Listing, succession::Succession,
+    agents::Agents,
+    certificates::Certificates,
+    endpoint::Endpoint,
+    inspect::{AdminSocket, Inspector},
+    listing::Listing,
+    succession::Succession,
 };
 pub use self::{grants::Grants, served::ServedPods};
 use crate::{
-    aws::MetadataService,
+    aws::{MetadataService, Sts},
     broker::{Cache, Fetch, Roster, RuleKeeper, RuleKeeperParts},
     cluster::Events,
     cluster::{Api, Directory, Resource, Watch},
@@ -34,13 +38,14 @@ use crate::{
     gate::Gate,
     kernel,
     model::Pod,
-    policy::Policy,
+    policy::{Discovered, Policy},
     replicas::Trust,
     settings::ServerFlags,
     startup,
-    support::{admin::RunDir, background::Threads, http},
+    support::{admin::RunDir, background::Threads, http, warning::Warning},
 };
 
+const RETRY: Duration = Duration::from_secs(1);
 const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(10);
 
 /// Serves agents until told to `stop`.
@@ -49,8 +54,14 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let api = startup::connect(&flags.common.api).await?;
     let threads = Threads::for_server()?;
     let metadata = startup::metadata_service(&flags.common.aws, SERVER_NAME, None, [].into());
-    let roster = roster(&flags, &api, &metadata, &threads).await?;
     let instance = flags.instance.clone().context("set --instance")?;
+    let socket = AdminSocket::open(&RunDir(flags.run_dir.clone()), &instance)?;
+    let mut stop = pin!(stop);
+    let (sts, discovered) = tokio::select! {
+        reached = reach_sts(&flags, &api, &metadata, &socket.obstacle) => reached,
+        () = &mut stop => return Ok(()),
+    };
+    let roster = roster(&flags, sts, discovered, &threads)?;
     let (watches, rules) = watch(&flags, &api, &roster, &instance, &threads);
 
     let certificates = Certificates::new(&flags)?;
@@ -110,7 +121,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         listing: listing.clone(),
         rules: rules.clone(),
     });
-    inspector.serve(&RunDir(flags.run_dir), flags.common.metrics_address)?;
+    inspector.serve(&socket, flags.common.metrics_address)?;
 
     let serve = async {
         Watch::all_listed(&watches).await;
@@ -133,19 +144,32 @@ async fn release_memory() {
     }
 }
 
-async fn roster(
+/// Tries until it works, since a Secret or an exemption may come after the pod.
+async fn reach_sts(
     flags: &ServerFlags,
     api: &Arc<Api>,
     metadata: &MetadataService,
+    obstacle: &Warning,
+) -> (Arc<Sts>, Discovered) {
+    loop {
+        match startup::reach_sts(&flags.common, metadata, api.clone(), Duration::ZERO).await {
+            Ok(reached) => return reached,
+            Err(error) => obstacle.set(Some(format!("{error:#}"))),
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+fn roster(
+    flags: &ServerFlags,
+    sts: Arc<Sts>,
+    discovered: Discovered,
     threads: &Threads,
 ) -> Result<Arc<Roster>> {
-    let common = &flags.common;
-    let (sts, discovered) =
-        startup::reach_sts(common, metadata, api.clone(), Duration::ZERO).await?;
     let policy = Policy {
         web_identity: flags.web_identity,
         discovered: Arc::new(discovered.into()),
-        ..startup::policy(common)?
+        ..startup::policy(&flags.common)?
     };
 
     // Each replica fetches only what it is asked for, so more replicas do not mean more STS calls.

@@ -97,6 +97,14 @@ impl Inspector {
                 .or_else(|| self.why_unreachable(pod, &history, is_silent))
                 .unwrap_or(of_calls)
         };
+        let finding = match finding.cause {
+            Cause::Exempt if self.metadata.is_made_up() => Finding::new(
+                Cause::NoRole,
+                "it is exempt, and off EC2 the node has no role to give it",
+            )
+            .fixed_by("take it out of `exempt`, and give it a role"),
+            _ => finding,
+        };
         Explanation {
             calls: history.calls.iter().cloned().collect(),
             ..Explanation::new(pod.title(), self.node.clone(), finding, steps.into_list())

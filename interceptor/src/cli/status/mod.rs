@@ -109,6 +109,7 @@ async fn of_each(chosen: &Chosen<'_>) -> Result<Vec<Status>> {
     add_rule_faults(&mut nodes, chosen).await?;
     add_unenforced(&mut nodes, &chosen.way).await;
     add_missing_server(&mut nodes, chosen).await?;
+    add_server_warnings(&mut nodes, chosen).await?;
     Ok(nodes)
 }
 
@@ -156,6 +157,29 @@ async fn add_missing_server(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result
     Ok(())
 }
 
+/// A server that does not answer is among the faults already.
+async fn add_server_warnings(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
+    let servers = ready_servers(chosen).await?;
+    let answers = ask_all::<Status>(&servers, &Command::Status).await;
+    for (server, answer) in servers.iter().zip(answers) {
+        if let (Ok(said), Some(status)) = (answer, row_for(nodes, server.node())) {
+            let named = |warning| format!("{}: {warning}", server.name());
+            status.warnings.extend(said.warnings.iter().map(named));
+        }
+    }
+    Ok(())
+}
+
+/// None, if only some nodes are chosen.
+async fn ready_servers(chosen: &Chosen<'_>) -> Result<Vec<Daemon>> {
+    if !chosen.has_every_node() {
+        return Ok(Vec::new());
+    }
+    let mut servers = chosen.servers().await?;
+    servers.retain(Daemon::is_ready);
+    Ok(servers)
+}
+
 /// A daemon whose rules are not the newest stays ready, and yet is not as it should be.
 async fn add_rule_faults(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
     let of_agent = |status: &Status| {
@@ -166,15 +190,12 @@ async fn add_rule_faults(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()
         ))
     };
     let mut faults: Vec<_> = nodes.iter().filter_map(of_agent).collect();
-    if chosen.has_every_node() {
-        let mut servers = chosen.servers().await?;
-        servers.retain(Daemon::is_ready);
-        let answers = ask_all::<RulesHealth>(&servers, &Command::Rules).await;
-        for (server, answer) in servers.iter().zip(answers) {
-            let fault = answer.map_or_else(|error| Some(format!("{error:#}")), |rules| rules.error);
-            let what = format!("rules in {}", server.name());
-            faults.extend(fault.map(|fault| (server.node().into(), what, fault)));
-        }
+    let servers = ready_servers(chosen).await?;
+    let answers = ask_all::<RulesHealth>(&servers, &Command::Rules).await;
+    for (server, answer) in servers.iter().zip(answers) {
+        let fault = answer.map_or_else(|error| Some(format!("{error:#}")), |rules| rules.error);
+        let what = format!("rules in {}", server.name());
+        faults.extend(fault.map(|fault| (server.node().into(), what, fault)));
     }
     for (node, what, why) in faults {
         fail(nodes, &node, what, why);
@@ -207,10 +228,14 @@ async fn add_unenforced(nodes: &mut [Status], way: &Way) {
     }
 }
 
-/// It counts against that node, or against the first if that has no agent.
-fn fail(nodes: &mut [Status], node: &str, what: String, why: String) {
+/// That node's, or the first if it has no agent.
+fn row_for<'a>(nodes: &'a mut [Status], node: &str) -> Option<&'a mut Status> {
     let place = nodes.iter().position(|status| status.node == node);
-    if let Some(status) = nodes.get_mut(place.unwrap_or(0)) {
+    nodes.get_mut(place.unwrap_or(0))
+}
+
+fn fail(nodes: &mut [Status], node: &str, what: String, why: String) {
+    if let Some(status) = row_for(nodes, node) {
         status.waiting_for.insert(what, why);
         status.ready = false;
     }

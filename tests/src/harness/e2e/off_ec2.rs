@@ -27,6 +27,10 @@ fn write_secret(cluster: &Cluster, owner: &str) -> Result<()> {
     let file = format!(
         "\u{feff}[default]\r\naws_access_key_id = {id}\r\naws_secret_access_key = {secret}\r\naws_session_token = {token}\r\n"
     );
+    put_in_secret(cluster, &file)
+}
+
+fn put_in_secret(cluster: &Cluster, file: &str) -> Result<()> {
     let secret = json!({"metadata": {"name": "aws"}, "stringData": {"credentials": file}});
     let api = &cluster.api;
     api.patch(&format!("{SECRETS}/aws"), secret.clone())
@@ -43,6 +47,13 @@ fn nudge_kubelet() -> Result<()> {
     .map(drop)
 }
 
+fn status_tells(parts: &[&str]) -> Result<()> {
+    eventually(60, || {
+        nudge_kubelet()?;
+        has(attempt(&mut laptop("status"))?.out, parts)
+    })
+}
+
 /// Real SDKs, a renewal of the Secret under load, and then the server on a web identity.
 pub fn off_ec2() -> Result<()> {
     let cluster = Cluster::bare()?;
@@ -52,13 +63,7 @@ pub fn off_ec2() -> Result<()> {
         ip -6 route delete default")?;
     fails(cluster.helm(&["offEc2=true"]), &["sts.region"])?;
     cluster.helm(&[OFF_EC2, "credentials.secret=aws"])?;
-    let status = || anyhow::Ok(attempt(&mut laptop("status"))?.out);
-    eventually(60, || {
-        has(
-            status()?,
-            &["no AWS credentials of its own", "key `credentials`"],
-        )
-    })?;
+    status_tells(&["no AWS credentials of its own", "key `credentials`"])?;
     write_secret(&cluster, "first")?;
     eventually(90, || nudge_kubelet().and_then(|()| cluster.rolled_out()))?;
 
@@ -134,13 +139,20 @@ fn pods_find_what_sdks_need(cluster: &Cluster) -> Result<()> {
 fn renewal_fails_no_call(cluster: &Cluster) -> Result<()> {
     let busy = cluster.run(pod("shop/busy").role("busy"))?;
     busy.keep_fetching(Dial::default(), 10)?;
+    put_in_secret(cluster, "[prod]")?;
+    status_tells(&["the old keys stay in use", "[default] needs"])?;
+    put_in_secret(
+        cluster,
+        "[default]\naws_access_key_id=AKIAMISTYPED\naws_secret_access_key=x",
+    )?;
+    status_tells(&["the old keys stay in use", "InvalidClientTokenId"])?;
     write_secret(cluster, "second")?;
     let by_second = || {
         cluster
             .sts
             .calls("")
             .iter()
-            .filter(|call| call.caller == "second")
+            .filter(|call| call.caller == "second" && call.role() == "busy")
             .count()
     };
     until(90, || nudge_kubelet().map(|()| by_second() > 0))?;

@@ -1,14 +1,16 @@
 //! What the agent makes of whatever has the metadata address.
 
+use std::fs;
+
 use anyhow::Result;
 use interceptor_tests::client::NODE_ROLE;
 
 use super::hand_over::waiting_for;
 use crate::{
-    aws::Occupant,
+    aws::{Occupant, STS},
     process::{eventually, has},
     world::{
-        self,
+        self, KUBECONFIG, NODE_IP,
         agent::{self, launch},
         daemon,
         pod::pod,
@@ -16,6 +18,7 @@ use crate::{
     },
 };
 
+const FILE_VARIABLE: &str = "AWS_SHARED_CREDENTIALS_FILE";
 const OFF_EC2: &str = "--off-ec2 --region=eu-west-1";
 
 /// Another cloud's metadata or DNS keeps it off the node, whether or not it was told that this is not EC2.
@@ -44,6 +47,46 @@ pub fn leaves_them_alone() -> Result<()> {
     Ok(())
 }
 
+/// The agent and the server both wait, and name what is wrong with the file.
+pub fn bad_credentials_files() -> Result<()> {
+    let rig = Rig::start()?;
+    let file = world::write("credentials", "")?;
+    let server = format!(
+        "server --instance=server --advertise={NODE_IP} --kubeconfig={KUBECONFIG} --sts-endpoint={STS} {OFF_EC2}"
+    );
+    let _agent = daemon(
+        "agent",
+        launch(OFF_EC2).command()?.env(FILE_VARIABLE, &file),
+    )?;
+    let _server = daemon("server", agent::cli(&server).env(FILE_VARIABLE, &file))?;
+    let both_say = |cause: &str| {
+        eventually(15, || {
+            has(waiting_for("agent")?, &[&file, cause])?;
+            has(waiting_for("server")?, &[&file, cause])
+        })
+    };
+    let keys = "aws_access_key_id = \"ID\"\naws_secret_access_key = \"HUSH\"";
+    for (text, cause) in [
+        (
+            format!("[prod]\n{keys}"),
+            "[default] needs aws_access_key_id",
+        ),
+        (format!("[default]\n{keys}"), "stand in quotes"),
+        ("[default]\nHUSH".into(), "line 2"),
+    ] {
+        fs::write(&file, text)?;
+        both_say(cause)?;
+        assert!(!waiting_for("agent")?.contains("HUSH"));
+    }
+    fs::remove_file(&file)?;
+    both_say("the Secret or the file is missing")?;
+    for daemon in ["agent", "server"] {
+        assert!(!fs::read_to_string(world::log_of(daemon))?.contains("HUSH"));
+    }
+    assert_eq!(rig.sts.calls("").len(), 0);
+    Ok(())
+}
+
 /// As kind does on a developer's instance. It is asked who it is once, and its role is kept from pods.
 pub fn off_ec2_on_ec2() -> Result<()> {
     let rig = Rig::start()?;
@@ -54,10 +97,7 @@ pub fn off_ec2_on_ec2() -> Result<()> {
         "[default]\naws_access_key_id={id}\naws_secret_access_key={secret}\naws_session_token={token}"
     );
     let mut command = launch(&format!("{OFF_EC2} --exempt=namespace=default")).command()?;
-    command.env(
-        "AWS_SHARED_CREDENTIALS_FILE",
-        world::write("credentials", file)?,
-    );
+    command.env(FILE_VARIABLE, world::write("credentials", file)?);
     let first = daemon("agent", &mut command)?;
     agent::status_becomes(30, "ready", true)?;
     let app = rig.run(pod("shop/app").role("app"))?;

@@ -108,6 +108,14 @@ impl Dial {
         }
     }
 
+    /// With time for a hung agent to be replaced.
+    pub fn patient(self) -> Self {
+        Self {
+            timeout: Duration::from_secs(20),
+            ..self
+        }
+    }
+
     /// Connects, and sends nothing.
     pub fn open(&self) -> Result<TcpStream> {
         let socket = Socket::new(Domain::for_address(self.to), Type::STREAM, None)?;

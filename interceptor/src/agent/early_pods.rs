@@ -10,7 +10,7 @@ use super::ledger::Ledger;
 use crate::{
     formats::ledger::{EarlyPod, Entries, FirstGuard},
     identity::Callers,
-    kernel::{Pins, rules},
+    kernel::{Pins, boot_block, rules},
     policy::Platform,
     settings::AgentFlags,
 };
@@ -21,7 +21,8 @@ pub fn note_first(flags: &AgentFlags, ledger: &Ledger, callers: &Callers) -> Res
         return Ok(());
     }
     let mut first_guard = FirstGuard {
-        had_boot_guard: rules::are_installed().unwrap_or(false),
+        // The recipes of 0.2.0, which nodes' images may still have, add routing rules.
+        had_boot_guard: boot_block::is_installed() || rules::are_installed().unwrap_or(false),
         ..FirstGuard::default()
     };
     add_running(&mut first_guard, callers);

@@ -27,7 +27,10 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout},
+};
 use tracing::info;
 
 pub use self::{
@@ -52,6 +55,7 @@ use crate::{
     gate::Gate,
     identity::runtime::Runtime,
     imds::{Admission, Imds, Tokens},
+    ingress::Deposit,
     replicas::KnownReplicas,
     settings::{AgentFlags, NodeFlags, on_node},
     startup,
@@ -79,13 +83,14 @@ pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()
     let handler = inspect::handler(duty.clone(), inspector.clone());
     let listening = run_folder::keep_listening(&flags.on_node, handler)?;
 
+    let (to_supervisor, deposits) = mpsc::unbounded_channel();
     let mut stop = std::pin::pin!(stop);
     let loaded = tokio::select! {
-        loaded = load(Arc::new(flags), &duty) => Some(loaded?),
+        loaded = load(Arc::new(flags), &duty, to_supervisor) => Some(loaded?),
         () = &mut stop => None,
     };
     if let Some(loaded) = loaded {
-        tokio::spawn(supervisor::send_heartbeats());
+        tokio::spawn(supervisor::stay_in_touch(deposits));
         inspector.get_or_init(|| loaded.inspector);
         duty.report(Event::Loaded);
         loaded.driver.run(stop).await?;
@@ -98,7 +103,11 @@ pub async fn run(flags: AgentFlags, stop: impl Future<Output = ()>) -> Result<()
     Ok(())
 }
 
-async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
+async fn load(
+    flags: Arc<AgentFlags>,
+    duty: &DutyCell,
+    to_supervisor: mpsc::UnboundedSender<Deposit>,
+) -> Result<Loaded> {
     let node = flags.node()?;
     info!(version = env!("CARGO_PKG_VERSION"), node, "starting");
     until_allowed(&flags.on_node, duty).await;
@@ -205,6 +214,7 @@ async fn load(flags: Arc<AgentFlags>, duty: &DutyCell) -> Result<Loaded> {
         runtime,
         broker.clone(),
         imds.clone(),
+        to_supervisor,
     )?;
     let record = Record::start(Folder(on_node(&flags.on_node.record_dir)), broker.clone());
     let inspector = Arc::new(Inspector {

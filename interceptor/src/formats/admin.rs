@@ -22,10 +22,13 @@ pub enum Command {
         /// Always true. Without it, an agent of 0.2.0 takes its filters and wires away.
         #[serde(default)]
         keeps_filters: bool,
+        /// It will copy the listeners, which an agent of 0.2.0 does not.
+        #[serde(default)]
+        takes_listeners: bool,
     },
     /// A `Serving`.
     Serving,
-    /// A `Status`.
+    /// A `Status`. A server's has only warnings.
     Status,
     /// An `Inventory`.
     Inventory,

@@ -93,6 +93,12 @@ impl Callers {
         PodCgroup::at(self.kubepods()?, path)
     }
 
+    /// The kubelet's cgroup for pods, if it is there now.
+    pub fn existing_kubepods(&self) -> Option<&Path> {
+        self.kubepods()
+            .filter(|path| self.cgroups.id(path).is_some())
+    }
+
     /// One thread of each of the pod's containers, by which to find its network namespaces.
     pub fn threads_of(&self, pod: &PodCgroup) -> Vec<u32> {
         // CRI-O keeps a container's processes one level below the container's own cgroup.

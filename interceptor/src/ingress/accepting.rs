@@ -1,10 +1,11 @@
-//! What every listener does when it has no call to take.
+//! What every listener does when it has no call to take, and at its end.
 
 use std::{
     io::{self, ErrorKind},
     time::Duration,
 };
 
+use rustix::net::{Shutdown, shutdown};
 use tokio::time::sleep;
 
 use crate::kernel::Readable;
@@ -21,4 +22,10 @@ pub async fn wait_after(error: io::Error, listener: &Readable) -> io::Result<()>
             Ok(())
         }
     }
+}
+
+/// Stops it in every process that has a copy, where dropping it would leave calls to queue.
+pub fn stop_listening(listener: &Readable) {
+    // It fails for one that has stopped already.
+    let _ = shutdown(listener.source(), Shutdown::Both);
 }

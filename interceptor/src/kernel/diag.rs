@@ -6,6 +6,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
 use interceptor_ebpf::{METADATA_V4, METADATA_V6};
@@ -27,7 +28,17 @@ const INET_DIAG_CGROUP_ID: u16 = 21;
 /// Sees the sockets of the network namespace that it was opened in.
 pub struct Diag(Netlink);
 
+impl AsFd for Diag {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Diag {
+    /// One that another process has opened, and uses no more.
+    pub fn adopt(socket: OwnedFd) -> Self {
+        Self(Netlink::adopt(socket))
+    }
     /// In the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
         Netlink::open(NETLINK_SOCK_DIAG).map(Self)

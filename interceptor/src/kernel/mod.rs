@@ -3,6 +3,7 @@
 //!
 //! May use: settings.
 
+pub mod boot_block;
 mod cgroups;
 mod diag;
 pub mod features;

@@ -1,6 +1,9 @@
 //! A netlink socket for requests that the kernel answers within the call.
 
-use std::{io, os::fd::AsFd};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
 
 use netlink_packet_core::{
     NLM_F_DUMP, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
@@ -11,6 +14,12 @@ use netlink_sys::Socket;
 /// Bound for life to the network namespace that it was opened in.
 pub struct Netlink(Socket);
 
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Netlink {
     /// `protocol` is one of `netlink_sys::protocols`.
     pub fn open(protocol: isize) -> io::Result<Self> {
@@ -18,6 +27,16 @@ impl Netlink {
         // Replies are queued before `send` returns, so there is never a reason to wait.
         socket.set_non_blocking(true)?;
         Ok(Self(socket))
+    }
+
+    /// One that another process has opened. It may have died before it read a reply, which is dropped.
+    pub fn adopt(socket: OwnedFd) -> Self {
+        let socket = super::sys::as_netlink(socket);
+        while socket
+            .recv(&mut Vec::with_capacity(1), libc::MSG_DONTWAIT)
+            .is_ok_and(|size| size > 0)
+        {}
+        Self(socket)
     }
 
     /// The cookie of its network namespace.

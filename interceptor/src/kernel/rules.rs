@@ -2,6 +2,7 @@
 //!
 //! A served call never leaves its pod, so a forwarded one comes from something that the connect
 //! hooks did not see and no wire took: a packet socket, or a pod that started before the agent.
+//! A node's first rule slows all of its forwarding until it reboots, so see [`node_has_any`].
 //!
 //! ```text
 //! 5: to METADATA iif lo goto 7     the node's own packets, which the eBPF guard judges
@@ -27,6 +28,8 @@ use super::netlink::{self, Netlink, Unparsed};
 const SKIP: u32 = 5;
 const PROHIBIT: u32 = 6;
 const RESUME: u32 = 7;
+/// Those of the rules that every node has, for the tables `local`, `main` and `default`.
+const KERNELS_OWN: [u32; 3] = [0, 32766, 32767];
 
 /// The layout of a rule, from `linux/fib_rules.h`.
 const HEADER_BYTES: usize = 12;
@@ -46,27 +49,30 @@ pub fn install() -> Result<usize> {
 
 /// Whether forwarded packets to the IPv4 address are refused.
 pub fn are_installed() -> Result<bool> {
-    let mut request = RuleMessage::default();
-    request.header.family = AddressFamily::Inet;
-    let netlink = Netlink::open(NETLINK_ROUTE)?;
-    let all: Vec<Unparsed> = netlink.ask(RouteNetlinkMessage::GetRule(request), NLM_F_DUMP)?;
-    let is_ours = |Unparsed(rule): &Unparsed| {
-        let attributes = rule.get(HEADER_BYTES..).unwrap_or_default();
+    let is_ours = |attributes: &Vec<u8>| {
         netlink::number(attributes, FRA_PRIORITY) == Some(PROHIBIT)
             && netlink::attribute(attributes, FRA_DST) == Some(METADATA_V4.octets().into())
     };
-    Ok(all.iter().any(is_ours))
+    Ok(attributes_of_all()?.iter().any(is_ours))
 }
 
-/// The same rules as arguments of `ip`, in the order to add them in.
-pub fn as_commands(to: IpAddr) -> [String; 3] {
-    let family = if to.is_ipv4() { 4 } else { 6 };
-    [
-        format!("priority {RESUME} to {to} nop"),
-        format!("priority {SKIP} to {to} iif lo goto {RESUME}"),
-        format!("priority {PROHIBIT} to {to} prohibit"),
-    ]
-    .map(|rule| format!("-{family} rule add {rule} protocol kernel"))
+/// Whether the node has rules besides the kernel's own, for either IP family. Ours then cost nothing more.
+pub fn node_has_any() -> Result<bool> {
+    let is_added = |attributes: &Vec<u8>| {
+        // The kernel leaves out a priority of zero.
+        !KERNELS_OWN.contains(&netlink::number(attributes, FRA_PRIORITY).unwrap_or_default())
+    };
+    Ok(attributes_of_all()?.iter().any(is_added))
+}
+
+fn attributes_of_all() -> Result<Vec<Vec<u8>>> {
+    // With no family, the kernel lists the rules of all.
+    let request = RouteNetlinkMessage::GetRule(RuleMessage::default());
+    let all: Vec<Unparsed> = Netlink::open(NETLINK_ROUTE)?
+        .ask(request, NLM_F_DUMP)
+        .context("listing the routing rules")?;
+    let attributes = |Unparsed(rule): Unparsed| Some(rule.get(HEADER_BYTES..)?.to_vec());
+    Ok(all.into_iter().filter_map(attributes).collect())
 }
 
 /// Removes the rules that are there, and counts them.

@@ -4,7 +4,7 @@ use std::{
     ffi::CString,
     io, mem,
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
@@ -138,6 +138,12 @@ pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
         )
     };
     checked(result.into()).map(|_| cookie)
+}
+
+/// netlink-sys has no safe way to take a descriptor.
+pub fn as_netlink(socket: OwnedFd) -> netlink_sys::Socket {
+    // SAFETY: the descriptor is open, and its ownership is passed on.
+    unsafe { netlink_sys::Socket::from_raw_fd(socket.into_raw_fd()) }
 }
 
 /// In repair mode a socket binds to a port that is in use, and can neither send nor receive.

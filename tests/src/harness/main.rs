@@ -99,12 +99,14 @@ fn outside(job: Job) -> Result<ExitCode> {
         Job::Demo | Job::SharedApi | Job::HostNode { .. } | Job::Node { .. } => {
             let args: Vec<_> = env::args().skip(1).collect();
             let logs = stage::Logs::new(&args[0])?;
-eprintln!(
+            eprintln!(
                 "==> Starting a sealed cluster (its logs are in {})",
                 logs.folder.display()
             );
-            return seal::run(&args, &logs.folder, Extent::Subtree, Duration::MAX, |_| Ok(()))
-                .map(exit_code);
+            return seal::run(&args, &logs.folder, Extent::Subtree, Duration::MAX, |_| {
+                Ok(())
+            })
+            .map(exit_code);
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -1,7 +1,9 @@
 //! Where `cargo xtask` has put what the harness needs, and how long this run may be.
 
 use std::{
-    env, fs::{self, File}, path::{Path, PathBuf},
+    env,
+    fs::{self, File},
+    path::{Path, PathBuf},
     process::Command,
 };
 

@@ -1,4 +1,4 @@
-//! A systemd unit on the host that adds our routing rules at boot, before any pod can start.
+//! A systemd unit on the host that blocks pods' packets for the metadata address at boot, before any pod can start.
 //!
 //! It runs only the host's own `ip`, so it needs no image, and outlives any release.
 
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use interceptor_ebpf::{METADATA_V4, METADATA_V6};
 use tracing::info;
 
-use crate::{kernel::rules, settings::on_node};
+use crate::{kernel::boot_block, settings::on_node};
 
 const FOLDER: &str = "/etc/systemd/system";
 const UNIT: &str = "interceptor-boot-guard.service";
@@ -47,6 +47,7 @@ pub fn check_host() -> Result<&'static str> {
         file_system.f_type != libc::TMPFS_MAGIC,
         "the host forgets {FOLDER} when it reboots"
     );
+    boot_block::check_kernel()?;
     let is_there = |program: &&str| on_node(program).symlink_metadata().is_ok();
     IP_PROGRAMS
         .into_iter()
@@ -65,7 +66,7 @@ pub fn leave() -> Result<()> {
     Ok(())
 }
 
-/// Takes it away, and tells whether it was there. The rules that it has added stay.
+/// Takes it away, and tells whether it was there. The block that it has added stays.
 pub fn remove() -> Result<bool> {
     if !unit_file().exists() {
         return Ok(false);
@@ -79,12 +80,8 @@ pub fn remove() -> Result<bool> {
 }
 
 fn unit(ip: &str) -> String {
-    let ipv4 =
-        rules::as_commands(METADATA_V4.into()).map(|rule| format!("ExecStart={ip} {rule}\n"));
-    // The host may have no IPv6.
-    let ipv6 =
-        rules::as_commands(METADATA_V6.into()).map(|rule| format!("ExecStart=-{ip} {rule}\n"));
-    let steps = [ipv4, ipv6].concat().concat();
+    let [ipv4, ipv6] = [METADATA_V4.into(), METADATA_V6.into()].map(boot_block::as_command);
+    // With `-`, since the host may have no IPv6.
     format!(
         "# Written by Interceptor's agent. `interceptor detach` removes it.\n\
          [Unit]\n\
@@ -95,7 +92,8 @@ fn unit(ip: &str) -> String {
          [Service]\n\
          Type=oneshot\n\
          RemainAfterExit=yes\n\
-         {steps}"
+         ExecStart={ip} {ipv4}\n\
+         ExecStart=-{ip} {ipv6}\n"
     )
 }
 

@@ -8,7 +8,7 @@ use super::{LockFile, boot_guard, owner};
 use crate::{
     agent::{checkpoint, ledger, record::Folder},
     formats::report::Removed,
-    kernel::{Pins, rules, uplinks},
+    kernel::{Pins, boot_block, rules, uplinks},
     settings::{NodeFlags, on_node},
     support::admin,
 };
@@ -79,6 +79,7 @@ fn clear(flags: &NodeFlags) -> Result<Removed> {
     let boot_guard = boot_guard::remove();
     let links = pins.map_or(Ok(0), |pins| pins.remove_all())?;
     let rules = rules::remove()?;
+    let was_blocked = boot_block::remove()?;
     checkpoint::remove(&flags.run_dir());
     ledger::remove(&flags.run_dir());
     Folder(on_node(&flags.record_dir)).remove();
@@ -86,7 +87,7 @@ fn clear(flags: &NodeFlags) -> Result<Removed> {
         links,
         rules,
         uplinks: uplinks?,
-        boot_guard: boot_guard?,
+        boot_guard: boot_guard? || was_blocked,
     })
 }
 

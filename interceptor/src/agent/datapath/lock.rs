@@ -87,6 +87,7 @@ impl LockFile {
     pub async fn demand(&self) -> Result<Lock> {
         let command = Command::Yield {
             keeps_filters: true,
+            takes_listeners: true,
         };
         loop {
             let _asked = admin::send(&self.run_dir.socket(), &command).await;

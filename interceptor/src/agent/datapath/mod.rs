@@ -21,6 +21,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 pub use self::lock::{Lock, LockFile};
@@ -30,14 +31,11 @@ use crate::{
     formats::report::Mode,
     identity::{Callers, PodCgroup, PodNetworks, runtime::Runtime},
     imds::Imds,
-    ingress::{AtClose, Ingress, IngressParts},
+    ingress::{AtClose, Deposit, Ingress, IngressParts},
     kernel::{self, CgroupId, Cgroups, Hooks, Maps, Pins, features, namespaces::NetnsThread},
     settings::{AgentFlags, Attachment},
     support::warning::Warning,
 };
-
-/// The file in the run folder that lists the wires for the next agent.
-const WIRES_NOTE: &str = "wires.json";
 
 /// The longest that a node stays open for the sake of its sandboxes.
 const WIRES_PATIENCE: Duration = Duration::from_secs(2);
@@ -101,7 +99,7 @@ pub struct Datapath {
     /// The listeners and the wires, while the datapath is open.
     ingress: Mutex<Option<Arc<Ingress>>>,
     /// From just before the node is taken until it stands by again.
-    wants_wires: AtomicBool,
+    serves_pods: AtomicBool,
     guarded_uplinks: Mutex<Vec<String>>,
 }
 
@@ -114,6 +112,7 @@ impl Datapath {
         runtime: Arc<Runtime>,
         broker: Arc<Broker>,
         imds: Arc<Imds>,
+        to_supervisor: mpsc::UnboundedSender<Deposit>,
     ) -> Result<Arc<Self>> {
         let reconciler = Reconciler::new(flags, kernel.clone(), hooks, broker.resolver.clone())?;
         let parts = IngressParts {
@@ -126,7 +125,8 @@ impl Datapath {
             port: flags.listener_port,
             listener_thread: Arc::new(NetnsThread::start().context("starting the setns thread")?),
             wire_thread: NetnsThread::start().context("starting the wires' thread")?,
-            wires_note: flags.on_node.run_dir.join(WIRES_NOTE),
+            run_dir: flags.on_node.run_dir.clone(),
+            to_supervisor,
         };
         Ok(Arc::new(Self {
             kernel: kernel.clone(),
@@ -135,7 +135,7 @@ impl Datapath {
             flags: flags.clone(),
             reconciler: Arc::new(reconciler.into()),
             ingress: Mutex::default(),
-            wants_wires: AtomicBool::new(false),
+            serves_pods: AtomicBool::new(false),
             guarded_uplinks: Mutex::default(),
         }))
     }
@@ -149,12 +149,12 @@ impl Datapath {
     pub async fn open(&self) -> Result<Mode> {
         *self.ingress.lock() = Some(Ingress::open(&self.parts)?);
         let mode = self.reconciler.lock().await.adopt()?;
-        self.wants_wires
+        self.serves_pods
             .store(mode != Mode::Standby, Ordering::Relaxed);
         Ok(mode)
     }
 
-    /// Accepts what is queued, and closes every listener. The hooks stay, and hold later calls.
+    /// Stops answering. The hooks stay, and later calls wait for the next agent.
     pub async fn close(&self) {
         // A repair may still be running, and must not outlast the lock.
         let _reconciler = self.reconciler.lock().await;
@@ -181,7 +181,7 @@ impl Datapath {
         let Some(ingress) = self.ingress() else {
             return Ok(());
         };
-        if self.offers_wire() && self.wants_wires.load(Ordering::Relaxed) {
+        if self.offers_wire() && self.serves_pods.load(Ordering::Relaxed) {
             let programs = self.with_reconciler(Reconciler::wire_programs).await?;
             ingress.wires.mend(running, programs).await
         } else {
@@ -251,10 +251,10 @@ impl Datapath {
     pub async fn enter(&self, mode: Mode) -> Result<()> {
         if mode != Mode::Standby {
             // The first list of pods may arrive while the mode changes, and must then get its wires.
-            self.wants_wires.store(true, Ordering::Relaxed);
+            self.serves_pods.store(true, Ordering::Relaxed);
             // So that a sandbox which the previous tool serves is served here from the first moment.
             if self.parts.broker.resolver.pods.health().listed {
-                self.settle_wires().await;
+                self.get_ready_for_pods().await;
             }
         }
         let was_standing_by = self.kernel.maps.mode()? == Mode::Standby;
@@ -262,7 +262,7 @@ impl Datapath {
             .with_reconciler(move |reconciler| reconciler.enter(mode))
             .await;
         let stands_by = self.kernel.maps.mode()? == Mode::Standby;
-        self.wants_wires.store(!stands_by, Ordering::Relaxed);
+        self.serves_pods.store(!stands_by, Ordering::Relaxed);
         entered?;
         if was_standing_by {
             let running = self.kernel.callers.pods().into_iter();
@@ -317,11 +317,15 @@ impl Datapath {
         self.guarded_uplinks.lock().clone()
     }
 
-    /// Lays the wires that are missing, and waits a little for them.
-    pub async fn settle_wires(&self) {
+    /// Opens the listeners and lays the wires that running pods lack, and waits a little for the wires.
+    pub async fn get_ready_for_pods(&self) {
+        let running = self.take_census();
         // The next check reports a failure, which must not keep the node open.
-        let _ = self.mend_wires(&self.take_census()).await;
+        let _ = self.mend_wires(&running).await;
         if let Some(ingress) = self.ingress() {
+            if self.serves_pods.load(Ordering::Relaxed) {
+                ingress.expect_running(running.iter().map(|(pod, _)| pod.clone()));
+            }
             let _ = tokio::time::timeout(WIRES_PATIENCE, ingress.wires.settled()).await;
         }
     }

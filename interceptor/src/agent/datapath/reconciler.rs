@@ -13,7 +13,7 @@ use crate::{
     broker::PodResolver,
     formats::report::Mode,
     identity::{NodeDaemons, PodCgroup},
-    kernel::{CgroupId, Hooks, Pins, rules, uplinks::Uplinks, wire::WirePrograms},
+    kernel::{CgroupId, Hooks, Pins, boot_block, rules, uplinks::Uplinks, wire::WirePrograms},
     settings::AgentFlags,
     support::metrics,
 };
@@ -30,6 +30,8 @@ pub struct Reconciler {
     mode: Mode,
     /// Once the state has been as it should be, any difference is a repair.
     settled: bool,
+    /// This agent has added the routing rules, and keeps them from then on.
+    keeps_rules: bool,
 }
 
 impl Reconciler {
@@ -58,6 +60,7 @@ impl Reconciler {
             wire_programs: None,
             mode: Mode::Standby,
             settled: false,
+            keeps_rules: false,
         })
     }
 
@@ -73,7 +76,7 @@ impl Reconciler {
     pub fn enter(&mut self, mode: Mode) -> Result<()> {
         // The rules go first: a crash in between then leaves the node active, and it tries again.
         if mode == Mode::Standby {
-            rules::remove()?;
+            self.open_forwarding()?;
         }
         self.mode = mode;
         self.settled = false;
@@ -89,19 +92,20 @@ impl Reconciler {
     /// Mends everything but the uplinks. `pods` are those that have a cgroup now.
     pub fn reconcile(&mut self, pods: &[(PodCgroup, CgroupId)]) -> Result<()> {
         let Kernel { maps, callers, .. } = self.kernel.clone();
-        let kubepods = callers
-            .kubepods()
-            .filter(|path| callers.cgroups.id(path).is_some());
+        let kubepods = callers.existing_kubepods();
         // Each step is taken whatever became of the others: a layer that fails must not bring down the next.
         let steps = [
             maps.restore_pins().map(|count| self.count("pin", count)),
             self.access.update(pods, kubepods),
             self.attach_hooks(kubepods),
-            self.install_rules(),
+            self.guard_forwarding(),
             maps.set_control(self.mode, self.flags.listener_port)
                 .map(|changed| self.count("mode", changed.into())),
         ];
         steps.into_iter().collect::<Result<()>>()?;
+        if self.mode == Mode::Active && !self.settled {
+            boot_block::remove()?;
+        }
         self.settled = true;
         ensure!(
             kubepods.is_some(),
@@ -125,9 +129,9 @@ impl Reconciler {
         if is_wanted {
             return boot_guard::leave();
         }
-        // It may have run at this boot, and only its file says that those rules are ours to remove.
+        // It may have run at this boot, and only its file says that what it added is ours to remove.
         if self.mode == Mode::Standby && boot_guard::is_in_place() {
-            rules::remove()?;
+            self.open_forwarding()?;
         }
         boot_guard::remove().map(drop)
     }
@@ -161,16 +165,27 @@ impl Reconciler {
         Ok(())
     }
 
-    fn install_rules(&self) -> Result<()> {
-        self.count(
-            "rule",
-            if self.mode == Mode::Standby {
-                0
-            } else {
-                rules::install()?
-            },
-        );
+    /// Adds the routing rules, unless they would be the node's first and the uplinks' guard is enough.
+    fn guard_forwarding(&mut self) -> Result<()> {
+        if self.mode == Mode::Standby {
+            return Ok(());
+        }
+        if !self.settled {
+            let _told_by_its_own_check = self.guard_uplinks();
+        }
+        if self.keeps_rules {
+            self.count("rule", rules::install()?);
+        } else if !self.uplinks.covers_every_way() || rules::node_has_any().unwrap_or(true) {
+            rules::install()?;
+            self.keeps_rules = true;
+        }
         Ok(())
+    }
+
+    fn open_forwarding(&mut self) -> Result<()> {
+        self.keeps_rules = false;
+        rules::remove()?;
+        boot_block::remove().map(drop)
     }
 
     fn count(&self, what: &str, changed: usize) {

@@ -71,7 +71,7 @@ impl Upkeep {
     /// A node is guarded before its pods are known, so its sandboxes get their wires afterwards.
     pub async fn lay_first_wires(self) {
         self.duty.until(|duty| duty.listed).await;
-        self.datapath.settle_wires().await;
+        self.datapath.get_ready_for_pods().await;
         self.duty.report(Event::WiresLaid);
     }
 

@@ -52,7 +52,12 @@ impl Inspector {
             // Liveness is that the event loop turns. It never rests on the API server or STS.
             Command::Alive => answer(Ok(())),
             Command::Ready => answer(Ok(self.outstanding())),
-            Command::Yield { .. } => {
+            Command::Yield {
+                takes_listeners, ..
+            } => {
+                if takes_listeners && let Some(ingress) = self.datapath.ingress() {
+                    ingress.expect_successor();
+                }
                 self.duty.report(Event::AskedToYield);
                 answer(Ok(()))
             }

@@ -7,6 +7,7 @@ use crate::{
     agent::supervisor,
     broker::{Assignment, Entry, Lease},
     formats::report::{Mode, Status},
+    kernel::boot_block,
     model::Pod,
     policy::Decision,
     support::clock,
@@ -40,11 +41,15 @@ impl Inspector {
         warnings.extend(self.early_host_network_warning());
         warnings.extend(self.cut_off_add_ons_warning());
         warnings.extend(self.imdsv1_warning());
+        warnings.extend(self.roster().cache.source().warning());
         warnings.extend(self.checkpoints.fault.get());
         warnings.extend(self.record.key_fault.get());
         warnings.extend(self.record.inventory_fault.get());
         if self.flags.takeover_label.is_some() && !self.observer.sees_previous_tool() {
             warnings.push("no kube2iam or kiam agent listens on this node, so in standby its pods have the node's role".into());
+        }
+        if self.mode() == Mode::Standby && boot_block::is_installed() {
+            warnings.push("a boot guard keeps pods from the metadata address, though this agent serves none: take it out of the node's image or user data, and reboot".into());
         }
         warnings.extend(self.broker.resolver.static_pods.warning.get());
         warnings.extend(self.broker.containers.warning.get());
@@ -73,7 +78,9 @@ impl Inspector {
                     .any(|(_, assignment)| is_refused(assignment))
             }),
             imdsv1_pods: titles(&entries, uses_imdsv1),
-            node_role_pods: titles(&entries, |entry| entry.exemption().is_some()),
+            node_role_pods: titles(&entries, |entry| {
+                entry.exemption().is_some() && !self.metadata.is_made_up()
+            }),
             refuses_imdsv1: Some(
                 self.mode() != Mode::Standby && self.admission.requires_tokens() != Some(false),
             ),

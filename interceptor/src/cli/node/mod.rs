@@ -19,12 +19,11 @@ use super::{
 };
 use crate::{
     agent::{self, supervisor},
-    kernel::rules,
+    kernel::boot_block,
     policy::AccessRules,
     server,
     settings::{AgentFlags, CommonFlags, NodeFlags, ServerFlags, arguments},
     startup,
-    support::logs,
 };
 
 /// They follow the portable ones in `--help`.
@@ -100,8 +99,8 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
         Command::Preflight { output, agent } => return Ok(preflight::run(&agent, &output).await),
         Command::Agent(flags) if supervisor::is_wanted(&flags) => {
             flags.common.check()?;
-            logs::start(flags.common.log_level, flags.common.log_format)?;
-            supervisor::run(flags.hang_timeout, termination()?).await?;
+            startup::prepare_process(&flags.common)?;
+            supervisor::run(&flags, termination()?).await?;
         }
         Command::Agent(flags) => {
             if prepare(&flags.common, flags.warnings(), invocation)? == Purpose::Serve {
@@ -115,10 +114,8 @@ pub(super) async fn run(command: Command, invocation: &Invocation) -> Result<boo
             }
         }
         Command::Guard => {
-            let added = rules::install()?;
-            output::print(format_args!(
-                "Forwarded packets to the metadata addresses are refused ({added} rules added)."
-            ));
+            boot_block::install()?;
+            output::print("Forwarded packets to the metadata addresses are refused.");
         }
         Command::Detach(flags) => detach::run(&flags, termination()?).await?,
         Command::SelfTest { report } => return self_test::run(report.as_deref()).await,

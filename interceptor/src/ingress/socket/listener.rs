@@ -4,7 +4,10 @@ use std::{
     collections::HashMap,
     io::{self, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -22,10 +25,11 @@ use crate::{
     identity::Caller,
     ingress::{
         IngressParts,
-        accepting::wait_after,
+        accepting::{stop_listening, wait_after},
         connection::{Connection, tune_listener},
+        hand_over::{Spare, SpareKind},
     },
-    kernel::{CgroupId, Diag, Maps, Readable, set_tcp_repair},
+    kernel::{CgroupId, Diag, Maps, Readable, netns_cookie, set_tcp_repair},
 };
 
 /// Linux's default limit.
@@ -89,7 +93,7 @@ impl Sockets {
             socket,
             address,
             diag: self.diag,
-            known: HashMap::new(),
+
             is_forced,
         })
     }
@@ -116,30 +120,53 @@ pub struct Bound {
     socket: Readable,
     address: SocketAddr,
     diag: Diag,
-    /// A cgroup's ID and path never change, and the ID is never reused.
-    known: HashMap<CgroupId, Arc<Caller>>,
     /// It is in repair mode, which each accepted socket inherits.
     is_forced: bool,
 }
 
+/// A cgroup's ID and path never change, and the ID is never reused.
+type KnownCallers = HashMap<CgroupId, Arc<Caller>>;
+
 impl Bound {
+    /// One that another agent has bound.
+    pub fn adopt(spare: Spare, is_forced: bool, maps: &Maps) -> Result<(Place, Self)> {
+        // That agent may have died while it was closing it.
+        maps.mark_listener(&spare.listener)?;
+        let address = SockRef::from(&spare.listener)
+            .local_addr()?
+            .as_socket()
+            .context("it has no address")?;
+        let place = Place {
+            netns: netns_cookie(&spare.listener)?,
+            ipv6: address.is_ipv6(),
+            port: address.port(),
+        };
+        let bound = Self {
+            socket: Readable::owning(spare.listener)?,
+            address,
+            diag: Diag::adopt(spare.companion),
+            is_forced,
+        };
+        Ok((place, bound))
+    }
+
     /// Hands the next queued call over to be answered.
-    fn admit(&mut self, parts: &IngressParts) -> io::Result<()> {
+    fn admit(&self, known: &mut KnownCallers, parts: &IngressParts) -> io::Result<()> {
         let (stream, client) = SockRef::from(self.socket.source())
             .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
         let client = client.as_socket().ok_or(ErrorKind::InvalidData)?;
         if self.is_forced {
             set_tcp_repair(&stream, false)?;
         }
-        if self.known.len() >= REMEMBERED_CALLERS {
-            self.known.clear();
+        if known.len() >= REMEMBERED_CALLERS {
+            known.clear();
         }
         let caller = match self.diag.cgroup_of(client, self.address) {
-            Ok(id) => self.known.get(&id).cloned().unwrap_or_else(|| {
+            Ok(id) => known.get(&id).cloned().unwrap_or_else(|| {
                 let caller = Arc::new(parts.callers.identify(id));
                 // A failure to identify may pass, so it is not remembered.
                 if caller.pod.is_some() {
-                    self.known.insert(id, caller.clone());
+                    known.insert(id, caller.clone());
                 }
                 caller
             }),
@@ -155,17 +182,42 @@ impl Bound {
 
 /// What others know of a listener while its task runs.
 pub struct Listener {
+    /// Its pod's. The host's has none.
+    uid: Option<String>,
+    /// `None` once it has closed, so that no handle keeps its namespace alive.
+    bound: Mutex<Option<Arc<Bound>>>,
     last_call: Mutex<Instant>,
     closing: CancellationToken,
+    is_given_away: AtomicBool,
 }
 
 impl Listener {
     /// It closes when `closing` is cancelled.
-    pub fn new(closing: CancellationToken) -> Self {
+    pub fn new(uid: Option<String>, bound: Bound, closing: CancellationToken) -> Self {
         Self {
+            uid,
+            bound: Mutex::new(Some(bound.into())),
             last_call: Mutex::new(Instant::now()),
             closing,
+            is_given_away: AtomicBool::new(false),
         }
+    }
+
+    /// A copy of it.
+    pub fn spare(&self) -> io::Result<Spare> {
+        let bound = self.bound.lock().clone().ok_or(ErrorKind::NotFound)?;
+        let kind = SpareKind::Loopback {
+            uid: self.uid.clone(),
+            is_forced: bound.is_forced,
+        };
+        Spare::of(kind, bound.socket.source(), &bound.diag)
+    }
+
+    /// A copy that goes on listening when this one is closed.
+    pub fn give_away(&self) -> Option<Spare> {
+        let spare = self.spare().ok().filter(|_| self.is_open())?;
+        self.is_given_away.store(true, Relaxed);
+        Some(spare)
     }
 
     /// The time since its last call.
@@ -184,22 +236,30 @@ impl Listener {
     }
 
     /// Accepts calls until it is closed.
-    pub async fn run(&self, mut bound: Bound, parts: &IngressParts) -> io::Result<()> {
-        self.closing
-            .run_until_cancelled(self.accept(&mut bound, parts))
-            .await
-            .transpose()?;
-
-        // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
-        parts.maps.unmark(bound.socket.source());
-        sleep(SETTLE).await;
-        let _until_empty = (0..BACKLOG).try_for_each(|_| bound.admit(parts));
-        Ok(())
+    pub async fn run(&self, parts: &IngressParts) -> io::Result<()> {
+        let bound = self.bound.lock().clone().ok_or(ErrorKind::NotFound)?;
+        let mut known = KnownCallers::new();
+        let accepting = self.accept(&bound, &mut known, parts);
+        let outcome = self.closing.run_until_cancelled(accepting).await;
+        self.bound.lock().take();
+        if !self.is_given_away.load(Relaxed) {
+            // Closing would reset the calls in the queue, so hold new ones first, and then empty it.
+            parts.maps.unmark(bound.socket.source());
+            sleep(SETTLE).await;
+            let _until_empty = (0..BACKLOG).try_for_each(|_| bound.admit(&mut known, parts));
+            stop_listening(&bound.socket);
+        }
+        outcome.unwrap_or(Ok(()))
     }
 
-    async fn accept(&self, bound: &mut Bound, parts: &IngressParts) -> io::Result<()> {
+    async fn accept(
+        &self,
+        bound: &Bound,
+        known: &mut KnownCallers,
+        parts: &IngressParts,
+    ) -> io::Result<()> {
         loop {
-            match bound.admit(parts) {
+            match bound.admit(known, parts) {
                 Ok(()) => {
                     *self.last_call.lock() = Instant::now();
                     // The reply, and other pods' calls, come before this pod's next one.

@@ -16,10 +16,11 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use self::listener::{Listener, Place, Sockets};
+use self::listener::{Bound, Listener, Place, Sockets};
 pub use self::pod::PodListeners;
 use super::{
     IngressParts,
+    hand_over::{Spare, SpareKind},
     running::{RunningPod, RunningPods},
 };
 use crate::{
@@ -43,7 +44,12 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub(super) fn start(parts: Arc<IngressParts>, pods: Arc<RunningPods>) -> Result<Arc<Self>> {
+    /// Goes on with the `spares` of the previous agent.
+    pub(super) fn start(
+        parts: Arc<IngressParts>,
+        pods: Arc<RunningPods>,
+        spares: Vec<Spare>,
+    ) -> Result<Arc<Self>> {
         let wakes = parts.maps.wakes()?;
         let former_port = Some(parts.maps.port()?).filter(|port| ![0, parts.port].contains(port));
         let listeners = Arc::new(Self {
@@ -53,6 +59,13 @@ impl Listeners {
             host_netns: Diag::open()?.netns()?,
             open: Mutex::default(),
         });
+        for spare in spares {
+            if let SpareKind::Loopback { uid, is_forced } = spare.kind.clone()
+                && let Ok((place, bound)) = Bound::adopt(spare, is_forced, &listeners.parts.maps)
+            {
+                listeners.serve(place, bound, uid.map(|uid| pods.of(&uid)).as_deref());
+            }
+        }
         pods.spawn_for_node(listeners.clone().answer_wakes(wakes));
         pods.spawn_for_node(listeners.clone().give_up_former_port());
         Ok(listeners)
@@ -65,6 +78,15 @@ impl Listeners {
             .context("no namespace")?;
         self.listen(host, None)
             .context("free that port on the node, or set --listener-port")
+    }
+
+    /// Copies that go on listening when the duty is over.
+    pub(super) fn give_away(&self) -> Vec<Spare> {
+        self.open
+            .lock()
+            .values()
+            .filter_map(|listener| listener.give_away())
+            .collect()
     }
 
     /// How many are open.
@@ -175,25 +197,28 @@ impl Listeners {
     /// Does nothing if that place has a listener.
     fn listen(self: &Arc<Self>, sockets: Sockets, owner: Option<&RunningPod>) -> Result<()> {
         let place = sockets.place;
-        let mut open = self.open.lock();
-        if open.contains_key(&place) {
-            return Ok(());
+        if !self.open.lock().contains_key(&place) {
+            self.serve(place, sockets.bind(&self.parts.maps)?, owner);
         }
-        let bound = sockets.bind(&self.parts.maps)?;
+        Ok(())
+    }
+
+    fn serve(self: &Arc<Self>, place: Place, bound: Bound, owner: Option<&RunningPod>) {
         let end = owner.map_or(&self.pods.duty_over, |pod| &pod.ended);
-        let listener = Arc::new(Listener::new(end.child_token()));
-        open.insert(place, listener.clone());
+        let uid = owner.map(|pod| pod.uid.clone());
+        let listener = Arc::new(Listener::new(uid, bound, end.child_token()));
+        self.parts.deposit(listener.spare());
+        self.open.lock().insert(place, listener.clone());
         if let Some(pod) = owner {
             pod.listeners.add(listener.clone());
         }
         let listeners = self.clone();
         self.pods.tasks.spawn(async move {
-            if let Err(error) = listener.run(bound, &listeners.parts).await {
+            if let Err(error) = listener.run(&listeners.parts).await {
                 warn!(%error, "a listener failed; the next call opens another");
                 listener.close();
             }
             listeners.open.lock().remove(&place);
         });
-        Ok(())
     }
 }

@@ -12,8 +12,9 @@ use crate::{
     identity::{Caller, PodCgroup},
     ingress::{
         IngressParts,
-        accepting::wait_after,
+        accepting::{stop_listening, wait_after},
         connection::{Connection, tune_listener},
+        hand_over::{Spare, SpareKind},
     },
     kernel::{
         Readable,
@@ -55,9 +56,19 @@ impl Wire {
         })
     }
 
+    /// A copy of each listener.
+    pub fn spares(&self) -> Vec<io::Result<Spare>> {
+        let spare = |listener: &Readable| {
+            let uid = self.pod.uid.clone();
+            Spare::of(SpareKind::Wire { uid }, listener.source(), &self.netns)
+        };
+        self.listeners.iter().map(spare).collect()
+    }
+
     /// Ends [`Self::accept`].
     pub fn close(&self) {
         self.closing.cancel();
+        self.listeners.iter().for_each(stop_listening);
     }
 
     /// False once it is closed, or has failed.
@@ -69,7 +80,9 @@ impl Wire {
     pub async fn accept(&self, parts: &IngressParts) {
         let accept_at = |listener| self.accept_for_ever(listener, parts);
         let accepting = try_join_all(self.listeners.iter().map(accept_at));
-        if let Some(Err(error)) = self.closing.run_until_cancelled(accepting).await {
+        if let Some(Err(error)) = self.closing.run_until_cancelled(accepting).await
+            && self.is_open()
+        {
             warn!(pod_uid = self.pod.uid, %error, "a wire failed; the next check lays another");
             self.close();
         }

@@ -1,6 +1,5 @@
 //! Keeps a wire in each pod that needs one.
 
-mod hand_over;
 mod listener;
 
 use std::{
@@ -22,10 +21,11 @@ use tracing::{debug, warn};
 use self::listener::Wire;
 use super::{
     IngressParts,
+    hand_over::{Spare, SpareKind},
     running::{RunningPod, RunningPods},
 };
 use crate::{
-    identity::PodCgroup,
+    identity::{Callers, PodCgroup},
     kernel::{
         CgroupId,
         wire::{self, WirePrograms, WiredPod},
@@ -36,16 +36,6 @@ use crate::{
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 /// How long a sandbox may take, once it has a cgroup. A virtual machine must boot.
 const SANDBOX_START: Duration = Duration::from_secs(10);
-/// How long a wire outlives this agent's duty: for its last calls, and for a successor to take it.
-const GRACE: Duration = Duration::from_secs(5);
-
-/// What becomes of the wires when the agent leaves the node.
-#[derive(Clone, Copy, PartialEq)]
-pub enum AtClose {
-    HandOver,
-    /// The node is being cleared.
-    TakeUp,
-}
 
 /// How one pod's wire stands.
 #[derive(Default)]
@@ -70,14 +60,18 @@ pub struct Wires {
 
 impl Wires {
     /// Takes over the previous agent's wires, and lays none.
-    pub(super) fn start(parts: Arc<IngressParts>, pods: Arc<RunningPods>) -> Arc<Self> {
+    pub(super) fn start(
+        parts: Arc<IngressParts>,
+        pods: Arc<RunningPods>,
+        spares: Vec<Spare>,
+    ) -> Arc<Self> {
         let wires = Self {
             parts,
             pods,
             programs: Mutex::default(),
             tending: watch::Sender::default(),
         };
-        for wire in hand_over::take(&wires.parts.wires_note, &wires.parts.callers) {
+        for wire in put_together(spares, &wires.parts.callers) {
             wires.serve(&wires.pods.of(&wire.pod.uid), wire);
         }
         Arc::new(wires)
@@ -156,21 +150,12 @@ impl Wires {
         let _ = self.parts.wire_thread.run(|| Ok(())).await;
     }
 
-    /// Call it once no task is left. With [`AtClose::HandOver`], calls queue for the next agent.
-    pub(super) async fn leave(&self, at_close: AtClose) -> Result<()> {
-        // An errand whose task was cancelled must not outlast the lock.
-        self.lay_no_more().await;
-        if at_close == AtClose::TakeUp {
-            return self.take_up().await;
-        }
+    /// Call it once no task is left. Calls queue for the next agent.
+    pub(super) fn give_away(&self) -> Vec<Spare> {
         let take = |pod: &Arc<RunningPod>| pod.wire.lock().laid.take();
-        let wires: Vec<_> = self.pods.all().iter().filter_map(take).collect();
-        hand_over::leave(&self.parts.wires_note, &wires)?;
-        tokio::spawn(async move {
-            sleep(GRACE).await;
-            drop(wires);
-        });
-        Ok(())
+        let pods = self.pods.all();
+        let wires = pods.iter().filter_map(take);
+        wires.flat_map(|wire| wire.spares()).flatten().collect()
     }
 
     /// `None` while the pod is not known.
@@ -324,7 +309,31 @@ impl Wires {
     fn serve(&self, pod: &RunningPod, wire: Wire) {
         let (wire, parts) = (Arc::new(wire), self.parts.clone());
         pod.wire.lock().laid = Some(wire.clone());
+        wire.spares()
+            .into_iter()
+            .for_each(|spare| parts.deposit(spare));
         self.pods
             .spawn_for(pod, async move { wire.accept(&parts).await });
     }
+}
+
+/// The wires of the pods that still run, from a spare for each of their ways out.
+fn put_together(spares: Vec<Spare>, callers: &Callers) -> Vec<Wire> {
+    let mut by_uid = HashMap::<_, (File, Vec<_>)>::new();
+    for Spare {
+        kind,
+        listener,
+        companion,
+    } in spares
+    {
+        if let SpareKind::Wire { uid } = kind {
+            let (_, listeners) = by_uid.entry(uid).or_insert((companion.into(), Vec::new()));
+            listeners.push(listener.into());
+        }
+    }
+    let wire = |(pod, _): (PodCgroup, _)| {
+        let (netns, listeners) = by_uid.remove(&pod.uid)?;
+        Wire::new(pod, Arc::new(netns), listeners).ok()
+    };
+    callers.pods().into_iter().filter_map(wire).collect()
 }

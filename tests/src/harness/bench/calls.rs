@@ -23,6 +23,7 @@ use crate::{
     process::{self, Daemon, cpu_seconds, pause, resident},
     world::{
         agent::{self, Launch},
+        pod::pod,
         rig::RigPod,
     },
 };
@@ -70,7 +71,7 @@ pub fn burst() -> Result<()> {
     let mut memory = BTreeMap::new();
     for _round in 0..5 {
         for (&who, pods) in &pods {
-            // A new process has no listeners, so each of our first calls is held.
+            // A new process inherits no listener and no session.
             let _ = std::fs::remove_file("/run/interceptor/checkpoint.json");
             let agent = match who {
                 Floor => None,
@@ -195,22 +196,28 @@ pub fn crash() -> Result<()> {
     let pods: Vec<_> = (0..100)
         .map(|number| arena.pod(Interceptor, number))
         .collect::<Result<_>>()?;
-    let patient = Dial {
-        timeout: Duration::from_secs(10),
-        ..Dial::default()
-    };
+    let patient = Dial::default().patient();
+    let builder = arena
+        .0
+        .run(pod("shop/builder").role("builder").privileged())?;
+    arena.0.wire(&builder, 2)?;
+    let nested = arena.0.nest(&builder)?;
+    let mut by_wire = Vec::new();
     let mut after_kill = Vec::new();
     let mut after_hang = Vec::new();
     // A supervisor gives up after five crashes.
     for _round in 0..4 {
-        let supervisor = arena.supervised().start()?;
+        // A nested container needs the uplinks' guard.
+        let supervisor = arena
+            .interceptor_with("--supervise --uplink-guard=auto")
+            .start()?;
         for signal in [Signal::KILL, Signal::KILL, Signal::KILL, Signal::STOP] {
             pods.iter().try_for_each(|pod| pod.fetch().map(drop))?;
             pause(1);
             let id = agent::id()?;
             let began = Instant::now();
             process::signal(id, signal)?;
-            // A call that the kernel has queued for the dying agent is in flight, and may fail.
+            // A call that the dying agent has accepted is in flight, and may fail.
             pods[0]
                 .fetch_by(patient)
                 .or_else(|_| pods[0].fetch_by(patient))?;
@@ -221,6 +228,15 @@ pub fn crash() -> Result<()> {
             };
             gaps.push(began.elapsed().as_micros() as u64);
         }
+        nested.fetch_by(patient)?;
+        pause(1);
+        let id = agent::id()?;
+        let began = Instant::now();
+        process::signal(id, Signal::KILL)?;
+        nested
+            .fetch_by(patient)
+            .or_else(|_| nested.fetch_by(patient))?;
+        by_wire.push(began.elapsed().as_micros() as u64);
         supervisor.terminate()?;
     }
     record_ours(
@@ -232,6 +248,11 @@ pub fn crash() -> Result<()> {
         "From SIGKILL to credentials, longest of 12",
         "ms",
         percentile(&after_kill, 100),
+    )?;
+    record_ours(
+        "From SIGKILL to credentials by a wire, longest of 4",
+        "ms",
+        percentile(&by_wire, 100),
     )?;
     record_ours(
         "From a hang to credentials, longest of 4",

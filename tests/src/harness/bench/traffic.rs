@@ -16,7 +16,10 @@ use super::{
     arena::Arena,
     report::{Contender, record_ours},
 };
-use crate::{process::sh, world::rig::RigPod};
+use crate::{
+    process::{sh, until},
+    world::{agent, rig::RigPod},
+};
 
 /// Where a process's memory lands can outweigh the hooks, so each network has several.
 const CLIENTS: u8 = 8;
@@ -140,14 +143,10 @@ fn link(gateway: &str, namespace: &str, node: u8, number: u8) -> Result<()> {
     .map(drop)
 }
 
-/// A rig has one agent, so the far node gets a copy of its routing rules and its uplink's program.
+/// A rig has one agent, so the far node gets a copy of its uplink's program.
 fn guard_like_the_rig(node: &str) -> Result<()> {
     sh(&format!(
-        "ip rule save > /run/rules
-        ip -n {node} rule flush
-        ip -n {node} rule delete priority 0
-        ip -n {node} rule restore < /run/rules
-        bpftool prog pin name uplink /sys/fs/bpf/far-uplink
+        "bpftool prog pin name uplink /sys/fs/bpf/far-uplink
         nsenter --net=/run/netns/{node} tc qdisc add dev eth0 clsact
         nsenter --net=/run/netns/{node} tc filter add dev eth0 egress bpf direct-action pinned /sys/fs/bpf/far-uplink"
     ))
@@ -165,7 +164,13 @@ fn add_rules_of_a_cni() -> Result<()> {
             }
         }
     }
-    Ok(())
+    // The agent answers with its own rules, and the far node gets a copy of those.
+    until(10, || Ok(agent::rules()? == 6))?;
+    sh(&format!(
+        "ip rule save to 169.254.169.254 | ip -n {} rule restore",
+        HOOKED.far
+    ))
+    .map(drop)
 }
 
 impl Network {

@@ -83,7 +83,7 @@ pub fn uninstall() -> Result<()> {
     delete_agents()?;
     until(60, || Ok(cluster.agent_restarts()? > 0))?;
     assert!(
-        !app.leaks() && installed == 9 && hooks()? == installed,
+        !app.leaks() && installed == 8 && hooks()? == installed,
         "{:?}",
         agent::traces()?
     );
@@ -130,7 +130,7 @@ pub fn uninstall() -> Result<()> {
     cluster.control_plane.lock().kill_api();
     has(
         process::run(&mut agent::cli("detach"))?,
-        &["Removed 4 links and 6 rules"],
+        &["Removed 4 links and 0 rules"],
     )?;
     throughout(8, || {
         ensure!(agent::traces()?.is_empty() && app.leaks(), "it came back");

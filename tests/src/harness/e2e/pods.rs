@@ -2,7 +2,7 @@
 
 use std::{fs, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use interceptor_tests::client::{Dial, NODE_ROLE, request};
 use rustix::process::Signal;
 use serde_json::json;
@@ -195,7 +195,8 @@ pub fn systemd() -> Result<()> {
     fs::copy(stage::built("interceptor"), "/usr/local/bin/interceptor")?;
     sh(&format!("systemctl enable --now {}", unit.display()))?;
     // The unit ran on the VM's own network, not the harness's.
-    let rules = sh("nsenter --target 1 --net ip rule")?;
-    ensure!(rules.contains("169.254.169.254 prohibit"), "{rules}");
-    Ok(())
+    has(
+        sh("nsenter --target 1 --net ip xfrm policy")?,
+        &["dst 169.254.169.254/32", "action block"],
+    )
 }

@@ -144,7 +144,8 @@ pub fn reboot() -> Result<()> {
         .collect::<Vec<_>>()
         .join("\n"))?;
     assert!(!early.leaks());
-    has(process::run(&mut agent::cli("guard"))?, &["0 rules added"])?;
+    process::run(&mut agent::cli("guard"))?;
+    assert_eq!(agent::boot_blocks()?, 2, "the command adds the very same");
 
     let taints = json!([{"key": TAINT, "effect": "NoSchedule"}, {"key": "other", "effect": "PreferNoSchedule"}]);
     cluster
@@ -208,10 +209,7 @@ pub fn reboot() -> Result<()> {
         sh(&format!(
             "for link in {PINS}/v1/links/*; do bpftool link detach pinned $link; done; rm -r {PINS} {RUN_DIR}/*.* {RUN_DIR}/instances"
         ))?;
-        sh(
-            "for priority in 5 6 7; do ip -4 rule delete priority $priority; ip -6 rule delete priority $priority; done",
-        )?;
-        has(process::run(&mut agent::cli("guard"))?, &["6 rules added"])
+        process::run(&mut agent::cli("guard")).map(drop)
     })?;
     assert_eq!(
         cluster.nodes[0]
@@ -232,6 +230,9 @@ pub fn reboot() -> Result<()> {
 pub fn tampered() -> Result<()> {
     let cluster = Cluster::start(&[])?;
     let app = cluster.run(pod("shop/app").role("app"))?;
+    // With a rule such as the VPC CNI's, the node has every layer.
+    sh("ip rule add priority 1024 fwmark 0x80 lookup main")?;
+    until(10, || Ok(agent::rules()? == 6))?;
     for (what, tampering) in [
         (
             "hook",

@@ -72,19 +72,12 @@ pub fn left_by_the_agent() -> Result<()> {
 
     // As a reboot leaves it, on a node whose label was taken off meanwhile.
     drop(agent);
-    process::sh(&format!(
-        "rm -r {} {}; ip rule flush to 169.254.169.254",
-        agent::PINS,
-        agent::RUN_DIR
-    ))?;
+    process::sh(&format!("rm -r {} {}", agent::PINS, agent::RUN_DIR))?;
     label(None)?;
     let early = rig.run(pod("shop/early"))?;
     rig.wire(&early, 2)?;
     until(10, || Ok(early.leaks()))?;
-    process::sh(&format!(
-        "ip -6 rule flush to fd00:ec2::254\n{}",
-        script_of(&unit, "ExecStart=")
-    ))?;
+    process::sh(&script_of(&unit, "ExecStart="))?;
     assert_eq!(early.open_routes(), [""; 0]);
     let agent = start("second")?;
     is_on_host(false)?;
@@ -113,7 +106,7 @@ pub fn left_by_the_agent() -> Result<()> {
     has(preflight()?, &["there is none"])
 }
 
-/// The steps that kOps runs before the kubelet add our rules, also a second time, and fail if they cannot.
+/// The steps that kOps runs before the kubelet block pods, also a second time, and fail if they cannot.
 pub fn of_kops() -> Result<()> {
     let rig = Rig::start()?;
     let early = rig.run(pod("shop/early"))?;
@@ -127,7 +120,15 @@ pub fn of_kops() -> Result<()> {
     assert!(early.leaks());
     process::sh(&format!("{script}\n{script}"))?;
     assert!(!early.leaks());
-    has(process::run(&mut agent::cli("guard"))?, &["0 rules added"])
+    process::run(&mut agent::cli("guard"))?;
+    assert_eq!(agent::boot_blocks()?, 2, "the command adds the very same");
+
+    // The agent's guard takes its place, and leaves nothing that slows other traffic.
+    let _agent = launch("").start()?;
+    assert_eq!((agent::boot_blocks()?, agent::rules()?), (0, 0));
+    assert_eq!(agent::status()?["unguardedPods"], json!([]));
+    assert_eq!(early.open_routes(), [""; 0]);
+    Ok(())
 }
 
 /// On the virtual machine's own network, where systemd's units run. It has no card.

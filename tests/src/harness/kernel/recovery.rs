@@ -64,8 +64,23 @@ pub fn supervisor() -> Result<()> {
         &[&key],
     )?;
     agent::status_becomes(20, "ready", true)?;
-    replace_by(Signal::STOP)?;
-    assert_eq!(app.gets("app")?.key, key);
+
+    process::signal(agent::id()?, Signal::STOP)?;
+    assert_eq!(
+        app.fetch_by(Dial::default().patient())?.key,
+        key,
+        "the next agent answers a call made in a hang"
+    );
+    agent::status_becomes(20, "ready", true)?;
+
+    // The supervisor lets go of a listener whose pod has gone.
+    pause(1);
+    let held = process::descriptors(supervisor.id())?;
+    let passing = rig.run(pod("shop/passing").role("passing"))?;
+    passing.gets("passing")?;
+    until(5, || Ok(process::descriptors(supervisor.id())? > held))?;
+    rig.remove(passing)?;
+    until(10, || Ok(process::descriptors(supervisor.id())? == held))?;
     assert_eq!(agent::metric("interceptor_crashes_total")?, 2.0);
     has(log()?, &["the agent crashed", "SIGKILL", "it hung for 3s"])?;
 

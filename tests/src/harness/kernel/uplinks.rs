@@ -118,6 +118,39 @@ fn guards(flags: &str) -> Result<()> {
     until(10, all_open)
 }
 
+/// Routing rules slow every forwarded packet, so they come only where they are free or needed.
+pub fn without_rules() -> Result<()> {
+    let rig = Rig::start()?;
+    let spec = pod("shop/sandboxed");
+    let sandbox = rig.run_in("system.slice/sandbox.service", &spec, spec.known_as(""))?;
+    rig.wire(&sandbox, 2)?;
+    until(10, || Ok(sandbox.open_routes().len() == 7))?;
+    let agent = launch("").start()?;
+    assert_eq!(agent::rules()?, 0);
+    drop(agent);
+    assert_eq!(sandbox.open_routes(), [""; 0]);
+
+    let tunnel = "ip tuntap add tunnel mode tun; ip link set tunnel up; ip route add 169.254.0.0/16 dev tunnel table 9";
+    for (flags, change, undo) in [
+        ("--uplink-guard=off", "", ""),
+        ("", tunnel, "ip link delete tunnel"),
+        ("", "ip rule add priority 512 to 10.0.0.1 lookup main", ""),
+    ] {
+        sh("ip -4 rule flush to 169.254.169.254; ip -6 rule flush to fd00:ec2::254")?;
+        let agent = launch(flags).start()?;
+        sh(change)?;
+        until(10, || Ok(agent::rules()? == 6))?;
+        assert_eq!(sandbox.open_routes(), [""; 0]);
+        assert_eq!(
+            agent::metric(r#"interceptor_repairs_total{what="rule"}"#)?,
+            0.0
+        );
+        drop(agent);
+        sh(undo)?;
+    }
+    Ok(())
+}
+
 /// It has a routing table of its own, as the VPC CNI gives each interface.
 fn a_new_interface_is_guarded(rig: &Rig) -> Result<()> {
     let is_guarded = || anyhow::Ok(agent::status()?["uplinks"].to_string().contains("eth1"));

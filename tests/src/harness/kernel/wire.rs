@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use interceptor_tests::client::{self, Dial, METADATA_MAPPED, METADATA_V6, ROLES};
+use rustix::process::Signal;
 
 use super::hand_over::waiting_for;
 use crate::{
@@ -240,6 +241,22 @@ fn instance(instance: &'static str, flags: &str) -> Launch {
         instance,
         ..launch(flags)
     }
+}
+
+/// The supervisor keeps the wire, so each next agent answers the call that the last one left waiting.
+pub fn through_hangs() -> Result<()> {
+    let rig = Rig::start()?;
+    let _supervisor = launch("--supervise").start()?;
+    let app = nest(&rig, builder("app"), 1)?;
+    for _ in 0..2 {
+        eventually(10, || app.inner.gets("app"))?;
+        // By then the supervisor has its copy.
+        pause(1);
+        process::signal(agent::id()?, Signal::STOP)?;
+        assert_eq!(app.inner.fetch_by(Dial::default().patient())?.role, "app");
+    }
+    assert_eq!(agent::status()?["crashes"], 2);
+    Ok(())
 }
 
 /// No call fails in an upgrade, nothing leaks without an agent, and turning it off is a loss.

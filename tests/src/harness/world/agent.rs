@@ -112,6 +112,11 @@ pub fn rules() -> Result<usize> {
         .count())
 }
 
+/// How many addresses a boot guard is blocking.
+pub fn boot_blocks() -> Result<usize> {
+    Ok(sh("ip xfrm policy")?.matches("action block").count())
+}
+
 /// Everything that agents have put on the node.
 pub fn traces() -> Result<Vec<String>> {
     let files = [
@@ -128,6 +133,7 @@ pub fn traces() -> Result<Vec<String>> {
         .filter(|file| Path::new(file).exists())
         .collect();
     traces.extend((rules()? > 0).then(|| "routing rules".into()));
+    traces.extend((boot_blocks()? > 0).then(|| "a boot guard's block".into()));
     for cgroup in [seal::cgroup_root(), seal::cgroup_root().join("kubepods")]
         .iter()
         .filter(|cgroup| cgroup.exists())

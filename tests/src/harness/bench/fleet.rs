@@ -19,7 +19,6 @@ use serde_json::json;
 use super::{
     arena::STS_DELAY,
     report::{percentile, record_ours},
-    roll::roll,
     scale::{add_namespaces, in_parallel},
 };
 use crate::{
@@ -29,7 +28,7 @@ use crate::{
 };
 
 /// A large cluster.
-const NODES: usize = 1000;
+pub const NODES: usize = 1000;
 const PODS_PER_NODE: usize = 30;
 /// Pods with one namespace, service account and role, which share a session.
 const REPLICAS: usize = 10;
@@ -39,7 +38,7 @@ const AGENT_REQUESTS: usize = 4;
 /// The chart's `startupSpread`.
 const SPREAD: Duration = Duration::from_secs(10);
 
-/// Times the restart against a cold server, and then a warm one. Then the control plane rolls.
+/// Times the restart against a cold server, and then a warm one.
 pub fn fleet() -> Result<()> {
     let rig = Rig::start()?;
     rig.sts.controls.lock().delay = STS_DELAY;
@@ -156,9 +155,7 @@ pub fn fleet() -> Result<()> {
         "Fleet: the server's resident memory, 15 s later",
         "MiB",
         resident(server.id())?,
-    )?;
-    drop(server);
-    roll(&rig, NODES)
+    )
 }
 
 /// Asks as an agent does: each pod at a random moment of the spread, and again after a failure.

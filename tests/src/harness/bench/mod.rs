@@ -43,6 +43,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("load", scale::load, Alone),
     scenario("faults", faults::faults, Alone),
     scenario("fleet", fleet::fleet, Alone),
+    scenario("roll", roll::roll, Alone),
     scenario("soak", soak::soak, Full),
 ];
 

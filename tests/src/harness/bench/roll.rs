@@ -4,7 +4,7 @@ use std::{fs, process::Command};
 
 use anyhow::Result;
 
-use super::report::record_ours;
+use super::{fleet::NODES, report::record_ours};
 use crate::{
     process::{pause, until},
     stage,
@@ -15,15 +15,16 @@ use crate::{
 const WATCHED_SECONDS: usize = 20;
 const ASKED_WAIT: u64 = 10;
 
-/// With the agent's own watch, once for each of these many `nodes`.
-pub fn roll(rig: &Rig, nodes: usize) -> Result<()> {
+/// With the agent's own watch, once for each node. They have no pods, since only requests are counted.
+pub fn roll() -> Result<()> {
+    let rig = Rig::start()?;
     let mut watches = Command::new(stage::built("fleet"));
     let _watches = daemon(
         "watches",
-        watches.args([PROXIED_KUBECONFIG, &nodes.to_string()]),
+        watches.args([PROXIED_KUBECONFIG, &NODES.to_string()]),
     )?;
     let lists = || anyhow::Ok(fs::read_to_string(log_of("watches"))?.lines().count());
-    until(300, || Ok(lists()? >= nodes))?;
+    until(300, || Ok(lists()? >= NODES))?;
 
     let before = lists()?;
     rig.proxy.set(None);

@@ -164,13 +164,16 @@ fn add_rules_of_a_cni() -> Result<()> {
             }
         }
     }
-    // The agent answers with its own rules, and the far node gets a copy of those.
+    // The agent answers with its own rules, and the far node gets the same.
     until(10, || Ok(agent::rules()? == 6))?;
-    sh(&format!(
-        "ip rule save to 169.254.169.254 | ip -n {} rule restore",
-        HOOKED.far
-    ))
-    .map(drop)
+    let rules = ["7 nop", "5 iif lo goto 7", "6 prohibit"];
+    let add = |rule| {
+        sh(&format!(
+            "ip -n {} rule add to 169.254.169.254 priority {rule}",
+            HOOKED.far
+        ))
+    };
+    rules.into_iter().try_for_each(|rule| add(rule).map(drop))
 }
 
 impl Network {

@@ -49,15 +49,11 @@ impl OwnCredentials {
             let outcome = load(state.credentials.clone())
                 .await
                 .map(|credentials| state.credentials = Some(credentials));
-            self.fault.set(
-                outcome
-                    .as_ref()
-                    .err()
-                    .map(|failure| match state.credentials {
-                        Some(_) => format!("the old keys stay in use, since {failure}"),
-                        None => failure.to_string(),
-                    }),
-            );
+            let fault = |failure: &Failure| match state.credentials {
+                Some(_) => format!("the old keys stay in use, since {failure}"),
+                None => failure.to_string(),
+            };
+            self.fault.set(outcome.as_ref().err().map(fault));
             state.last_attempt = Some((Instant::now(), outcome));
         }
         match (&state.credentials, &state.last_attempt) {

@@ -22,7 +22,6 @@ use aws_credential_types::{
 };
 use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_sdk_sts::config::{Region, SharedHttpClient};
-
 use aws_types::os_shim_internal::{Env, Fs};
 use rustix::process::geteuid;
 
@@ -110,14 +109,13 @@ impl Providers {
         let credentials = self.load_with(files).await.with_context(|| {
             format!("its profile [{profile}] needs aws_access_key_id and aws_secret_access_key")
         })?;
-        let keys = [credentials.access_key_id(), credentials.secret_access_key()];
-        ensure!(
-            !keys
-                .into_iter()
-                .chain(credentials.session_token())
-                .any(|key| key.starts_with(['"', '\''])),
-            "its keys stand in quotes: remove those"
-        );
+        let keys = [
+            credentials.access_key_id(),
+            credentials.secret_access_key(),
+            credentials.session_token().unwrap_or_default(),
+        ];
+        let is_quoted = keys.iter().any(|key| key.starts_with(['"', '\'']));
+        ensure!(!is_quoted, "its keys stand in quotes: remove those");
         Ok(credentials)
     }
 

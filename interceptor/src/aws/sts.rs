@@ -370,6 +370,7 @@ impl Source for Sts {
     fn warning(&self) -> Option<String> {
         self.own.fault.get()
     }
+
     fn capacity(&self) -> usize {
         self.capacity
     }

@@ -27,8 +27,10 @@ use crate::{
 pub const HTTP2: &[u8] = b"h2";
 /// Room for 5,000 nodes in an upgrade.
 const AGENTS_AT_ONCE: usize = 16_000;
-/// Connections of one node, and requests on one connection.
+/// An agent of 0.2.0 needs four connections, and a node has two agents in an upgrade.
 const PER_NODE: usize = 32;
+/// On one connection.
+const REQUESTS_AT_ONCE: u32 = 32;
 /// Connections that have shown no token yet. An address proves nothing: a pod can have its node's.
 const STRANGERS_AT_ONCE: usize = 2048;
 /// A request is a few names.
@@ -57,6 +59,12 @@ struct Peer {
     standing: Mutex<Standing>,
     /// Signals each request.
     asks: Notify,
+}
+
+impl Peer {
+    async fn falls_idle(&self) {
+        while timeout(IDLE, self.asks.notified()).await.is_ok() {}
+    }
 }
 
 #[expect(dead_code, reason = "each place is held, not read")]
@@ -97,10 +105,9 @@ impl Endpoint {
             asks: Notify::new(),
         });
         tokio::select! {
-
             () = self.serve(stream, &peer) => {}
             () = peer.evicted.cancelled() => {}
-            () = async { while timeout(IDLE, peer.asks.notified()).await.is_ok() {} } => {}
+            () = peer.falls_idle() => {}
         }
     }
 
@@ -116,7 +123,7 @@ impl Endpoint {
             async move { endpoint.respond(&peer, request).await }
         };
         if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
-            Box::pin(http::serve_http2(PER_NODE as u32, stream, respond)).await;
+            Box::pin(http::serve_http2(REQUESTS_AT_ONCE, stream, respond)).await;
         } else {
             Box::pin(http::serve(&http::server(IDLE), stream, respond)).await;
         }

@@ -58,21 +58,21 @@ pub async fn run(flags: &AgentFlags, stop: impl Future<Output = ()>) -> Result<(
         let (mut agent, channel) = start(crashes).context("starting the agent")?;
         let mut spares = Vec::new();
         let cause = tokio::select! {
-                    biased;
-                    () = &mut stop => {
-        // A stop is no crash: the agent sees to its listeners itself.
-        drop((spares, channel));
-        return terminate(agent).await;
-        }
-                    status = agent.wait() => match status? {
-                        status if is_crash(status) => status.to_string(),
-                        status => return as_result(status),
-                    },
-                    () = keep_until_silent(&channel, &mut spares, hang_timeout) => {
-                        agent.kill().await?;
-                        format!("it hung for {hang_timeout:?}")
-                    }
-                };
+            biased;
+            () = &mut stop => {
+                // A stop is no crash: the agent sees to its listeners itself.
+                drop((spares, channel));
+                return terminate(agent).await;
+            }
+            status = agent.wait() => match status? {
+                status if is_crash(status) => status.to_string(),
+                status => return as_result(status),
+            },
+            () = keep_until_silent(&channel, &mut spares, hang_timeout) => {
+                agent.kill().await?;
+                format!("it hung for {hang_timeout:?}")
+            }
+        };
         hand_over::leave(&flags.on_node.run_dir, spares);
         error!(cause, crashes = crashes + 1, "the agent crashed");
         recent.push_back(Instant::now());

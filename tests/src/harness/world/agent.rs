@@ -114,7 +114,11 @@ pub fn rules() -> Result<usize> {
 
 /// How many addresses a boot guard is blocking.
 pub fn boot_blocks() -> Result<usize> {
-    Ok(sh("ip xfrm policy")?.matches("action block").count())
+    // It fails where the kernel cannot load that module, and so has none.
+    Ok(attempt(&mut process::command("ip xfrm policy"))?
+        .out
+        .matches("action block")
+        .count())
 }
 
 /// Everything that agents have put on the node.

@@ -95,6 +95,7 @@ impl Lease {
     pub fn confirm(&self) {
         let shared = &self.0.shared;
         shared.state.send_modify(|state| {
+            state.is_doubted = true;
             state
                 .held
                 .iter_mut()
@@ -110,6 +111,7 @@ impl Lease {
             held: None,
             failure: None,
             on_demand: Instant::now(),
+            is_doubted: false,
         });
         shared.wanted.notify_one();
         self.0.cache.changed.send_replace(());

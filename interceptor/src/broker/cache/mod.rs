@@ -91,7 +91,7 @@ impl Cache {
         self.slot(request, Some(namespace), None, delay)
     }
 
-    /// Takes a session from the checkpoint, unless the one that is held lasts longer.
+    /// Takes a session from the checkpoint, unless the one that is held lasts longer, or the server has refused it.
     pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
         let lease = self.slot(
             request,
@@ -103,7 +103,7 @@ impl Cache {
             .session()
             .is_some_and(|held| held.access_key_id == session.access_key_id);
         // STS counts whole seconds, so a flushed session can expire together with its replacement.
-        if !is_held && lease.expiry() <= Some(session.expires) {
+        if !is_held && !lease.is_refused() && lease.expiry() <= Some(session.expires) {
             lease.0.shared.state.send_modify(|state| {
                 state.succeeded(Held::new(session, &*self.source));
             });
@@ -151,6 +151,7 @@ impl Cache {
             held,
             failure: None,
             on_demand: Instant::now(),
+            is_doubted: false,
         });
         let shared = Arc::new(Shared {
             state,
@@ -230,6 +231,9 @@ impl Cache {
                 () = shared.wanted() => {}
             }
             let namespace = shared.namespace.get().map_or("", String::as_str);
+            shared
+                .state
+                .send_if_modified(|state| std::mem::take(&mut state.is_doubted));
             let outcome = self.turns.take(namespace, self.fetch(&request)).await;
             shared.state.send_modify(|state| {
                 let next = match outcome {
@@ -324,7 +328,10 @@ impl Drop for Slot {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::broker::tests::{FakeSource, request};
+    use crate::{
+        broker::tests::{FakeSource, request},
+        model::FailureKind,
+    };
 
     #[tokio::test(start_paused = true)]
     async fn a_slot_that_ends_late_leaves_its_successor_alone() {
@@ -334,5 +341,32 @@ mod tests {
         let _successor = cache.lease(&request("a"), "shop", Duration::ZERO);
         drop(ending);
         assert_eq!(cache.leases().len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fetch_that_was_under_way_answers_no_later_doubt() {
+        let source = FakeSource::new();
+        let lease = Cache::new(source.clone()).lease(&request("a"), "shop", Duration::ZERO);
+        sleep(Duration::from_secs(1)).await;
+        lease.confirm();
+        sleep(Duration::from_millis(50)).await;
+        lease.confirm();
+        sleep(Duration::from_millis(60)).await;
+        *source.fault.lock() = Some(FailureKind::Refused);
+        sleep(Duration::from_secs(1)).await;
+        assert!(lease.session().is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_checkpoint_does_not_lift_a_refusal() {
+        let source = FakeSource::new();
+        let cache = Cache::new(source.clone());
+        let lease = cache.lease(&request("a"), "shop", Duration::ZERO);
+        let session = lease.wait(Duration::from_secs(1)).await.unwrap();
+        *source.fault.lock() = Some(FailureKind::Refused);
+        lease.confirm();
+        sleep(Duration::from_secs(1)).await;
+        cache.restore(&request("a"), Session::clone(&session));
+        assert!(lease.session().is_none());
     }
 }

@@ -30,6 +30,8 @@ pub struct State {
     pub failure: Option<(Failure, Timestamp)>,
     /// When a caller may next cause an attempt.
     pub on_demand: Instant,
+    /// The source may have changed its mind since the last attempt began.
+    pub is_doubted: bool,
 }
 
 /// When a session is fetched again.
@@ -80,7 +82,10 @@ impl State {
     }
 
     /// Takes the outcome of an attempt.
-    pub fn succeeded(&mut self, held: Held) -> Next {
+    pub fn succeeded(&mut self, mut held: Held) -> Next {
+        if self.is_doubted {
+            held.renew_with = Duration::MAX;
+        }
         debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
         self.held = Some(held);
         self.failure = None;

@@ -130,10 +130,11 @@ pub fn without_rules() -> Result<()> {
     drop(agent);
     assert_eq!(sandbox.open_routes(), [""; 0]);
 
-    let tunnel = "ip tuntap add tunnel mode tun; ip link set tunnel up; ip route add 169.254.0.0/16 dev tunnel table 9";
+    // Like a tunnel, it is no Ethernet interface, and it needs no module.
+    let tunnel = "ip route add 169.254.0.0/16 dev lo table 9";
     for (flags, change, undo) in [
         ("--uplink-guard=off", "", ""),
-        ("", tunnel, "ip link delete tunnel"),
+        ("", tunnel, "ip route flush table 9"),
         ("", "ip rule add priority 512 to 10.0.0.1 lookup main", ""),
     ] {
         sh("ip -4 rule flush to 169.254.169.254; ip -6 rule flush to fd00:ec2::254")?;

@@ -199,7 +199,7 @@ pub fn broken_by_pod() -> Result<()> {
             "ip link delete interceptor",
         ),
         (
-            "ip link set eth0 down name wan0",
+            "ip link set eth0 down; ip link set eth0 name wan0",
             "no Ethernet interface named eth0",
             "ip link set wan0 name eth0; ip link set eth0 up; ip route add default via 169.254.1.1 dev eth0 onlink",
         ),

@@ -207,12 +207,14 @@ impl Export {
             } = obstacle;
             format!("CANNOT MOVE {namespace}/{workload}: {why}")
         });
-        let unchecked = self.moves.iter().filter(|one| !one.is_granted_today).map(|one| {
-    format!(
-        "NOT CHECKED {}/{}: no agent has a session for this account, so make sure that {} lets it in today",
-        one.namespace, one.service_account, one.role
-    )
-});
+        let unchecked = self.moves.iter().filter(|one| !one.is_granted_today);
+        let unchecked = unchecked.map(|one| {
+            format!(
+                "NOT CHECKED {}/{}: no agent has a session for this account, \
+                 so make sure that {} lets it in today",
+                one.namespace, one.service_account, one.role
+            )
+        });
         let notes = self.notes.iter().map(|note| note.to_string());
         given
             .chain(notes)

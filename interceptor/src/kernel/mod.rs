@@ -7,6 +7,7 @@ pub mod boot_block;
 mod cgroups;
 mod diag;
 pub mod features;
+pub mod forward_hook;
 mod hooks;
 mod interfaces;
 mod maps;

@@ -2,13 +2,13 @@
 //!
 //! ```text
 //! interceptor/v1/maps/{CONTROL,SOCKETS,CGROUPS,WAKES,WOKEN,COUNTERS}
-//! interceptor/v1/links/{egress,retry_soon,connect4,connect6,note_nested,uplink_INDEX...,wire_UID...}
+//! interceptor/v1/links/{egress,retry_soon,connect4,connect6,note_nested,uplink_any4,uplink_any6,uplink_INDEX...,wire_UID...}
 //! interceptor/v1/owner -> NAMESPACE/NAME
 //! ```
 
 use std::{
     fs, io,
-    os::unix::fs::symlink,
+    os::{fd::OwnedFd, unix::fs::symlink},
     path::{Path, PathBuf},
 };
 
@@ -66,9 +66,21 @@ impl Pins {
         Ok(())
     }
 
+    /// Opens a pinned link.
+    pub(super) fn open(&self, name: &str) -> io::Result<OwnedFd> {
+        sys::open_pin(&self.link(name))
+    }
+
+    /// Pins `link` in the place of one that no longer runs.
+    pub(super) fn put(&self, name: &str, link: &OwnedFd) -> Result<()> {
+        let place = self.link(name);
+        let _ = fs::remove_file(&place);
+        sys::pin(link, &place).with_context(|| format!("pinning {}", place.display()))
+    }
+
     /// The program and cgroup of a pinned link.
     pub(super) fn target(&self, name: &str) -> Option<(u32, CgroupId)> {
-        sys::open_pin(&self.link(name))
+        self.open(name)
             .and_then(|link| sys::link_target(&link))
             .ok()
     }
@@ -77,7 +89,7 @@ impl Pins {
     pub(super) fn replace(&self, name: &str, link: FdLink) -> Result<()> {
         let place = self.link(name);
         let beside = self.link(&format!("{name}_new"));
-        let old = sys::open_pin(&place).ok();
+        let old = self.open(name).ok();
         // A crash may have left one.
         let _ = fs::remove_file(&beside);
         link.pin(&beside)?;

@@ -3,6 +3,7 @@
 use std::{
     ffi::CString,
     io, mem,
+    net::IpAddr,
     os::{
         fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -10,7 +11,7 @@ use std::{
     path::Path,
 };
 
-use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_link_info};
+use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_insn, bpf_link_info, bpf_prog_type};
 use libc::c_long;
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -45,6 +46,81 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
         Ok(OwnedFd::from_raw_fd(
             bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])? as i32,
         ))
+    }
+}
+
+/// Pins an eBPF object.
+pub fn pin(object: &OwnedFd, path: &Path) -> io::Result<()> {
+    #[repr(C)]
+    struct Attributes(u64, i32, u32);
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut attributes = Attributes(path.as_ptr() as u64, object.as_raw_fd(), 0);
+    // SAFETY: the name outlives the call.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }.map(drop)
+}
+
+/// Passes a netfilter program through the verifier. Its `name` has at most 15 bytes.
+pub fn load_netfilter_program(name: &str, instructions: &[bpf_insn]) -> io::Result<OwnedFd> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Attributes {
+        kind: u32,
+        count: u32,
+        instructions: u64,
+        licence: u64,
+        log_and_flags: [u32; 6],
+        name: [u8; 16],
+        interface: u32,
+        hook: u32,
+    }
+    let mut attributes = Attributes {
+        kind: bpf_prog_type::BPF_PROG_TYPE_NETFILTER as u32,
+        count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        licence: c"Dual MIT/GPL".as_ptr() as u64,
+        hook: bpf_attach_type::BPF_NETFILTER as u32,
+        ..Attributes::default()
+    };
+    attributes.name[..name.len()].copy_from_slice(name.as_bytes());
+    // SAFETY: the instructions outlive the call, whose result is a new descriptor.
+    unsafe {
+        let loaded = bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes)?;
+        Ok(OwnedFd::from_raw_fd(loaded as i32))
+    }
+}
+
+/// Runs a netfilter program on the packets that this network namespace forwards, of the family of `address`.
+pub fn link_to_forward_hook(
+    program: &OwnedFd,
+    address: IpAddr,
+    priority: i32,
+) -> io::Result<OwnedFd> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Attributes {
+        program: i32,
+        target: i32,
+        kind: u32,
+        flags: u32,
+        family: i32,
+        hook: i32,
+        priority: i32,
+    }
+    let mut attributes = Attributes {
+        program: program.as_raw_fd(),
+        kind: bpf_attach_type::BPF_NETFILTER as u32,
+        family: match address {
+            IpAddr::V4(_) => libc::NFPROTO_IPV4,
+            IpAddr::V6(_) => libc::NFPROTO_IPV6,
+        },
+        hook: libc::NF_INET_FORWARD,
+        priority,
+        ..Attributes::default()
+    };
+    // SAFETY: the record holds no pointer, and the result is a new descriptor.
+    unsafe {
+        let link = bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes)?;
+        Ok(OwnedFd::from_raw_fd(link as i32))
     }
 }
 

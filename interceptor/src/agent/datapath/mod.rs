@@ -5,6 +5,7 @@
 mod access;
 pub mod boot_guard;
 pub mod detach;
+mod forwarding;
 mod lock;
 pub mod owner;
 mod reconciler;

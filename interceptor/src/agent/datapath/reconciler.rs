@@ -8,12 +8,12 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::{Kernel, access::AccessList, boot_guard};
+use super::{Kernel, access::AccessList, boot_guard, forwarding::ForwardGuard};
 use crate::{
     broker::PodResolver,
     formats::report::Mode,
     identity::{NodeDaemons, PodCgroup},
-    kernel::{CgroupId, Hooks, Pins, boot_block, rules, uplinks::Uplinks, wire::WirePrograms},
+    kernel::{CgroupId, Hooks, Pins, boot_block, uplinks::Uplinks, wire::WirePrograms},
     settings::AgentFlags,
     support::metrics,
 };
@@ -23,6 +23,7 @@ pub struct Reconciler {
     kernel: Kernel,
     hooks: Hooks,
     uplinks: Uplinks,
+    forwarding: ForwardGuard,
     access: AccessList,
     flags: Arc<AgentFlags>,
     /// `None` until it is first needed.
@@ -30,8 +31,6 @@ pub struct Reconciler {
     mode: Mode,
     /// Once the state has been as it should be, any difference is a repair.
     settled: bool,
-    /// This agent has added the routing rules, and keeps them from then on.
-    keeps_rules: bool,
 }
 
 impl Reconciler {
@@ -41,9 +40,11 @@ impl Reconciler {
         hooks: Hooks,
         resolver: Arc<PodResolver>,
     ) -> Result<Self> {
+        let pins = Pins::at(&flags.on_node.bpf_mount)?;
         Ok(Self {
             hooks,
-            uplinks: Uplinks::new(Pins::at(&flags.on_node.bpf_mount)?, flags.uplink_guard),
+            uplinks: Uplinks::new(pins.clone(), flags.uplink_guard),
+            forwarding: ForwardGuard::new(pins),
             access: AccessList {
                 kernel: kernel.clone(),
                 resolver,
@@ -60,7 +61,6 @@ impl Reconciler {
             wire_programs: None,
             mode: Mode::Standby,
             settled: false,
-            keeps_rules: false,
         })
     }
 
@@ -74,9 +74,9 @@ impl Reconciler {
 
     /// Goes on to `mode`. A layer that cannot go up is left for the next check to report.
     pub fn enter(&mut self, mode: Mode) -> Result<()> {
-        // The rules go first: a crash in between then leaves the node active, and it tries again.
+        // This goes first: a crash in between then leaves the node active, and it tries again.
         if mode == Mode::Standby {
-            self.open_forwarding()?;
+            self.forwarding.open()?;
         }
         self.mode = mode;
         self.settled = false;
@@ -131,7 +131,7 @@ impl Reconciler {
         }
         // It may have run at this boot, and only its file says that what it added is ours to remove.
         if self.mode == Mode::Standby && boot_guard::is_in_place() {
-            self.open_forwarding()?;
+            self.forwarding.open()?;
         }
         boot_guard::remove().map(drop)
     }
@@ -165,27 +165,14 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Adds the routing rules, unless they would be the node's first and the uplinks' guard is enough.
     fn guard_forwarding(&mut self) -> Result<()> {
         if self.mode == Mode::Standby {
             return Ok(());
         }
-        if !self.settled {
-            let _told_by_its_own_check = self.guard_uplinks();
-        }
-        if self.keeps_rules {
-            self.count("rule", rules::install()?);
-        } else if !self.uplinks.covers_every_way() || rules::node_has_any().unwrap_or(true) {
-            rules::install()?;
-            self.keeps_rules = true;
-        }
+        let missing = self.forwarding.close()?;
+        self.count("hook", missing.hooks);
+        self.count("rule", missing.rules);
         Ok(())
-    }
-
-    fn open_forwarding(&mut self) -> Result<()> {
-        self.keeps_rules = false;
-        rules::remove()?;
-        boot_block::remove().map(drop)
     }
 
     fn count(&self, what: &str, changed: usize) {

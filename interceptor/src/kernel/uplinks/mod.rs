@@ -10,7 +10,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 pub use self::routes::NetworkChanges;
 use super::{
-    Pins, interfaces,
+    Pins, forward_hook, interfaces,
     netlink::Netlink,
     tc::{
         self,
@@ -31,8 +31,6 @@ pub struct Uplinks {
     guarded: BTreeMap<u32, String>,
     /// Whether what an earlier agent attached in another way has been removed.
     tidied: bool,
-    /// Whether each way to a metadata address had the guard at the last check.
-    covers_every_way: bool,
 }
 
 impl Uplinks {
@@ -42,18 +40,12 @@ impl Uplinks {
             guard: tc::possible(wanted),
             guarded: BTreeMap::new(),
             tidied: false,
-            covers_every_way: false,
         }
     }
 
     /// The names of the interfaces that are guarded.
     pub fn guarded(&self) -> Vec<String> {
         self.guarded.values().cloned().collect()
-    }
-
-    /// Whether no forwarded packet can leave for a metadata address unseen. One can by a tunnel.
-    pub fn covers_every_way(&self) -> bool {
-        self.covers_every_way
     }
 
     /// Forgets what it has done, since another agent has been in charge.
@@ -64,7 +56,6 @@ impl Uplinks {
 
     /// Guards every uplink, and counts those that had lost their guard. One that fails stops no other.
     pub fn attach(&mut self, program: &mut SchedClassifier) -> Result<usize> {
-        self.covers_every_way = false;
         let netlink = Netlink::open(NETLINK_ROUTE)?;
         let interfaces = interfaces::ethernet(&netlink).context("listing the node's interfaces")?;
         let uplinks =
@@ -98,14 +89,11 @@ impl Uplinks {
             }
         }
         outcome?;
-        self.covers_every_way = self.guard != Attachment::Off
-            && uplinks.iter().all(|index| self.guarded.contains_key(index));
-        self.pins.remove_unless(PIN_PREFIX, |index| {
-            self.guard == Attachment::Auto
-                && index
-                    .parse()
-                    .is_ok_and(|index| self.guarded.contains_key(&index))
-        })?;
+        self.pins
+            .remove_unless(PIN_PREFIX, |index| match index.parse() {
+                Ok(index) => self.guard == Attachment::Auto && self.guarded.contains_key(&index),
+                Err(_) => forward_hook::is_its_pin(&format!("{PIN_PREFIX}{index}")),
+            })?;
         if !self.tidied && self.guard != Attachment::Filter {
             remove_filters()?;
         }

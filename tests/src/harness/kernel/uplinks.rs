@@ -102,7 +102,7 @@ fn guards(flags: &str) -> Result<()> {
     // CNIs remove other people's filters, or the whole qdisc.
     let repairs = || agent::metric(r#"interceptor_repairs_total{what="uplink"}"#);
     sh(&format!(
-        "tc qdisc delete dev eth0 clsact || bpftool link detach pinned {PINS}/v1/links/uplink_*"
+        "tc qdisc delete dev eth0 clsact || bpftool link detach pinned {PINS}/v1/links/uplink_[0-9]*"
     ))?;
     until(10, || Ok(repairs()? == 1.0))?;
     assert!(all_closed()?);
@@ -124,32 +124,41 @@ pub fn without_rules() -> Result<()> {
     let spec = pod("shop/sandboxed");
     let sandbox = rig.run_in("system.slice/sandbox.service", &spec, spec.known_as(""))?;
     rig.wire(&sandbox, 2)?;
-    until(10, || Ok(sandbox.open_routes().len() == 7))?;
-    let agent = launch("").start()?;
-    assert_eq!(agent::rules()?, 0);
-    drop(agent);
-    assert_eq!(sandbox.open_routes(), [""; 0]);
+    let all_open = || Ok(sandbox.open_routes().len() == 7);
+    until(10, all_open)?;
+    let has_forward_hook =
+        sh("bpftool btf dump file /sys/kernel/btf/vmlinux | grep -c \"STRUCT 'bpf_nf_link'\"")
+            .is_ok();
 
-    // Like a tunnel, it is no Ethernet interface, and it needs no module.
-    let tunnel = "ip route add 169.254.0.0/16 dev lo table 9";
-    for (flags, change, undo) in [
-        ("--uplink-guard=off", "", ""),
-        ("", tunnel, "ip route flush table 9"),
-        ("", "ip rule add priority 512 to 10.0.0.1 lookup main", ""),
-    ] {
-        sh("ip -4 rule flush to 169.254.169.254; ip -6 rule flush to fd00:ec2::254")?;
-        let agent = launch(flags).start()?;
-        sh(change)?;
-        until(10, || Ok(agent::rules()? == 6))?;
+    // No interface has a guard, as one that appears while no agent runs has none.
+    let unguarded = || launch("--uplink-guard=off").start();
+    let running = unguarded()?;
+    assert_eq!(agent::rules()?, if has_forward_hook { 0 } else { 6 });
+    assert_eq!(sandbox.open_routes(), [""; 0]);
+    assert_eq!(Dial::default().fetch()?.role, NODE_ROLE);
+    if has_forward_hook {
+        let repairs = || agent::metric(r#"interceptor_repairs_total{what="hook"}"#);
+        sh(&format!(
+            "bpftool link detach pinned {PINS}/v1/links/uplink_any4"
+        ))?;
+        until(10, || Ok(repairs()? == 1.0))?;
+        sh(&format!("rm {PINS}/v1/links/uplink_any6"))?;
         assert_eq!(sandbox.open_routes(), [""; 0]);
-        assert_eq!(
-            agent::metric(r#"interceptor_repairs_total{what="rule"}"#)?,
-            0.0
-        );
-        drop(agent);
-        sh(undo)?;
+        until(10, || Ok(repairs()? == 2.0))?;
     }
-    Ok(())
+    drop(running);
+    assert_eq!(sandbox.open_routes(), [""; 0], "it outlives the agent");
+
+    let running = unguarded()?;
+    assert_eq!(agent::rules()?, if has_forward_hook { 0 } else { 6 });
+    sh("ip rule add priority 512 to 10.0.0.1 lookup main")?;
+    until(10, || Ok(agent::rules()? == 6))?;
+    assert_eq!(sandbox.open_routes(), [""; 0]);
+    let repairs = agent::metric(r#"interceptor_repairs_total{what="rule"}"#)?;
+    assert_eq!(repairs, 0.0);
+    drop(running);
+    process::run(&mut agent::cli("detach"))?;
+    until(10, all_open)
 }
 
 /// It has a routing table of its own, as the VPC CNI gives each interface.

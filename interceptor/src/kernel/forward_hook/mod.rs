@@ -1,0 +1,91 @@
+//! A program at netfilter's forward hook, which drops every forwarded packet to a metadata address.
+//!
+//! It does the job of the routing [`rules`](super::rules), for any interface and with no agent running,
+//! and leaves the node its fast route lookup. It needs Linux 6.4, and adds no iptables or nftables rule.
+
+mod program;
+
+use std::{io, net::IpAddr, os::fd::OwnedFd};
+
+use anyhow::{Context, Result};
+use interceptor_ebpf::{METADATA_V4, METADATA_V6};
+
+use super::{Pins, sys};
+
+/// Named like an uplink's, so that any release takes them away with those.
+const PINS: [(&str, IpAddr); 2] = [
+    ("uplink_any4", IpAddr::V4(METADATA_V4)),
+    ("uplink_any6", IpAddr::V6(METADATA_V6)),
+];
+/// Before iptables' first table. No two programs can have the same.
+const PRIORITY: i32 = -611;
+
+/// The hook, for both IP families.
+pub struct ForwardHook {
+    pins: Pins,
+    families: Vec<Family>,
+}
+
+struct Family {
+    pin: &'static str,
+    address: IpAddr,
+    program: OwnedFd,
+    /// Held open, so that the hook outlasts the removal of its pin.
+    link: Option<OwnedFd>,
+}
+
+impl ForwardHook {
+    /// Fails if this kernel cannot have it. Attaches nothing.
+    pub fn load(pins: Pins) -> Result<Self> {
+        let packet_reader = program::find_packet_reader()?;
+        let load = |(pin, address)| {
+            let instructions = program::dropping(address, packet_reader);
+            let program = sys::load_netfilter_program("forward", &instructions)
+                .context("the kernel refused the forward hook's program")?;
+            anyhow::Ok(Family {
+                pin,
+                address,
+                program,
+                link: None,
+            })
+        };
+        let families = PINS.into_iter().map(load).collect::<Result<_>>()?;
+        Ok(Self { pins, families })
+    }
+
+    /// Attaches it for each family that lacks it, and counts those.
+    pub fn attach(&mut self) -> Result<usize> {
+        let attach = |family: &mut Family| family.attach(&self.pins).map(usize::from);
+        self.families.iter_mut().map(attach).sum()
+    }
+}
+
+impl Family {
+    /// Tells whether it or its pin was missing. A link does not say if it was detached, so this tries to make another.
+    fn attach(&mut self, pins: &Pins) -> Result<bool> {
+        let link = match sys::link_to_forward_hook(&self.program, self.address, PRIORITY) {
+            Ok(link) => link,
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                if let Ok(pinned) = pins.open(self.pin) {
+                    self.link = Some(pinned);
+                    return Ok(false);
+                }
+                let unpinned = self.link.take();
+                unpinned.context("another hook has our priority")?
+            }
+            Err(error) => return Err(error).context("attaching the forward hook"),
+        };
+        pins.put(self.pin, self.link.insert(link))?;
+        Ok(true)
+    }
+}
+
+/// Takes it away, and tells whether it was there.
+pub fn remove(pins: &Pins) -> Result<bool> {
+    Ok(pins.remove_unless("", |name| !is_its_pin(name))? > 0)
+}
+
+/// Whether a pinned link of this name is the hook's.
+pub(super) fn is_its_pin(name: &str) -> bool {
+    PINS.iter().any(|(pin, _)| *pin == name)
+}

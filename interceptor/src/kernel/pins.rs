@@ -85,6 +85,12 @@ impl Pins {
             .ok()
     }
 
+    /// The program that a pinned link runs.
+    pub(super) fn program_of(&self, name: &str) -> Option<OwnedFd> {
+        let (id, _) = self.target(name)?;
+        sys::open_program(id).ok()
+    }
+
     /// Pins `link` in the place of the one before it, which runs until the new one is safe.
     pub(super) fn replace(&self, name: &str, link: FdLink) -> Result<()> {
         let place = self.link(name);

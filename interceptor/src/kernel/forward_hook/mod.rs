@@ -5,18 +5,17 @@
 
 mod program;
 
-use std::{io, net::IpAddr, os::fd::OwnedFd};
+use std::{cell::LazyCell, io, net::IpAddr, os::fd::OwnedFd};
 
 use anyhow::{Context, Result};
 use interceptor_ebpf::{METADATA_V4, METADATA_V6};
 
 use super::{Pins, sys};
 
-/// Named like an uplink's, so that any release takes them away with those.
-const PINS: [(&str, IpAddr); 2] = [
-    ("uplink_any4", IpAddr::V4(METADATA_V4)),
-    ("uplink_any6", IpAddr::V6(METADATA_V6)),
-];
+/// It begins like an uplink's, so that an older release takes the hook away when it stands by.
+const PIN_PREFIX: &str = "uplink_any";
+/// Each address, with the end of its pin's name.
+const FAMILIES: [(u8, IpAddr); 2] = [(4, IpAddr::V4(METADATA_V4)), (6, IpAddr::V6(METADATA_V6))];
 /// Before iptables' first table. No two programs can have the same.
 const PRIORITY: i32 = -611;
 
@@ -27,7 +26,7 @@ pub struct ForwardHook {
 }
 
 struct Family {
-    pin: &'static str,
+    pin: String,
     address: IpAddr,
     program: OwnedFd,
     /// Held open, so that the hook outlasts the removal of its pin.
@@ -37,11 +36,19 @@ struct Family {
 impl ForwardHook {
     /// Fails if this kernel cannot have it. Attaches nothing.
     pub fn load(pins: Pins) -> Result<Self> {
-        let packet_reader = program::find_packet_reader()?;
-        let load = |(pin, address)| {
-            let instructions = program::dropping(address, packet_reader);
-            let program = sys::load_netfilter_program("forward", &instructions)
-                .context("the kernel refused the forward hook's program")?;
+        let packet_reader = LazyCell::new(program::find_packet_reader);
+        let load = |(version, address)| {
+            let pin = format!("{PIN_PREFIX}{version}");
+            // Reading the kernel's types is slow, so an earlier agent's program is kept.
+            let program = match pins.program_of(&pin) {
+                Some(program) => program,
+                None => {
+                    let reader =
+                        packet_reader.context("netfilter programs cannot read packets here")?;
+                    sys::load_netfilter_program("forward", &program::dropping(address, reader))
+                        .context("the kernel refused the forward hook's program")?
+                }
+            };
             anyhow::Ok(Family {
                 pin,
                 address,
@@ -49,7 +56,7 @@ impl ForwardHook {
                 link: None,
             })
         };
-        let families = PINS.into_iter().map(load).collect::<Result<_>>()?;
+        let families = FAMILIES.into_iter().map(load).collect::<Result<_>>()?;
         Ok(Self { pins, families })
     }
 
@@ -66,7 +73,7 @@ impl Family {
         let link = match sys::link_to_forward_hook(&self.program, self.address, PRIORITY) {
             Ok(link) => link,
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                if let Ok(pinned) = pins.open(self.pin) {
+                if let Ok(pinned) = pins.open(&self.pin) {
                     self.link = Some(pinned);
                     return Ok(false);
                 }
@@ -75,17 +82,12 @@ impl Family {
             }
             Err(error) => return Err(error).context("attaching the forward hook"),
         };
-        pins.put(self.pin, self.link.insert(link))?;
+        pins.put(&self.pin, self.link.insert(link))?;
         Ok(true)
     }
 }
 
-/// Takes it away, and tells whether it was there.
-pub fn remove(pins: &Pins) -> Result<bool> {
-    Ok(pins.remove_unless("", |name| !is_its_pin(name))? > 0)
-}
-
-/// Whether a pinned link of this name is the hook's.
-pub(super) fn is_its_pin(name: &str) -> bool {
-    PINS.iter().any(|(pin, _)| *pin == name)
+/// Takes it away, if it is there.
+pub fn remove(pins: &Pins) -> Result<()> {
+    pins.remove_unless(PIN_PREFIX, |_| false).map(drop)
 }

@@ -8,7 +8,6 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
 use aya::{Btf, sys::BpfHelper};
 use aya_obj::{
     btf::BtfKind,
@@ -31,10 +30,11 @@ const PACKET: i16 = -16;
 const DESTINATION: i16 = -32;
 
 /// The number by which this kernel knows the function that opens a packet for reading.
-pub fn find_packet_reader() -> Result<u32> {
-    Btf::from_sys_fs()
-        .and_then(|types| types.id_by_type_name_kind("bpf_dynptr_from_skb", BtfKind::Func))
-        .context("a netfilter program cannot read packets on this kernel")
+pub fn find_packet_reader() -> Option<u32> {
+    let types = Btf::from_sys_fs().ok()?;
+    types
+        .id_by_type_name_kind("bpf_dynptr_from_skb", BtfKind::Func)
+        .ok()
 }
 
 /// Drops the packets to `address`, and accepts all others of its family.

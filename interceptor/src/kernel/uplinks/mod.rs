@@ -10,7 +10,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 pub use self::routes::NetworkChanges;
 use super::{
-    Pins, forward_hook, interfaces,
+    Pins, interfaces,
     netlink::Netlink,
     tc::{
         self,
@@ -89,11 +89,9 @@ impl Uplinks {
             }
         }
         outcome?;
-        self.pins
-            .remove_unless(PIN_PREFIX, |index| match index.parse() {
-                Ok(index) => self.guard == Attachment::Auto && self.guarded.contains_key(&index),
-                Err(_) => forward_hook::is_its_pin(&format!("{PIN_PREFIX}{index}")),
-            })?;
+        remove_links(&self.pins, |index| {
+            self.guard == Attachment::Auto && self.guarded.contains_key(&index)
+        })?;
         if !self.tidied && self.guard != Attachment::Filter {
             remove_filters()?;
         }
@@ -114,7 +112,12 @@ impl Uplinks {
 
 /// Takes the guard off every interface, however it was attached, and counts them.
 pub fn remove_all(pins: Option<&Pins>) -> Result<usize> {
-    Ok(pins.map_or(Ok(0), |pins| pins.remove_unless(PIN_PREFIX, |_| false))? + remove_filters()?)
+    Ok(pins.map_or(Ok(0), |pins| remove_links(pins, |_| false))? + remove_filters()?)
+}
+
+/// The forward hook's pins have the same prefix, and no index.
+fn remove_links(pins: &Pins, is_kept: impl Fn(u32) -> bool) -> Result<usize> {
+    pins.remove_unless(PIN_PREFIX, |index| index.parse().ok().is_none_or(&is_kept))
 }
 
 fn remove_filters() -> Result<usize> {

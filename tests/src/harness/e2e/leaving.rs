@@ -130,7 +130,7 @@ pub fn uninstall() -> Result<()> {
     cluster.control_plane.lock().kill_api();
     has(
         process::run(&mut agent::cli("detach"))?,
-        &["Removed 4 links and 0 rules"],
+        &[agent::removal_of_all()?],
     )?;
     throughout(8, || {
         ensure!(agent::traces()?.is_empty() && app.leaks(), "it came back");

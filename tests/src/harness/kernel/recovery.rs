@@ -108,7 +108,7 @@ pub fn frozen_detach() -> Result<()> {
         process::signal(id, Signal::STOP)?;
         has(
             process::run(&mut agent::cli("detach"))?,
-            &["Removed 4 links"],
+            &[agent::removal_of_all()?],
         )?;
         if flags.is_empty() {
             process::signal(id, Signal::CONT)?;

@@ -126,9 +126,7 @@ pub fn without_rules() -> Result<()> {
     rig.wire(&sandbox, 2)?;
     let all_open = || Ok(sandbox.open_routes().len() == 7);
     until(10, all_open)?;
-    let has_forward_hook =
-        sh("bpftool btf dump file /sys/kernel/btf/vmlinux | grep -c \"STRUCT 'bpf_nf_link'\"")
-            .is_ok();
+    let has_forward_hook = agent::can_hook_forwarding()?;
 
     // No interface has a guard, as one that appears while no agent runs has none.
     let unguarded = || launch("--uplink-guard=off").start();

@@ -112,6 +112,20 @@ pub fn rules() -> Result<usize> {
         .count())
 }
 
+/// Whether this kernel has netfilter programs, which take the place of those rules.
+pub fn can_hook_forwarding() -> Result<bool> {
+    let types = std::fs::read("/sys/kernel/btf/vmlinux")?;
+    Ok(memchr::memmem::find(&types, b"\0bpf_nf_link\0").is_some())
+}
+
+/// What `detach` says of an active node that has no rules of its own.
+pub fn removal_of_all() -> Result<&'static str> {
+    Ok(match can_hook_forwarding()? {
+        true => "Removed 6 links and 0 rules",
+        false => "Removed 4 links and 6 rules",
+    })
+}
+
 /// How many addresses a boot guard is blocking.
 pub fn boot_blocks() -> Result<usize> {
     // It fails where the kernel cannot load that module, and so has none.

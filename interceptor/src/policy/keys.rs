@@ -43,19 +43,49 @@ const MOST_SLIPS: usize = 4;
 
 /// What is read of pods and namespaces. Everything else is dropped as it arrives.
 pub struct Keys {
-    annotations: Vec<(String, BatchComparator<u8>)>,
+    annotations: Vec<KnownKey>,
     /// Access rules add to these two while the process runs.
     pod_labels: RwLock<BTreeSet<String>>,
     namespace_labels: RwLock<BTreeSet<String>>,
 }
+
+/// An annotation's key, ready to be compared with the thousands that a pod can have.
+struct KnownKey {
+    key: String,
+    whole: BatchComparator<u8>,
+    /// In lower case, with its slash.
+    domain: String,
+    /// What follows the domain.
+    name: BatchComparator<u8>,
+}
+
+impl KnownKey {
+    fn new(key: &str) -> Self {
+        let lower = key.to_ascii_lowercase();
+        let (domain, name) = lower.split_at(lower.find('/').map_or(0, |slash| slash + 1));
+        Self {
+            key: key.into(),
+            whole: BatchComparator::new(lower.bytes()),
+            domain: domain.into(),
+            name: BatchComparator::new(name.bytes()),
+        }
+    }
+
+    /// How many slips of the hand lie between it and `other`, which is in lower case.
+    fn slips_to(&self, other: &str) -> usize {
+        match other.strip_prefix(&self.domain) {
+            Some(name) => self.name.distance(name.bytes()),
+            None => self.whole.distance(other.bytes()),
+        }
+    }
+}
+
 impl Keys {
     /// Ours, with the three annotations that flags can rename, and the labels that exemptions name.
     pub fn new(renamable: [&str; 3], labels: Vec<String>) -> Self {
         let fixed = [PERMITTED, SESSION_NAME, IRSA_ROLE, IRSA_AUDIENCE];
         let all = renamable.into_iter().chain(NARROWING).chain(fixed);
-        let annotations = all
-            .map(|key| (key.into(), BatchComparator::new(key.to_lowercase().bytes())))
-            .collect();
+        let annotations = all.map(KnownKey::new).collect();
         Self {
             annotations,
             pod_labels: BTreeSet::from_iter(labels).into(),
@@ -84,7 +114,7 @@ impl Keys {
 
     /// Whether a decision reads this very annotation.
     pub fn is_read(&self, key: &str) -> bool {
-        self.annotations.iter().any(|(known, _)| known == key)
+        self.annotations.iter().any(|known| known.key == key)
     }
 
     /// The key that `key` was probably meant to be.
@@ -103,9 +133,8 @@ impl Keys {
         let candidates = self
             .annotations
             .iter()
-            .filter(|(known, _)| could_be_meant(known));
-        let slips = candidates
-            .map(|(known, comparator)| (comparator.distance(lower.bytes()), known.as_str()));
+            .filter(|known| could_be_meant(&known.key));
+        let slips = candidates.map(|known| (known.slips_to(&lower), known.key.as_str()));
         slips
             .filter(|&(slips, _)| slips <= MOST_SLIPS)
             .min_by_key(|&(slips, _)| slips)
@@ -118,8 +147,8 @@ impl Keys {
         let mut parts = key.strip_suffix("/role")?.split('.');
         let is_of_aws =
             parts.any(|part| part == "iam" || part == "aws" || part.starts_with("amazon"));
-        let (role_key, _) = self.annotations.first()?;
-        is_of_aws.then_some(role_key)
+        let role = self.annotations.first()?;
+        is_of_aws.then_some(&role.key)
     }
 
     /// The first of the pod's annotations that was meant to narrow the role, and what it should be.

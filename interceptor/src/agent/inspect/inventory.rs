@@ -1,7 +1,7 @@
 //! This node's workloads: what each has called, what it gets, and what it would need.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
 };
 
@@ -35,8 +35,10 @@ impl Inspector {
             pods.push(entry.pod.clone());
         }
         let early = self.early_add_ons();
+        let server = self.server_of_address();
         let describe = |(last, calls, running): (Pod, Calls, Vec<Arc<Pod>>)| {
             let mut workload = self.describe(&last, calls, &nodes_role);
+            workload.sources = sources(&workload, &last, &running, server);
             self.add_running(&mut workload, &running, &early);
             workload
         };
@@ -70,11 +72,6 @@ impl Inspector {
         if running.is_empty() {
             return;
         }
-        let source = |pod: &Arc<Pod>| {
-            CredentialSource::own(pod).unwrap_or_else(|| self.source_at_address(workload))
-        };
-        let sources = running.iter().map(source).collect();
-        workload.sources = sources;
         workload.pods = running.len();
         let entries = running
             .iter()
@@ -100,15 +97,9 @@ impl Inspector {
         has_asked == Some(true)
     }
 
-    /// What a pod that brings no credentials finds at the metadata address.
-    fn source_at_address(&self, workload: &Workload) -> CredentialSource {
-        let gets_none = workload
-            .roles_now
-            .iter()
-            .all(|role| *role == Decision::NoRole.to_string());
+    /// Who answers pods at the metadata address.
+    fn server_of_address(&self) -> CredentialSource {
         match self.mode() {
-            _ if gets_none => CredentialSource::None,
-            _ if workload.roles_now.contains(Decision::NODE_ROLE) => CredentialSource::Node,
             Mode::Standby if self.observer.sees_previous_tool() => CredentialSource::PreviousTool,
             Mode::Standby => CredentialSource::Node,
             Mode::Draining | Mode::Active => CredentialSource::Interceptor,
@@ -180,8 +171,6 @@ impl Inspector {
             Mode::Standby => fetched.iter().map(|&name| name.into()).collect(),
             _ => [would_get.clone()].into(),
         };
-        workload.sources =
-            [CredentialSource::own(pod).unwrap_or(self.source_at_address(&workload))].into();
         let for_all = self.flags.imds.allow_list();
         for item in calls.keys() {
             let path = usage::metadata_path(item);
@@ -207,6 +196,29 @@ impl Inspector {
             ..workload
         }
     }
+}
+
+/// Where its pods get their credentials. The `last` one is among the `running`, if any run.
+fn sources(
+    workload: &Workload,
+    last: &Pod,
+    running: &[Arc<Pod>],
+    server: CredentialSource,
+) -> BTreeSet<CredentialSource> {
+    let roles = &workload.roles_now;
+    let at_address = if roles
+        .iter()
+        .all(|role| *role == Decision::NoRole.to_string())
+    {
+        CredentialSource::None
+    } else if roles.contains(Decision::NODE_ROLE) {
+        CredentialSource::Node
+    } else {
+        server
+    };
+    let pods = running.iter().map(Arc::as_ref).chain([last]);
+    pods.map(|pod| CredentialSource::own(pod).unwrap_or(at_address))
+        .collect()
 }
 
 fn sts_answer(lease: &Lease) -> Option<StsAnswer> {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
-use super::{Slot, State};
+use super::{Doubt, Slot, State};
 use crate::{
     model::{Failure, FailureKind, Request, Session},
     support::metrics,
@@ -94,25 +94,16 @@ impl Lease {
     /// Has the session fetched again now. It is served meanwhile, and ends only if the source says no.
     pub fn confirm(&self) {
         let shared = &self.0.shared;
-        shared.state.send_modify(|state| {
-            state.is_doubted = true;
-            state
-                .held
-                .iter_mut()
-                .for_each(|held| held.renew_with = Duration::MAX)
-        });
+        shared
+            .state
+            .send_modify(|state| state.doubt = Doubt::Raised);
         shared.wanted.notify_one();
     }
 
     /// Drops the session, and has it fetched again.
     pub(super) fn flush(&self) {
         let shared = &self.0.shared;
-        shared.state.send_replace(State {
-            held: None,
-            failure: None,
-            on_demand: Instant::now(),
-            is_doubted: false,
-        });
+        shared.state.send_replace(State::new(None));
         shared.wanted.notify_one();
         self.0.cache.changed.send_replace(());
     }

@@ -23,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::lease::Lease;
 use self::{
-    state::{Held, MARGIN, Next, State},
+    state::{Doubt, Held, MARGIN, Next, State},
     turns::Turns,
 };
 use crate::{
@@ -88,25 +88,19 @@ impl Cache {
         namespace: &str,
         delay: Duration,
     ) -> Lease {
-        self.slot(request, Some(namespace), None, delay)
+        self.slot(request, Some(namespace), State::new(None), delay)
     }
 
     /// Takes a session from the checkpoint, unless the one that is held lasts longer, or the server has refused it.
     pub fn restore(self: &Arc<Self>, request: &Arc<Request>, session: Session) -> Lease {
-        let lease = self.slot(
-            request,
-            None,
-            Some(Held::new(session.clone(), &*self.source)),
-            Duration::ZERO,
-        );
+        let held = || Held::new(session.clone(), &*self.source);
+        let lease = self.slot(request, None, State::new(Some(held())), Duration::ZERO);
         let is_held = lease
             .session()
             .is_some_and(|held| held.access_key_id == session.access_key_id);
         // STS counts whole seconds, so a flushed session can expire together with its replacement.
         if !is_held && !lease.is_refused() && lease.expiry() <= Some(session.expires) {
-            lease.0.shared.state.send_modify(|state| {
-                state.succeeded(Held::new(session, &*self.source));
-            });
+            lease.0.shared.state.send_modify(|state| state.hold(held()));
         }
         lease
     }
@@ -118,16 +112,11 @@ impl Cache {
         namespace: &str,
         session: Session,
     ) -> Lease {
-        let due = Held {
-            renew_with: Duration::MAX,
-            ..Held::new(session, &*self.source)
+        let doubted = State {
+            doubt: Doubt::Raised,
+            ..State::new(Some(Held::new(session, &*self.source)))
         };
-        self.slot(
-            request,
-            Some(namespace),
-            Some(due),
-            UNTIL_CONFIRMED.after(1),
-        )
+        self.slot(request, Some(namespace), doubted, UNTIL_CONFIRMED.after(1))
     }
 
     /// Where its sessions come from.
@@ -139,7 +128,7 @@ impl Cache {
         self: &Arc<Self>,
         request: &Arc<Request>,
         namespace: Option<&str>,
-        held: Option<Held>,
+        first: State,
         delay: Duration,
     ) -> Lease {
         let mut slots = self.slots.lock();
@@ -147,14 +136,8 @@ impl Cache {
             slot.shared.belongs_to(namespace);
             return Lease(slot);
         }
-        let state = watch::Sender::new(State {
-            held,
-            failure: None,
-            on_demand: Instant::now(),
-            is_doubted: false,
-        });
         let shared = Arc::new(Shared {
-            state,
+            state: watch::Sender::new(first),
             wanted: Notify::new(),
             namespace: OnceLock::new(),
         });
@@ -231,9 +214,7 @@ impl Cache {
                 () = shared.wanted() => {}
             }
             let namespace = shared.namespace.get().map_or("", String::as_str);
-            shared
-                .state
-                .send_if_modified(|state| std::mem::take(&mut state.is_doubted));
+            shared.state.send_modify(State::asking);
             let outcome = self.turns.take(namespace, self.fetch(&request)).await;
             shared.state.send_modify(|state| {
                 let next = match outcome {

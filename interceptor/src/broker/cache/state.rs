@@ -30,8 +30,16 @@ pub struct State {
     pub failure: Option<(Failure, Timestamp)>,
     /// When a caller may next cause an attempt.
     pub on_demand: Instant,
-    /// The source may have changed its mind since the last attempt began.
-    pub is_doubted: bool,
+    pub doubt: Doubt,
+}
+
+/// Whether the source may have changed its mind. Until it has answered, the session is due.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doubt {
+    None,
+    /// An attempt that is under way began too early to answer it.
+    Raised,
+    Asked,
 }
 
 /// When a session is fetched again.
@@ -44,8 +52,8 @@ pub enum Next {
 /// A session, with its expiry on both clocks: it is over when either says so.
 pub struct Held {
     pub session: Arc<Session>,
-    pub deadline: Instant,
-    pub renew_with: Duration,
+    deadline: Instant,
+    renew_with: Duration,
 }
 
 impl Held {
@@ -73,6 +81,23 @@ impl Held {
 }
 
 impl State {
+    /// Before any attempt.
+    pub fn new(held: Option<Held>) -> Self {
+        Self {
+            held,
+            failure: None,
+            on_demand: Instant::now(),
+            doubt: Doubt::None,
+        }
+    }
+
+    /// An attempt begins.
+    pub fn asking(&mut self) {
+        if self.doubt == Doubt::Raised {
+            self.doubt = Doubt::Asked;
+        }
+    }
+
     /// The session, unless it is about to expire.
     pub fn valid(&self) -> Option<Arc<Session>> {
         self.held
@@ -81,14 +106,19 @@ impl State {
             .map(|held| held.session.clone())
     }
 
-    /// Takes the outcome of an attempt.
-    pub fn succeeded(&mut self, mut held: Held) -> Next {
-        if self.is_doubted {
-            held.renew_with = Duration::MAX;
-        }
-        debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
+    /// Serves this session from now on.
+    pub fn hold(&mut self, held: Held) {
         self.held = Some(held);
         self.failure = None;
+    }
+
+    /// Takes the outcome of an attempt.
+    pub fn succeeded(&mut self, held: Held) -> Next {
+        debug!(role = %held.session.role, expires = %held.session.expires, "fetched a session");
+        self.hold(held);
+        if self.doubt == Doubt::Asked {
+            self.doubt = Doubt::None;
+        }
         // A server that cannot reach STS answers with the session that is due already.
         if self.until_renewal().is_zero() {
             Next::Retry(AFTER_DENIAL)
@@ -122,8 +152,9 @@ impl State {
 
     /// Zero if it is due, or there is no session.
     pub fn until_renewal(&self) -> Duration {
-        self.held.as_ref().map_or(Duration::ZERO, |held| {
-            held.left().saturating_sub(held.renew_with)
-        })
+        match (&self.held, self.doubt) {
+            (Some(held), Doubt::None) => held.left().saturating_sub(held.renew_with),
+            _ => Duration::ZERO,
+        }
     }
 }

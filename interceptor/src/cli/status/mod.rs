@@ -106,10 +106,16 @@ async fn of_each(chosen: &Chosen<'_>) -> Result<Vec<Status>> {
     let mut nodes: Vec<_> = agents.iter().zip(answers).map(status).collect();
     add_unguarded(&mut nodes);
     add_held_up(&mut nodes, chosen).await?;
-    add_rule_faults(&mut nodes, chosen).await?;
+    add_rule_faults(&mut nodes);
     add_unenforced(&mut nodes, &chosen.way).await;
-    add_missing_server(&mut nodes, chosen).await?;
-    add_server_warnings(&mut nodes, chosen).await?;
+    if chosen.has_every_node() {
+        let mut servers = chosen.servers().await?;
+        servers.retain(Daemon::is_ready);
+        if servers.is_empty() && matches!(chosen.way, Way::Cluster(_)) {
+            add_missing_server(&mut nodes);
+        }
+        add_word_of_servers(&mut nodes, &servers).await;
+    }
     Ok(nodes)
 }
 
@@ -124,8 +130,7 @@ fn add_unguarded(nodes: &mut [Status]) {
              Replace them, or run `interceptor acknowledge`. To prevent it, {CLOSING_THE_GAP}",
             status.unguarded_pods.join(", ")
         );
-        status.waiting_for.insert("unguarded pods".into(), why);
-        status.ready = false;
+        fail(status, "unguarded pods", why);
     }
 }
 
@@ -136,71 +141,47 @@ async fn add_held_up(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
         .map(Daemon::obstacle)
         .buffered(DAEMONS_AT_ONCE);
     for (daemon, obstacle) in unready.iter().zip(obstacles.collect::<Vec<_>>().await) {
-        if let Some(obstacle) = obstacle {
-            fail(nodes, daemon.node(), daemon.name(), obstacle);
+        if let Some((status, obstacle)) = row_for(nodes, daemon.node()).zip(obstacle) {
+            fail(status, daemon.name(), obstacle);
         }
     }
     Ok(())
 }
 
 /// Agents stay ready through an outage of the servers, though no new pod gets its role.
-async fn add_missing_server(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
-    let can_see_servers = chosen.has_every_node() && matches!(chosen.way, Way::Cluster(_));
-    let user = nodes.iter().find(|status| status.uses_server);
-    if let Some(node) = user.map(|status| status.node.clone())
-        && can_see_servers
-        && !chosen.servers().await?.iter().any(Daemon::is_ready)
-    {
+fn add_missing_server(nodes: &mut [Status]) {
+    if let Some(status) = nodes.iter_mut().find(|status| status.uses_server) {
         let why = "none is ready, so no pod gets a new session";
-        fail(nodes, &node, "a server".into(), why.into());
+        fail(status, "a server", why);
     }
-    Ok(())
-}
-
-/// A server that does not answer is among the faults already.
-async fn add_server_warnings(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
-    let servers = ready_servers(chosen).await?;
-    let answers = ask_all::<Status>(&servers, &Command::Status).await;
-    for (server, answer) in servers.iter().zip(answers) {
-        if let (Ok(said), Some(status)) = (answer, row_for(nodes, server.node())) {
-            let named = |warning| format!("{}: {warning}", server.name());
-            status.warnings.extend(said.warnings.iter().map(named));
-        }
-    }
-    Ok(())
-}
-
-/// None, if only some nodes are chosen.
-async fn ready_servers(chosen: &Chosen<'_>) -> Result<Vec<Daemon>> {
-    if !chosen.has_every_node() {
-        return Ok(Vec::new());
-    }
-    let mut servers = chosen.servers().await?;
-    servers.retain(Daemon::is_ready);
-    Ok(servers)
 }
 
 /// A daemon whose rules are not the newest stays ready, and yet is not as it should be.
-async fn add_rule_faults(nodes: &mut [Status], chosen: &Chosen<'_>) -> Result<()> {
-    let of_agent = |status: &Status| {
-        Some((
-            status.node.clone(),
-            "rules".into(),
-            status.rules.error.clone()?,
-        ))
-    };
-    let mut faults: Vec<_> = nodes.iter().filter_map(of_agent).collect();
-    let servers = ready_servers(chosen).await?;
-    let answers = ask_all::<RulesHealth>(&servers, &Command::Rules).await;
-    for (server, answer) in servers.iter().zip(answers) {
-        let fault = answer.map_or_else(|error| Some(format!("{error:#}")), |rules| rules.error);
-        let what = format!("rules in {}", server.name());
-        faults.extend(fault.map(|fault| (server.node().into(), what, fault)));
+fn add_rule_faults(nodes: &mut [Status]) {
+    for status in nodes {
+        if let Some(why) = status.rules.error.clone() {
+            fail(status, "rules", why);
+        }
     }
-    for (node, what, why) in faults {
-        fail(nodes, &node, what, why);
+}
+
+/// The same for the servers' rules, and their warnings. A server that has none to give may refuse to be asked.
+async fn add_word_of_servers(nodes: &mut [Status], servers: &[Daemon]) {
+    let rules = ask_all::<RulesHealth>(servers, &Command::Rules).await;
+    let states = ask_all::<Status>(servers, &Command::Status).await;
+    for ((server, rules), state) in servers.iter().zip(rules).zip(states) {
+        let Some(status) = row_for(nodes, server.node()) else {
+            return;
+        };
+        if let Some(why) =
+            rules.map_or_else(|error| Some(format!("{error:#}")), |rules| rules.error)
+        {
+            fail(status, format!("rules in {}", server.name()), why);
+        }
+        let named = |warning| format!("{}: {warning}", server.name());
+        let warnings = state.unwrap_or_default().warnings;
+        status.warnings.extend(warnings.iter().map(named));
     }
-    Ok(())
 }
 
 /// An agent that has been rolled back to a release without revocations knows of none, and thinks itself well.
@@ -219,11 +200,11 @@ async fn add_unenforced(nodes: &mut [Status], way: &Way) {
     for status in nodes.iter_mut().filter(|status| is_deaf(status)) {
         for revocation in &written {
             let why = "its agent reads only the chart's rules, so it does not enforce that";
-            status.waiting_for.insert(
+            fail(
+                status,
                 format!("the revocation of {}", revocation.target),
-                why.into(),
+                why,
             );
-            status.ready = false;
         }
     }
 }
@@ -234,9 +215,7 @@ fn row_for<'a>(nodes: &'a mut [Status], node: &str) -> Option<&'a mut Status> {
     nodes.get_mut(place.unwrap_or(0))
 }
 
-fn fail(nodes: &mut [Status], node: &str, what: String, why: String) {
-    if let Some(status) = row_for(nodes, node) {
-        status.waiting_for.insert(what, why);
-        status.ready = false;
-    }
+fn fail(status: &mut Status, what: impl Into<String>, why: impl Into<String>) {
+    status.waiting_for.insert(what.into(), why.into());
+    status.ready = false;
 }

@@ -73,7 +73,8 @@ pub fn off_ec2() -> Result<()> {
 
     cluster.sts.controls.lock().cluster_keys = cluster.api.get("/openid/v1/jwks")?;
     let identity = format!("credentials.webIdentityRoleArn={BASE}by-token");
-    cluster.upgrade(&[OFF_EC2, "server.enabled=true", &identity])?;
+    let exempt = "exempt[0].namespace=spared";
+    cluster.upgrade(&[OFF_EC2, "server.enabled=true", &identity, exempt])?;
     server::rolled_out(&cluster)?;
     cluster
         .run(pod("shop/served").role("served"))?
@@ -81,8 +82,18 @@ pub fn off_ec2() -> Result<()> {
     assert_eq!(cluster.sts.calls("served")[0].caller, "by-token");
     let agents = json!(cluster.pods_of("agent")?).to_string();
     ensure!(!agents.contains("aws-credentials"), "{agents}");
+    an_exemption_gives_nothing(&cluster)?;
     process::run(&mut laptop("verify"))?;
     eventually(30, || process::run(&mut laptop("status"))).map(drop)
+}
+
+fn an_exemption_gives_nothing(cluster: &Cluster) -> Result<()> {
+    cluster.api.namespace("spared", &[])?;
+    let spared = cluster.run(pod("spared/app"))?;
+    fails(spared.fetch(), &["404"])?;
+    assert_eq!(agent::status()?["nodeRolePods"], json!([]));
+    let explained = attempt(&mut laptop("explain spared/app"))?.out;
+    has(explained, &["off EC2 the node has no role"])
 }
 
 fn pods_find_what_sdks_need(cluster: &Cluster) -> Result<()> {

@@ -123,9 +123,16 @@ pub fn of_kops() -> Result<()> {
     process::run(&mut agent::cli("guard"))?;
     assert_eq!(agent::boot_blocks()?, 2, "the command adds the very same");
 
-    // The agent's guard takes its place, and leaves nothing that slows other traffic.
+    let auditing = launch("--audit").start()?;
+    has(
+        agent::status()?["warnings"].to_string(),
+        &["a boot guard keeps pods"],
+    )?;
+    auditing.terminate()?;
+
+    // The agent's guard takes its place.
     let _agent = launch("").start()?;
-    assert_eq!((agent::boot_blocks()?, agent::rules()?), (0, 0));
+    assert_eq!(agent::boot_blocks()?, 0);
     assert_eq!(agent::status()?["unguardedPods"], json!([]));
     assert_eq!(early.open_routes(), [""; 0]);
     Ok(())

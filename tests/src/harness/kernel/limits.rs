@@ -105,6 +105,7 @@ pub fn crowds() -> Result<()> {
         .iter()
         .chain([&quiet])
         .try_for_each(|pod| pod.fetch().map(drop))?;
+    let at_rest = descriptors(agent.id())?;
     quiet.order::<()>(Order::Open(Dial::default(), 1))?;
     for pod in &crowd {
         pod.order::<()>(Order::Open(Dial::default(), 1024))?;
@@ -113,7 +114,7 @@ pub fn crowds() -> Result<()> {
     until(3, || {
         Ok(agent::metric("interceptor_dropped_connections_total")? >= 2048.0)
     })?;
-    assert!(descriptors(agent.id())? < 1024 + 100);
+    assert!(descriptors(agent.id())? < at_rest + 1024 + 20);
     let oldest = quiet.order::<Reply>(Order::Resume(request("GET", ROLES, &[])))?;
     assert_eq!(
         oldest.text()?,

@@ -45,13 +45,11 @@ impl Visit {
         }
     }
 
-    /// Returns what counts the bytes that the connection sends. One that sends many needs a scarcer place too.
-    pub fn byte_counter(&self) -> impl FnMut(&[u8]) {
-        let mut total = 0;
+    /// Returns what is told how many bytes the connection has sent. One that sends many needs a scarcer place too.
+    pub fn size_watcher(&self) -> impl FnMut(usize) {
         let mut place = None;
         move |bytes| {
-            total += bytes.len();
-            if total > USUAL_BYTES {
+            if bytes > USUAL_BYTES {
                 place.get_or_insert_with(|| {
                     self.broker
                         .limits

@@ -6,6 +6,7 @@ mod admission;
 mod documents;
 mod exchange;
 mod explain;
+mod head;
 mod imdsv2;
 mod proxy;
 mod role;
@@ -21,10 +22,10 @@ use hyper::{
     server::conn::http1,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, join},
     time::{Instant, timeout},
 };
-use tokio_util::{io::InspectReader, task::TaskTracker};
+use tokio_util::task::TaskTracker;
 use tracing::debug;
 
 use self::exchange::Exchange;
@@ -79,12 +80,13 @@ impl Imds {
         tokens: Tokens,
         admission: Arc<Admission>,
     ) -> Arc<Self> {
-        let mut server = http::server(SLOW_REQUEST);
+        let mut server = http1::Builder::new();
         // One request a connection, like the real service. No client then holds a connection that a
         // departing agent would have to close under it.
         server
             .keep_alive(false)
             .half_close(true)
+            .max_buf_size(http::HEADER_BYTES)
             .title_case_headers(true);
         let is_migrating = flags.takeover_label.is_some();
         Arc::new(Self {
@@ -109,12 +111,23 @@ impl Imds {
     {
         let (imds, visit) = (self.clone(), self.broker.visit(caller));
         self.connections.spawn(async move {
-            let stream = InspectReader::new(stream, visit.byte_counter());
-            let serve = http::serve(&imds.server, stream, |request| {
-                imds.respond(&visit, request)
-            });
-            let _ = timeout(SLOW_CONNECTION, visit.while_welcome(serve)).await;
+            let serve = visit.while_welcome(imds.serve(&visit, stream));
+            let _ = timeout(SLOW_CONNECTION, serve).await;
         });
+    }
+
+    async fn serve(&self, visit: &Visit, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+        let mut note_size = visit.size_watcher();
+        let Ok(Ok(head)) = timeout(SLOW_REQUEST, head::read(&mut stream, &mut note_size)).await
+        else {
+            return;
+        };
+        // No route reads a body. Boxed, so that a client that is slow holds no room for its answer.
+        let stream = join(head.as_slice(), stream);
+        Box::pin(http::serve(&self.server, stream, |request| {
+            self.respond(visit, request)
+        }))
+        .await;
     }
 
     /// Waits for the calls in progress.

@@ -17,9 +17,6 @@ use tokio::{
 /// The kernel doubles it, which leaves room for the longest request.
 const UNREAD_BYTES: usize = 16 * 1024;
 
-/// Each read clears this much of the buffer first, and only what is cleared takes memory.
-const READ_BYTES: usize = 1024;
-
 /// Sets the options that each connection inherits from its listener.
 pub fn tune_listener(listener: &Socket) -> io::Result<()> {
     // The kernel charges the agent for what a client sends and nobody has read.
@@ -73,8 +70,9 @@ impl AsyncRead for Connection {
         self.get_mut().poll(
             buffer,
             |stream, buffer| {
-                let room = buffer.initialize_unfilled_to(buffer.remaining().min(READ_BYTES));
-                stream.read(room).map(|count| buffer.advance(count))
+                stream
+                    .read(buffer.initialize_unfilled())
+                    .map(|count| buffer.advance(count))
             },
             |stream, buffer| stream.poll_read(cx, buffer),
         )

@@ -32,7 +32,7 @@ use super::fair_share::FairShare;
 pub type Reply = Response<Full<Bytes>>;
 
 /// The most that a request's line and headers may take.
-const HEADER_BYTES: usize = 16 * 1024;
+pub const HEADER_BYTES: usize = 16 * 1024;
 /// Of one connection's bodies. It is the least that HTTP/2 has.
 const UNREAD_BYTES: u32 = 65_535;
 /// Real scrapes and health checks are a handful, and each ends within milliseconds.

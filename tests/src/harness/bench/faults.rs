@@ -20,7 +20,9 @@ use crate::{
 type Counts = [usize; 3];
 type Trial = fn(&Cluster, Contender, Daemon) -> Result<(Counts, Daemon)>;
 
+/// The benchmark's log gets the cause of each failure.
 fn count(tally: &Tally, role: &str) -> Counts {
+    println!("{:?}", tally.errors);
     [
         tally.failed() + tally.micros.len(),
         tally.failed(),

@@ -32,6 +32,18 @@ pub fn replies() -> Result<()> {
         ),
         ("EC2ws", "text/plain")
     );
+    let with_body = request(
+        "PUT",
+        "/latest/api/token",
+        &[(TTL, "1"), ("Content-Length", "2")],
+    );
+    for sent in [with_body.clone() + "{}", with_body] {
+        assert_eq!(
+            app.send(Dial::default(), sent)?.status,
+            200,
+            "no body is waited for"
+        );
+    }
     for ttl in ["0", "21601", "-1", "soon", ""] {
         assert_eq!(
             send("PUT", "/latest/api/token", &[(TTL, ttl)])?.status,

@@ -17,7 +17,7 @@ use crate::support::{
 
 /// For all pods together. A slow one costs a few KiB.
 const CONNECTIONS: usize = 1024;
-/// Those of them that have sent more than any SDK does. Each of these costs up to 16 KiB more, and takes longer to read.
+/// Those of them that have sent more than any SDK does. Each of these costs up to 32 KiB more, and takes longer to read.
 const BULKY_CONNECTIONS: usize = 64;
 /// See [`BULKY_CONNECTIONS`].
 pub const USUAL_BYTES: usize = 2048;

@@ -45,7 +45,7 @@ impl Visit {
         }
     }
 
-    /// Returns what is told how many bytes the connection has sent. One that sends many needs a scarcer place too.
+    /// Returns a callback for the number of bytes that the connection has sent. One that sends many needs a scarcer place too.
     pub fn size_watcher(&self) -> impl FnMut(usize) {
         let mut place = None;
         move |bytes| {

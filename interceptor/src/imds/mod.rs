@@ -122,8 +122,9 @@ impl Imds {
         else {
             return;
         };
-        // No route reads a body. Boxed, so that a client that is slow holds no room for its answer.
+        // hyper reads only the head, since no route wants a body, and writes to the socket.
         let stream = join(head.as_slice(), stream);
+        // Boxed, so that a client that is slow holds no room for its answer.
         Box::pin(http::serve(&self.server, stream, |request| {
             self.respond(visit, request)
         }))

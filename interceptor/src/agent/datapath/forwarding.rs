@@ -40,14 +40,32 @@ impl ForwardGuard {
     }
 
     /// Puts it up, or back.
-    pub fn close(&mut self) -> Result<Missing> {
+    pub fn install(&mut self) -> Result<Missing> {
         let mut missing = Missing::default();
-        if let Means::Rules = self.means {
-            missing.rules = rules::install()?;
-            return Ok(missing);
+        match &mut self.means {
+            Means::Rules => missing.rules = rules::install()?,
+            Means::Hook(hook) if !rules::node_has_any()? => missing.hooks = hook.attach()?,
+            Means::Hook(_) | Means::Undecided => self.choose_means()?,
         }
+        Ok(missing)
+    }
+
+    /// Takes it down, and a boot guard's block too.
+    pub fn remove(&mut self) -> Result<()> {
+        self.means = Means::Undecided;
+        self.remove_hook()?;
+        rules::remove()?;
+        boot_block::remove().map(drop)
+    }
+
+    /// Unlike the rules and the block, the hook is never a boot guard's.
+    pub fn remove_hook(&self) -> Result<()> {
+        forward_hook::remove(&self.pins)
+    }
+
+    fn choose_means(&mut self) -> Result<()> {
         match self.attach_hook() {
-            Ok(hooks) => missing.hooks = hooks,
+            Ok(hook) => self.means = Means::Hook(hook),
             Err(why) => {
                 rules::install()?;
                 self.means = Means::Rules;
@@ -55,28 +73,16 @@ impl ForwardGuard {
                     why = format!("{why:#}"),
                     "routing rules guard what is forwarded"
                 );
-                forward_hook::remove(&self.pins)?;
+                self.remove_hook()?;
             }
         }
-        Ok(missing)
+        Ok(())
     }
 
-    /// Takes it down, and a boot guard's block too.
-    pub fn open(&mut self) -> Result<()> {
-        self.means = Means::Undecided;
-        forward_hook::remove(&self.pins)?;
-        rules::remove()?;
-        boot_block::remove().map(drop)
-    }
-
-    fn attach_hook(&mut self) -> Result<usize> {
+    fn attach_hook(&self) -> Result<ForwardHook> {
         ensure!(!rules::node_has_any()?, "the node has rules already");
-        if let Means::Hook(hook) = &mut self.means {
-            return hook.attach();
-        }
         let mut hook = ForwardHook::load(self.pins.clone())?;
-        let attached = hook.attach()?;
-        self.means = Means::Hook(hook);
-        Ok(attached)
+        hook.attach()?;
+        Ok(hook)
     }
 }

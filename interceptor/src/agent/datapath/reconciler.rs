@@ -76,7 +76,7 @@ impl Reconciler {
     pub fn enter(&mut self, mode: Mode) -> Result<()> {
         // This goes first: a crash in between then leaves the node active, and it tries again.
         if mode == Mode::Standby {
-            self.forwarding.open()?;
+            self.forwarding.remove()?;
         }
         self.mode = mode;
         self.settled = false;
@@ -131,7 +131,7 @@ impl Reconciler {
         }
         // It may have run at this boot, and only its file says that what it added is ours to remove.
         if self.mode == Mode::Standby && boot_guard::is_in_place() {
-            self.forwarding.open()?;
+            self.forwarding.remove()?;
         }
         boot_guard::remove().map(drop)
     }
@@ -167,9 +167,10 @@ impl Reconciler {
 
     fn guard_forwarding(&mut self) -> Result<()> {
         if self.mode == Mode::Standby {
-            return Ok(());
+            // A takeover that failed may have left it.
+            return self.forwarding.remove_hook();
         }
-        let missing = self.forwarding.close()?;
+        let missing = self.forwarding.install()?;
         self.count("hook", missing.hooks);
         self.count("rule", missing.rules);
         Ok(())

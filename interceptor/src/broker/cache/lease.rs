@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
-use super::{Doubt, Slot, State};
+use super::{Slot, State, state::Doubt};
 use crate::{
     model::{Failure, FailureKind, Request, Session},
     support::metrics,
@@ -103,7 +103,7 @@ impl Lease {
     /// Drops the session, and has it fetched again.
     pub(super) fn flush(&self) {
         let shared = &self.0.shared;
-        shared.state.send_replace(State::new(None));
+        shared.state.send_replace(State::doubted(None));
         shared.wanted.notify_one();
         self.0.cache.changed.send_replace(());
     }

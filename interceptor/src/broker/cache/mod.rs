@@ -23,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::lease::Lease;
 use self::{
-    state::{Doubt, Held, MARGIN, Next, State},
+    state::{Held, MARGIN, Next, State},
     turns::Turns,
 };
 use crate::{
@@ -112,10 +112,7 @@ impl Cache {
         namespace: &str,
         session: Session,
     ) -> Lease {
-        let doubted = State {
-            doubt: Doubt::Raised,
-            ..State::new(Some(Held::new(session, &*self.source)))
-        };
+        let doubted = State::doubted(Some(Held::new(session, &*self.source)));
         self.slot(request, Some(namespace), doubted, UNTIL_CONFIRMED.after(1))
     }
 
@@ -332,6 +329,18 @@ mod tests {
         lease.confirm();
         sleep(Duration::from_millis(50)).await;
         lease.confirm();
+        sleep(Duration::from_millis(60)).await;
+        *source.fault.lock() = Some(FailureKind::Refused);
+        sleep(Duration::from_secs(1)).await;
+        assert!(lease.session().is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fetch_that_was_under_way_does_not_outlast_a_flush() {
+        let source = FakeSource::new();
+        let lease = Cache::new(source.clone()).lease(&request("a"), "shop", Duration::ZERO);
+        sleep(Duration::from_millis(50)).await;
+        lease.flush();
         sleep(Duration::from_millis(60)).await;
         *source.fault.lock() = Some(FailureKind::Refused);
         sleep(Duration::from_secs(1)).await;

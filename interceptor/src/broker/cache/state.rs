@@ -37,8 +37,9 @@ pub struct State {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Doubt {
     None,
-    /// An attempt that is under way began too early to answer it.
+    /// No attempt has begun since.
     Raised,
+    /// One has, and has not succeeded yet.
     Asked,
 }
 
@@ -88,6 +89,14 @@ impl State {
             failure: None,
             on_demand: Instant::now(),
             doubt: Doubt::None,
+        }
+    }
+
+    /// The same, where only an attempt that begins later will do.
+    pub fn doubted(held: Option<Held>) -> Self {
+        Self {
+            doubt: Doubt::Raised,
+            ..Self::new(held)
         }
     }
 

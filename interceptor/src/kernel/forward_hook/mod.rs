@@ -1,18 +1,19 @@
 //! A program at netfilter's forward hook, which drops every forwarded packet to a metadata address.
 //!
 //! It does the job of the routing [`rules`](super::rules), for any interface and with no agent running,
-//! and leaves the node its fast route lookup. It needs Linux 6.4, and adds no iptables or nftables rule.
+//! and leaves the node its fast route lookup. It is no iptables or nftables rule.
 
 mod program;
 
 use std::{cell::LazyCell, io, net::IpAddr, os::fd::OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use aya::util::KernelVersion;
 use interceptor_ebpf::{METADATA_V4, METADATA_V6};
 
 use super::{Pins, sys};
 
-/// It begins like an uplink's, so that an older release takes the hook away when it stands by.
+/// It begins like an uplink's, so that a release which knows only the rules takes the hook away.
 const PIN_PREFIX: &str = "uplink_any";
 /// Each address, with the end of its pin's name.
 const FAMILIES: [(u8, IpAddr); 2] = [(4, IpAddr::V4(METADATA_V4)), (6, IpAddr::V6(METADATA_V6))];
@@ -36,6 +37,11 @@ struct Family {
 impl ForwardHook {
     /// Fails if this kernel cannot have it. Attaches nothing.
     pub fn load(pins: Pins) -> Result<Self> {
+        // The hook came with 6.4, but could crash the machine at its namespace's end (CVE-2024-50130).
+        ensure!(
+            KernelVersion::current()? >= KernelVersion::new(6, 12, 0),
+            "Linux is older than 6.12"
+        );
         let packet_reader = LazyCell::new(program::find_packet_reader);
         let load = |(version, address)| {
             let pin = format!("{PIN_PREFIX}{version}");
@@ -68,7 +74,8 @@ impl ForwardHook {
 }
 
 impl Family {
-    /// Tells whether it or its pin was missing. A link does not say if it was detached, so this tries to make another.
+    /// Tells whether it or its pin was missing. A link does not say if it was detached, so this tries to
+    /// make another, and the kernel answers "busy" while the first still runs.
     fn attach(&mut self, pins: &Pins) -> Result<bool> {
         let link = match sys::link_to_forward_hook(&self.program, self.address, PRIORITY) {
             Ok(link) => link,

@@ -1,5 +1,7 @@
 //! The forward hook's program. aya has no netfilter programs, so it is written out as instructions.
 //!
+//! An agent keeps the program that it finds pinned, so a changed one needs a new pin and priority.
+//!
 //! ```text
 //! packet = bpf_dynptr_from_skb(context.skb)
 //! bpf_dynptr_read(&destination, packet)

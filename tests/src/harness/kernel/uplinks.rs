@@ -147,6 +147,16 @@ pub fn without_rules() -> Result<()> {
     drop(running);
     assert_eq!(sandbox.open_routes(), [""; 0], "it outlives the agent");
 
+    if has_forward_hook {
+        // As a takeover leaves the node if it fails before the mode has changed.
+        sh(&format!(
+            "bpftool map update pinned {PINS}/v1/maps/CONTROL key 0 0 0 0 value 0 0 0 0 0 0 0 0"
+        ))?;
+        let auditing = launch("--audit").start()?;
+        until(10, all_open)?;
+        auditing.terminate()?;
+    }
+
     let running = unguarded()?;
     assert_eq!(agent::rules()?, if has_forward_hook { 0 } else { 6 });
     sh("ip rule add priority 512 to 10.0.0.1 lookup main")?;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use aya::util::KernelVersion;
 use interceptor_tests::client::{Dial, request};
 use serde_json::Value;
 
@@ -115,7 +116,8 @@ pub fn rules() -> Result<usize> {
 /// Whether this kernel has netfilter programs, which take the place of those rules.
 pub fn can_hook_forwarding() -> Result<bool> {
     let types = std::fs::read("/sys/kernel/btf/vmlinux")?;
-    Ok(memchr::memmem::find(&types, b"\0bpf_nf_link\0").is_some())
+    let is_new_enough = KernelVersion::current()? >= KernelVersion::new(6, 12, 0);
+    Ok(is_new_enough && memchr::memmem::find(&types, b"\0bpf_nf_link\0").is_some())
 }
 
 /// What `detach` says of an active node that has no rules of its own.

@@ -1,7 +1,7 @@
 //! A cluster with no metadata service, and no route to its address.
 
 use anyhow::{Result, ensure};
-use interceptor_tests::client::Dial;
+use interceptor_tests::client::{Dial, ROLES};
 use serde_json::{Value, json};
 
 use super::{clients, server};
@@ -90,7 +90,7 @@ pub fn off_ec2() -> Result<()> {
 fn an_exemption_gives_nothing(cluster: &Cluster) -> Result<()> {
     cluster.api.namespace("spared", &[])?;
     let spared = cluster.run(pod("spared/app"))?;
-    fails(spared.fetch(), &["404"])?;
+    assert_eq!(spared.get(ROLES)?.status, 404);
     assert_eq!(agent::status()?["nodeRolePods"], json!([]));
     let explained = attempt(&mut laptop("explain spared/app"))?.out;
     has(explained, &["off EC2 the node has no role"])

@@ -27,8 +27,10 @@ const INFO: &str = "/latest/meta-data/iam/info";
 fn walk(pod: &Pod) -> Result<Vec<String>> {
     let mut folders = vec!["/latest/".to_owned()];
     let mut items = Vec::new();
+    let token = pod.token()?;
     let read = |path: &str| {
-        eventually(10, || pod.get(path)?.text()).with_context(|| format!("{path} is listed"))
+        eventually(10, || pod.get_with(&token, path)?.text())
+            .with_context(|| format!("{path} is listed"))
     };
     while let Some(folder) = folders.pop() {
         for name in read(&folder)?.lines() {
@@ -283,6 +285,8 @@ pub fn aws_mock() -> Result<()> {
 
     let app = rig.run(pod("shop/app").role("app"))?;
     app.gets("app")?;
+    assert_eq!(app.get(ROLES)?.status, 401, "the mock requires tokens");
+    let ours = app.token()?;
     let items = walk(&app)?;
     ensure!(items.len() > 30, "{items:?}");
     for item in [
@@ -290,7 +294,7 @@ pub fn aws_mock() -> Result<()> {
         "/latest/meta-data/mac",
         "/latest/dynamic/instance-identity/document",
     ] {
-        assert_eq!(app.get(item)?.text()?, real(item)?);
+        assert_eq!(app.get_with(&ours, item)?.text()?, real(item)?);
     }
     for secret in [
         "/latest/user-data",
@@ -298,7 +302,7 @@ pub fn aws_mock() -> Result<()> {
         &format!("{ROLES}{}", real(ROLES)?),
     ] {
         real(secret)?;
-        assert_eq!(app.get(secret)?.status, 404, "{secret}");
+        assert_eq!(app.get_with(&ours, secret)?.status, 404, "{secret}");
     }
     assert_eq!(
         [

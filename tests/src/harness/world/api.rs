@@ -8,7 +8,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 
 use super::pod::annotation;
-use crate::process::{RUNTIME, patience};
+use crate::process::{RUNTIME, eventually, patience};
 
 /// It acts as an administrator, and never retries.
 #[derive(Clone)]
@@ -118,10 +118,12 @@ impl Api {
     pub fn account(&self, namespace: &str, name: &str, annotations: Value) -> Result<()> {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
         let account = json!({"metadata": {"name": name, "annotations": annotations}});
-        // The controller manager may have made it first.
-        self.create(&path, account)
-            .or_else(|_| self.get(&format!("{path}/{name}")))
-            .map(drop)
+        // The controller manager may have made it first, and admission may still see an ended namespace of this name.
+        eventually(10, || {
+            self.create(&path, account.clone())
+                .or_else(|refusal| self.get(&format!("{path}/{name}")).or(Err(refusal)))
+        })
+        .map(drop)
     }
 
     /// A service account's token that is bound to `pod`, as the kubelet would project it.

@@ -106,10 +106,13 @@ pub fn crowds() -> Result<()> {
         .chain([&quiet])
         .try_for_each(|pod| pod.fetch().map(drop))?;
     let at_rest = descriptors(agent.id())?;
+    // They queue while the agent is stopped, so that none times out before the last arrives.
+    signal(agent.id(), Signal::STOP)?;
     quiet.order::<()>(Order::Open(Dial::default(), 1))?;
     for pod in &crowd {
         pod.order::<()>(Order::Open(Dial::default(), 1024))?;
     }
+    signal(agent.id(), Signal::CONT)?;
     // Long before any of them has taken too long.
     until(3, || {
         Ok(agent::metric("interceptor_dropped_connections_total")? >= 2048.0)
@@ -119,7 +122,7 @@ pub fn crowds() -> Result<()> {
     assert_eq!(
         oldest.text()?,
         "quiet",
-        "the crowd makes room, not the oldest connection"
+        "the crowd makes room, not one of the oldest connections"
     );
     quiet.gets("quiet")?;
 

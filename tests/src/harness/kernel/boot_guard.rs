@@ -73,6 +73,7 @@ pub fn left_by_the_agent() -> Result<()> {
     // As a reboot leaves it, on a node whose label was taken off meanwhile.
     drop(agent);
     process::sh(&format!("rm -r {} {}", agent::PINS, agent::RUN_DIR))?;
+    process::sh("ip -4 rule flush to 169.254.169.254; ip -6 rule flush to fd00:ec2::254")?;
     label(None)?;
     let early = rig.run(pod("shop/early"))?;
     rig.wire(&early, 2)?;

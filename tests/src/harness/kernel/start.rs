@@ -150,6 +150,8 @@ pub fn missing_module() -> Result<()> {
     sh("modprobe --remove tcp_diag inet_diag; echo /bin/false > /proc/sys/kernel/modprobe")?;
     let outcome = refuses_to_start(&mut launch("").command()?, &["modprobe tcp_diag"]);
     fs::write("/proc/sys/kernel/modprobe", loader)?;
+    // Its name is the whole machine's here, and the next scenario needs it.
+    sh("ip netns delete aws")?;
     outcome
 }
 

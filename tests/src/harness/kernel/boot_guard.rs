@@ -131,9 +131,10 @@ pub fn of_kops() -> Result<()> {
     )?;
     auditing.terminate()?;
 
-    // The agent's guard takes its place.
+    // The agent's guard takes its place, and adds rules only on a kernel that has no forward hook.
     let _agent = launch("").start()?;
-    assert_eq!(agent::boot_blocks()?, 0);
+    let rules = if agent::can_hook_forwarding()? { 0 } else { 6 };
+    assert_eq!((agent::boot_blocks()?, agent::rules()?), (0, rules));
     assert_eq!(agent::status()?["unguardedPods"], json!([]));
     assert_eq!(early.open_routes(), [""; 0]);
     Ok(())

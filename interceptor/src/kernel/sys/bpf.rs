@@ -31,24 +31,25 @@ unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<c_long> {
     })
 }
 
+/// # Safety
+///
+/// As for [`bpf`], and the command's result must be a new descriptor.
+unsafe fn open<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attributes)? as i32)) }
+}
+
 /// Opens a pinned eBPF object.
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the name outlives the call, whose result is a new descriptor.
-    unsafe {
-        Ok(OwnedFd::from_raw_fd(
-            bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])? as i32,
-        ))
-    }
+    unsafe { open(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0]) }
 }
 
 /// Opens a loaded program by its ID.
 pub fn open_program(mut id: u32) -> io::Result<OwnedFd> {
     // SAFETY: the command takes one number, and the result is a new descriptor.
-    unsafe {
-        let opened = bpf(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut id)?;
-        Ok(OwnedFd::from_raw_fd(opened as i32))
-    }
+    unsafe { open(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut id) }
 }
 
 /// Pins an eBPF object.
@@ -85,10 +86,7 @@ pub fn load_netfilter_program(name: &str, instructions: &[bpf_insn]) -> io::Resu
     };
     attributes.name[..name.len()].copy_from_slice(name.as_bytes());
     // SAFETY: the instructions outlive the call, whose result is a new descriptor.
-    unsafe {
-        let loaded = bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes)?;
-        Ok(OwnedFd::from_raw_fd(loaded as i32))
-    }
+    unsafe { open(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
 }
 
 /// Runs a netfilter program on the packets that this network namespace forwards, of the family of `address`.
@@ -120,10 +118,7 @@ pub fn link_to_forward_hook(
         ..Attributes::default()
     };
     // SAFETY: the record holds no pointer, and the result is a new descriptor.
-    unsafe {
-        let link = bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes)?;
-        Ok(OwnedFd::from_raw_fd(link as i32))
-    }
+    unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
 }
 
 /// The program that a cgroup link runs, and its cgroup, which is zero once it is detached.

@@ -45,20 +45,9 @@ pub fn open_cgroup(mount: impl AsFd, id: u64) -> io::Result<OwnedFd> {
 pub fn netns_cookie(socket: impl AsFd) -> io::Result<u64> {
     /// As in `asm-generic/socket.h`.
     const SO_NETNS_COOKIE: i32 = 71;
-    let mut cookie = 0u64;
-    let mut size = size_of::<u64>() as libc::socklen_t;
-    let socket = socket.as_fd().as_raw_fd();
-    // SAFETY: the buffer outlives the call, and is passed with its true size.
-    let result = unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            SO_NETNS_COOKIE,
-            (&raw mut cookie).cast(),
-            &raw mut size,
-        )
-    };
-    checked(result.into()).map(|_| cookie)
+    let mut cookie = [0; 8];
+    read_option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE, &mut cookie)?;
+    Ok(u64::from_ne_bytes(cookie))
 }
 
 /// netlink-sys has no safe way to take a descriptor.
@@ -88,22 +77,19 @@ pub fn save_syn_frames(listener: impl AsFd) -> io::Result<()> {
 
 /// What [`save_syn_frames`] has kept. It is empty for a connection that was made by a SYN cookie.
 pub fn saved_syn(socket: impl AsFd) -> io::Result<Vec<u8>> {
-    let mut headers = vec![0u8; 256];
-    let mut size = headers.len() as libc::socklen_t;
+    let mut headers = [0; 256];
+    let size = read_option(socket, libc::IPPROTO_TCP, libc::TCP_SAVED_SYN, &mut headers)?;
+    Ok(headers[..size].into())
+}
+
+/// Returns how much of `value` was filled.
+fn read_option(socket: impl AsFd, level: i32, option: i32, value: &mut [u8]) -> io::Result<usize> {
     let socket = socket.as_fd().as_raw_fd();
+    let mut size = value.len() as libc::socklen_t;
+    let value = value.as_mut_ptr().cast();
     // SAFETY: the buffer outlives the call, and is passed with its true size.
-    let result = unsafe {
-        libc::getsockopt(
-            socket,
-            libc::IPPROTO_TCP,
-            libc::TCP_SAVED_SYN,
-            headers.as_mut_ptr().cast(),
-            &raw mut size,
-        )
-    };
-    checked(result.into())?;
-    headers.truncate(size as usize);
-    Ok(headers)
+    let result = unsafe { libc::getsockopt(socket, level, option, value, &raw mut size) };
+    checked(result.into()).map(|_| size as usize)
 }
 
 fn set_tcp_option(socket: impl AsFd, option: i32, value: i32) -> io::Result<()> {

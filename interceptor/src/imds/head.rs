@@ -9,8 +9,8 @@ use crate::support::http::HEADER_BYTES;
 
 /// Room for any SDK's request.
 const FIRST_BYTES: usize = 1024;
-/// A blank line in either spelling, and a byte that no request has but a TLS handshake does.
-const ENDINGS: [&[u8]; 3] = [b"\n\r\n", b"\n\n", b"\0"];
+/// A blank line, in either spelling.
+const ENDINGS: [&[u8]; 2] = [b"\n\r\n", b"\n\n"];
 /// Of an ending, this much may have come with the read before.
 const OVERLAP: usize = 2;
 
@@ -21,6 +21,7 @@ pub async fn read(
 ) -> io::Result<Vec<u8>> {
     let mut head = Vec::with_capacity(FIRST_BYTES);
     loop {
+        let is_first = head.is_empty();
         let unsearched = head.len().saturating_sub(OVERLAP);
         let is_closed = stream.read_buf(&mut head).await? == 0;
         on_growth(head.len());
@@ -28,7 +29,16 @@ pub async fn read(
         if is_closed || head.len() >= HEADER_BYTES || ENDINGS.iter().any(has) {
             return Ok(head);
         }
+        // Only once, or a client that sends a byte at a time would have its head parsed for each.
+        if is_first && is_not_http(&head) {
+            return Ok(head);
+        }
     }
+}
+
+fn is_not_http(start: &[u8]) -> bool {
+    let parsed = httparse::Request::new(&mut []).parse(start);
+    parsed.is_err_and(|error| error != httparse::Error::TooManyHeaders)
 }
 
 #[cfg(test)]
@@ -54,16 +64,27 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn it_waits_for_the_blank_line_and_no_longer() {
-        for whole in [
-            "GET / HTTP/1.1\r\nHost: a\r\n\r\n",
-            "GET / HTTP/1.0\n\n",
-            "\x16\x03\x01\0",
-        ] {
+        for whole in ["GET / HTTP/1.1\r\nHost: a\r\n\r\n", "GET / HTTP/1.0\n\n"] {
             let whole = whole.as_bytes();
             assert_eq!(dripped(whole).await.as_deref(), Some(whole));
             assert_eq!(dripped(&whole[..whole.len() - 1]).await, None);
         }
         let endless = dripped(&[b'x'; 2 * HEADER_BYTES]).await;
         assert_eq!(endless.unwrap().len(), HEADER_BYTES);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn it_does_not_wait_for_more_of_what_is_not_http() {
+        for (start, is_refused) in [
+            ("\x16\x03\x01\0", true),
+            ("hello\r\n", true),
+            ("GET /latest\r\n", true),
+            ("GET /latest HTTP/1.1\r\nHost: a\r\n", false),
+        ] {
+            let (mut client, mut server) = tokio::io::duplex(FIRST_BYTES);
+            client.write_all(start.as_bytes()).await.unwrap();
+            let head = timeout(Duration::from_secs(1), read(&mut server, drop)).await;
+            assert_eq!(head.is_ok(), is_refused, "{start:?}");
+        }
     }
 }

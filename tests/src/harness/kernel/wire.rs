@@ -277,7 +277,11 @@ pub fn upgrades() -> Result<()> {
 
     drop(third);
     throughout(2, || is_blocked(&app.inner))?;
-    app.inner.keep_fetching(Dial::default(), 50)?;
+    let until_it_has_started = Dial {
+        timeout: process::patience(5),
+        ..Dial::default()
+    };
+    app.inner.keep_fetching(until_it_has_started, 50)?;
     let _third = instance("third", "").start()?;
     app.inner.gets("app")?;
     app.inner.tally()?.ensure_all("app")?;

@@ -21,12 +21,12 @@ use crate::{
     policy::{AccessRule, Discovered, Policy},
     replicas::{KnownReplicas, ServerClient},
     settings::AgentFlags,
-    startup,
+    startup::{self, PROFILE_PERIOD},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
-/// Off EC2: how long a new agent waits for STS, before it goes by the account that the last one found.
-const ACCOUNT_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a new agent waits for an answer, before it goes by what the last one found.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Asks the real metadata service for what the policy and STS still need.
 pub struct Discovery {
@@ -81,16 +81,12 @@ impl Discovery {
         let common = &self.flags.common;
         // After a crash, pods' calls are waiting.
         let has_crashed = supervisor::crashes().is_some_and(|crashes| crashes > 0);
-        let patience = if has_crashed {
-            REDISCOVERY
-        } else {
-            ACCOUNT_PATIENCE
-        };
+        let patience = if has_crashed { REDISCOVERY } else { PATIENCE };
         if self.policy.delegate {
             self.metadata
-                .learn_account(self.servers_account(), patience)
+                .learn_account(self.account(), patience)
                 .await?;
-            return startup::discover(&common.policy, &self.metadata).await;
+            return startup::discover(&common.policy, &self.metadata, REDISCOVERY).await;
         }
         let (sts, discovered) =
             startup::reach_sts(common, &self.metadata, self.api.clone(), patience).await?;
@@ -98,7 +94,11 @@ impl Discovery {
         Ok(discovered)
     }
 
-    async fn servers_account(&self) -> Result<Base> {
+    /// Off EC2: that of the credentials which assume roles.
+    async fn account(&self) -> Result<Base> {
+        if !self.policy.delegate {
+            return self.awaited.sts.wait().await.account().await;
+        }
         let listed = || {
             self.replicas
                 .borrow()
@@ -127,6 +127,33 @@ impl Discovery {
             sleep(RETRY).await;
         }
         self.obstacle.lock().take();
+    }
+
+    /// Corrects the roster's policy: the last agent's answers may have stood in, or the instance has another profile.
+    pub async fn confirm(&self, roster: &Roster) {
+        let flags = &self.flags.common.policy;
+        // An instance never moves to another account.
+        if !flags.discover_default_role && !self.metadata.is_made_up() {
+            return;
+        }
+        let ask = async {
+            self.metadata
+                .learn_account(self.account(), PATIENCE)
+                .await?;
+            startup::discover(flags, &self.metadata, PATIENCE).await
+        };
+        match ask.await {
+            Ok(discovered) => roster.on_discovery(discovered).await,
+            Err(error) => warn!("the base and the default role stay as they were: {error:#}"),
+        }
+    }
+
+    /// Confirms the policy for ever.
+    pub async fn follow(&self, roster: &Roster) {
+        loop {
+            sleep(PROFILE_PERIOD).await;
+            self.confirm(roster).await;
+        }
     }
 
     /// Why the last attempt failed.

@@ -25,7 +25,7 @@ pub struct FirstReading {
 }
 
 impl FirstReading {
-    /// Then it keeps the instance's options fresh, for ever.
+    /// Then it follows the instance's options and its profile, for ever.
     pub async fn report_to(self, duty: DutyCell) {
         let roster = &self.resolver.roster;
         let has_rules = async {
@@ -37,6 +37,7 @@ impl FirstReading {
             let static_pods = self.resolver.survey_static_pods();
             tokio::join!(self.discovery.complete(roster), static_pods, has_rules);
             drop(self.restored_sessions);
+            self.discovery.confirm(roster).await;
         };
         let (has_measured, ..) = tokio::join!(
             self.instance.refresh(&self.metadata),
@@ -45,6 +46,9 @@ impl FirstReading {
             can_decide,
         );
         duty.report(Event::Listed);
-        self.instance.follow(&self.metadata, has_measured).await;
+        tokio::join!(
+            self.instance.follow(&self.metadata, has_measured),
+            self.discovery.follow(roster)
+        );
     }
 }

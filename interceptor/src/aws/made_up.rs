@@ -1,9 +1,10 @@
 //! Off EC2: an instance that has just what SDKs need to find their region. Nothing in it is signed.
 
-use std::{collections::BTreeSet, sync::OnceLock};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use hyper::{Method, Response, StatusCode};
+use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::{
@@ -21,7 +22,7 @@ pub struct MadeUpInstance {
     id: String,
     address: Option<String>,
     /// That of Interceptor's own credentials.
-    pub(super) account: OnceLock<Base>,
+    pub(super) account: Mutex<Option<Base>>,
 }
 
 impl MadeUpInstance {
@@ -31,7 +32,7 @@ impl MadeUpInstance {
             region: region.into(),
             id: format!("i-{}", &digest(node.as_bytes())[..ID_DIGITS]),
             address,
-            account: OnceLock::new(),
+            account: Mutex::default(),
         }
     }
 
@@ -87,7 +88,8 @@ impl MadeUpInstance {
                 .replacen(":role/", ":instance-profile/interceptor", 1);
             json!({"Code": "Success", "InstanceProfileArn": profile}).to_string()
         };
-        let account = self.account.get();
+        let account = self.account.lock().clone();
+        let account = account.as_ref();
         [
             ("dynamic/instance-identity/document", account.map(document)),
             ("meta-data/iam/info", account.map(info)),

@@ -29,7 +29,7 @@ use crate::{
 
 /// The service is on the same host, and answers in milliseconds or not at all.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// Pods may be waiting for the agent to start.
+/// The patience for a fact that is remembered, while pods or an operator may be waiting.
 pub const REDISCOVERY: Duration = Duration::from_millis(100);
 /// A spot interruption gives two minutes' notice, so changing items are kept only briefly.
 const FRESH: Duration = Duration::from_secs(1);
@@ -140,51 +140,54 @@ impl MetadataService {
                 .unwrap_or(remembered),
             None => ask.await?,
         };
-        self.lasting
-            .lock()
-            .insert(ACCOUNT.into(), account.as_str().into());
-        instance.account.get_or_init(|| account);
+        // What was read of the instance may name another account.
+        *self.lasting.lock() = [(ACCOUNT.into(), account.as_str().into())].into();
+        *instance.account.lock() = Some(account);
         Ok(())
     }
 
     /// The account of a made-up instance.
-    pub fn account(&self) -> Option<&Base> {
-        self.made_up.as_ref()?.account.get()
+    pub fn account(&self) -> Option<Base> {
+        self.made_up.as_ref()?.account.lock().clone()
     }
 
-    /// A fact that the agent itself needs, and remembers.
+    /// A fact that the agent itself needs, and that never changes.
     pub async fn fact(&self, item: &str) -> Result<String> {
         let path = format!("/latest/{item}");
-        let (status, body) = match self.get(&path, || true).await {
-            Reading::Answered(status, body) => (status, body),
-            Reading::Failed(error) => anyhow::bail!("{error:#}"),
-            Reading::Limited => unreachable!("the agent may always ask"),
-        };
-        ensure!(
-            status.is_success(),
-            "the metadata service answered {status} for {item}"
-        );
-        let fact = String::from_utf8(body.into())?;
-        self.lasting.lock().insert(path, fact.clone());
-        Ok(fact)
+        let remembered = self.lasting.lock().get(&path).cloned();
+        match remembered {
+            Some(fact) => Ok(fact),
+            None => self.ask_for_fact(path).await,
+        }
     }
 
-    /// A fact that can change while the instance runs. The last answer stands in if none comes.
-    pub async fn rediscover(&self, item: &str) -> Result<String> {
+    /// A fact that can change while the instance runs. The last answer stands in if none comes within `patience`.
+    pub async fn rediscover(&self, item: &str, patience: Duration) -> Result<String> {
         let path = format!("/latest/{item}");
-        let remembered = self.lasting.lock().remove(&path);
+        let remembered = self.lasting.lock().get(&path).cloned();
         let Some(remembered) = remembered else {
-            return self.fact(item).await;
+            return self.ask_for_fact(path).await;
         };
-        let fact = timeout(REDISCOVERY, self.fact(item)).await;
-        let fact = fact.ok().and_then(Result::ok).unwrap_or(remembered);
-        self.lasting.lock().insert(path, fact.clone());
-        Ok(fact)
+        let fact = timeout(patience, self.ask_for_fact(path)).await;
+        Ok(fact.ok().and_then(Result::ok).unwrap_or(remembered))
     }
 
     /// The name of the node's own role.
-    pub async fn nodes_role(&self) -> Result<String> {
-        Ok(self.rediscover(&format!("{ROLES}/")).await?.trim().into())
+    pub async fn nodes_role(&self, patience: Duration) -> Result<String> {
+        let listing = self.rediscover(&format!("{ROLES}/"), patience).await?;
+        Ok(listing.trim().into())
+    }
+
+    async fn ask_for_fact(&self, path: String) -> Result<String> {
+        let reply = self.as_agent(Method::GET, &path).await?;
+        let status = reply.status();
+        ensure!(
+            status.is_success(),
+            "the metadata service answered {status} for {path}"
+        );
+        let fact = String::from_utf8(reply.into_body().into())?;
+        self.lasting.lock().insert(path, fact.clone());
+        Ok(fact)
     }
 
     /// From the cache, or else from the real service if the caller `may_ask`.

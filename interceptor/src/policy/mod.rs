@@ -14,6 +14,7 @@ mod advice;
 mod allow_list;
 mod annotation;
 mod decision;
+mod discovered;
 mod exemption;
 mod keys;
 mod own_decision;
@@ -29,12 +30,13 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use self::{
     advice::NOT_ON_THE_LIST,
     allow_list::{AllowList, NodeSecret, is_lasting, secret},
     decision::{Decision, Decisions},
+    discovered::{Discovered, LastDiscovered},
     exemption::Exemption,
     keys::{ALLOWED_ROLES, CONTAINER_ROLES, EXTERNAL_ID, IRSA_ROLE, Keys, ROLE, SESSION_NAME},
     own_decision::OwnDecision,
@@ -67,7 +69,7 @@ pub struct Policy {
     /// What flags put before a role's name. [`Self::base`] is the one in force.
     pub given_base: Option<Base>,
     /// Empty until the real metadata service has answered. No role is given before that.
-    pub discovered: Arc<OnceLock<Discovered>>,
+    pub discovered: LastDiscovered,
     /// The exemptions, the default role and the metadata that flags give.
     pub flag_rules: Vec<Arc<AccessRule>>,
     /// Where the named rules are, if there are to be any.
@@ -82,13 +84,6 @@ pub struct Policy {
     pub token_audience: &'static str,
     /// Decide only denials and exemptions, and leave roles to `interceptor server`.
     pub delegate: bool,
-}
-
-/// What the settings leave to the real metadata service.
-#[derive(Default)]
-pub struct Discovered {
-    pub base: Option<Base>,
-    pub default_role: Option<Arc<AccessRule>>,
 }
 
 /// The objects that a decision rests on.
@@ -115,7 +110,7 @@ impl<'a> Facts<'a> {
 impl Policy {
     /// What goes before a role's name.
     pub fn base(&self) -> Option<&Base> {
-        let discovered = self.discovered.get().and_then(|found| found.base.as_ref());
+        let discovered = self.discovered.get().and_then(Discovered::base);
         discovered.or(self.given_base.as_ref())
     }
 

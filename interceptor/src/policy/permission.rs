@@ -1,6 +1,6 @@
 //! Whether a namespace allows a role.
 
-use std::{collections::HashMap, sync::OnceLock};
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -14,16 +14,17 @@ use crate::model::{Base, RoleArn, Texts};
 /// A namespace with more roles than this on one node has some of them matched again.
 const REMEMBERED_ROLES: usize = 64;
 
-/// One version of a namespace's annotations. They are compiled once, when a pod first needs them,
-/// so use it with only one policy.
+/// One version of a namespace's annotations. They are compiled when a pod first needs them, and
+/// again only for another base, so use it with only one policy.
 pub struct NamespaceRules {
     pub annotations: Texts,
     /// Only the labels that access rules read.
     pub labels: Texts,
-    compiled: OnceLock<Box<Compiled>>,
+    compiled: Mutex<Option<Arc<Compiled>>>,
 }
 
 struct Compiled {
+    base: Option<Base>,
     /// Each with the key of its annotation.
     rules: Vec<(String, Rule)>,
     verdicts: Mutex<HashMap<RoleArn, Result<String, Refusal>>>,
@@ -34,7 +35,7 @@ impl NamespaceRules {
         Self {
             annotations,
             labels,
-            compiled: OnceLock::new(),
+            compiled: Mutex::default(),
         }
     }
 }
@@ -95,9 +96,7 @@ impl Permissions {
         }
         let namespace =
             namespace.ok_or_else(|| Refusal::Pending(Pending::Namespace(name.into())))?;
-        let compiled = namespace
-            .compiled
-            .get_or_init(|| self.compile(&namespace.annotations, base));
+        let compiled = self.compiled(namespace, base);
         if let Some(verdict) = compiled.verdicts.lock().get(role) {
             return verdict.clone();
         }
@@ -110,7 +109,14 @@ impl Permissions {
         verdict
     }
 
-    fn compile(&self, annotations: &Texts, base: Option<&Base>) -> Box<Compiled> {
+    fn compiled(&self, namespace: &NamespaceRules, base: Option<&Base>) -> Arc<Compiled> {
+        let mut compiled = namespace.compiled.lock();
+        compiled.take_if(|earlier| earlier.base.as_ref() != base);
+        let compile = || self.compile(&namespace.annotations, base);
+        compiled.get_or_insert_with(compile).clone()
+    }
+
+    fn compile(&self, annotations: &Texts, base: Option<&Base>) -> Arc<Compiled> {
         let list = annotations
             .get(&self.allowed_roles_key)
             .filter(|_| self.allowed_roles != AllowedRoles::Ignore);
@@ -121,7 +127,8 @@ impl Permissions {
             list.map(|list| (self.allowed_roles_key.clone(), Rule::list(list, self, base))),
             expression.map(|expression| (PERMITTED.into(), Rule::expression(expression, self))),
         ];
-        Box::new(Compiled {
+        Arc::new(Compiled {
+            base: base.cloned(),
             rules: rules.into_iter().flatten().collect(),
             verdicts: Mutex::default(),
         })

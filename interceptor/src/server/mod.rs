@@ -40,8 +40,8 @@ use crate::{
     model::Pod,
     policy::{Discovered, Policy},
     replicas::Trust,
-    settings::ServerFlags,
-    startup,
+    settings::{PolicyFlags, ServerFlags},
+    startup::{self, PROFILE_PERIOD},
     support::{admin::RunDir, background::Threads, http, warning::Warning},
 };
 
@@ -90,7 +90,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
     let listing = Arc::new(Listing {
         directory: Directory::new(api.clone(), &directory.namespace, &directory.name),
         instance: instance.clone(),
-        account: metadata.account().cloned(),
+        account: metadata.account(),
         succession,
         address: (
             flags.advertise.context("set --advertise")?,
@@ -114,6 +114,13 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         endpoint.clone().answer(stream, address)
     }));
     tokio::spawn(release_memory());
+    if flags.common.policy.discover_default_role {
+        tokio::spawn(follow_profile(
+            flags.common.policy,
+            metadata,
+            roster.clone(),
+        ));
+    }
 
     let inspector = Arc::new(Inspector {
         roster,
@@ -160,6 +167,16 @@ async fn reach_sts(
     }
 }
 
+/// Keeps the default role the node's own, when the instance is given another profile.
+async fn follow_profile(flags: PolicyFlags, metadata: MetadataService, roster: Arc<Roster>) {
+    loop {
+        tokio::time::sleep(PROFILE_PERIOD).await;
+        if let Ok(discovered) = startup::discover(&flags, &metadata, PROFILE_PERIOD).await {
+            roster.on_discovery(discovered).await;
+        }
+    }
+}
+
 fn roster(
     flags: &ServerFlags,
     sts: Arc<Sts>,
@@ -168,7 +185,7 @@ fn roster(
 ) -> Result<Arc<Roster>> {
     let policy = Policy {
         web_identity: flags.web_identity,
-        discovered: Arc::new(discovered.into()),
+        discovered: discovered.into(),
         ..startup::policy(&flags.common)?
     };
 

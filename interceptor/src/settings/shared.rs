@@ -78,7 +78,7 @@ pub struct PolicyFlags {
     /// The role of a pod that names none; every namespace allows it
     #[arg(long, value_name = "ROLE")]
     pub default_role: Option<String>,
-    /// Make the node's own role the default role
+    /// Make the node's own role the default role, and follow a new instance profile within a minute
     #[arg(long)]
     pub discover_default_role: bool,
     /// The pod annotation that names its role
@@ -308,7 +308,7 @@ impl PolicyFlags {
             role_key: self.role_key.clone(),
             external_id_key: self.external_id_key.clone(),
             given_base: self.base_role_arn.clone().or(self.role_arn_prefix.clone()),
-            discovered: Arc::new(Discovered::default().into()),
+            discovered: Discovered::default().into(),
             flag_rules: flag_rules.collect(),
             rules_config_map: None,
             permissions: Permissions {

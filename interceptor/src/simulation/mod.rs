@@ -40,7 +40,7 @@ const REPLAYS: usize = 50;
 /// As it is once the real metadata service has answered.
 fn policy(flags: &CommonFlags) -> Policy {
     let policy = startup::policy(flags).unwrap();
-    policy.discovered.get_or_init(Discovered::default);
+    policy.discovered.set(Discovered::default());
     policy
 }
 

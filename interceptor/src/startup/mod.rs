@@ -10,13 +10,16 @@ use kube::config::KubeConfigOptions;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use crate::{
-    aws::{MadeUpInstance, MetadataService, Sts, StsSettings},
+    aws::{MadeUpInstance, MetadataService, REDISCOVERY, Sts, StsSettings},
     cluster::{Api, kubeconfig},
     model::{Base, RoleArn},
-    policy::{AccessRule, Discovered, Policy, RulesConfigMap},
+    policy::{Discovered, LastDiscovered, Policy, RulesConfigMap},
     settings::{ApiFlags, AwsFlags, CommonFlags, Namespaced, PolicyFlags},
     support::{logs, metrics},
 };
+
+/// Between two looks at the instance's profile.
+pub const PROFILE_PERIOD: Duration = Duration::from_secs(30);
 
 /// Starts logs and metrics, and takes all the descriptors that the process may have.
 pub fn prepare_process(flags: &CommonFlags) -> Result<()> {
@@ -59,7 +62,7 @@ pub fn policy(common: &CommonFlags) -> Result<Policy> {
     Ok(Policy {
         rules_config_map: rules_config_map
             .map(|Namespaced { namespace, name }| RulesConfigMap { namespace, name }),
-        discovered: Arc::default(),
+        discovered: LastDiscovered::default(),
         ..common.policy.as_given()?
     })
 }
@@ -91,31 +94,35 @@ pub async fn reach_sts(
     if common.aws.off_ec2 {
         let sts = sts(&common.aws, given_base.as_ref(), metadata, api).await?;
         metadata.learn_account(sts.account(), patience).await?;
-        return Ok((sts, discover(&common.policy, metadata).await?));
+        return Ok((sts, discover(&common.policy, metadata, REDISCOVERY).await?));
     }
-    let discovered = discover(&common.policy, metadata).await?;
-    let base = discovered.base.as_ref().or(given_base.as_ref());
+    let discovered = discover(&common.policy, metadata, REDISCOVERY).await?;
+    let base = discovered.base().or(given_base.as_ref());
     Ok((sts(&common.aws, base, metadata, api).await?, discovered))
 }
 
 /// The base and the default role, if the settings leave them to the real metadata service.
-pub async fn discover(flags: &PolicyFlags, metadata: &MetadataService) -> Result<Discovered> {
-    let mut discovered = Discovered::default();
+/// What it said before stands in for an answer that does not come within `patience`.
+pub async fn discover(
+    flags: &PolicyFlags,
+    metadata: &MetadataService,
+    patience: Duration,
+) -> Result<Discovered> {
+    let (mut base, mut nodes_role) = (None, None);
     let is_base_given = flags.base_role_arn.is_some() || flags.role_arn_prefix.is_some();
     if flags.discover_default_role || flags.discover_base_role_arn && !is_base_given {
         let info = metadata
-            .rediscover("meta-data/iam/info")
+            .rediscover("meta-data/iam/info", patience)
             .await
             .context("finding the base ARN (or set --base-role-arn)")?;
         let info: serde_json::Value = serde_json::from_str(&info).context("reading iam/info")?;
         let profile = info["InstanceProfileArn"].as_str().unwrap_or_default();
-        discovered.base = Some(Base::of_account(profile).context("reading iam/info")?);
+        base = Some(Base::of_account(profile).context("reading iam/info")?);
     }
     if flags.discover_default_role {
-        let role = metadata.nodes_role().await?;
-        discovered.default_role = Some(AccessRule::default_role(&role));
+        nodes_role = Some(metadata.nodes_role(patience).await?);
     }
-    Ok(discovered)
+    Ok(Discovered::new(base, nodes_role))
 }
 
 /// A client of STS, in the node's region unless another is set.

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     agent::{Surroundings, ledger::Ledger},
+    aws::REDISCOVERY,
     broker::{Broker, Entry, Roster, usage},
     compat,
     formats::{
@@ -147,7 +148,12 @@ impl Proofs {
     /// `account` is that of the agent which has stood by.
     async fn takeover(&self, node: &impl Node, account: &Account) -> Result<(), Blocked> {
         let has_audited = account.status.audit;
-        let nodes_role = self.around.metadata.nodes_role().await.unwrap_or_default();
+        let nodes_role = self
+            .around
+            .metadata
+            .nodes_role(REDISCOVERY)
+            .await
+            .unwrap_or_default();
         let needs_node_role = |entry: &Entry| {
             let pod = &entry.pod;
             // There a use of the node's role is no tenant's trick.

@@ -9,6 +9,7 @@ use clap::ValueEnum;
 
 use super::Inspector;
 use crate::{
+    aws::REDISCOVERY,
     broker::{Lease, usage},
     formats::{
         Route,
@@ -22,7 +23,11 @@ use crate::{
 impl Inspector {
     /// Those that run, and those that have called and gone.
     pub(super) async fn inventory(&self) -> Inventory {
-        let nodes_role = self.metadata.nodes_role().await.unwrap_or_default();
+        let nodes_role = self
+            .metadata
+            .nodes_role(REDISCOVERY)
+            .await
+            .unwrap_or_default();
         let remembered = self.broker.usage.all().into_iter();
         let mut workloads: BTreeMap<_, _> = remembered
             .map(|(pod, calls)| (usage::key_of(&pod), (pod, calls, Vec::new())))

@@ -97,10 +97,11 @@ impl Roster {
         self.tell(News::Checkpoint(stored)).await
     }
 
-    /// Completes the policy.
+    /// Completes the policy, or corrects it.
     pub async fn on_discovery(&self, discovered: Discovered) {
-        self.policy.discovered.get_or_init(|| discovered);
-        self.tell(News::Discovery).await;
+        if self.policy.discovered.set(discovered) {
+            self.tell(News::Discovery).await;
+        }
     }
 
     /// Takes every static pod that the node has proven.

@@ -5,7 +5,7 @@ use std::sync::{
     Arc,
     atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
 };
-use std::{collections::BTreeSet, net::IpAddr, os::fd::AsFd};
+use std::{collections::BTreeSet, net::IpAddr, os::fd::AsFd, time::Duration};
 
 use bytes::Bytes;
 use hyper::{Method, Request};
@@ -45,6 +45,10 @@ pub struct Metadata {
     sts: Arc<Sts>,
     pub down: AtomicBool,
     pub occupant: Mutex<Occupant>,
+    /// The role of the instance's profile.
+    pub role: Mutex<&'static str>,
+    /// Each connection waits so long.
+    pub delay: Mutex<Duration>,
     requires_tokens: AtomicBool,
     hop_limit: AtomicU32,
     /// The target of each request, as it arrived.
@@ -58,6 +62,8 @@ impl Metadata {
             sts,
             down: false.into(),
             occupant: Occupant::Ec2.into(),
+            role: NODE_ROLE.into(),
+            delay: Mutex::default(),
             requires_tokens: false.into(),
             hop_limit: USUAL_HOP_LIMIT.into(),
             asked: Mutex::default(),
@@ -74,6 +80,10 @@ impl Metadata {
     pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) -> std::io::Result<()> {
         let from = stream.peer_addr()?.ip();
         let socket = std::net::TcpStream::from(stream.as_fd().try_clone_to_owned()?);
+        let delay = *self.delay.lock();
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
         http::serve(stream, |request| {
             if request.method() == Method::PUT {
                 let _not_for_ipv6 = socket.set_ttl(self.hop_limit.load(Relaxed));
@@ -130,7 +140,10 @@ impl Metadata {
     }
 
     fn item(&self, instance: &Instance, item: &str) -> Option<String> {
-        if item.contains("security-credentials") && item != "meta-data/iam/security-credentials" {
+        if item == "meta-data/iam/security-credentials" {
+            return Some(self.role.lock().to_string());
+        }
+        if item.contains("security-credentials") {
             return Some(self.sts.document(NODE_ROLE, instance.id));
         }
         let items = items(instance);

@@ -1,13 +1,13 @@
 //! What the agent makes of whatever has the metadata address.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use anyhow::Result;
 use interceptor_tests::client::NODE_ROLE;
 
 use super::hand_over::waiting_for;
 use crate::{
-    aws::{Occupant, STS},
+    aws::{ACCOUNT, BASE, Fault, Occupant, STS},
     process::{eventually, has},
     world::{
         self, KUBECONFIG, NODE_IP,
@@ -87,9 +87,8 @@ pub fn bad_credentials_files() -> Result<()> {
     Ok(())
 }
 
-/// As kind does on a developer's instance. It is asked who it is once, and its role is kept from pods.
-pub fn off_ec2_on_ec2() -> Result<()> {
-    let rig = Rig::start()?;
+/// An agent off EC2, with a file of credentials.
+fn with_own_keys(rig: &Rig) -> Result<Command> {
     let keys: serde_json::Value = serde_json::from_str(&rig.sts.document("own", "file"))?;
     let [id, secret, token] =
         ["AccessKeyId", "SecretAccessKey", "Token"].map(|key| world::api::text(&keys[key]));
@@ -98,6 +97,13 @@ pub fn off_ec2_on_ec2() -> Result<()> {
     );
     let mut command = launch(&format!("{OFF_EC2} --exempt=namespace=default")).command()?;
     command.env(FILE_VARIABLE, world::write("credentials", file)?);
+    Ok(command)
+}
+
+/// As kind does on a developer's instance. It is asked who it is once, and its role is kept from pods.
+pub fn off_ec2_on_ec2() -> Result<()> {
+    let rig = Rig::start()?;
+    let mut command = with_own_keys(&rig)?;
     let first = daemon("agent", &mut command)?;
     agent::status_becomes(30, "ready", true)?;
     let app = rig.run(pod("shop/app").role("app"))?;
@@ -108,13 +114,46 @@ pub fn off_ec2_on_ec2() -> Result<()> {
 
     // The account is remembered, so a crash in an outage of STS costs no pod its session.
     agent::has_stored(&key)?;
-    rig.sts.controls.lock().fault = Some(crate::aws::Fault::Down);
+    rig.sts.controls.lock().fault = Some(Fault::Down);
     drop(first);
     let _second = daemon("agent", &mut command)?;
     assert_eq!(eventually(15, || app.gets("app"))?.key, key);
     assert_eq!(
         *rig.metadata.asked.lock(),
         ["/latest/meta-data/instance-id"]
+    );
+    Ok(())
+}
+
+/// The checkpoint's account stands in only until STS answers.
+pub fn former_account() -> Result<()> {
+    let rig = Rig::start()?;
+    let mut command = with_own_keys(&rig)?;
+    let first = daemon("agent", &mut command)?;
+    agent::status_becomes(30, "ready", true)?;
+    let app = rig.run(pod("shop/app").role("app"))?;
+    agent::has_stored(&app.gets("app")?.key)?;
+    drop(first);
+
+    let file = format!("{}/checkpoint.json", agent::RUN_DIR);
+    let mut checkpoint: serde_json::Value = serde_json::from_str(&fs::read_to_string(&file)?)?;
+    checkpoint["facts"]["account"] = "arn:aws:iam::999999999999:role/".into();
+    fs::write(&file, checkpoint.to_string())?;
+    let document = || {
+        app.get("/latest/dynamic/instance-identity/document")?
+            .text()
+    };
+    rig.sts.controls.lock().fault = Some(Fault::Down);
+    let _second = daemon("agent", &mut command)?;
+    agent::status_becomes(30, "ready", true)?;
+    has(document()?, &["999999999999"])?;
+
+    rig.sts.controls.lock().fault = None;
+    eventually(45, || has(document()?, &[ACCOUNT]))?;
+    rig.run(pod("shop/later").role("later"))?.gets("later")?;
+    assert_eq!(
+        rig.sts.calls("later")[0].get("RoleArn"),
+        format!("{BASE}later")
     );
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::{
     process::{eventually, fails, has, until},
     world::{
         self, CA,
-        agent::{self, Launch, RUN_DIR, launch},
+        agent::{self, Launch, launch},
         pod::pod,
         rig::Rig,
     },
@@ -99,14 +99,15 @@ pub fn discovered_default_role() -> Result<()> {
     assert!(!plain.leaks());
     rig.run(pod("shop/app").role("app"))?.gets("app")?;
 
-    // As if the instance had had another profile when the checkpoint was written.
+    // The checkpoint has the former role, and the service is too slow for a starting agent to wait for.
     agent.terminate()?;
-    let file = format!("{RUN_DIR}/checkpoint.json");
-    let mut checkpoint: serde_json::Value = serde_json::from_str(&fs::read_to_string(&file)?)?;
-    checkpoint["facts"]["/latest/meta-data/iam/security-credentials/"] = "former".into();
-    fs::write(&file, checkpoint.to_string())?;
+    *rig.metadata.role.lock() = "second";
+    *rig.metadata.delay.lock() = Duration::from_millis(300);
     let _agent = launch("--discover-default-role").start()?;
-    plain.gets(NODE_ROLE).map(drop)
+    plain.gets("second")?;
+
+    *rig.metadata.role.lock() = "third";
+    eventually(45, || plain.gets("third")).map(drop)
 }
 
 /// A caller that is a session itself cannot have more than an hour, and its pods are served all the same.

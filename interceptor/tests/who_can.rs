@@ -113,6 +113,13 @@ fn it_goes_by_the_agents_own_flags() -> Result<()> {
     );
     let everyone = ["*", "shop", "wide"].map(|name| format!("{name} * [] --default-role"));
     assert_eq!(ways(&arn("admin"), "--default-role=admin")?, everyone);
+    assert_eq!(
+        ways(&arn("admin"), "--discover-default-role")?,
+        [
+            WIDE,
+            "* * [] --discover-default-role, if this is the node's role"
+        ]
+    );
     Ok(())
 }
 

@@ -18,9 +18,10 @@ pub struct Discovered {
 impl Discovered {
     /// `nodes_role` becomes the default role.
     pub fn new(base: Option<Base>, nodes_role: Option<String>) -> Self {
+        let rule = |role| AccessRule::default_role("--discover-default-role", role);
         Self {
             base,
-            default_role: nodes_role.as_deref().map(AccessRule::default_role),
+            default_role: nodes_role.as_deref().map(rule),
             nodes_role,
         }
     }

@@ -288,7 +288,10 @@ impl PolicyFlags {
             };
             AccessRule::exempting("--exempt-unannotated-host-network".into(), selector)
         });
-        let default_role = self.default_role.as_deref().map(AccessRule::default_role);
+        let default_role = self
+            .default_role
+            .as_deref()
+            .map(|role| AccessRule::default_role("--default-role", role));
         let flag_rules = self
             .exempt
             .iter()

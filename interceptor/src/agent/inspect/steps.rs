@@ -161,13 +161,6 @@ impl<'a> Steps<'a> {
         if let Some(warning) = flags.replaced_base() {
             self.add(true, "base ARN", warning);
         }
-        if flags.discover_default_role && !pod.annotations.contains_key(&policy.role_key) {
-            self.add(
-                true,
-                "default",
-                "it gets the node's role, by --discover-default-role",
-            );
-        }
         let asked = roster.with_facts(pod, |facts| policy.asked_role(facts, container));
         let is_valid = !matches!(
             asked,

@@ -131,9 +131,16 @@ fn to_role(side: &Side, settings: &Settings, typed: &str) -> Result<Answer> {
     } else {
         Goal::Name(role)
     };
+    let mut ways = Vec::from_iter(goal.ways(side));
+    if settings.policy.discover_default_role {
+        // Only a node knows what its role is called, so it may be any.
+        ways.push(Way::for_all(
+            "--discover-default-role, if this is the node's role",
+        ));
+    }
     Ok(Answer {
         role: shown,
-        ways: goal.ways(side).into_iter().collect(),
+        ways,
         is_whole: true,
         not_known,
     })

@@ -120,10 +120,10 @@ impl AccessRule {
     }
 
     /// For `--default-role`.
-    pub fn default_role(role: &str) -> Arc<Self> {
+    pub fn default_role(flag: &str, role: &str) -> Arc<Self> {
         let role = Some(RuleTemplate::text(role));
         Arc::new(Self {
-            name: RuleName::Flag("--default-role".into()),
+            name: RuleName::Flag(flag.into()),
             role,
             ..Self::default()
         })

@@ -98,6 +98,10 @@ pub fn discovered_default_role() -> Result<()> {
     );
     assert!(!plain.leaks());
     rig.run(pod("shop/app").role("app"))?.gets("app")?;
+    has(
+        agent::json(&mut agent::cli("explain shop/plain"))?,
+        &["role/node, by --discover-default-role"],
+    )?;
 
     // The checkpoint has the former role, and the service is too slow for a starting agent to wait for.
     agent.terminate()?;

@@ -29,6 +29,11 @@ pub fn patience(seconds: u64) -> Duration {
     Duration::from_secs(seconds) * *PATIENCE
 }
 
+/// Whether time limits are stretched.
+pub fn is_emulated() -> bool {
+    *PATIENCE > 1
+}
+
 /// How a command ended.
 pub struct Ran {
     pub code: i32,

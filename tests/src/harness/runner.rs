@@ -13,7 +13,7 @@ use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{
-    process::{patience, until},
+    process::{is_emulated, patience, until},
     seal::{self, Extent},
     stage,
     world::shared_api,
@@ -42,6 +42,8 @@ pub enum When {
     Always,
     /// It has short timeouts or a heavy load, so nothing runs beside it.
     Alone,
+    /// It must outpace a rate limit, so it runs alone, and not on an emulated machine.
+    Fast,
     /// With `--full`, or when it is named.
     Full,
     /// When this variable is set.
@@ -91,6 +93,7 @@ impl Chosen {
             When::Given(variable) if std::env::var_os(variable).is_none() => {
                 Some(format!("it needs {variable}"))
             }
+            When::Fast if is_emulated() => Some("an emulated machine is too slow".into()),
             When::WholeVm => Some("it needs `cargo xtask vm`".into()),
             _ => None,
         }
@@ -142,7 +145,7 @@ fn print_times(suite: &str) {
 
 fn run_in_turn(suite: &str, scenario: &Scenario) -> Result<Completion, Failed> {
     static MACHINE: RwLock<()> = RwLock::new(());
-    let is_alone = scenario.when == When::Alone;
+    let is_alone = matches!(scenario.when, When::Alone | When::Fast);
     let _whole = is_alone.then(|| MACHINE.write());
     let _share = (!is_alone).then(|| MACHINE.read());
     if seal::INTERRUPTED.load(Relaxed) {

@@ -212,8 +212,15 @@ pub fn relay() -> Result<()> {
     has(
         agent::json(&mut agent::cli("explain shop/exempt"))?,
         &overridden,
-    )?;
+    )
+}
 
+/// An exempt pod cannot use up the packets that EC2 allows the instance.
+pub fn relay_limit() -> Result<()> {
+    let rig = Rig::start()?;
+    let _agent = launch("--exempt=namespace=shop").start()?;
+    let exempt = rig.run(pod("shop/exempt"))?;
+    exempt.gets(NODE_ROLE)?;
     rig.metadata.asked.lock().clear();
     let began = std::time::Instant::now();
     let flood = exempt.fetch_times(Dial::default(), 1000)?;

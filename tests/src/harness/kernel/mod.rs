@@ -29,7 +29,7 @@ use crate::runner::{Scenario, When::*, scenario};
 pub const SCENARIOS: &[Scenario] = &[
     scenario("limits", limits::limits, Alone),
     scenario("crowds", limits::crowds, Alone),
-    scenario("relay", guard::relay, Alone),
+    scenario("relay-limit", guard::relay_limit, Fast),
     scenario("fresh-node", fresh_node::closed_while_starting, Always),
     scenario("default-role", sessions::discovered_default_role, Always),
     scenario("guard", guard::every_route, Always),
@@ -71,6 +71,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("uplink-filters", uplinks::by_filter, Always),
     scenario("takeover-label", takeover::label, Always),
     scenario("port-taken-first", takeover::port_taken_first, Always),
+    scenario("relay", guard::relay, Always),
     scenario("redirect", redirect::addresses, Always),
     scenario("pod-firewalls", redirect::pod_firewalls, Always),
     scenario("protocol", protocol::replies, Always),

@@ -33,7 +33,7 @@ pub const NODE_SECRET: &str = "NODE-SECRET";
 /// What [`Credentials::role`] is for the node's own credentials.
 pub const NODE_ROLE: &str = "node";
 
-/// Twice as long as the agent holds a call.
+/// Twice as long as the agent holds a call. A patient dial waits longer.
 const ANSWER: Duration = Duration::from_secs(8);
 
 /// How to connect.
@@ -126,7 +126,7 @@ impl Dial {
         socket
             .connect_timeout(&self.to.into(), self.timeout)
             .context("dialling")?;
-        socket.set_read_timeout(Some(ANSWER))?;
+        socket.set_read_timeout(Some(ANSWER.max(self.timeout)))?;
         Ok(socket.into())
     }
 

@@ -190,7 +190,7 @@ pub fn refusals() -> Result<()> {
 /// A pod that breaks its own wire is told so, and has it back once it lets it be.
 pub fn broken_by_pod() -> Result<()> {
     let rig = Rig::start()?;
-    let _agent = launch("").start()?;
+    let agent = launch("").start()?;
     let app = nest(&rig, builder("app"), 1)?;
     let breakages = [
         (
@@ -206,7 +206,10 @@ pub fn broken_by_pod() -> Result<()> {
     ];
     for (breakage, cause, repair) in breakages {
         eventually(10, || app.inner.gets("app"))?;
+        // Or the agent may lay the wire again between the two commands.
+        process::signal(agent.id(), Signal::STOP)?;
         app.outer.configure(breakage)?;
+        process::signal(agent.id(), Signal::CONT)?;
         has(
             &agent::status_becomes(15, "wiresMissing", 1)?["warnings"],
             &["shop/app", cause],

@@ -144,8 +144,8 @@ pub fn port_change() -> Result<()> {
     on_host.gets("host")?;
     old.terminate()?;
     // With no agent, these are held at the former port.
-    app.keep_fetching(Dial::default(), 10)?;
-    on_host.keep_fetching(Dial::default(), 10)?;
+    app.keep_fetching(agent::across_a_start(), 10)?;
+    on_host.keep_fetching(agent::across_a_start(), 10)?;
     let _new = successor("--listener-port=61170").start()?;
     until(20, || {
         Ok(TcpListener::bind(("127.0.0.1", LISTENER_PORT)).is_ok())

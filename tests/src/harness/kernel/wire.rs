@@ -280,11 +280,7 @@ pub fn upgrades() -> Result<()> {
 
     drop(third);
     throughout(2, || is_blocked(&app.inner))?;
-    let until_it_has_started = Dial {
-        timeout: process::patience(5),
-        ..Dial::default()
-    };
-    app.inner.keep_fetching(until_it_has_started, 50)?;
+    app.inner.keep_fetching(agent::across_a_start(), 50)?;
     let _third = instance("third", "").start()?;
     app.inner.gets("app")?;
     app.inner.tally()?.ensure_all("app")?;

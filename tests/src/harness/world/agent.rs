@@ -65,6 +65,14 @@ pub fn status_becomes(seconds: u64, field: &str, wanted: impl serde::Serialize) 
     })
 }
 
+/// For a call that must wait while an agent starts, which takes longer on an emulated machine.
+pub fn across_a_start() -> Dial {
+    Dial {
+        timeout: process::patience(5),
+        ..Dial::default()
+    }
+}
+
 /// Waits until the checkpoint holds this text.
 pub fn has_stored(text: &str) -> Result<()> {
     eventually(10, || {

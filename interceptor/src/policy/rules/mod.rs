@@ -119,7 +119,7 @@ impl AccessRule {
         })
     }
 
-    /// For `--default-role`.
+    /// For the `flag` that gives a role to every pod that names none.
     pub fn default_role(flag: &str, role: &str) -> Arc<Self> {
         let role = Some(RuleTemplate::text(role));
         Arc::new(Self {

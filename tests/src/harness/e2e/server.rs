@@ -58,7 +58,10 @@ pub fn install(cluster: &Cluster, more: &[&str]) -> Result<()> {
 /// Waits until there are just two replicas, of the newest kind, and both are listed.
 pub fn rolled_out(cluster: &Cluster) -> Result<()> {
     kubectl("-n kube-system rollout status deploy/interceptor-server --timeout=90s")?;
-    until(60, || Ok(replicas(cluster)?.len() == 2))
+    // The rollout is complete while a former replica is still ending.
+    until(60, || {
+        Ok(cluster.pods_of("server")?.len() == 2 && replicas(cluster)?.len() == 2)
+    })
 }
 
 /// The directory's entries.

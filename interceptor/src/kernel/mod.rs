@@ -30,5 +30,5 @@ pub use self::{
     maps::{Maps, Wakes},
     pins::Pins,
     sightings::{Sighting, Sightings, TokenUse},
-    sys::{Readable, netns_cookie, release_free_memory, set_tcp_repair},
+    sys::{Readable, limit_free_memory, netns_cookie, release_free_memory, set_tcp_repair},
 };

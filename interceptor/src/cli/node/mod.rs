@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     agent::{self, supervisor},
-    kernel::boot_block,
+    kernel::{self, boot_block},
     policy::AccessRules,
     server,
     settings::{AgentFlags, CommonFlags, NodeFlags, ServerFlags, arguments},
@@ -143,7 +143,9 @@ fn prepare(flags: &CommonFlags, doubts: Vec<String>, invocation: &Invocation) ->
     flags.check()?;
     let warnings = invocation.warnings.iter().chain(&doubts);
     if !flags.check_config {
+        kernel::limit_free_memory();
         startup::prepare_process(flags)?;
+
         warnings.for_each(|warning| tracing::warn!("{warning}"));
         return Ok(Purpose::Serve);
     }

@@ -148,6 +148,17 @@ impl Readable {
     }
 }
 
+/// Has glibc keep at most 1 MiB at the end of each thread's heap, where [`release_free_memory`] does not reach.
+///
+/// Left alone, it keeps twice the largest block that was ever freed, and the kernel's BTF takes several MiB.
+pub fn limit_free_memory() {
+    #[cfg(target_env = "gnu")]
+    for threshold in [libc::M_TRIM_THRESHOLD, libc::M_MMAP_THRESHOLD] {
+        // SAFETY: the call has no preconditions.
+        unsafe { libc::mallopt(threshold, 1 << 20) };
+    }
+}
+
 /// Returns freed heap to the kernel. glibc would keep what a list or the kernel's BTF once took.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -22,6 +22,7 @@ pub mod supervisor;
 mod taint;
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -51,7 +52,7 @@ use crate::{
     aws::{self, InstanceOptions},
     broker::{Lease, Roster},
     cluster::{Api, Directory, Events},
-    formats::{boot::MetadataOptions, report::Mode},
+    formats::{boot::MetadataOptions, report::Mode, server::Replicas},
     gate::Gate,
     identity::runtime::Runtime,
     imds::{Admission, Imds, Tokens},
@@ -283,8 +284,8 @@ fn directory(flags: &AgentFlags, api: &Arc<Api>) -> Option<Directory> {
     Some(Directory::new(api.clone(), &named.namespace, &named.name))
 }
 
-/// A pod that new servers refuse would keep its session until the renewal, so it is asked about at
-/// each change of the directory. The last of those is when the old servers have gone.
+/// A pod for which the servers' answer has changed would keep its session until the renewal, so it is
+/// asked about at each change of the directory. The last of those is when all servers agree.
 fn follow_servers(
     directory: &Directory,
     period: Duration,
@@ -292,17 +293,30 @@ fn follow_servers(
     roster: Arc<Roster>,
 ) {
     directory.follow(period, move |listed| {
+        let before = known.send_replace(listed.clone());
+        if before == listed {
+            return;
+        }
         let is_withdrawn = |namespace: &String| {
             listed
                 .values()
                 .any(|replica| replica.withdrawn.contains(namespace))
         };
-        let doubtful = roster.select(|pod| is_withdrawn(&pod.namespace));
-        if known.send_replace(listed.clone()) != listed {
-            doubtful
-                .iter()
-                .flat_map(|entry| entry.leases())
-                .for_each(Lease::confirm);
-        }
+        let has_new_default = default_roles(&before) != default_roles(&listed);
+        let doubtful = roster.select(|pod| {
+            is_withdrawn(&pod.namespace)
+                || has_new_default && !pod.annotations.contains_key(&roster.policy.role_key)
+        });
+        doubtful
+            .iter()
+            .flat_map(|entry| entry.leases())
+            .for_each(Lease::confirm);
     });
+}
+
+fn default_roles(replicas: &Replicas) -> BTreeSet<&String> {
+    replicas
+        .values()
+        .flat_map(|replica| &replica.default_role)
+        .collect()
 }

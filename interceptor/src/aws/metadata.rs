@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use http_body_util::Empty;
 use hyper::{Method, Request, Response, StatusCode, header::HeaderValue};
@@ -172,7 +172,7 @@ impl MetadataService {
         Ok(fact.ok().and_then(Result::ok).unwrap_or(remembered))
     }
 
-    /// The name of the node's own role.
+    /// The name of the node's own role. It is empty while the instance has no profile.
     pub async fn nodes_role(&self, patience: Duration) -> Result<String> {
         let listing = self.rediscover(&format!("{ROLES}/"), patience).await?;
         Ok(listing.trim().into())
@@ -180,12 +180,12 @@ impl MetadataService {
 
     async fn ask_for_fact(&self, path: String) -> Result<String> {
         let reply = self.as_agent(Method::GET, &path).await?;
-        let status = reply.status();
-        ensure!(
-            status.is_success(),
-            "the metadata service answered {status} for {path}"
-        );
-        let fact = String::from_utf8(reply.into_body().into())?;
+        let fact = match reply.status() {
+            status if status.is_success() => String::from_utf8(reply.into_body().into())?,
+            // The profile was removed. That is an answer, so the former role must not stand in.
+            StatusCode::NOT_FOUND if path == format!("/latest/{ROLES}/") => String::new(),
+            status => bail!("the metadata service answered {status} for {path}"),
+        };
         self.lasting.lock().insert(path, fact.clone());
         Ok(fact)
     }

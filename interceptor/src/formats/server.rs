@@ -19,6 +19,7 @@ pub type Replicas = std::collections::BTreeMap<String, Replica>;
 
 /// An entry of the directory.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Replica {
     pub address: SocketAddr,
     /// In base64: the one being served, and the next.
@@ -29,6 +30,9 @@ pub struct Replica {
     /// Off EC2: what goes before the names of roles in its own account, which no agent could find out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub account: Option<String>,
+    /// With `--discover-default-role`: the role of its node. When that changes, agents ask again about pods that name none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default_role: Option<String>,
 }
 
 /// See [`model::Delegation`].

@@ -30,6 +30,11 @@ impl Discovered {
     pub fn base(&self) -> Option<&Base> {
         self.base.as_ref()
     }
+
+    /// Known only with `--discover-default-role`.
+    pub fn nodes_role(&self) -> Option<String> {
+        self.nodes_role.clone()
+    }
 }
 
 /// The newest answer, which all copies of a policy share.

@@ -28,6 +28,8 @@ pub struct Listing {
     pub address: SocketAddr,
     /// Off EC2: that of its own credentials.
     pub account: Option<Base>,
+    /// The role of its node, once every pod has been decided by it.
+    pub default_role: Mutex<Option<String>>,
     pub certificates: Arc<Certificates>,
     pub roster: Arc<Roster>,
     pub succession: Succession,
@@ -93,6 +95,7 @@ impl Listing {
             certificates,
             withdrawn,
             account: self.account.as_ref().map(|base| base.as_str().into()),
+            default_role: self.default_role.lock().clone(),
         };
         if alive.get(&self.instance) != Some(&wanted) {
             self.directory.set(&self.instance, Some(&wanted)).await?;

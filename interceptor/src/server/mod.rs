@@ -18,7 +18,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::{
     agents::Agents,
@@ -61,6 +61,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         reached = reach_sts(&flags, &api, &metadata, &socket.obstacle) => reached,
         () = &mut stop => return Ok(()),
     };
+    let default_role = discovered.nodes_role();
     let roster = roster(&flags, sts, discovered, &threads)?;
     let (watches, rules) = watch(&flags, &api, &roster, &instance, &threads);
 
@@ -91,6 +92,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         directory: Directory::new(api.clone(), &directory.namespace, &directory.name),
         instance: instance.clone(),
         account: metadata.account(),
+        default_role: Mutex::new(default_role),
         succession,
         address: (
             flags.advertise.context("set --advertise")?,
@@ -118,7 +120,7 @@ pub async fn run(flags: ServerFlags, stop: impl Future<Output = ()>) -> Result<(
         tokio::spawn(follow_profile(
             flags.common.policy,
             metadata,
-            roster.clone(),
+            listing.clone(),
         ));
     }
 
@@ -168,11 +170,16 @@ async fn reach_sts(
 }
 
 /// Keeps the default role the node's own, when the instance is given another profile.
-async fn follow_profile(flags: PolicyFlags, metadata: MetadataService, roster: Arc<Roster>) {
+async fn follow_profile(flags: PolicyFlags, metadata: MetadataService, listing: Arc<Listing>) {
     loop {
         tokio::time::sleep(PROFILE_PERIOD).await;
-        if let Ok(discovered) = startup::discover(&flags, &metadata, PROFILE_PERIOD).await {
-            roster.on_discovery(discovered).await;
+        match startup::discover(&flags, &metadata, PROFILE_PERIOD).await {
+            Ok(discovered) => {
+                let role = discovered.nodes_role();
+                listing.roster.on_discovery(discovered).await;
+                *listing.default_role.lock() = role;
+            }
+            Err(error) => warn!("the default role stays as it was: {error:#}"),
         }
     }
 }

@@ -120,7 +120,7 @@ pub async fn discover(
         base = Some(Base::of_account(profile).context("reading iam/info")?);
     }
     if flags.discover_default_role {
-        nodes_role = Some(metadata.nodes_role(patience).await?);
+        nodes_role = Some(metadata.nodes_role(patience).await?).filter(|role| !role.is_empty());
     }
     Ok(Discovered::new(base, nodes_role))
 }

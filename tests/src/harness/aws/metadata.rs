@@ -45,8 +45,8 @@ pub struct Metadata {
     sts: Arc<Sts>,
     pub down: AtomicBool,
     pub occupant: Mutex<Occupant>,
-    /// The role of the instance's profile.
-    pub role: Mutex<&'static str>,
+    /// The role of the instance's profile, if it has one.
+    pub role: Mutex<Option<&'static str>>,
     /// Each connection waits so long.
     pub delay: Mutex<Duration>,
     requires_tokens: AtomicBool,
@@ -62,7 +62,7 @@ impl Metadata {
             sts,
             down: false.into(),
             occupant: Occupant::Ec2.into(),
-            role: NODE_ROLE.into(),
+            role: Some(NODE_ROLE).into(),
             delay: Mutex::default(),
             requires_tokens: false.into(),
             hop_limit: USUAL_HOP_LIMIT.into(),
@@ -141,7 +141,7 @@ impl Metadata {
 
     fn item(&self, instance: &Instance, item: &str) -> Option<String> {
         if item == "meta-data/iam/security-credentials" {
-            return Some(self.role.lock().to_string());
+            return self.role.lock().map(Into::into);
         }
         if item.contains("security-credentials") {
             return Some(self.sts.document(NODE_ROLE, instance.id));

@@ -50,6 +50,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("released-agents", released::agents, Full),
     scenario("released-defaults", released::stricter_defaults, Full),
     scenario("released-servers", released::servers, Full),
+    scenario("server-default-role", server::default_role, Full),
     scenario("containerd-2", runtimes::containerd_2, Full),
     scenario("gvisor-shim", runtimes::gvisor_shim, Full),
     scenario("beside-irsa", irsa::beside, Full),

@@ -74,6 +74,25 @@ pub fn replicas(cluster: &Cluster) -> Result<Vec<Value>> {
         .collect()
 }
 
+/// The servers decide a pod's role, so they too follow the instance's profile.
+pub fn default_role() -> Result<()> {
+    let cluster = Cluster::bare()?;
+    install(
+        &cluster,
+        &[
+            "extraArgs={--discover-default-role}",
+            "server.extraArgs={--discover-default-role}",
+        ],
+    )?;
+    let plain = cluster.run(pod("shop/plain"))?;
+    plain.gets(NODE_ROLE)?;
+    *cluster.metadata.role.lock() = Some("second");
+    eventually(60, || plain.gets("second"))?;
+    assert_eq!(cluster.sts.calls("second")[0].caller, "control-plane");
+    *cluster.metadata.role.lock() = None;
+    eventually(60, || fails(plain.fetch(), &["404"]))
+}
+
 /// Pods are served through the server, also when replicas die.
 pub fn server() -> Result<()> {
     let cluster = Cluster::bare()?;

@@ -105,13 +105,19 @@ pub fn discovered_default_role() -> Result<()> {
 
     // The checkpoint has the former role, and the service is too slow for a starting agent to wait for.
     agent.terminate()?;
-    *rig.metadata.role.lock() = "second";
+    *rig.metadata.role.lock() = Some("second");
     *rig.metadata.delay.lock() = Duration::from_millis(300);
-    let _agent = launch("--discover-default-role").start()?;
+    let agent = launch("--discover-default-role").start()?;
     plain.gets("second")?;
 
-    *rig.metadata.role.lock() = "third";
-    eventually(45, || plain.gets("third")).map(drop)
+    *rig.metadata.role.lock() = Some("third");
+    eventually(45, || plain.gets("third"))?;
+
+    // A profile that is removed is not an outage of the service.
+    agent.terminate()?;
+    *rig.metadata.role.lock() = None;
+    let _agent = launch("--discover-default-role").start()?;
+    fails(plain.fetch(), &["404"])
 }
 
 /// A caller that is a session itself cannot have more than an hour, and its pods are served all the same.

@@ -29,6 +29,14 @@ pub struct Predecessor {
     socket: PathBuf,
 }
 
+/// Why a predecessor gives no account.
+pub enum Silence {
+    /// It has stopped, or the run folder was deleted and is not back yet.
+    NoSocket,
+    /// It hangs, or has crashed for good.
+    NoAnswer,
+}
+
 /// What an agent says of its work.
 pub struct Account {
     pub status: Status,
@@ -81,19 +89,20 @@ impl Predecessor {
         }
     }
 
-    /// `None` if it has gone. One that is coming back is waited for, since its crash must not let a worse agent in.
-    pub async fn account(&self, node: &impl Node) -> Option<Account> {
+    /// One that is coming back is waited for, since its crash must not let a worse agent in.
+    pub async fn account(&self, node: &impl Node) -> Result<Account, Silence> {
         let mut deadline = None;
         loop {
             let account = Account::of(node, &self.socket).await;
-            let is_back = |account: &Account| !is_starting(&account.status.waiting_for);
-            if account.as_ref().is_some_and(is_back) {
-                return account;
-            }
-            let deadline = *deadline.get_or_insert(Instant::now() + COMEBACK);
-            if !self.socket.exists() || Instant::now() > deadline {
+            let is_late = *deadline.get_or_insert(Instant::now() + COMEBACK) < Instant::now();
+            match account {
                 // One that is slow to go on duty again may still say whom it serves.
-                return account;
+                Some(account) if is_late || !is_starting(&account.status.waiting_for) => {
+                    return Ok(account);
+                }
+                None if !self.socket.exists() => return Err(Silence::NoSocket),
+                None if is_late => return Err(Silence::NoAnswer),
+                _ => {}
             }
             sleep(ASK_AGAIN).await;
         }

@@ -9,7 +9,7 @@ use futures::{StreamExt, stream};
 
 use super::{
     Node, TakeoverIntent,
-    predecessor::{Account, Predecessor},
+    predecessor::{Account, Predecessor, Silence},
     replay::PastCalls,
 };
 use crate::{
@@ -48,11 +48,12 @@ impl Proofs {
         node: &impl Node,
         intent: Option<TakeoverIntent>,
     ) -> Result<(), Blocked> {
-        let Some(predecessor) = Predecessor::of(&self.flags.on_node) else {
-            return Ok(());
-        };
-        let Some(account) = predecessor.account(node).await else {
-            return Ok(());
+        // An agent that is not found may be serving all the same. If it has gone, its lock falls free.
+        let predecessor = Predecessor::of(&self.flags.on_node).ok_or_else(Blocked::unproven)?;
+        let account = match predecessor.account(node).await {
+            Ok(account) => account,
+            Err(Silence::NoSocket) => return Err(Blocked::unproven()),
+            Err(Silence::NoAnswer) => return Ok(()),
         };
         self.ledger.hear(&account.serving.accepted);
         match (account.status.mode, intent) {
@@ -87,7 +88,7 @@ impl Proofs {
         let mut losses = self.losses_against(&account).await;
         // Meanwhile a pod may have lost something to another cause than this change.
         if !losses.is_empty()
-            && let Some(now) = predecessor.account(node).await
+            && let Ok(now) = predecessor.account(node).await
         {
             let replayed = self.past_calls(&now).losses(self.roster(), &self.admission);
             let served = now.serving.pods.iter();

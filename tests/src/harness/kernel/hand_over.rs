@@ -83,7 +83,8 @@ pub fn stale_successor() -> Result<()> {
     agent::has_stored(&key)?;
     rig.proxy.set(Some(Fault::Down));
     drop(old);
-    assert_eq!(later.gets("later")?.key, key);
+    // The successor gives a crashed agent 3 s to come back.
+    assert_eq!(later.fetch_by(Dial::default().patient())?.key, key);
     Ok(())
 }
 

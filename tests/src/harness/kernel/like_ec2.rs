@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     aws::{BASE, REGION},
-    process::{self, eventually, has},
+    process::{self, eventually, has, until},
     stage,
     world::{
         agent::{self, launch},
@@ -189,7 +189,8 @@ pub fn other_clients() -> Result<()> {
     agent.terminate()?;
 
     let _agent = launch("--profile=kube2iam --require-imdsv2 --auto-discover-base-arn").start()?;
-    assert_eq!(app.get_with("INVALID", "/")?.status, 401);
+    // Under a profile, a token passes until the real service has given its verdict.
+    until(5, || Ok(app.get_with("INVALID", "/")?.status == 401))?;
     let real = Dial::default().send(&token_request())?.text()?;
     assert_eq!(app.get_with(&real, "/")?.status, 200);
     assert_eq!(app.get_with(&real, ROLES)?.text()?, "app");

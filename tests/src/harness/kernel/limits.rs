@@ -52,7 +52,7 @@ pub fn limits() -> Result<()> {
     let sleepy = run("sleepy")?;
     sleepy.order::<()>(Order::Open(Dial::default(), 1))?;
 
-    let nested = run("nested")?;
+    let nested = rig.run_unexpected(pod("shop/nested").role("nested"))?;
     let before = agent::status()?["listeners"].as_u64().unwrap_or_default();
     let roles = nested.sh(
         "for one in $(seq 40); do unshare --net sh -c 'ip link set lo up; $PROBE fetch'; done",

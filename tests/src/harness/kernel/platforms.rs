@@ -188,6 +188,9 @@ pub fn standby_records() -> Result<()> {
     let elsewhere = rig.run(pod("kiam/server").account("my-kiam-server"))?;
     rig.wire(&usual, 2)?;
     rig.wire(&elsewhere, 3)?;
+    // The label comes by another watch than the pods.
+    agent::status_becomes(10, "pods", 2)?;
+
     rig.label_node(Some("true"))?;
     eventually(20, || {
         has(waiting_for("agent")?, &["1 pod(s)", "kiam/server"])

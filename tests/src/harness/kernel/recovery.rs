@@ -35,7 +35,7 @@ fn replace_by(signal: Signal) -> Result<()> {
 /// The supervisor replaces an agent that crashes or hangs, and gives up on one that keeps crashing.
 pub fn supervisor() -> Result<()> {
     let rig = Rig::start()?;
-    let mut supervisor = launch("--supervise").start()?;
+    let supervisor = launch("--supervise").start()?;
     let app = rig.run(pod("shop/app").role("app"))?;
     let key = app.gets("app")?.key;
     let token = app.token()?;
@@ -84,7 +84,13 @@ pub fn supervisor() -> Result<()> {
     assert_eq!(agent::metric("interceptor_crashes_total")?, 2.0);
     has(log()?, &["the agent crashed", "SIGKILL", "it hung for 3s"])?;
 
-    (3..=5).try_for_each(|_| replace_by(Signal::ABORT))?;
+    replace_by(Signal::ABORT)?;
+
+    // A new supervisor, since on a slow machine the first crashes are a minute old by now.
+    supervisor.terminate()?;
+    let mut supervisor = launch("--supervise").start()?;
+    (1..=5).try_for_each(|_| replace_by(Signal::KILL))?;
+
     process::signal(agent::id()?, Signal::KILL)?;
     assert_eq!(supervisor.ended()?.code(), Some(2));
     has(log()?, &["more than 5 times in a minute"])?;
@@ -187,7 +193,13 @@ pub fn run_folder() -> Result<()> {
     .spawn()?;
     eventually(15, || has(waiting_for("next")?, &["shop/app"]))?;
 
-    fs::remove_dir_all(RUN_DIR)?;
+    // The waiting agent's next proof finds nobody to ask.
+    throughout(3, || {
+        let _gone_already = fs::remove_file(Path::new(RUN_DIR).join("admin.sock"));
+        app.gets("app").map(drop)
+    })?;
+    // The agents may put a file back while the folder is being emptied.
+    eventually(5, || Ok(fs::remove_dir_all(RUN_DIR)?))?;
     throughout(5, || app.gets("app").map(drop))?;
     assert_eq!(agent::id()?, old.id());
     has(waiting_for("next")?, &["shop/app"])?;

@@ -24,7 +24,7 @@ pub fn addresses() -> Result<()> {
         .enumerate()
     {
         // It has no link but its loopback, and no listener yet.
-        let pod = rig.run(pod(&format!("shop/app{index}")).role("app"))?;
+        let pod = rig.run_unexpected(pod(&format!("shop/app{index}")).role("app"))?;
         let held = agent::status()?["kernel"]["held"].as_u64();
         assert_eq!(pod.fetch_by(Dial::to(address))?.role, "app", "by {address}");
         assert!(
@@ -33,7 +33,7 @@ pub fn addresses() -> Result<()> {
         );
     }
 
-    let squatter = rig.run(pod("shop/squatter").role("app"))?;
+    let squatter = rig.run_unexpected(pod("shop/squatter").role("app"))?;
     squatter.order::<()>(Order::Squat(([127, 0, 0, 1], LISTENER_PORT).into()))?;
     fails(
         squatter.fetch_by(Dial::default().impatient()),

@@ -72,6 +72,13 @@ impl Rig {
         self.run_as(&spec, spec.create(&self.api)?)
     }
 
+    /// The same outside any container, so that the agent never opens a listener ahead of the first call.
+    pub fn run_unexpected(&self, spec: Spec) -> Result<RigPod> {
+        let pod = spec.create(&self.api)?;
+        let cgroup = format!("{}/besteffort/pod{}", self.kubepods, pod.uid);
+        self.run_in(&cgroup, &spec, pod)
+    }
+
     /// Starts a probe for `pod`, which the API server need not know.
     pub fn run_as(&self, spec: &Spec, pod: Pod) -> Result<RigPod> {
         let cgroup = format!(

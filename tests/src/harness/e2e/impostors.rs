@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::server;
 use crate::{
     aws::BASE,
-    process::{self, attempt, command, eventually, fails, has, pause, throughout},
+    process::{self, attempt, command, eventually, fails, has, throughout},
     world::{
         CA, NODE_IP, agent,
         api::{items, text},
@@ -28,7 +28,12 @@ pub fn static_pods() -> Result<()> {
         .with("spec.terminationGracePeriodSeconds", 60);
     let lingering = cluster.run(lingering)?;
     cluster.api.delete(&lingering.path)?;
-    pause(1);
+    eventually(30, || {
+        has(
+            cluster.api.get("/api/v1/namespaces/shop/events")?,
+            &["Stopping container"],
+        )
+    })?;
     kubectl("-n shop delete pod lingering --force --grace-period=0")?;
     pod("shop/lingering")
         .annotate("kubernetes.io/config.mirror", &lingering.uid)
@@ -152,7 +157,12 @@ fn commands_ignore_impostors(cluster: &Cluster) -> Result<()> {
     });
     cluster.run(pod("shop/impostor").with("metadata.labels", labels))?;
     let flushed = attempt(&mut laptop("flush edited -o json"))?;
-    assert_eq!((flushed.code, flushed.errors.as_str()), (0, ""));
+    let is_progress = |line: &str| line.starts_with("asked ");
+    assert!(
+        flushed.code == 0 && flushed.errors.lines().all(is_progress),
+        "{}",
+        flushed.errors
+    );
     assert_eq!(
         items(&serde_json::from_str(&flushed.out)?).len(),
         3,

@@ -46,6 +46,13 @@ pub fn silent_watch() -> Result<()> {
         Ok(())
     })?;
 
+    // An old watch would be replaced before the next pod calls, so this one is new when it falls silent.
+    cluster.proxy.silence();
+    cluster
+        .run(pod("shop/fresh").role("fresh"))?
+        .gets("fresh")?;
+    pause(1);
+    let listed = lists()?;
     cluster.proxy.silence();
     let workers = cluster.run(pod("shop/workers").role("workers"))?;
     assert_eq!(

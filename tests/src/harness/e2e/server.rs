@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::{
     pki::Authority,
-    process::{self, attempt, command, eventually, fails, has, pause, sh, until},
+    process::{self, attempt, command, eventually, fails, has, sh, until},
     world::{
         self, agent,
         api::{items, text},
@@ -130,14 +130,15 @@ pub fn server() -> Result<()> {
         .lines()
         .enumerate()
     {
+        let listed = replicas(&cluster)?;
         process::signal(id.parse()?, Signal::KILL)?;
         process::run(&mut agent::cli("flush app"))?;
         first_call(&format!("after{index}"))?;
-        until(
-            60,
-            || Ok(sh("pgrep -cf '^/bin/interceptor server'")? == "2"),
-        )?;
-        pause(2);
+        // It is back once its new certificate is listed.
+        until(60, || {
+            let now = replicas(&cluster)?;
+            Ok(now.len() == 2 && now != listed)
+        })?;
     }
     let before = app.gets("app")?.key;
     process::run(&mut laptop("flush app"))?;

@@ -54,7 +54,6 @@ pub fn in_outages(clinic: &Clinic) -> Result<()> {
     cluster.sts.controls.lock().lifetime = Some(40);
     let brief = cluster.run(pod("shop/brief").role("brief"))?;
     brief.gets("brief")?;
-    cluster.sts.controls.lock().lifetime = None;
 
     cluster.metadata.down.store(true, Relaxed);
     assert_eq!(brief.get("/latest/meta-data/hostname")?.status, 503);
@@ -63,6 +62,8 @@ pub fn in_outages(clinic: &Clinic) -> Result<()> {
     eventually(10, || brief.get("/latest/meta-data/hostname")?.text())?;
 
     cluster.sts.controls.lock().fault = Some(aws::Fault::Down);
+    cluster.sts.controls.lock().lifetime = None;
+
     let late = cluster.run(pod("shop/late").role("late"))?;
     fails(late.fetch(), &["503"])?;
     clinic.diagnoses(&late.title, "no_session", &["sts:AssumeRole"])?;

@@ -262,9 +262,9 @@ pub fn each(clinic: &Clinic) -> Result<()> {
         &["role/app is assumed first, and with it", "role/far"],
     )?;
     has(&explain("shop/irsa")?["steps"], &["in app, it uses IRSA"])?;
+    each_container(cluster)?;
     pods.iter()
-        .try_for_each(|pod| cluster.api.delete(&pod.path))?;
-    each_container(cluster)
+        .try_for_each(|pod| cluster.api.delete(&pod.path))
 }
 
 fn each_container(cluster: &Cluster) -> Result<()> {

@@ -39,7 +39,7 @@ pub fn without_privilege() -> Result<()> {
     tail_of_namespace(&pods[1], &pods[2])?;
 
     let flood = format!(
-        "for call in $(seq 400); do echo url=169.254.169.254{EXPLAIN}; done | curl --silent --config -"
+        "for call in $(seq 1000); do echo url=169.254.169.254{EXPLAIN}; done | curl --silent --config -"
     );
     has(pods[1].sh(&flood)?, &["more than 50 requests a second"])?;
     cluster.upgrade(&[values, "podExplain=false"])?;

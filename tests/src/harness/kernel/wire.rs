@@ -266,14 +266,16 @@ pub fn through_hangs() -> Result<()> {
 pub fn upgrades() -> Result<()> {
     let rig = Rig::start()?;
     let app = nest(&rig, builder("app"), 1)?;
-    let first = launch("").start()?;
+    // A fetch each millisecond is past the default rate.
+    let unlimited = "--pod-rate=10000";
+    let first = launch(unlimited).start()?;
     app.inner.gets("app")?;
 
     // A lost SYN would take a second, and so fail.
     app.inner.keep_fetching(Dial::default().impatient(), 1)?;
-    let second = instance("second", "").start()?;
+    let second = instance("second", unlimited).start()?;
     first.terminate()?;
-    let third = instance("third", "").start()?;
+    let third = instance("third", unlimited).start()?;
     pause(6);
     second.terminate()?;
     app.inner.tally()?.ensure_all("app")?;

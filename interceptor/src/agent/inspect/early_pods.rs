@@ -75,7 +75,7 @@ impl Inspector {
         }));
         (!cut_off.is_empty() && self.mode() == Mode::Active).then(|| {
             format!(
-                "these add-ons ask for credentials, and get none: {}. Set `platform`, or give them roles",
+                "these add-ons ask for credentials, and get none: {}. Set the `platform` that has them, list them in `exempt`, or give them roles",
                 cut_off.join(", ")
             )
         })

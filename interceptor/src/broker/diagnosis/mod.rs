@@ -96,7 +96,7 @@ pub(super) fn asking_for_role(policy: &Policy, pod: &Pod) -> String {
             Cause::FellBack.usual_fix().unwrap_or_default().into()
         }
         None if Platform::any_has(pod) => {
-            "it is an add-on that uses the node's role: set the chart value `platform`, or give it a role by a rule".into()
+            "it is an add-on that uses the node's role: set the chart value `platform` to one that has it, list it in `exempt`, or give it a role by a rule".into()
         }
         None => format!(
             "put {} on the pod template (one on the Deployment itself does not count)",

@@ -106,7 +106,7 @@ pub fn tables(inventory: &Inventory, is_wide: bool) -> String {
             ),
             (
                 NOTE,
-                "not seen",
+                "restart",
                 String::from_iter(workload.start_unseen.then_some(START_UNSEEN)),
             ),
         ];

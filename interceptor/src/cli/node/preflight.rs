@@ -18,7 +18,7 @@ use crate::{
     cli::output::{Output, PLAIN, mark, paint, table},
     cluster::Api,
     formats::{boot::CLOSING_THE_GAP, report::Check},
-    identity::Callers,
+    identity::{Callers, runtime::Runtime},
     kernel::{Cgroups, Pins, features},
     replicas::KnownReplicas,
     settings::AgentFlags,
@@ -109,6 +109,20 @@ pub async fn run(flags: &AgentFlags, output: &Output) -> bool {
         port(flags),
         "stop that process, or choose another --listener-port",
     );
+
+    // Without the flag, a node may do without a runtime that can be asked.
+    if let Some(socket) = &flags.runtime_socket {
+        let answer = Runtime::new(flags.runtime_sockets(), &flags.on_node.instance)
+            .check()
+            .await;
+        check(
+            "runtime",
+            answer
+                .map(|()| "it answers".into())
+                .with_context(|| format!("asking {socket}")),
+            "set --runtime-socket to the path of the kubelet's runtime on the node",
+        );
+    }
 
     let api = startup::connect(&flags.common.api).await;
     let connected = || api.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"));

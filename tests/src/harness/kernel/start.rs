@@ -63,6 +63,10 @@ pub fn preflight() -> Result<()> {
     };
     assert_eq!(failures("")?, "");
     assert_eq!(agent::traces()?, [""; 0]);
+    has(
+        failures("--runtime-socket=/nowhere")?,
+        &["\"runtime\"", "asking /nowhere"],
+    )?;
     has(failures("--kubepods=/nowhere")?, &["\"cgroups\""])?;
     has(
         failures("--metadata-endpoint=http://127.0.0.1:1")?,

@@ -99,6 +99,7 @@ impl<'a> Steps<'a> {
             );
         }
         self.rules(entry);
+        self.metadata(entry);
         for (container, assignment) in entry.assignments() {
             container.inspect(|name| self.add(true, "container", *name));
             if let Decision::Exempt(rule) = &assignment.decision {
@@ -148,8 +149,15 @@ impl<'a> Steps<'a> {
                     );
                 }
                 Cause::Served | Cause::PathBlocked | Cause::NoRoleByChoice => {}
-                _ if group.is_mended => self.add(true, "earlier call", format!("{when}: {detail}")),
-                _ => self.add(false, "call", format!("{when}: {detail}")),
+                _ => {
+                    let name = if group.is_mended {
+                        "earlier call"
+                    } else {
+                        "call"
+                    };
+                    let detail = format!("{when}, for {}: {detail}", group.route);
+                    self.add(group.is_mended, name, detail);
+                }
             }
         }
     }
@@ -218,6 +226,10 @@ impl<'a> Steps<'a> {
                 format!("the rule {rule} narrows its session, which can cause an AccessDenied"),
             );
         }
+    }
+
+    /// What is opened to it, by rules and by flags alike.
+    fn metadata(&mut self, entry: &Entry) {
         let metadata = Vec::from_iter(entry.metadata.items());
         if !metadata.is_empty() {
             self.add(

@@ -76,6 +76,10 @@ pub fn add_ons() -> Result<()> {
             .get("/latest/meta-data/identity-credentials/ec2/security-credentials/ec2-instance")?;
         assert_eq!(keys.status, [200, 404][index], "on {platform}");
         assert!(guard_duty.fetch().is_err() && guard_duty.get("/latest/user-data")?.status == 404);
+        let explained = process::attempt(&mut agent::cli("explain amazon-guardduty/agent"))?.out;
+        let shows_grant = explained.contains("it may also read identity-credentials");
+        assert_eq!(shows_grant, platform == "eks", "{explained}");
+        has(&explained, &["for role_name: the pod has no role"])?;
         for (pod, exempt) in &pods {
             eventually(5, || {
                 ensure!(

@@ -5,12 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use kube::config::Kubeconfig;
 
 use crate::support::{
     files::read_text,
-    yaml::{self, DuplicateKeyPolicy, InvalidYaml},
+    yaml::{self, DuplicateKeyPolicy},
 };
 
 /// Room for thousands of clusters.
@@ -39,16 +39,11 @@ fn read_one(file: &Path) -> Result<Kubeconfig> {
         // kube's own limit lets aliases take hundreds of megabytes. A pipe can be read only once.
         if file.is_file() {
             let text = read_text(file, LARGEST)?;
-            yaml::documents(&text, DuplicateKeyPolicy::LastWins).map_err(without_excerpt)?;
+            yaml::documents(&text, DuplicateKeyPolicy::LastWins)?;
         }
         anyhow::Ok(Kubeconfig::read_from(file)?)
     };
     read().with_context(|| format!("reading {}", file.display()))
-}
-
-/// The lines around a mistake may hold a token.
-fn without_excerpt(error: InvalidYaml) -> anyhow::Error {
-    anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -68,7 +63,7 @@ mod tests {
             let earlier = format!("*l{},", level - 1).repeat(10);
             text += &format!("l{level}: &l{level} [{earlier}]\n");
         }
-        assert!(error_of(&text).contains("too large or too complex"));
+        assert!(error_of(&text).contains("its aliases"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, future, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::ByteString;
 use serde::Deserialize;
 use tokio::sync::watch;
 
@@ -90,9 +91,22 @@ pub fn follow(
 
 /// A ConfigMap as the API server sends it.
 #[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct RawData {
     metadata: Metadata,
     data: Option<Texts>,
+    /// kubectl puts a file here if it is not in UTF-8, as PowerShell's are not.
+    binary_data: Option<BTreeMap<String, ByteString>>,
+}
+
+impl RawData {
+    /// Each key's text.
+    pub fn into_texts(self) -> Texts {
+        let decode =
+            |(key, ByteString(bytes))| (key, encoding_rs::UTF_8.decode(&bytes).0.into_owned());
+        let decoded = self.binary_data.into_iter().flatten().map(decode);
+        self.data.into_iter().flatten().chain(decoded).collect()
+    }
 }
 
 impl AsRef<Metadata> for RawData {
@@ -109,9 +123,9 @@ impl Object for ConfigMap {
     fn from_raw(mut raw: RawData, interest: &SharedInterest) -> Self {
         Self {
             annotations: raw.metadata.kept(interest),
-            name: raw.metadata.name,
-            data: raw.data.unwrap_or_default(),
+            name: raw.metadata.name.clone(),
             created: raw.metadata.creation_timestamp,
+            data: raw.into_texts(),
         }
     }
 }

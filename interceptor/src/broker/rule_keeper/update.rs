@@ -24,32 +24,16 @@ impl Update {
     /// Works it out against the rules that are `in_force`.
     pub fn of(reading: &Reading, chart: &RulesConfigMap, in_force: &RulesInForce) -> Self {
         let mut update = Self::default();
-        let mut editions = Vec::new();
+
         if !reading.found.contains_key(&chart.name) {
             update.refuse(chart, &chart.name, "it does not exist");
         }
-        for (name, found) in &reading.found {
-            let source = chart.source_called(name);
-            update
-                .whole
-                .sources
-                .insert(source.clone(), SourceRules::default());
-            match found.object.data.get(RulesConfigMap::KEY) {
-                Some(text) => editions.push(Edition {
-                    source,
-                    text,
-                    version: found.version,
-                }),
-                None => update.refuse(
-                    chart,
-                    name,
-                    format!("it has no key {}", RulesConfigMap::KEY),
-                ),
-            }
-        }
-        let denials = |edition: &Edition| {
-            SourceRules::denials_in(&edition.source, edition.text, edition.version)
-        };
+        let editions = reading.found.iter().map(|(name, found)| Edition {
+            source: chart.source_called(name),
+            data: &found.object.data,
+            version: found.version,
+        });
+        let editions = Vec::from_iter(editions);
         for (edition, verdict) in editions.iter().zip(in_force.judge(&editions)) {
             let name = chart.name_of(&edition.source);
             let rules = match verdict {
@@ -64,7 +48,7 @@ impl Update {
                 }
                 Err(why) => {
                     update.refuse(chart, name, why);
-                    denials(edition)
+                    edition.denials()
                 }
             };
             update.whole.sources.insert(edition.source.clone(), rules);
@@ -82,7 +66,7 @@ impl Update {
                 update
                     .at_once
                     .sources
-                    .insert(edition.source.clone(), denials(edition));
+                    .insert(edition.source.clone(), edition.denials());
                 update
                     .waiting
                     .push((edition.source.clone(), edition.version));

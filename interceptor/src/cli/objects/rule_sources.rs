@@ -4,23 +4,25 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use kube::core::{Request, params::ListParams};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{namespace_of, of_kind, title};
 use crate::{
     cli::{output, release::Release},
-    cluster::describe,
+    cluster::{config_map::RawData, describe},
+    model::Texts,
     policy::{Edition, RuleSource, RulesConfigMap, RulesInForce, SourceRules},
 };
 
 /// It marks the chart's, in every release.
 const COMPONENT: &str = "app.kubernetes.io/component";
 
-/// Each source's text, with its version.
+/// Each source's data, with its version.
 #[derive(Clone)]
 pub struct RuleSources {
     pub chart: RulesConfigMap,
-    texts: BTreeMap<RuleSource, (String, u64)>,
+    texts: BTreeMap<RuleSource, (Texts, u64)>,
     /// Whether the chart's ConfigMap was found.
     pub has_charts: bool,
 }
@@ -91,17 +93,22 @@ impl RuleSources {
                 with_others && metadata["labels"][RulesConfigMap::LABEL] == chart.release();
             let counts = namespace_of(object) == chart.namespace
                 && (source == RuleSource::Chart || is_other);
-            let text = object["data"][RulesConfigMap::KEY]
-                .as_str()
-                .unwrap_or_default();
+            let data = RawData::deserialize(object).map(RawData::into_texts);
             let version = metadata["resourceVersion"]
                 .as_str()
                 .and_then(|text| text.parse().ok());
-            counts.then(|| (source, (text.into(), version.unwrap_or_default())))
+            counts.then(|| {
+                (
+                    source,
+                    (data.unwrap_or_default(), version.unwrap_or_default()),
+                )
+            })
         };
         let mut texts: BTreeMap<_, _> = all.filter_map(text_of).collect();
         let has_charts = texts.contains_key(&RuleSource::Chart);
-        texts.entry(RuleSource::Chart).or_insert(("[]".into(), 0));
+        texts
+            .entry(RuleSource::Chart)
+            .or_insert((data_of("[]".into()), 0));
         Self {
             chart,
             texts,
@@ -112,7 +119,8 @@ impl RuleSources {
     /// The same, after the chart's rules have been edited to this `text`.
     #[must_use]
     pub fn with_charts(mut self, text: String) -> Self {
-        self.texts.insert(RuleSource::Chart, (text, u64::MAX));
+        self.texts
+            .insert(RuleSource::Chart, (data_of(text), u64::MAX));
         self
     }
 
@@ -126,9 +134,9 @@ impl RuleSources {
     /// What an agent that has the rules `before` would make of them, and why it would refuse any.
     pub fn applied_to(&self, before: &RulesInForce) -> (RulesInForce, Vec<anyhow::Error>) {
         let editions: Vec<_> = (self.texts.iter())
-            .map(|(source, (text, version))| Edition {
+            .map(|(source, (data, version))| Edition {
                 source: source.clone(),
-                text,
+                data,
                 version: *version,
             })
             .collect();
@@ -143,7 +151,12 @@ impl RuleSources {
                         anyhow::Error::new(why)
                             .context(format!("reading the rules in the ConfigMap {name}")),
                     );
-                    SourceRules::denials_in(&edition.source, edition.text, u64::MAX)
+                    // Manifests have no versions, and these are newer than any usable rules.
+                    let newest = Edition {
+                        version: u64::MAX,
+                        ..edition.clone()
+                    };
+                    newest.denials()
                 }
             };
             after
@@ -154,4 +167,8 @@ impl RuleSources {
         }
         (after, faults)
     }
+}
+
+fn data_of(rules: String) -> Texts {
+    [(RulesConfigMap::KEY.into(), rules)].into()
 }

@@ -2,13 +2,47 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{AccessRules, InvalidRules, RuleSource, RulesInForce, clashes};
+use anyhow::anyhow;
+
+use super::{
+    AccessRules, InvalidRules, RuleSource, RulesConfigMap, RulesInForce, SourceRules, clashes,
+    salvage,
+};
+use crate::model::Texts;
 
 /// What one source says now.
+#[derive(Clone)]
 pub struct Edition<'a> {
     pub source: RuleSource,
-    pub text: &'a str,
+    /// Its ConfigMap's.
+    pub data: &'a Texts,
     pub version: u64,
+}
+
+impl Edition<'_> {
+    /// Its valid denials, under whatever key they stand.
+    pub fn denials(&self) -> SourceRules {
+        let mut all = SourceRules::default();
+        for text in self.data.values() {
+            all.merge(SourceRules::denials_in(&self.source, text, self.version));
+        }
+        all
+    }
+
+    /// Rules under another key are a mistake, since they would pass for being in force.
+    fn text(&self) -> Result<&str, InvalidRules> {
+        const KEY: &str = RulesConfigMap::KEY;
+        let mut others = self.data.iter().filter(|(key, _)| *key != KEY);
+        let stray = others.find(|(_, text)| salvage::has_rules(text));
+        let text = match (stray, self.data.get(KEY)) {
+            (Some((key, _)), _) => Err(anyhow!(
+                "it has rules under the key {key}: move them to {KEY}"
+            )),
+            (None, None) => Err(anyhow!("it has no key {KEY}")),
+            (None, Some(text)) => Ok(text.as_str()),
+        };
+        text.map_err(InvalidRules)
+    }
 }
 
 /// Whether an edition can be used.
@@ -27,7 +61,7 @@ impl RulesInForce {
 
     /// A verdict on each of the `editions`, which are those of all the sources there are.
     pub fn judge(&self, editions: &[Edition]) -> Vec<Verdict> {
-        let read = |edition: &Edition| self.read(&edition.source, edition.text);
+        let read = |edition: &Edition| self.read(&edition.source, edition.text()?);
         let mut verdicts: Vec<_> = editions.iter().map(read).collect();
         let sources = editions.iter().map(|edition| &edition.source);
         let mut standing: BySource = sources

@@ -9,6 +9,7 @@ mod in_force;
 mod matched;
 mod overlap;
 mod parse;
+mod salvage;
 mod selector;
 mod source;
 mod template;

@@ -1,6 +1,6 @@
 //! Reads the named rules, and refuses any that a tenant could steer.
 //!
-//! They are taken whole or not at all. Only a denial can also be read alone.
+//! They are taken whole or not at all. Only a denial can also be read alone, by `salvage`.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -36,7 +36,7 @@ const LONGEST_TAG: usize = 256;
 /// Why rules cannot be used. It names the rule and the field.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
-pub struct InvalidRules(anyhow::Error);
+pub struct InvalidRules(pub(super) anyhow::Error);
 
 impl From<Clash> for InvalidRules {
     fn from(clash: Clash) -> Self {
@@ -45,7 +45,7 @@ impl From<Clash> for InvalidRules {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a rule")]
 struct Written {
     name: String,
     r#match: WrittenMatch,
@@ -64,7 +64,7 @@ struct Written {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
 struct WrittenMatch {
     namespace: Option<String>,
     namespace_labels: Option<Texts>,
@@ -73,7 +73,7 @@ struct WrittenMatch {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
 struct WrittenSession {
     duration: Option<String>,
     #[serde(default)]
@@ -97,30 +97,34 @@ impl AccessRules {
     }
 }
 
-/// Each valid denial, with the text of a list that holds it alone.
-pub(super) fn denials(source: &RuleSource, text: &str) -> Vec<(String, AccessRule)> {
-    // A key that another rule has twice must not hide them.
-    let written = list(text, DuplicateKeyPolicy::LastWins).unwrap_or_default();
-    let denials = written.iter().filter(|written| written["deny"] == true);
-    denials
-        .filter_map(|written| Some((format!("[{written}]"), rule(source, written).ok()?)))
-        .collect()
-}
-
-fn list(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>> {
+fn list(text: &str) -> Result<Vec<Value>> {
     ensure!(
         text.len() <= LARGEST_TEXT,
         "they are larger than {LARGEST_TEXT} bytes"
     );
-    match yaml::documents(text, duplicate_keys)?.as_mut_slice() {
-        [Value::Array(list)] => Ok(std::mem::take(list)),
-        [file @ Value::Object(_)] => under_key(file),
+    let mut documents = yaml::documents(text, DuplicateKeyPolicy::Error)?;
+    ensure!(
+        documents.len() <= 1,
+        "there must be one list of rules: take out each `---` between them"
+    );
+    list_in(documents.pop().unwrap_or_default())
+}
+
+/// The rules as they are written: the document itself, or what it has under `rules`.
+pub(super) fn list_in(document: Value) -> Result<Vec<Value>> {
+    match document {
+        Value::Array(list) => Ok(list),
+        Value::Object(mut file) => match file.remove("rules") {
+            Some(Value::Null) => Ok(Vec::new()),
+            Some(Value::Array(list)) => Ok(list),
+            _ => bail!("there is no list under `rules`"),
+        },
         _ => bail!("there must be one list of rules; for none, write `rules: []`"),
     }
 }
 
 fn all(source: &RuleSource, text: &str) -> Result<Vec<AccessRule>> {
-    let written = list(text, DuplicateKeyPolicy::Error)?;
+    let written = list(text)?;
     ensure!(
         written.len() <= MOST_RULES,
         "there are {} rules, and the limit is {MOST_RULES}",
@@ -148,15 +152,8 @@ fn all(source: &RuleSource, text: &str) -> Result<Vec<AccessRule>> {
     Ok(rules)
 }
 
-fn under_key(file: &mut Value) -> Result<Vec<Value>> {
-    match file.get_mut("rules").map(Value::take) {
-        Some(Value::Null) => Ok(Vec::new()),
-        Some(Value::Array(list)) => Ok(list),
-        _ => bail!("there is no list under `rules`"),
-    }
-}
-
-fn rule(source: &RuleSource, value: &Value) -> Result<AccessRule> {
+/// One item of such a list.
+pub(super) fn rule(source: &RuleSource, value: &Value) -> Result<AccessRule> {
     if let Some(key) = key_without_value(value) {
         bail!("{} has no value: give it one, or leave it out", quote(key));
     }

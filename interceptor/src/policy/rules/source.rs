@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{AccessRule, AccessRules, parse};
+use super::{AccessRule, AccessRules, salvage};
 use crate::model::{Pod, Versioned};
 
 /// The chart's ConfigMap of rules, which it calls `RELEASE-rules`.
@@ -105,7 +105,7 @@ impl SourceRules {
         };
         Self {
             usable: None,
-            newer_denials: parse::denials(source, text)
+            newer_denials: salvage::denials(source, text)
                 .into_iter()
                 .map(versioned)
                 .collect(),

@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
 
 use crate::{
@@ -57,6 +58,62 @@ pub fn never_lost() -> Result<()> {
         assert_eq!(status.code, 1);
         has(status.out, &["slip", "cannot write the checkpoint"])
     })
+}
+
+/// On a new node, which has no last good rules, and in ConfigMaps as kubectl makes them of people's files.
+pub fn in_broken_sources() -> Result<()> {
+    let rig = Rig::start()?;
+    let deny = |name| {
+        format!(
+            "- {{name: stop, match: {{namespace: shop, serviceAccount: {name}}}, deny: true}}\n"
+        )
+    };
+    let in_utf16 = |text: String| {
+        let units = "\u{feff}".encode_utf16().chain(text.encode_utf16());
+        STANDARD.encode(Vec::from_iter(units.flat_map(u16::to_le_bytes)))
+    };
+    let sources = [
+        ("rules", "data", json!({"rules.yaml": "[]"})),
+        (
+            "not-yaml",
+            "data",
+            json!({"rules.yaml": deny("not-yaml") + "- {allow: [*]}"}),
+        ),
+        (
+            "two-lists",
+            "data",
+            json!({"rules.yaml": format!("[]\n---\n{}", deny("two-lists"))}),
+        ),
+        (
+            "two-keys",
+            "data",
+            json!({"rules.yaml": "[]", "deny.yaml": deny("two-keys")}),
+        ),
+        (
+            "utf-16",
+            "binaryData",
+            json!({"rules.yaml": in_utf16(deny("utf-16"))}),
+        ),
+    ];
+    for (name, field, data) in &sources {
+        let metadata = json!({"name": name, "labels": {"interceptor/rules": "rules"}});
+        rig.api
+            .create(CONFIG_MAPS, json!({"metadata": metadata, *field: data}))?;
+    }
+    let _agent = launch(&format!("{FLAGS} --rule-sources")).start()?;
+
+    let run = |name| rig.run(pod(&format!("shop/{name}")).account(name).role(name));
+    run("bystander")?.gets("bystander")?;
+    for &(name, ..) in &sources[1..] {
+        fails(run(name)?.fetch(), &["403", &format!("{name}/stop")])?;
+    }
+    let status = attempt(&mut agent::cli("status"))?;
+    assert_eq!(status.code, 1);
+    assert!(!status.out.contains("kube-system/utf-16"), "{}", status.out);
+    has(
+        status.out,
+        &["line 2, column 12", "`---`", "under the key deny.yaml"],
+    )
 }
 
 fn fill_run_folder() -> Result<()> {

@@ -52,6 +52,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("other-settings", gate::other_settings, Always),
     scenario("instance-tokens", gate::following_the_instance, Always),
     scenario("denials", denials::never_lost, Always),
+    scenario("broken-sources", denials::in_broken_sources, Always),
     scenario("late-metadata", fresh_node::late_metadata, Always),
     scenario("unguarded-pods", fresh_node::unguarded_pods, Always),
     scenario("first-install", fresh_node::first_install, Always),

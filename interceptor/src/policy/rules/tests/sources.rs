@@ -1,24 +1,37 @@
 //! Several ConfigMaps of rules, side by side.
 
 use super::{Case, RulesInForce, case};
-use crate::policy::{Edition, RuleSource, SourceRules};
+use crate::{
+    model::Texts,
+    policy::{Edition, RuleSource, SourceRules},
+};
 
 const BY_NAME: &str = r#"[{name: all, match: {namespace: "*"}, role: "{namespace}"}]"#;
 const READERS: &str = r#"[{name: all, match: {namespace: "*"}, allow: ["{namespace}-reader"]}]"#;
 const DENY: &str = "[{name: stop, match: {namespace: shop}, deny: true}]";
 
+fn data(all: &[(&str, &str)]) -> Texts {
+    all.iter()
+        .map(|&(key, text)| (key.into(), text.into()))
+        .collect()
+}
+
 /// The rules after a reading of these sources, and the names of those that were refused.
 fn read<'a>(before: &RulesInForce, all: &[(&'a str, &str, u64)]) -> (RulesInForce, Vec<&'a str>) {
-    let edition = |&(name, text, version): &(&str, _, u64)| Edition {
-        source: if name == "chart" {
-            RuleSource::Chart
-        } else {
-            RuleSource::Other(name.into())
-        },
-        text,
-        version,
-    };
-    let editions: Vec<_> = all.iter().map(edition).collect();
+    let data = Vec::from_iter(all.iter().map(|(_, text, _)| data(&[("rules.yaml", text)])));
+    let editions = all
+        .iter()
+        .zip(&data)
+        .map(|(&(name, _, version), data)| Edition {
+            source: if name == "chart" {
+                RuleSource::Chart
+            } else {
+                RuleSource::Other(name.into())
+            },
+            data,
+            version,
+        });
+    let editions = Vec::from_iter(editions);
     let (mut new, mut refused) = (RulesInForce::default(), Vec::new());
     for ((edition, verdict), (name, ..)) in editions.iter().zip(before.judge(&editions)).zip(all) {
         refused.extend(verdict.is_err().then_some(*name));
@@ -95,4 +108,29 @@ fn only_a_later_reading_removes_a_source_in_whatever_order_they_arrive() {
             assert_eq!(first.sources.len() == 2, stays, "at {version}");
         }
     }
+}
+
+#[test]
+fn rules_under_another_key_are_refused_and_their_denials_apply() {
+    let judge = |all: &[_]| {
+        let edition = Edition {
+            source: RuleSource::Chart,
+            data: &data(all),
+            version: 1,
+        };
+        let denials = RulesInForce::of_one(RuleSource::Chart, edition.denials());
+        let verdict = RulesInForce::default().judge(&[edition]).remove(0);
+        (verdict.err().map(|why| why.to_string()), denials)
+    };
+    for all in [
+        &[("deny.yaml", DENY), ("rules.yaml", "[]")][..],
+        &[("deny.yaml", DENY)],
+    ] {
+        let (why, denials) = judge(all);
+        assert!(why.unwrap().contains("under the key deny.yaml"));
+        shop_under(&denials).is_refused("the rule stop denies");
+    }
+    let notes = ("README", "Ask us first:\n- by mail\n- by chat: #iam");
+    assert_eq!(judge(&[notes, ("rules.yaml", "[]")]).0, None);
+    assert_eq!(judge(&[notes]).0.unwrap(), "it has no key rules.yaml");
 }

@@ -134,6 +134,8 @@ fn a_bad_rule_is_refused_by_name() {
     let twice = "- {name: a, match: {namespace: a}, role: x}\n";
     for (text, why) in [
         ("", "one list"),
+        ("[]\n---\n[]", "`---`"),
+        ("-\n- 7", "expected a rule"),
         ("image: {}", "no list under"),
         (&twice.repeat(2), "earlier rule"),
         (&twice.repeat(5001), "limit is 5000"),
